@@ -1,0 +1,11 @@
+# Adds one layer of packages to BASE. A stack is this file applied to the base image for torch,
+# and once more to that result for a swapped NCCL, so such stacks share the torch layer.
+ARG BASE
+FROM ${BASE}
+USER root
+COPY . /opt/stackproof-build/
+RUN sh /opt/stackproof-build/install.sh
+# enroot gives a container no GPU without the last two.
+ENV PATH=/opt/stack/bin:${PATH} \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility

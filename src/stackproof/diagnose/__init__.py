@@ -1,0 +1,1 @@
+"""Reading the evidence of a failure."""

@@ -1,0 +1,23 @@
+"""The failures that get a message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Bad input. The message names the cause and the fix."""
+
+
+class BrokenStack(Exception):
+    """One stack cannot be built, imported or started. The others go on."""
+
+
+class HarnessFault(Exception):
+    """stackproof itself could not finish something, which says nothing about the stack."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The likely intent behind a misspelt word, or else the choices."""
+    known = list(choices)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,43 @@
+"""Keeps secrets out of everything that is stored or shown."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+MASK = "***"
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API|ACCESS|PRIVATE)?KEY(?:_|$)|(?:^|_)(?:AUTH|PASS|PAT)$")
+_URL_LOGIN = re.compile(r"(?<=://)([^/\s@]+)@")
+# A shorter value would match ordinary words and numbers all over a log.
+_SHORTEST = 6
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.upper()))
+
+
+def masked(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: MASK if is_secret(name) else _URL_LOGIN.sub(MASK + "@", value) for name, value in env.items()}
+
+
+class Redactor:
+    def __init__(self, envs: Iterable[Mapping[str, str]] = ()) -> None:
+        values = set()
+        for env in (os.environ, *envs):
+            for name, value in env.items():
+                passwords = [login.rpartition(":")[2] for login in _URL_LOGIN.findall(value)]
+                values.update([value] if is_secret(name) else [*passwords, *map(unquote, passwords)])
+        self._values = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, MASK)
+        return _URL_LOGIN.sub(MASK + "@", text)
+
+    def data(self, data: Any) -> Any:
+        if isinstance(data, str):
+            return self.text(data)
+        if isinstance(data, dict):
+            return {key: self.data(value) for key, value in data.items()}
+        return [self.data(item) for item in data] if isinstance(data, list) else data

@@ -1,0 +1,1 @@
+"""Running the checks: one supervisor per stack, and the order of turns."""

@@ -1,0 +1,1 @@
+"""Where a stack runs: in a container, or as a process of this host."""

@@ -1,0 +1,45 @@
+"""What the rest of stackproof needs from a place to run stacks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from stackproof.hardware import Gpu
+from stackproof.stacks.spec import Stack
+from stackproof.store import Prepared
+
+Log = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Need:
+    """One thing that must still be built or pulled. Stacks that share it give the same key."""
+
+    key: str
+    folder: Path
+    disk_bytes: float
+    seconds: float
+
+
+@dataclass
+class Started:
+    """A running supervisor."""
+
+    alive: Callable[[], bool]
+    stop: Callable[[], None]  # returns once nothing of it is left
+    network: str
+    notes: list[str] = field(default_factory=list)
+
+
+class Runtime(Protocol):
+    name: str
+
+    def needs(self, stack: Stack) -> list[Need]:
+        """What `prepare` would fetch. Raises UsageError for what is sure to fail."""
+
+    def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:
+        """Build or pull the stack, with exactly the packages of `lock` if given. Raises BrokenStack."""
+
+    def start(self, stack: Stack, prepared: Prepared, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
+        """Start the suites that lie in `exchange`, with their output in `log`."""

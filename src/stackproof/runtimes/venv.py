@@ -1,0 +1,151 @@
+"""Stacks that run as processes of this host: virtual environments made with uv, and the user's own interpreters."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import uv
+
+from stackproof import paths
+from stackproof.errors import BrokenStack, UsageError
+from stackproof.hardware import Gpu
+from stackproof.runtimes import indexes, layers
+from stackproof.runtimes.interface import Log, Need, Started
+from stackproof.runtimes.layers import Layer
+from stackproof.stacks import catalog
+from stackproof.stacks.spec import Stack
+from stackproof.store import Prepared
+from stackproof_suites.procs import KILL_LIMIT_S
+
+FINISHED = "stackproof-packages.txt"  # written last, so an interrupted build is made again
+
+
+def _uv(arguments: Sequence[str], env: dict[str, str], log: Log) -> None:
+    output = []
+    command = [uv.find_uv_bin(), "--no-progress", "--color=never", *arguments]
+    with subprocess.Popen(command, env=env, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            for line in process.stdout or ():
+                output.append(line)
+                log(line.rstrip())
+        except BaseException:
+            process.kill()
+            process.wait()
+            raise
+    if process.returncode:
+        raise BrokenStack("the install failed: " + layers.failure(output))
+
+
+def _packages(python: str) -> list[str]:
+    listed = indexes.run_uv("pip", "list", "--format=freeze", "--python", python, env=indexes.environment())
+    return listed.stdout.split()
+
+
+def _interpreter(request: str) -> str:
+    """This Python if it suits, or else one that uv finds or fetches."""
+    env = indexes.environment()
+    env["PATH"] = os.pathsep.join([os.path.join(sys.base_prefix, "bin"), env.get("PATH", "")])
+    find = ("python", "find", "--system", "--no-project", "--python-preference=system", request)
+    if (found := indexes.run_uv(*find, env=env)).returncode:
+        indexes.run_uv("python", "install", "--no-bin", request, env=env)
+        found = indexes.run_uv(*find, env=env)
+    if found.returncode:
+        raise UsageError(
+            f"A stack needs Python {request}, which is not installed and cannot be downloaded. "
+            "Put one on PATH, or install the stack yourself and pass it as python:PATH."
+        )
+    return found.stdout.strip()
+
+
+class VenvRuntime:
+    name = "venv"
+
+    def __init__(self, torch_index: str | None = None) -> None:
+        self._torch_index = torch_index
+
+    def _folder(self, stack: Sequence[Layer]) -> Path:
+        return paths.cache() / "venvs" / stack[-1].digest(*(layer.digest() for layer in stack[:-1]))
+
+    def needs(self, stack: Stack) -> list[Need]:
+        if stack.kind != "built":
+            return []
+        build = catalog.resolve(stack)
+        if build.swap and build.static:
+            return []
+        torch = layers.torch_layer(build, None)
+        needs, wanted = [], [torch]
+        if (self._folder(wanted) / FINISHED).exists():
+            installed = (self._folder(wanted) / FINISHED).read_text().split()
+            with contextlib.suppress(BrokenStack):
+                wanted += [layers.nccl_layer(build, torch, installed)] if build.swap else []
+        else:
+            _interpreter(torch.python)
+            needs.append(Need(torch.digest(), paths.cache(), layers.TORCH_BYTES, layers.TORCH_SECONDS / 2))
+        if build.swap and (needs or not (self._folder(wanted) / FINISHED).exists()):
+            needs.append(Need(torch.digest(build.swap), paths.cache(), layers.NCCL_BYTES, layers.NCCL_SECONDS))
+        return needs
+
+    def _make(self, stack: Sequence[Layer], log: Log) -> tuple[Path, list[str]]:
+        """Each stack has its own environment. uv links the files from its cache, so torch is stored once."""
+        folder = self._folder(stack)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        python = folder / "bin" / "python"
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not ((folder / FINISHED).exists() and python.exists()):
+                shutil.rmtree(folder, ignore_errors=True)
+                _uv(["venv", "--no-project", "--python", _interpreter(stack[0].python), str(folder)], indexes.environment(), log)
+                for layer in stack:
+                    arguments: Sequence[str] = layer.arguments
+                    if layer is not stack[-1]:  # the same versions as the stack without the swap
+                        arguments = ["--no-deps", *(self._folder([layer]) / FINISHED).read_text().split()]
+                    env = indexes.for_layer(layer, self._torch_index)
+                    _uv(["pip", "install", "--python", str(python), *arguments], env, log)
+                subprocess.run([python, paths.IMAGES / "warm.py"], capture_output=True, check=False)
+                (folder / FINISHED).write_text("\n".join(_packages(str(python))))
+        return python, (folder / FINISHED).read_text().split()
+
+    def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:
+        if stack.kind == "python":
+            return Prepared(runtime="in place", target=stack.ref, packages=_packages(stack.ref))
+        build = catalog.resolve(stack)
+        torch = layers.torch_layer(build, lock)
+        python, below = self._make([torch], log)
+        packages = below
+        if build.swap:
+            python, packages = self._make([torch, layers.nccl_layer(build, torch, below)], log)
+        version = next(python.parents[1].glob("lib/python3*")).name.removeprefix("python")
+        return Prepared(runtime=self.name, target=str(python), python=version, packages=packages, torch_packages=below)
+
+    def start(self, stack: Stack, prepared: Prepared, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
+        # These would put stackproof's own environment in front of the stack's.
+        env = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "PYTHONHOME")}
+        if stack.kind == "built":
+            env.pop("PYTHONPATH", None)
+        env["PATH"] = os.pathsep.join([os.path.dirname(prepared.target), env.get("PATH", "")])
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+        command = [prepared.target, exchange / "stackproof_suites" / "__main__.py", "supervise", exchange, exchange]
+        with open(log, "ab") as out:
+            try:
+                # In a session of its own, so that Ctrl-C reaches us and we end it in order.
+                process = subprocess.Popen(
+                    command, env=env | stack.env, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True
+                )
+            except OSError as error:
+                raise BrokenStack(f"{prepared.target} cannot be run: {error.strerror}") from None
+
+        def stop() -> None:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(KILL_LIMIT_S + 5)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+
+        return Started(lambda: process.poll() is None, stop, network="host")

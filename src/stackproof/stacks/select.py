@@ -1,0 +1,100 @@
+"""The list of stacks for a run: those named, or the config's matrix."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from stackproof.errors import UsageError, suggest
+from stackproof.hardware import Gpu
+from stackproof.stacks import catalog, compat, spec
+from stackproof.stacks.config import Config, Exclusion
+from stackproof.stacks.spec import Stack
+
+
+@dataclass
+class Selection:
+    stacks: list[Stack] = field(default_factory=list)  # the baseline first
+    left_out: dict[str, str] = field(default_factory=dict)  # with the reason
+    notes: list[str] = field(default_factory=list)
+
+
+def _excludes(rule: Exclusion, stack: Stack) -> bool:
+    def matches(key: str, *values: str | None) -> bool:
+        wanted = [spec.version(key, text) for text in getattr(rule, key)]
+        exact = any(value in wanted for value in values)
+        return not wanted or exact or any(v and w and v.startswith(w + ".") for v in values for w in wanted)
+
+    try:
+        cuda = catalog.resolve(stack).cuda
+    except catalog.NoSuchBuild:
+        cuda = stack.cuda
+    return matches("torch", stack.torch) and matches("cuda", stack.cuda, cuda) and matches("nccl", stack.nccl)
+
+
+def _cross(config: Config, gpus: Sequence[Gpu]) -> Selection:
+    selection = Selection()
+    seen: dict[catalog.Resolved, str] = {}
+    for versions in itertools.product(config.torch, config.cuda or ["default"], config.nccl or ["bundled"]):
+        pairs = zip(spec.VERSION_KEYS, versions, strict=False)
+        stack = spec.parse(",".join(f"{key}={text}" for key, text in pairs if spec.version(key, text)))
+        if any(_excludes(rule, stack) for rule in config.exclude):
+            continue
+        try:
+            build = catalog.resolve(stack)
+            reason = f"It is the same as {seen[build]}." if build in seen else compat.why_not(build, gpus)
+        except catalog.NoSuchBuild as error:
+            reason = str(error)
+        if reason:
+            selection.left_out[stack.name] = reason
+        else:
+            seen[build] = stack.name
+            selection.stacks.append(stack)
+    return selection
+
+
+def _identity(stack: Stack) -> object:
+    return (catalog.resolve(stack) if stack.kind == "built" else stack.ref, stack.env)
+
+
+def _put_baseline_first(selection: Selection, baseline: str) -> None:
+    stacks = selection.stacks
+    if baseline in selection.left_out:
+        selection.notes.append(f"The baseline {baseline} is left out, so {stacks[0].name} takes its place.")
+        return
+    found = [stack for stack in stacks if stack.name == baseline]
+    if not found and ("=" in baseline or ":" in baseline):
+        wanted = _identity(spec.parse(baseline))
+        found = [stack for stack in stacks if _identity(stack) == wanted]
+    if not found:
+        raise UsageError(f"The baseline {baseline!r} is not one of the stacks. {suggest(baseline, (s.name for s in stacks))}")
+    stacks.insert(0, stacks.pop(stacks.index(found[0])))
+
+
+def _checked(stack: Stack) -> Stack:
+    if stack.kind == "built":
+        catalog.resolve(stack)
+    if stack.kind != "python":
+        return stack
+    path = os.path.expanduser(stack.ref)
+    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    if not found:
+        raise UsageError(f"There is no Python interpreter at {stack.ref}. Give its path, as in python:/opt/env/bin/python.")
+    # Not resolved: a virtual environment is recognised by the path that it is called with.
+    return replace(stack, ref=os.path.abspath(found))
+
+
+def select(named: Sequence[str], config: Config, gpus: Sequence[Gpu], control: bool = False) -> Selection:
+    selection = Selection() if named else _cross(config, gpus)
+    selection.stacks += [spec.parse(text) for text in named or config.stacks]
+    if not selection.stacks:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in selection.left_out.items())
+        raise UsageError(f"There is no stack to run. Name one, or list some under torch or stacks in the config.{reasons}")
+    if config.baseline and not named:
+        _put_baseline_first(selection, config.baseline)
+    stacks = [replace(_checked(stack), env=config.env | stack.env) for stack in selection.stacks]
+    if control:
+        stacks.append(replace(stacks[0], label=f"{stacks[0].name} (control)", control=True))
+    selection.stacks = spec.with_unique_names(stacks)
+    return selection

@@ -1,0 +1,128 @@
+"""A stack as the user writes it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from packaging.version import InvalidVersion, Version
+
+from stackproof.errors import UsageError, suggest
+from stackproof.redact import masked
+
+FORMS = "Write torch=2.7.1[,cuda=12.6][,nccl=2.27.7], ngc:25.06, image:REF or python:PATH."
+VERSION_KEYS = ("torch", "cuda", "nccl", "python")
+UNSET = ("default", "bundled")
+_IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*")
+
+
+@dataclass(frozen=True)
+class Stack:
+    kind: Literal["built", "image", "python"]
+    spec: str  # as written, without its name and with secrets masked
+    label: str | None = None
+    ref: str = ""  # an image or an interpreter
+    torch: str = ""
+    cuda: str | None = None
+    nccl: str | None = None
+    python: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    control: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.label or self.spec
+
+
+def check_variable(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise UsageError(f"{name!r} is not the name of an environment variable. Use letters, digits and _.")
+
+
+def version(key: str, text: str) -> str | None:
+    """A version in its normal form, or None for the default."""
+    text = text.strip().lower()
+    if text in UNSET and key != "torch":
+        return None
+    if key == "cuda" and text == "cpu":
+        return text
+    if key == "cuda" and (short := re.fullmatch(r"cu(\d+)(\d)", text)):
+        text = f"{short[1]}.{short[2]}"
+    try:
+        parsed = Version(text)
+    except InvalidVersion:
+        example = {"torch": "2.7.1", "cuda": "12.6", "nccl": "2.27.7", "python": "3.11"}[key]
+        raise UsageError(f"{text!r} is not a {key} version. Write it like {key}={example}.") from None
+    if parsed.local:
+        raise UsageError(f"{key}={text} names a build. Write {key}={parsed.public},cuda={parsed.local} instead.")
+    return f"{parsed.major}.{parsed.minor}" if key == "cuda" else str(parsed)
+
+
+def _fields(text: str) -> list[str]:
+    """Split at commas, except those inside a value, as in env.NCCL_IB_HCA=mlx5_0,mlx5_1."""
+    parts: list[str] = []
+    for piece in text.split(","):
+        inside = parts and parts[-1].startswith(("env.", "python:")) and not re.match(r"\s*[\w.-]+=", piece)
+        if inside:
+            parts[-1] += "," + piece
+        elif piece.strip():
+            parts.append(piece.strip())
+    return parts
+
+
+def _form(head: str) -> Stack:
+    form, _, ref = head.partition(":")
+    ref = ref.strip()
+    if form == "ngc":
+        if not re.fullmatch(r"\d\d\.\d\d(-py3[\w.-]*)?", ref):
+            raise UsageError(f"{head!r} is not an NGC release. Write it like ngc:25.06.")
+        return Stack("image", "", ref=f"nvcr.io/nvidia/pytorch:{ref}{'' if '-' in ref else '-py3'}")
+    if form == "image" and _IMAGE.fullmatch(ref):
+        return Stack("image", "", ref=ref)
+    if form == "python" and ref:
+        return Stack("python", "", ref=ref)
+    raise UsageError(f"{head!r} is not a stack. {FORMS}")
+
+
+def parse(text: str) -> Stack:
+    parts = _fields(text) or [""]
+    built = re.match(r"[\w.]+\s*=", parts[0])
+    stack = Stack("built", "") if built else _form(parts[0])
+    shown = [] if built else [parts.pop(0)]
+    keys = ("name", *VERSION_KEYS) if built else ("name",)
+    values: dict[str, str] = {}
+    env: dict[str, str] = {}
+    for part in parts:
+        key, equals, value = part.partition("=")
+        key = key.strip()
+        if key.startswith("env.") and equals:
+            check_variable(key[4:])
+            env[key[4:]] = value
+            shown.append(f"{key}={masked(env)[key[4:]]}")
+            continue
+        if key not in keys:
+            raise UsageError(f"A stack of this form has no setting {key!r}. {suggest(key, [*keys, 'env.VAR'])}")
+        if key in values or not value.strip("= "):
+            raise UsageError(f"Give {key} one value in a stack, as in {key}=VALUE.")
+        values[key] = value.strip() if key == "name" else value.strip("= ")
+        if key != "name":
+            shown.append(f"{key}={values[key]}")
+    if built and "torch" not in values:
+        raise UsageError(f"{','.join(shown)!r} names no torch release. {FORMS}")
+    torch, cuda, nccl, python = (version(key, values[key]) if key in values else None for key in VERSION_KEYS)
+    stack = replace(stack, torch=torch or "", cuda=cuda, nccl=nccl, python=python)
+    return replace(stack, spec=",".join(shown), label=values.get("name"), env=env)
+
+
+def with_unique_names(stacks: Sequence[Stack]) -> list[Stack]:
+    """A stack may be listed twice, to compare it with itself, but a chosen name must be unique."""
+    named: list[Stack] = []
+    for stack in stacks:
+        taken = {other.name for other in named}
+        if stack.name in taken:
+            if stack.label:
+                raise UsageError(f"Two stacks are named {stack.name!r}. Give each its own name=.")
+            free = (f"{stack.name} #{n}" for n in range(2, len(stacks) + 2))
+            stack = replace(stack, label=next(name for name in free if name not in taken))
+        named.append(stack)
+    return named

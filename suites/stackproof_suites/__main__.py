@@ -1,0 +1,24 @@
+"""Entry point inside a stack. It is run by path, so the stack's PYTHONPATH stays as it is."""
+
+import os
+import sys
+
+
+def main() -> int:
+    here = os.path.dirname(os.path.abspath(__file__))
+    # Our own folder would shadow the stack's top-level modules.
+    sys.path[:] = [os.path.dirname(here)] + [p for p in sys.path if os.path.realpath(p) != os.path.realpath(here)]
+    from stackproof_suites import probe, warden, worker
+
+    # torch.distributed.launch puts its rank argument before ours.
+    options = [word for word in sys.argv[1:] if word.startswith("--")]
+    role, *words = [word for word in sys.argv[1:] if not word.startswith("--")]
+    if role == "supervise":
+        return warden.main(*words)
+    if role == "probe":
+        return probe.main(*words)
+    return worker.main(words[0], options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

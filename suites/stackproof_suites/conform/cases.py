@@ -1,0 +1,102 @@
+"""The cases that every collective goes through."""
+
+from typing import Dict, Iterator, NamedTuple, Optional, Tuple
+
+from stackproof_suites import collectives, patterns
+from stackproof_suites.collectives import Collective, Site
+from stackproof_suites.device import Cuda
+from stackproof_suites.lazy import torch
+from stackproof_suites.rank import Group, Rank
+
+ODD = 1021
+GUARD = 64  # elements on either side of a buffer; a multiple of every alignment
+GUARD_VALUE = 77
+
+
+class Case(NamedTuple):
+    dtype: str = "float32"
+    op: str = "SUM"
+    elements: int = ODD
+    how: str = "aligned"  # or unaligned, async, side stream, subgroup
+
+
+def _cases(rank: Rank, collective: Collective) -> Iterator[Case]:
+    for dtype in patterns.LIMITS:
+        for elements in (0, 1, ODD):
+            yield Case(dtype, elements=elements)
+        yield Case(dtype, how="unaligned")
+        if dtype in ("float32", "bfloat16", "int64"):
+            yield Case(dtype, elements=rank.params["large_count"])
+        for op in ("MIN", "MAX", "PRODUCT") if collective.reduces else ():
+            yield Case(dtype, op)
+        # An average is exact only in floating point, and over a power of two.
+        if collective.reduces and "float" in dtype and not rank.size & (rank.size - 1):
+            yield Case(dtype, "AVG")
+    for how in ["async", "subgroup"] + (["side stream"] if rank.device.kind == "cuda" else []):
+        yield Case(how=how)
+        yield Case(how=how, elements=rank.params["large_count"])
+
+
+def _guarded(rank: Rank, count: int, case: Case) -> Tuple["torch.Tensor", "torch.Tensor"]:
+    """A buffer, and the larger one that it lies in."""
+    start = GUARD + (case.how == "unaligned")
+    whole = patterns.fill(rank.empty(start + count + GUARD, case.dtype), [GUARD_VALUE] * patterns.PERIOD)
+    return whole[start : start + count], whole
+
+
+def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: Group) -> None:
+    n = len(group.members)
+    inputs, outputs = collective.chunks(n)
+    elements = case.elements if case.elements <= ODD else case.elements // max(inputs, outputs)
+    source, whole = _guarded(rank, elements * inputs, case)
+    target = source
+    if not collective.in_place:
+        target, whole = _guarded(rank, elements * outputs, case)
+    options = dict(group.options, **collectives.reduce_option(collective, case.op))
+    if case.how == "async":
+        options["async_op"] = True
+    site = Site(source, target, group.members, group.members.index(rank.rank), group.count % n, options)
+    data = rank.data(group, case.dtype, case.op)
+    collectives.load(collective, site, data)
+    call = collective.forms[form](site)
+    with rank.collective(collective.name, group):
+        if case.how == "side stream" and isinstance(rank.device, Cuda):
+            # The input arrives late and the output is read at once, both ordered by the stream alone.
+            staged = source.clone()
+            source.fill_(data.poison)
+            with rank.device.busy_side_stream():
+                source.copy_(staged)
+                call()
+                site = site._replace(target=target.clone())
+        else:
+            work = call()
+            if case.how == "async" and work is not None:
+                work.wait()
+                site = site._replace(target=target.clone())
+    what = f"{form} of {elements} {case.dtype}" + (f" with {case.op}" if collective.reduces else "") + f", {case.how}"
+    collectives.verify(rank, collective, site, data, what)
+    after = whole.numel() - GUARD
+    before = after - target.numel()
+    rank.expect(whole[:before], [GUARD_VALUE], what + ", before the buffer", offset=-before)
+    rank.expect(whole[after:], [GUARD_VALUE], what + ", after the buffer", offset=target.numel())
+
+
+def run(collective: Collective, rank: Rank) -> None:
+    forms = collectives.working_forms(rank, collective)
+    for form in set(collective.forms) - set(forms):
+        rank.note(f"{form} left out: this stack lacks it on {rank.device.backend}")
+    # Without rank 0 where possible, so that places in the group differ from ranks in the world.
+    subgroup = rank.new_group(range(1 if rank.size > 2 else 0, rank.size))
+    for form in forms:
+        lacking: Dict[Tuple[str, str], Optional[str]] = {}
+        for case in _cases(rank, collective):
+            key = (case.dtype, case.op)
+            if key not in lacking:
+                lacking[key] = lacking.get((case.dtype, "SUM")) or collectives.lacks(rank, collective, form, *key)
+            group = subgroup if case.how == "subgroup" else rank.world
+            if lacking[key]:
+                rank.note(f"{case.dtype if lacking[case.dtype, 'SUM'] else case.op} left out: {lacking[key]}")
+            elif rank.rank in group.members:
+                _run_case(rank, collective, form, case, group)
+    rank.largest(0)
+    rank.drop_group(subgroup)

@@ -1,0 +1,112 @@
+"""The record that a rank leaves as it goes, and the reader that follows it from outside."""
+
+import json
+import os
+import time
+from typing import Any, Dict, List, Optional
+
+from stackproof_suites.registry import Json
+
+PHASES = ("import", "rendezvous", "first-collective", "work", "teardown")
+
+
+def encode(kind: str, **fields: Any) -> bytes:
+    return (json.dumps(dict(fields, kind=kind)) + "\n").encode()
+
+
+def publish(path: str, document: Json) -> None:
+    """Write a whole file at once, so that a reader never sees half of it."""
+    with open(path + ".part", "w", encoding="utf-8") as stream:
+        json.dump(document, stream)
+    os.chmod(path + ".part", 0o644)
+    os.rename(path + ".part", path)
+
+
+def load(path: str) -> Json:
+    with open(path, encoding="utf-8") as stream:
+        document: Json = json.load(stream)
+    return document
+
+
+class Writer:
+    """Unbuffered, so an event survives whatever happens to the process next."""
+
+    def __init__(self, path: str) -> None:
+        self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        os.fchmod(self.fd, 0o644)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        os.write(self.fd, encode(kind, t=time.monotonic(), **fields))
+
+
+class Tail:
+    """The complete lines that a file has gained since the last read."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._offset = 0
+
+    def lines(self) -> List[str]:
+        try:
+            with open(self.path, "rb") as stream:
+                stream.seek(self._offset)
+                data = stream.read()
+        except FileNotFoundError:
+            return []
+        data = data[: data.rfind(b"\n") + 1]
+        self._offset += len(data)
+        return data.decode(errors="replace").split("\n")[:-1]
+
+
+class History:
+    """What one rank has said so far."""
+
+    def __init__(self, path: str) -> None:
+        self._tail = Tail(path)
+        self.pid: Optional[int] = None
+        self.last_t = time.monotonic()
+        self.phase = "import"
+        self.marks = [("import", self.last_t)]
+        self.expect_s = 0.0
+        self.groups: Dict[str, Json] = {}
+        self.check: Optional[str] = None
+        self.ended: List[str] = []
+        self.findings: List[Json] = []
+        self.error: Optional[Json] = None
+        self.excused = False
+        self.finished = False
+
+    def update(self) -> bool:
+        lines = self._tail.lines()
+        for line in lines:
+            self._apply(json.loads(line))
+        return bool(lines)
+
+    def _apply(self, event: Json) -> None:
+        kind = event["kind"]
+        if kind == "error":
+            self.error = event
+            return
+        self.last_t = event.get("t", self.last_t)
+        if kind == "hello":
+            self.pid = event["pid"]
+        elif kind == "phase":
+            self.phase = event["name"]
+            self.marks.append((self.phase, self.last_t))
+        elif kind == "group":
+            self.groups[event["group"]] = {"members": event["members"], "entered": 0, "queued": 0, "done": 0, "op": ""}
+        elif kind == "entered":
+            self.groups[event["group"]].update(entered=event["count"], op=event["op"])
+            self.expect_s = event["expect_s"]
+        elif kind in ("queued", "done"):
+            self.groups[event["group"]][kind] = event["count"]
+        elif kind == "begin":
+            self.check = event["check"]
+        elif kind == "end":
+            self.ended.append(event["check"])
+        elif kind == "excused":
+            self.excused = True
+        elif kind == "finished":
+            self.finished = True
+        elif kind != "progress":
+            self.findings.append(dict(event, check=self.check))

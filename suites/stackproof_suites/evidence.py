@@ -1,0 +1,135 @@
+"""What each rank was doing when a trial failed, taken before anything is killed."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from typing import Callable, List, Optional
+
+from stackproof_suites import events, procs
+from stackproof_suites.member import Member
+from stackproof_suites.registry import Json
+
+STACK_SIGNAL = signal.SIGUSR1
+RECORDER_SIGNAL = signal.SIGUSR2
+TAIL_CHARACTERS = 8000
+NATIVE_LIMIT_S = 20.0
+ANSWER_LIMIT_S = 2.0
+_FRAME = re.compile(r'\s+File "(.*)", line (\S+) in (.*)')
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as stream:
+            return stream.read()
+    except OSError:
+        return ""
+
+
+def tail(path: str) -> str:
+    return read(path)[-TAIL_CHARACTERS:]
+
+
+def ras_port(ports: List[int], job: int) -> int:
+    """Each job has its own: on the shared default port another job might answer."""
+    return ports[-1 - job]
+
+
+def ras_status(port: int) -> Optional[str]:
+    chunks: List[bytes] = []
+    limit = time.monotonic() + 10
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=8) as connection:
+        connection.sendall(b"TIMEOUT 3\n")
+        connection.recv(64)
+        connection.sendall(b"VERBOSE STATUS\n")
+        for chunk in iter(lambda: connection.recv(65536), b""):
+            chunks.append(chunk)
+            if time.monotonic() > limit:
+                break
+    return b"".join(chunks).decode(errors="replace")[:TAIL_CHARACTERS] or None
+
+
+def main_thread(dump: str) -> List[str]:
+    """Frames of the main thread, innermost first. faulthandler prints that thread last."""
+    threads = [[_FRAME.match(line) for line in block.splitlines()] for block in dump.split("\n\n")]
+    stacks = [[f"{m.group(3)} ({m.group(1)}:{m.group(2)})" for m in thread if m] for thread in threads]
+    return next((stack for stack in reversed(stacks) if stack), [])
+
+
+def _native_frames(text: str, pid: Optional[int]) -> List[str]:
+    try:
+        threads = json.loads(text)
+    except ValueError:
+        return []
+    frames = [frame for thread in threads if thread.get("os_thread_id") == pid for frame in thread["frames"]]
+    return ["{} ({})".format(frame["name"][:160], os.path.basename(frame["filename"])) for frame in frames[:60]]
+
+
+def _dump_native(members: List[Member], py_spy: str, beat: Callable[[], None]) -> None:
+    spies = []
+    for member in members:
+        # py-spy may not suit this image or this Python; the Python stacks remain.
+        with contextlib.suppress(OSError), open(member.stem + ".native", "w") as out:
+            command = [py_spy, "dump", "--native", "--json", "--pid", str(member.pid)]
+            spies.append(subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL))
+    limit = time.monotonic() + NATIVE_LIMIT_S
+    for spy in spies:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            spy.wait(max(limit - time.monotonic(), 0))
+        spy.kill()
+        beat()
+
+
+def _ask(members: List[Member], number: int, suffix: str) -> None:
+    for member in members:
+        with contextlib.suppress(ProcessLookupError):
+            if member.history.pid:
+                os.kill(member.history.pid, number)
+    limit = time.monotonic() + ANSWER_LIMIT_S
+    while time.monotonic() < limit and not all(read(m.stem + suffix) for m in members):
+        time.sleep(0.02)
+    time.sleep(0.05 if members else 0)  # a dump is written frame by frame
+
+
+def _snapshot(member: Member) -> Json:
+    history, alive = member.history, member.ended_t is None
+    return {
+        "job": member.slot["job"],
+        "rank": member.slot["rank"],
+        "world": member.slot["world"],
+        "outcome": member.outcome(),
+        "excused": history.excused,
+        "finished": history.finished,
+        "phase": history.phase,
+        "groups": history.groups,
+        "state": procs.state(member.pid) if alive else "gone",
+        "wchan": procs.read(member.pid, "wchan") if alive and member.pid else "",
+        "exit_code": member.code,
+        "failed_t": member.failed_t(),
+        "message": member.message(),
+        "log": tail(member.stem + ".log"),
+        "nccl_log": tail(member.stem + ".nccl"),
+    }
+
+
+def collect(members: List[Member], hung: bool, job: Json, ports: List[int], beat: Callable[[], None]) -> Json:
+    # First what costs nothing and disturbs nothing: a signal can wake a rank from its wait.
+    ranks = [_snapshot(member) for member in members]
+    alive = [m for m, rank in zip(members, ranks) if rank["state"] != "gone" and m.history.pid]
+    ras = ras_status(ras_port(ports, 0)) if alive and job["device"] == "cuda" else None
+    beat()
+    if hung and job["native_stacks"] and job["py_spy"]:
+        _dump_native(alive, job["py_spy"], beat)
+    able = [m for m in alive if procs.state(m.pid) != "stopped"]
+    _ask(able, STACK_SIGNAL, ".stack")
+    _ask(able, RECORDER_SIGNAL, ".recorder")
+    for member, rank in zip(members, ranks):
+        dump, recorder = read(member.stem + ".stack"), member.stem + ".recorder"
+        rank.update(stack=main_thread(dump), threads=dump[:TAIL_CHARACTERS])
+        rank["native"] = _native_frames(read(member.stem + ".native"), member.pid)
+        rank["flight_recorder"] = events.load(recorder)["entries"] if os.path.exists(recorder) else []
+    return {"ranks": ranks, "ras": ras}

@@ -1,0 +1,87 @@
+"""Jobs that are started wrongly."""
+
+import os
+import signal
+from typing import List
+
+from stackproof_suites import network
+from stackproof_suites.init.programs import startup
+from stackproof_suites.rank import Rank
+from stackproof_suites.registry import Slot, check, gpus, two_jobs
+
+REINIT_ROUNDS = 10
+
+
+@check(
+    "hazard/reinit-same-port",
+    "A sweep or a retry loop that calls init again on the same port",
+    should_work=True,
+    reuses_port=True,
+    starts=REINIT_ROUNDS,
+)
+def reinit_same_port(rank: Rank) -> None:
+    for _ in range(REINIT_ROUNDS):
+        startup(rank)
+
+
+def _used_twice(ranks: int) -> List[Slot]:
+    size = max(ranks, 3)  # in a world of 2 both would be rank 0, which is a fight over the port
+    return [Slot(min(rank, size - 2), size) for rank in range(size)]
+
+
+check("hazard/missing-rank", "A script that is started without its launcher", layout=lambda n: [Slot(0, n)])(startup)
+check(
+    "hazard/rank-out-of-range",
+    "GPU numbers taken for ranks: 4 to 7 in a world of 4",
+    layout=lambda n: [Slot(n + rank, n) for rank in range(n)],
+)(startup)
+check("hazard/duplicate-rank", "Two processes that are given one rank number", layout=_used_twice)(startup)
+
+
+@check("hazard/port-in-use", "A second job on the port of one that is running", layout=two_jobs, reuses_port=True)
+def port_in_use(rank: Rank) -> None:
+    if rank.job == 0:
+        rank.start()
+        rank.signal(f"formed-{rank.rank}")
+        rank.park()
+    rank.wait_for(*(f"formed-{other}" for other in range(rank.size)))
+    startup(rank)
+
+
+def _crossed(ranks: int) -> List[Slot]:
+    """The processes that win the race for the store: one job's rank 0, and the other job's other ranks."""
+    return [Slot(rank, ranks, job=min(rank, 1)) for rank in range(ranks)]
+
+
+@check("hazard/two-jobs-one-port", "Two jobs that start together on the default port and mix", layout=_crossed)
+def two_jobs_one_port(rank: Rank) -> None:
+    if rank.job == 1:
+        rank.wait_until(lambda: network.is_listening(rank.ports[0]))
+    startup(rank)
+
+
+@check("hazard/stale-file-store", "A restart that finds the store file of a killed run", layout=two_jobs, starts=2)
+def stale_file_store(rank: Rank) -> None:
+    if rank.job == 0:
+        rank.start(rank.file())
+        rank.signal(f"formed-{rank.rank}")
+        rank.wait_for(*(f"formed-{other}" for other in range(rank.size)))
+        rank.excuse()
+        os.kill(os.getpid(), signal.SIGKILL)
+    rank.wait_for(*(f"ended-{index}" for index in range(rank.size)))
+    rank.start(rank.file())
+    rank.leave()
+
+
+@check("hazard/bad-interface", "An interface name copied from another cluster")
+def bad_interface(rank: Rank) -> None:
+    os.environ[rank.device.interface_variable] = "nosuchnic0"
+    startup(rank)
+
+
+check(
+    "hazard/duplicate-gpu",
+    "A script that never selects its GPU, so that every rank takes the first",
+    layout=lambda n: [Slot(rank, 2, gpu=0) for rank in range(2)],
+    needs=gpus(1),
+)(startup)

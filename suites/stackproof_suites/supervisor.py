@@ -1,0 +1,66 @@
+"""Imports torch once, never touches CUDA, and forks a runner for each job that the host sends."""
+
+import functools
+import gc
+import importlib
+import os
+import signal
+import time
+import traceback
+from typing import Callable, Dict
+
+from stackproof_suites import events, probe, procs, runner
+from stackproof_suites.registry import Json, all_checks
+
+POLL_S = 0.02
+
+
+def _probe_in_child(body: Callable[[], int], path: str) -> Json:
+    _, status = os.waitpid(procs.fork(body), 0)
+    if os.path.exists(path):
+        return events.load(path)
+    return {"broken": f"the probe died with wait status {status}"}
+
+
+def _describe(kind: str, scratch: str) -> Json:
+    started = time.monotonic()
+    try:
+        importlib.import_module("torch.distributed")
+    except Exception as error:
+        traceback.print_exc()
+        return {"broken": f"import torch failed: {type(error).__name__}: {error}"}
+    import_s = time.monotonic() - started
+    forked, cold = os.path.join(scratch, "forked.json"), os.path.join(scratch, "cold.json")
+    result = dict(_probe_in_child(lambda: probe.main(kind, forked), forked), can_fork=True)
+    if "broken" in result:
+        # Some imports start CUDA, which a forked child then cannot use.
+        command = [*procs.ENTRY, "probe", kind, cold]
+        result = dict(_probe_in_child(lambda: procs.become(command, {}), cold), can_fork=False)
+    return dict(result, import_s=import_s)
+
+
+def serve(exchange: str, scratch: str, settings: Json) -> int:
+    stack = _describe(settings["device"], scratch)
+    events.publish(os.path.join(exchange, "ready.json"), stack)
+    if "broken" in stack:
+        return 0
+    all_checks()
+    # Keeps the collector from touching, and so copying, torch's objects in every child.
+    getattr(gc, "freeze", gc.collect)()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    running: Dict[int, str] = {}
+    number = 0
+    while True:
+        stem = os.path.join(exchange, f"job-{number}")
+        if os.path.exists(stem + ".json"):
+            job = dict(settings, **events.load(stem + ".json"))
+            job.update(features=stack["features"], can_fork=stack["can_fork"], scratch=scratch)
+            running[procs.fork(functools.partial(runner.run, job, stem + ".out"))] = stem
+            number += 1
+            continue
+        signal.sigtimedwait([signal.SIGCHLD], POLL_S)
+        for pid, code in procs.reap().items():
+            if pid in running:
+                out = events.Writer(running.pop(pid) + ".out")
+                out.emit("over", code=code)
+                os.close(out.fd)

@@ -1,0 +1,44 @@
+"""The first process of a stack. It outlives the supervisor only to end whatever is left."""
+
+import fcntl
+import os
+import resource
+import shutil
+import signal
+import tempfile
+
+from stackproof_suites import events, procs, supervisor
+
+WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def _host_is_gone(lifeline: int) -> bool:
+    """The host holds this lock while it lives, so even its SIGKILL is noticed."""
+    try:
+        fcntl.flock(lifeline, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def main(exchange: str, scratch_parent: str) -> int:
+    settings = events.load(os.path.join(exchange, "settings.json"))
+    lifeline = os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
+    scratch = tempfile.mkdtemp(prefix="stackproof-", dir=scratch_parent)
+    os.chdir(scratch)
+    # Hazards crash on purpose, and each core would take gigabytes.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    procs.adopt_orphans()
+    signal.pthread_sigmask(signal.SIG_BLOCK, WAKE)
+    child = procs.fork(lambda: supervisor.serve(exchange, scratch, settings))
+    code = None
+    while code is None and not _host_is_gone(lifeline):
+        received = signal.sigtimedwait(WAKE, 0.5)
+        if received and received.si_signo != signal.SIGCHLD:
+            break
+        code = procs.reap().get(child)
+    if code:
+        print(f"the supervisor ended with {'signal' if code < 0 else 'status'} {abs(code)}", flush=True)
+    procs.kill_descendants()
+    shutil.rmtree(scratch, ignore_errors=True)
+    return 1 if code else 0
