@@ -72,7 +72,9 @@ def has_nvidia_hardware() -> bool:
     """True even where the driver is missing or broken."""
     for device in PCI_DEVICES.glob("*"):
         try:
-            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith("0x03"):
+            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith(
+                "0x03"
+            ):
                 return True
         except OSError:
             continue
@@ -82,10 +84,14 @@ def has_nvidia_hardware() -> bool:
 def _pick(gpus: list[Gpu], wanted: str, source: str) -> list[Gpu]:
     picked: list[Gpu] = []
     for word in (word.strip() for word in wanted.split(",")):
-        found = [gpu for gpu in gpus if word == str(gpu.index) or (word.startswith("GPU-") and gpu.uuid.startswith(word))]
+        found = [
+            gpu for gpu in gpus if word == str(gpu.index) or (word.startswith("GPU-") and gpu.uuid.startswith(word))
+        ]
         if len(found) != 1 or found[0] in picked:
             have = ",".join(str(gpu.index) for gpu in gpus)
-            raise UsageError(f"{source} names GPU {word!r}. Name each GPU once, from those of this host: --gpus {have}.")
+            raise UsageError(
+                f"{source} names GPU {word!r}. Name each GPU once, from those of this host: --gpus {have}."
+            )
         picked += found
     return picked
 

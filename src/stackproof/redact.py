@@ -7,7 +7,9 @@ from typing import Any
 from urllib.parse import unquote
 
 MASK = "***"
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API|ACCESS|PRIVATE)?KEY(?:_|$)|(?:^|_)(?:AUTH|PASS|PAT)$")
+_SECRET_NAME = re.compile(
+    r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API|ACCESS|PRIVATE)?KEY(?:_|$)|(?:^|_)(?:AUTH|PASS|PAT)$"
+)
 _URL_LOGIN = re.compile(r"(?<=://)([^/\s@]+)@")
 # A shorter value would match ordinary words and numbers all over a log.
 _SHORTEST = 6

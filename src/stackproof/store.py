@@ -130,6 +130,7 @@ _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator
 class Run:
     folder: Path
     manifest: Manifest
+    fresh: bool = False  # being written by this process
     facts: dict[str, StackFacts] = field(default_factory=dict)
     trials: dict[tuple[str, str], list[Trial]] = field(default_factory=dict)  # by stack and check
     skips: dict[tuple[str, str], str] = field(default_factory=dict)
@@ -171,7 +172,7 @@ class Recorder:
         # Names are keys, and were masked when they were made.
         for entry, original in zip(stored["stacks"], manifest.stacks, strict=True):
             entry["name"] = original.name
-        self.run = Run(results.absolute() / manifest.id, Manifest.model_validate(stored))
+        self.run = Run(results.absolute() / manifest.id, Manifest.model_validate(stored), fresh=True)
         (self.run.folder / "logs").mkdir(parents=True)
         (self.run.folder / "run.json").write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
@@ -194,7 +195,9 @@ def load(folder: Path) -> Run:
     try:
         document = json.loads(place.read_text(encoding="utf-8"))
         if document["format"] > FORMAT:
-            raise UsageError(f"{folder} was stored by a newer stackproof (format {document['format']}). Upgrade to read it.")
+            raise UsageError(
+                f"{folder} was stored by a newer stackproof (format {document['format']}). Upgrade to read it."
+            )
         run = Run(folder.absolute(), Manifest.model_validate(document))
         place = folder / "records.jsonl"
         # A run that was killed may end in half a line, which has no newline yet.

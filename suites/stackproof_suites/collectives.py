@@ -66,7 +66,10 @@ def _neighbours(site: Site) -> Tuple[int, int, Json]:
 
 def _ring_batched(site: Site) -> Call:
     after, before, options = _neighbours(site)
-    ops = [dist.P2POp(dist.isend, site.source, after, **options), dist.P2POp(dist.irecv, site.target, before, **options)]
+    ops = [
+        dist.P2POp(dist.isend, site.source, after, **options),
+        dist.P2POp(dist.irecv, site.target, before, **options),
+    ]
 
     def exchange() -> None:
         for work in dist.batch_isend_irecv(ops):
@@ -115,7 +118,9 @@ _ALL = [
         "reduce_scatter",
         {
             "reduce_scatter_tensor": _flat("reduce_scatter_single", "reduce_scatter_tensor", "_reduce_scatter_base"),
-            "reduce_scatter": lambda s: functools.partial(dist.reduce_scatter, s.target, s.parts(s.source), **s.options),
+            "reduce_scatter": lambda s: functools.partial(
+                dist.reduce_scatter, s.target, s.parts(s.source), **s.options
+            ),
         },
         lambda n, me, root, chunk: [(r, me) for r in range(n)],
         _share,

@@ -122,7 +122,7 @@ def collect(members: List[Member], hung: bool, job: Json, ports: List[int], beat
     alive = [m for m, rank in zip(members, ranks) if rank["state"] != "gone" and m.history.pid]
     ras = ras_status(ras_port(ports, 0)) if alive and job["device"] == "cuda" else None
     beat()
-    if hung and job["native_stacks"] and job["py_spy"]:
+    if hung and job["native_stacks"]:
         _dump_native(alive, job["py_spy"], beat)
     able = [m for m in alive if procs.state(m.pid) != "stopped"]
     _ask(able, STACK_SIGNAL, ".stack")

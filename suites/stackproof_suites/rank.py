@@ -140,7 +140,9 @@ class Rank:
     def data(self, group: Optional[Group] = None, dtype: str = "float32", op: str = "SUM") -> patterns.Data:
         """Data of this job, this trial and this point in the group's sequence alone."""
         group = group or self.world
-        return patterns.Data(f"{self.plan['seed']}/{self.job}/{group.name}/{group.count}", dtype, len(group.members), op)
+        return patterns.Data(
+            f"{self.plan['seed']}/{self.job}/{group.name}/{group.count}", dtype, len(group.members), op
+        )
 
     def all_reduce(self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32") -> None:
         """One all-reduce, verified."""

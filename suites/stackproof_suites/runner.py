@@ -29,6 +29,6 @@ def run(job: Json, path: str) -> int:
     for request in job["launches"]:
         result = _attempts(job, request, lambda: out.emit("beat"))
         out.emit("launch", deadlines_s=job["deadlines_s"], **result)
-        if result["killed"] or any(trial["outcome"] == "crash" for trial in result["trials"]):
+        if result["killed"] or any(trial["outcome"] in ("error", "crash") for trial in result["trials"]):
             break  # the host decides whether the devices are fit for more
     return 0

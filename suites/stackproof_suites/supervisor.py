@@ -54,7 +54,8 @@ def serve(exchange: str, scratch: str, settings: Json) -> int:
         stem = os.path.join(exchange, f"job-{number}")
         if os.path.exists(stem + ".json"):
             job = dict(settings, **events.load(stem + ".json"))
-            job.update(features=stack["features"], can_fork=stack["can_fork"], scratch=scratch)
+            job.update(features=stack["features"], can_fork=stack["can_fork"] and job["fork"], scratch=scratch)
+            job["py_spy"] = os.path.join(exchange, "py-spy")
             running[procs.fork(functools.partial(runner.run, job, stem + ".out"))] = stem
             number += 1
             continue

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from stackproof.runtimes.venv import VenvRuntime
 from stackproof.stacks import catalog
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
+from stackproof.store import Prepared
 
 
 @dataclass
@@ -48,7 +49,7 @@ def _for_built(wanted: str, engine: DockerRuntime | None, trouble: str, venv: Ru
     return venv, f"Virtual environments, because the base image {no_base} {advice}"
 
 
-def choose(stacks: Sequence[Stack], wanted: str, config: Config) -> Choice:
+def choose(stacks: Sequence[Stack], wanted: str, config: Config, locks: Mapping[str, Prepared] | None = None) -> Choice:
     if wanted == "slurm":
         raise UsageError("This release has no slurm runtime. Run it on the node with --runtime docker or venv.")
     kinds = {stack.kind for stack in stacks}
@@ -63,7 +64,9 @@ def choose(stacks: Sequence[Stack], wanted: str, config: Config) -> Choice:
     if "image" in kinds:
         if not engine:
             name = next(stack.name for stack in stacks if stack.kind == "image")
-            raise UsageError(f"{name} is an image and needs Docker, but {trouble}. Use Docker, or leave that stack out.")
+            raise UsageError(
+                f"{name} is an image and needs Docker, but {trouble}. Use Docker, or leave that stack out."
+            )
         by_kind["image"] = engine
         why.append("Images run in Docker.")
     if "built" in kinds:
@@ -74,7 +77,7 @@ def choose(stacks: Sequence[Stack], wanted: str, config: Config) -> Choice:
     runtimes = {stack.name: by_kind[stack.kind] for stack in stacks}
     needs: dict[str, Need] = {}
     for stack in stacks:
-        missing = runtimes[stack.name].needs(stack)
+        missing = runtimes[stack.name].needs(stack, (locks or {}).get(stack.name))
         if missing and stack.kind == "built":
             indexes.refuse_unpublished(catalog.resolve(stack), config.torch_index)
         needs.update({need.key: need for need in missing})

@@ -87,7 +87,16 @@ class Starter:
     def options(self, stack: Stack, exchange: Path, gpus: Sequence[Gpu], network: str) -> dict[str, Any]:
         settings = self._settings
         options: dict[str, Any] = {
-            "command": ["sh", "-c", FIND_PYTHON, "sh", f"{EXCHANGE}/stackproof_suites/__main__.py", "supervise", EXCHANGE, SCRATCH],
+            "command": [
+                "sh",
+                "-c",
+                FIND_PYTHON,
+                "sh",
+                f"{EXCHANGE}/stackproof_suites/__main__.py",
+                "supervise",
+                EXCHANGE,
+                SCRATCH,
+            ],
             "name": f"stackproof-{uuid.uuid4().hex[:12]}",
             "labels": {LABEL: str(exchange)},
             "auto_remove": True,  # also when this process is killed
@@ -118,7 +127,9 @@ class Starter:
         if "could not select device driver" in text and self._settings.gpus == "auto" and not self._cdi:
             self._cdi = True
             return True
-        refused = [name for name, words in REFUSALS.items() if name not in self._dropped and any(w in text for w in words)]
+        refused = [
+            name for name, words in REFUSALS.items() if name not in self._dropped and any(w in text for w in words)
+        ]
         self._dropped += refused[:1]
         return bool(refused)
 
@@ -126,7 +137,9 @@ class Starter:
         while True:
             container = None
             try:
-                pairs = (entry.partition("=") for entry in self._client.images.get(image).attrs["Config"].get("Env") or [])
+                pairs = (
+                    entry.partition("=") for entry in self._client.images.get(image).attrs["Config"].get("Env") or []
+                )
                 network = network_for(self._settings, {name: value for name, _, value in pairs} | stack.env)
                 container = self._client.containers.create(image, **self.options(stack, exchange, gpus, network))
                 output = container.attach(stream=True, logs=True)
@@ -138,7 +151,11 @@ class Starter:
                 if not isinstance(error, APIError):
                     raise HarnessFault(f"the Docker engine does not answer: {error}") from None
                 if not self._give_way(explain(error)):
-                    hint = " Is the NVIDIA Container Toolkit installed?" if gpus and "device" in explain(error).lower() else ""
+                    hint = (
+                        " Is the NVIDIA Container Toolkit installed?"
+                        if gpus and "device" in explain(error).lower()
+                        else ""
+                    )
                     raise BrokenStack(f"the container does not start: {explain(error)}.{hint}") from None
 
         def copy_output() -> None:
@@ -156,5 +173,7 @@ class Starter:
                 copier.join(KILL_LIMIT_S + 5)
             _remove(container)
 
-        notes = [f"The Docker engine refused the container's {name} setting, so it was dropped." for name in self._dropped]
+        notes = [
+            f"The Docker engine refused the container's {name} setting, so it was dropped." for name in self._dropped
+        ]
         return Started(copier.is_alive, stop, "loopback only" if network == "none" else "host", notes)

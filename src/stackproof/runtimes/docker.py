@@ -48,7 +48,7 @@ class DockerRuntime:
     def _need(self, key: str, size: float, seconds: float | None = None) -> Need:
         return Need(key, self._root, size, seconds or size / PULL_BYTES_PER_S)
 
-    def needs(self, stack: Stack) -> list[Need]:
+    def needs(self, stack: Stack, lock: Prepared | None = None) -> list[Need]:
         settings = self._config.container
         for path in (entry.partition(":")[0] for entry in settings.mounts + settings.devices):
             if not os.path.exists(path):
@@ -58,11 +58,13 @@ class DockerRuntime:
             try:
                 return [] if images.find(self.client, stack.ref) else [self._need(stack.ref, size)]
             except images.ENGINE_ERRORS as error:
-                raise UsageError(f"{stack.ref!r} is not an image name that Docker takes: {images.explain(error)}.") from None
+                raise UsageError(
+                    f"{stack.ref!r} is not an image name that Docker takes: {images.explain(error)}."
+                ) from None
         build = catalog.resolve(stack)
         if build.swap and build.static:
             return []
-        torch = layers.torch_layer(build, None)
+        torch = layers.torch_layer(build, lock)
         base = images.find(self.client, self.base)
         image = base and images.find(self.client, images.tag_for(torch, base))
         needs = [] if base else [self._need(self.base, BASE_BYTES)]

@@ -35,7 +35,9 @@ def _pip_settings() -> dict[str, str]:
     try:
         parser.read([] if chosen == os.devnull else [*map(str, files), chosen])
     except (configparser.Error, UnicodeError) as error:
-        raise UsageError(f"pip's configuration cannot be read ({type(error).__name__}). Check `pip config list`.") from None
+        raise UsageError(
+            f"pip's configuration cannot be read ({type(error).__name__}). Check `pip config list`."
+        ) from None
     pairs = [pair for section in ("global", "install") if section in parser for pair in parser.items(section)]
     pairs += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_")]
     return {name.lower().replace("_", "-"): " ".join(value.split()) for name, value in pairs if value.strip()}
@@ -108,7 +110,9 @@ def run_uv(*arguments: str, env: dict[str, str], stdin: str = "") -> subprocess.
 
 
 def _is_missing(requirement: str, env: dict[str, str]) -> bool:
-    done = run_uv("pip", "compile", "--no-deps", "--universal", "--python", sys.executable, "-", env=env, stdin=requirement)
+    done = run_uv(
+        "pip", "compile", "--no-deps", "--universal", "--python", sys.executable, "-", env=env, stdin=requirement
+    )
     said = failure(done.stderr.splitlines())
     return done.returncode != 0 and "there is no version of" in said
 

@@ -35,7 +35,7 @@ class Started:
 class Runtime(Protocol):
     name: str
 
-    def needs(self, stack: Stack) -> list[Need]:
+    def needs(self, stack: Stack, lock: Prepared | None = None) -> list[Need]:
         """What `prepare` would fetch. Raises UsageError for what is sure to fail."""
 
     def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:

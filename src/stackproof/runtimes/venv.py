@@ -28,7 +28,9 @@ FINISHED = "stackproof-packages.txt"  # written last, so an interrupted build is
 def _uv(arguments: Sequence[str], env: dict[str, str], log: Log) -> None:
     output = []
     command = [uv.find_uv_bin(), "--no-progress", "--color=never", *arguments]
-    with subprocess.Popen(command, env=env, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    with subprocess.Popen(
+        command, env=env, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
         try:
             for line in process.stdout or ():
                 output.append(line)
@@ -71,13 +73,13 @@ class VenvRuntime:
     def _folder(self, stack: Sequence[Layer]) -> Path:
         return paths.cache() / "venvs" / stack[-1].digest(*(layer.digest() for layer in stack[:-1]))
 
-    def needs(self, stack: Stack) -> list[Need]:
+    def needs(self, stack: Stack, lock: Prepared | None = None) -> list[Need]:
         if stack.kind != "built":
             return []
         build = catalog.resolve(stack)
         if build.swap and build.static:
             return []
-        torch = layers.torch_layer(build, None)
+        torch = layers.torch_layer(build, lock)
         needs, wanted = [], [torch]
         if (self._folder(wanted) / FINISHED).exists():
             installed = (self._folder(wanted) / FINISHED).read_text().split()
@@ -99,7 +101,11 @@ class VenvRuntime:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not ((folder / FINISHED).exists() and python.exists()):
                 shutil.rmtree(folder, ignore_errors=True)
-                _uv(["venv", "--no-project", "--python", _interpreter(stack[0].python), str(folder)], indexes.environment(), log)
+                _uv(
+                    ["venv", "--no-project", "--python", _interpreter(stack[0].python), str(folder)],
+                    indexes.environment(),
+                    log,
+                )
                 for layer in stack:
                     arguments: Sequence[str] = layer.arguments
                     if layer is not stack[-1]:  # the same versions as the stack without the swap
@@ -134,7 +140,12 @@ class VenvRuntime:
             try:
                 # In a session of its own, so that Ctrl-C reaches us and we end it in order.
                 process = subprocess.Popen(
-                    command, env=env | stack.env, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True
+                    command,
+                    env=env | stack.env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=out,
+                    start_new_session=True,
                 )
             except OSError as error:
                 raise BrokenStack(f"{prepared.target} cannot be run: {error.strerror}") from None

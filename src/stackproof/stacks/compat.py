@@ -8,7 +8,14 @@ from stackproof.hardware import Gpu
 from stackproof.stacks.catalog import Resolved
 
 # From CUDA 11, every minor release runs on the first driver of its major.
-MINIMUM_DRIVER = {"10.0": "410.48", "10.1": "418.39", "10.2": "440.33", "11": "450.80.02", "12": "525.60.13", "13": "580"}
+MINIMUM_DRIVER = {
+    "10.0": "410.48",
+    "10.1": "418.39",
+    "10.2": "440.33",
+    "11": "450.80.02",
+    "12": "525.60.13",
+    "13": "580",
+}
 # The first CUDA that can compile for each generation.
 FIRST_CUDA = (((10, 0), "12.8"), ((9, 0), "11.8"), ((8, 0), "11.0"))
 

@@ -92,7 +92,9 @@ def load(path: Path | None) -> Config:
         config = Config.model_validate(tomllib.loads(text, parse_float=str))
         _check(config)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f'{path} is not valid TOML: {error}. Put versions and text in straight quotes: "2.7.1".') from None
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Put versions and text in straight quotes: "2.7.1".'
+        ) from None
     except ValidationError as error:
         raise UsageError(f"{path}: {_explain(error)}") from None
     except UsageError as error:

@@ -68,7 +68,9 @@ def _put_baseline_first(selection: Selection, baseline: str) -> None:
         wanted = _identity(spec.parse(baseline))
         found = [stack for stack in stacks if _identity(stack) == wanted]
     if not found:
-        raise UsageError(f"The baseline {baseline!r} is not one of the stacks. {suggest(baseline, (s.name for s in stacks))}")
+        raise UsageError(
+            f"The baseline {baseline!r} is not one of the stacks. {suggest(baseline, (s.name for s in stacks))}"
+        )
     stacks.insert(0, stacks.pop(stacks.index(found[0])))
 
 
@@ -80,7 +82,9 @@ def _checked(stack: Stack) -> Stack:
     path = os.path.expanduser(stack.ref)
     found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
     if not found:
-        raise UsageError(f"There is no Python interpreter at {stack.ref}. Give its path, as in python:/opt/env/bin/python.")
+        raise UsageError(
+            f"There is no Python interpreter at {stack.ref}. Give its path, as in python:/opt/env/bin/python."
+        )
     # Not resolved: a virtual environment is recognised by the path that it is called with.
     return replace(stack, ref=os.path.abspath(found))
 
@@ -90,7 +94,9 @@ def select(named: Sequence[str], config: Config, gpus: Sequence[Gpu], control: b
     selection.stacks += [spec.parse(text) for text in named or config.stacks]
     if not selection.stacks:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in selection.left_out.items())
-        raise UsageError(f"There is no stack to run. Name one, or list some under torch or stacks in the config.{reasons}")
+        raise UsageError(
+            f"There is no stack to run. Name one, or list some under torch or stacks in the config.{reasons}"
+        )
     if config.baseline and not named:
         _put_baseline_first(selection, config.baseline)
     stacks = [replace(_checked(stack), env=config.env | stack.env) for stack in selection.stacks]

@@ -1,6 +1,7 @@
 """A whole training step, in which the all-reduce competes with compute."""
 
 from stackproof_suites.bench import timing
+from stackproof_suites.collectives import COLLECTIVES
 from stackproof_suites.models import Trainer
 from stackproof_suites.rank import Rank
 
@@ -21,5 +22,11 @@ def run(rank: Rank) -> None:
         times_us.append(round(seconds / STEPS * 1e6, 3))
     weights = trainer.weights()
     rank.expect_same(weights[:: weights.numel() // COMPARED_WEIGHTS].contiguous(), "weights after training")
-    labels = {"bytes": trainer.gradient_bytes, "dtype": "float32", "mode": "pipelined", "api": "DistributedDataParallel"}
-    rank.events.emit("sample", calls_per_batch=STEPS, times_us=times_us[1:], bus_factor=None, **labels)
+    factor = COLLECTIVES["all_reduce"].bus_factor(rank.size)
+    labels = {
+        "bytes": trainer.gradient_bytes,
+        "dtype": "float32",
+        "mode": "pipelined",
+        "api": "DistributedDataParallel",
+    }
+    rank.events.emit("sample", calls_per_batch=STEPS, times_us=times_us[1:], bus_factor=factor, **labels)

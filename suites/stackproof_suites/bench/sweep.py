@@ -126,7 +126,9 @@ def _sweep(rank: Rank, collective: Collective, form: str, request: Json) -> bool
             return False
     room = room_bytes(rank)
     if max(request["sizes"]) > room:
-        rank.note(f"{dtype} sizes from {min(s for s in request['sizes'] if s > room)} bytes up do not fit in free memory")
+        rank.note(
+            f"{dtype} sizes from {min(s for s in request['sizes'] if s > room)} bytes up do not fit in free memory"
+        )
     counts = {chunk_count(collective, size, WIDTHS[dtype], rank.size) for size in request["sizes"] if size <= room}
     counts.discard(0)
     if counts:

@@ -80,7 +80,9 @@ def rank_stopped(rank: Rank) -> None:
     _lose_last_rank(rank, signal.SIGSTOP)
 
 
-@check("hazard/exit-without-destroy", "A script that ends without destroy_process_group", launcher="cold", should_work=True)
+@check(
+    "hazard/exit-without-destroy", "A script that ends without destroy_process_group", launcher="cold", should_work=True
+)
 def exit_without_destroy(rank: Rank) -> None:
     rank.start()
     rank.phase("teardown")

@@ -25,9 +25,12 @@ def startup(rank: Rank) -> None:
     rank.leave()
 
 
-check("init/cold-start", "A start that fails only while fresh interpreters load their libraries", launcher="cold", timed=True)(
-    startup
-)
+check(
+    "init/cold-start",
+    "A start that fails only while fresh interpreters load their libraries",
+    launcher="cold",
+    timed=True,
+)(startup)
 
 
 def export_rendezvous(rank: Rank) -> None:
@@ -63,7 +66,9 @@ def eager(rank: Rank) -> None:
     rank.leave()
 
 
-@check("init/lazy", "A hang in the first collective of a job that passes no device_id", needs=needs_device_id, timed=True)
+@check(
+    "init/lazy", "A hang in the first collective of a job that passes no device_id", needs=needs_device_id, timed=True
+)
 def lazy(rank: Rank) -> None:
     rank.start(eager=False)
     rank.leave()

@@ -9,9 +9,9 @@ from stackproof_suites.registry import check, each, feature
 
 needs_mpirun = feature("mpirun", "this stack has no mpirun")
 
-check("init/launch-subprocess", "A home-made launcher that starts a process per GPU", launcher="subprocess", timed=True)(
-    startup
-)
+check(
+    "init/launch-subprocess", "A home-made launcher that starts a process per GPU", launcher="subprocess", timed=True
+)(startup)
 
 
 @check(
@@ -26,7 +26,9 @@ def torchrun(rank: Rank) -> None:
     rank.leave()
 
 
-check("init/launch-mpirun", "A torch job under mpirun", launcher="mpirun", needs=needs_mpirun, timed=True)(rendezvous_env)
+check("init/launch-mpirun", "A torch job under mpirun", launcher="mpirun", needs=needs_mpirun, timed=True)(
+    rendezvous_env
+)
 
 
 @check(

@@ -1,0 +1,109 @@
+"""The options that commands share, and the reading of those that are lists."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stackproof import paths, units
+from stackproof.errors import UsageError, suggest
+from stackproof.settings import DTYPES, MODES, ladder
+from stackproof.stacks import config as config_file
+
+
+class RuntimeName(StrEnum):
+    auto = "auto"
+    docker = "docker"
+    venv = "venv"
+    slurm = "slurm"
+
+
+Stacks = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[STACK]...",
+        help="torch=2.7.1[,cuda=12.6][,nccl=2.27.7], ngc:25.06, image:REF or python:PATH, each with optional "
+        ",name=NAME and ,env.VAR=VALUE. The first is the baseline. Default: the config's matrix.",
+    ),
+]
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A file like images/matrix.toml.")]
+Runtime = Annotated[RuntimeName, typer.Option(help="Where built stacks run.")]
+BaseImage = Annotated[str | None, typer.Option(metavar="REF", help="The image that stacks are built on.")]
+Results = Annotated[Path, typer.Option(metavar="DIR", help="Where runs are stored.")]
+Reports = Annotated[Path, typer.Option(metavar="DIR", help="Where reports are written.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and stop.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit 1 for `inconclusive` too.")]
+Threshold = Annotated[
+    str | None, typer.Option(metavar="PERCENT", help="The smallest slowdown that counts. Default: 5%.")
+]
+
+
+def load_config(path: Path | None, base_image: str | None) -> config_file.Config:
+    config = config_file.load(path)
+    config.base_image = base_image or config.base_image
+    return config
+
+
+def check_writable(folder: Path, option: str) -> None:
+    existing = paths.nearest_existing(folder)
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(
+            f"{folder} cannot be written: {existing} is not a writable folder. Choose another with {option}."
+        )
+
+
+def _words(text: str | None) -> list[str]:
+    return list(dict.fromkeys(word.strip().lower() for word in (text or "").split(",") if word.strip()))
+
+
+def threshold(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = 0
+    if not 0 < percent < 1000:
+        raise UsageError(f"--threshold {text!r} is not a percentage. Write it like 5%.")
+    if percent < 1 and "%" not in text:
+        raise UsageError(
+            f"--threshold {text} could be a fraction or a percentage. Write {percent * 100:g}% or {text}%."
+        )
+    return percent / 100
+
+
+def rank_counts(text: str | None, gpus: int) -> list[int]:
+    words = _words(text) or [str(max(gpus, 2))]
+    if not all(word.isdecimal() and int(word) >= 2 for word in words):
+        raise UsageError(
+            f"--ranks {text!r} must be whole numbers from 2 up, like 8 or 2,4,8: one rank tests no communication."
+        )
+    counts = sorted({int(word) for word in words})
+    if gpus and counts[-1] > max(gpus, 2):
+        raise UsageError(f"--ranks {counts[-1]} needs a GPU per rank, and there are {gpus}. Lower it, or widen --gpus.")
+    return counts
+
+
+def sizes(text: str | None) -> list[int]:
+    found = set()
+    for word in _words(text):
+        first, _, last = word.partition(":")
+        low, high = units.parse_bytes(first), units.parse_bytes(last or first)
+        if not 4 <= low <= high:
+            raise UsageError(f"--sizes {word!r} must start at 4 bytes or more and go up, like 8:1G or 1M,64M.")
+        found.update(ladder(low, high, 2))
+    return sorted(found)
+
+
+def dtypes(text: str | None) -> list[str]:
+    names = [DTYPES.get(word, word) for word in _words(text)]
+    for name in set(names) - set(DTYPES.values()):
+        raise UsageError(f"--dtypes has no {name!r}. {suggest(name, DTYPES)}")
+    return list(dict.fromkeys(names))
+
+
+def modes(text: str | None) -> list[str]:
+    for name in set(_words(text)) - set(MODES):
+        raise UsageError(f"--modes has no {name!r}. {suggest(name, MODES)}")
+    return _words(text)

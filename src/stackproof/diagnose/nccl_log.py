@@ -1,0 +1,52 @@
+"""What NCCL chose, from its INFO log, in the wording of every release from 2.4 on."""
+
+import re
+
+from stackproof.store import Json
+
+ALGORITHMS = ("TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT")
+PROTOCOLS = ("LL", "LL128", "SIMPLE")
+_CHANNEL = re.compile(r"(?:Ring|Channel) \d+(?:/\d+)? ?: .*? -> .*? via (.+)")
+_TUNING = re.compile(r"(?:(\w+)(?: \[([\w ]+)\])?: )?(\d+) Bytes -> (?:Algo (\w+) proto (\w+))?")
+_VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?:\+cuda([\d.]+))?")
+
+
+def _transport(tail: str) -> str:
+    if tail.startswith(("direct shared memory", "SHM")):
+        return "SHM"
+    parts = tail.strip().split("/")
+    return "/".join(parts[:2]) + ("/GDRDMA" if any(part.startswith("GDRDMA") for part in parts) else "")
+
+
+def _named(word: str | None, names: tuple[str, ...]) -> str | None:
+    return names[int(word)] if word and word.isdigit() and int(word) < len(names) else word
+
+
+def _algorithms(text: str) -> list[Json]:
+    """Empty before NCCL 2.20, which does not log them; before 2.23 the collective is not named."""
+    found: dict[tuple[str | None, int], Json] = {}
+    for line in text.splitlines():
+        if match := _TUNING.search(line):
+            collective, kind, size, algorithm, protocol = match.groups()
+            kind = kind or next((word for word in ("Symmetric", "Copy Engine") if f"[{word}]" in line), None)
+            found[collective, int(size)] = {
+                "collective": collective,
+                "bytes": int(size),
+                "algorithm": _named(algorithm, ALGORITHMS) or kind,
+                "protocol": _named(protocol, PROTOCOLS),
+            }
+    return sorted(found.values(), key=lambda entry: (entry["collective"] or "", entry["bytes"]))
+
+
+def choices(text: str) -> Json:
+    transports = sorted({_transport(tail) for tail in _CHANNEL.findall(text)})
+    # NCCL 2.4 and 2.5 have no summary line.
+    networks = re.findall(r"Using network (.+)", text) or re.findall(r"NET/(\w+) : Using", text)
+    networks = networks or [name.split("/")[1] for name in transports if name.startswith("NET/")]
+    version = _VERSION.search(text)
+    return {
+        "version": version[1] if version else None,
+        "transports": transports,
+        "network": networks[-1].strip() if networks else None,
+        "algorithms": _algorithms(text),
+    }

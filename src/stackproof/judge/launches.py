@@ -1,0 +1,112 @@
+"""From stored trials to one time per launch and size, and from those to the figures of a run."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from stackproof.judge import compare
+from stackproof.judge.compare import Comparison, Launch, Series
+from stackproof.store import Json, Run, Trial
+
+REFERENCE = "bench/nccl_tests"
+
+
+@dataclass
+class Point:
+    """One size in one launch, with the ranks combined."""
+
+    series: Series
+    size: int
+    time_us: float
+    extra: Json = field(default_factory=dict)
+    calls_us: list[float] = field(default_factory=list)  # blocking mode only
+    rank_us: dict[int, float] = field(default_factory=dict)
+
+
+def points(trial: Trial) -> Iterator[Point]:
+    by_size: dict[tuple[str, str, int], list[Json]] = defaultdict(list)
+    for sample in trial.samples:
+        by_size[sample["dtype"], sample["mode"], sample["bytes"]].append(sample)
+    for (dtype, mode, size), ranks in by_size.items():
+        columns = list(zip(*(sample["times_us"] for sample in ranks), strict=False))
+        # A lone call is over when its last rank is; nccl-tests averages a batch over the ranks.
+        times = [max(column) if mode == "blocking" else statistics.fmean(column) for column in columns]
+        extra = {"api": ranks[0]["api"], "bus_factor": ranks[0]["bus_factor"]}
+        point = Point(Series(trial.check, trial.ranks, dtype, mode), size, statistics.median(times), extra)
+        if mode == "blocking":
+            point.calls_us = times
+            point.rank_us = {sample["rank"]: statistics.fmean(sample["times_us"]) for sample in ranks}
+        yield point
+
+
+def startup_s(trial: Trial) -> float:
+    return sum(seconds for phase, seconds in trial.phases_s.items() if phase != "import")
+
+
+def _launches(run: Run, trials: list[Trial]) -> dict[Series, list[Launch]]:
+    # Trials of one turn follow each other closely, so together they count as one launch.
+    turns: dict[tuple[Series, int, int, bool], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        turn = (trial.round, trial.look, trial.confirming)
+        for point in points(trial):
+            turns[point.series, *turn][point.size].append(point.time_us)
+        for row in trial.rows:
+            if trial.check != REFERENCE and row["bytes"]:
+                turns[Series(trial.check, trial.ranks, row["dtype"], row["mode"]), *turn][row["bytes"]].append(
+                    row["time_us"]
+                )
+        if trial.check in run.manifest.timed and not trial.lookup_stall:
+            series = Series(trial.check, trial.ranks, None, "forked" if trial.launcher == "fork" else "cold")
+            turns[series, *turn][0].append(startup_s(trial))
+    launches: dict[Series, list[Launch]] = defaultdict(list)
+    for (series, _, look, confirming), by_size in turns.items():
+        log_times = {size: math.log(max(statistics.median(times), 1e-9)) for size, times in by_size.items()}
+        launches[series].append(Launch(log_times, look, confirming))
+    return launches
+
+
+def comparisons(run: Run) -> list[Comparison]:
+    if run.manifest.shared_gpu:
+        return []
+    ok: dict[str, list[Trial]] = {name: [] for name in run.facts}
+    for (stack, _), trials in run.trials.items():
+        ok[stack] += [trial for trial in trials if trial.outcome == "ok"]
+    launches = {stack: _launches(run, trials) for stack, trials in ok.items()}
+    return compare.compare(launches, run.manifest.stacks[0].name, run.manifest.device, run.manifest.threshold)
+
+
+def _figures(group: list[Point]) -> Json:
+    series, size = group[0].series, group[0].size
+    times = [point.time_us for point in group]
+    time_us = statistics.median(times)
+    figures: Json = {
+        "check": series.check,
+        "bytes": size,
+        "ranks": series.ranks,
+        "dtype": series.dtype,
+        "mode": series.mode,
+    }
+    algbw = size / max(time_us, 1e-9) / 1e3
+    figures.update(time_us=round(time_us, 3), algbw_gb_s=float(f"{algbw:.6g}"))
+    figures.update(busbw_gb_s=float(f"{algbw * group[0].extra['bus_factor']:.6g}"), api=group[0].extra["api"])
+    figures.update(launches=len(group), fastest_us=round(min(times), 3), slowest_us=round(max(times), 3))
+    if calls := sorted(call for point in group for call in point.calls_us):
+        by_rank = {rank: sum(point.rank_us.get(rank, 0) for point in group) for rank in group[0].rank_us}
+        figures.update(p50_us=statistics.median(calls), p99_us=calls[math.ceil(0.99 * len(calls)) - 1])
+        figures.update(calls=len(calls), slowest_rank=max(by_rank, key=lambda rank: by_rank[rank]))
+    return figures
+
+
+def measurements(run: Run) -> list[Json]:
+    found = []
+    for stack in run.facts:
+        groups: dict[tuple[Series, int], list[Point]] = defaultdict(list)
+        printed = []
+        for trial in (trial for (name, _), trials in run.trials.items() if name == stack for trial in trials):
+            printed += [{"check": trial.check, "ranks": trial.ranks, **row} for row in trial.rows]
+            for point in points(trial) if trial.outcome == "ok" else ():
+                groups[point.series, point.size].append(point)
+        found += [{"stack": stack, **figures} for figures in [*map(_figures, groups.values()), *printed]]
+    return found

@@ -1,0 +1,93 @@
+"""summary.json: the part of a run that programs may rely on."""
+
+import math
+from pathlib import Path
+
+from stackproof.judge import launches
+from stackproof.judge.compare import Comparison
+from stackproof.judge.verdicts import Judgement, StackResult
+from stackproof.nccl_tests import published
+from stackproof.store import Json, Manifest, StackFacts
+
+SCHEMA = 1
+OBSERVED = ("torch", "cuda", "nccl_built", "nccl_loaded")
+
+
+def warning(manifest: Manifest) -> str | None:
+    """What must be said first about a run that did not put NCCL on separate GPUs."""
+    if manifest.rehearsal:
+        return (
+            "No GPU was tested. This host has none, so this is a rehearsal on CPU with Gloo: it says nothing "
+            "about NCCL or CUDA, and comparisons between stacks do not decide the exit code."
+        )
+    if manifest.device == "cpu":
+        return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
+    if manifest.shared_gpu:
+        return "The ranks share a GPU and talk over sockets. NCCL runs, but no timing is judged and no stack can pass."
+    return None
+
+
+def judged_warning(judgement: Judgement) -> str | None:
+    if judgement.run.manifest.device == "cuda" and not judgement.gpu_tested:
+        return "No GPU was tested: NCCL did not complete a collective between two ranks in this run."
+    return warning(judgement.run.manifest)
+
+
+def _stack(result: StackResult, facts: StackFacts) -> Json:
+    return {
+        "name": result.name,
+        "verdict": result.verdict,
+        "observed": dict.fromkeys(OBSERVED) | facts.observed,
+        "spec": result.entry.spec,
+        "baseline": result.baseline,
+        "control": result.entry.control,
+        "reasons": [reason.text for reason in result.reasons],
+        "known_hazards": [check.check for check in result.known_hazards],
+        "network": facts.network,
+        "nccl_choices": facts.nccl_choices,
+        "build": facts.prepared.model_dump(exclude={"torch_packages"}) if facts.prepared else None,
+    }
+
+
+def _comparison(each: Comparison, threshold: float) -> Json:
+    bounded = math.isfinite(each.shift.high)
+    return {
+        "stack": each.stack,
+        **each.series._asdict(),
+        "range": each.range,
+        "bytes_from": each.sizes[0],
+        "bytes_to": each.sizes[-1],
+        "ratio": round(math.exp(each.shift.estimate), 4),
+        "interval": [round(math.exp(each.shift.low), 4), round(math.exp(each.shift.high), 4)] if bounded else None,
+        "p_slower": each.shift.p_larger,
+        "launches": [len(each.before), len(each.after)],
+        "primary": each.primary,
+        "confirmed": each.suspect and each.change == "worse",
+        "change": each.change,
+        "flags": each.flags(threshold),
+    }
+
+
+def summarise(judgement: Judgement, report: Path) -> Json:
+    run, manifest = judgement.run, judgement.run.manifest
+    measurements = launches.measurements(run)
+    return {
+        "schema": SCHEMA,
+        "run": manifest.id,
+        "path": str(run.folder),
+        "report": str(report),
+        "device": manifest.device,
+        "backend": "nccl" if manifest.device == "cuda" else "gloo",
+        "gpu_tested": judgement.gpu_tested,
+        "shared_gpu": manifest.shared_gpu,
+        "rehearsal": manifest.rehearsal,
+        "exit_code": judgement.exit_code,
+        "warning": judged_warning(judgement),
+        "notes": judgement.notes,
+        "left_out": [{"name": name, "reason": reason} for name, reason in manifest.left_out.items()],
+        "stacks": [_stack(stack, run.facts[stack.name]) for stack in judgement.stacks],
+        "checks": [check.as_json() for stack in judgement.stacks for check in stack.checks.values()],
+        "measurements": measurements,
+        "comparisons": [_comparison(each, manifest.threshold) for each in judgement.comparisons],
+        "published": published.beside(run, measurements),
+    }

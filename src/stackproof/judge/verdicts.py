@@ -1,0 +1,165 @@
+"""The verdict on each stack, and the exit code of the run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stackproof.judge import launches, rates
+from stackproof.judge.checks import CheckResult, describe, judge_check
+from stackproof.judge.compare import Comparison
+from stackproof.settings import ESSENTIAL
+from stackproof.store import Run, StackEntry
+
+VERDICTS = ("broken", "wrong", "hangs", "regresses", "incomplete", "inconclusive", "pass")
+FINDINGS = VERDICTS[:4]
+BY_SEVERITY = {1: "regresses", 2: "hangs", 3: "wrong"}
+
+
+@dataclass(frozen=True)
+class Reason:
+    verdict: str
+    text: str
+    comparative: bool = False  # it rests on a comparison, which decides nothing in a rehearsal
+
+
+@dataclass
+class StackResult:
+    entry: StackEntry
+    baseline: bool
+    checks: dict[str, CheckResult]
+    reasons: list[Reason]
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def verdict(self) -> str:
+        return self.reasons[0].verdict if self.reasons else "pass"
+
+    @property
+    def known_hazards(self) -> list[CheckResult]:
+        hazards = [check for check in self.checks.values() if check.hazard and check.change != "worse"]
+        return [check for check in hazards if check.worst in ("hang", "wrong")]
+
+    @property
+    def skipped(self) -> list[CheckResult]:
+        return [check for check in self.checks.values() if check.skipped]
+
+
+@dataclass
+class Judgement:
+    run: Run
+    stacks: list[StackResult]
+    comparisons: list[Comparison]
+    notes: list[str]
+
+    @property
+    def gpu_tested(self) -> bool:
+        """NCCL ran between two ranks or more."""
+        ran = any(t.ranks > 1 and (t.outcome == "ok" or t.rows) for trials in self.run.trials.values() for t in trials)
+        return self.run.manifest.device == "cuda" and ran
+
+    @property
+    def exit_code(self) -> int:
+        manifest = self.run.manifest
+        if not self.run.end or any(fault.stack is None for fault in self.run.faults):
+            return 3
+        own = [stack for stack in self.stacks if not stack.entry.control]
+        judged = own[1:] or own
+        reasons = [r for stack in judged for r in stack.reasons if not (manifest.rehearsal and r.comparative)]
+        if any(reason.verdict in FINDINGS for reason in reasons):
+            return 1
+        if any(reason.verdict == "incomplete" for stack in own for reason in stack.reasons):
+            return 3
+        return 1 if manifest.strict and reasons else 0
+
+
+def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
+    what = f"{result.check}: {rates.tally(result.trials)}"
+    if result.hazard and result.change == "worse":
+        theirs = rates.tally(run.of(run.manifest.stacks[0].name, result.check))
+        yield Reason(BY_SEVERITY[result.severity], f"{what}, against {theirs} on the baseline.", comparative=True)
+    elif not result.hazard and result.example:
+        told = result.blame.text or result.example.message
+        text = what + (f", in {result.phase}" if result.phase else "") + (f": {told}" if told else "")
+        yield Reason(BY_SEVERITY[rates.SEVERITY[result.worst]], text.rstrip(".") + ".")
+    for each in result.slower:
+        yield Reason("regresses", describe(each), comparative=True)
+
+
+def _gaps(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Reason]:
+    """What was not finished."""
+    for fault in run.faults:
+        if fault.stack in (None, name):
+            yield Reason("incomplete", fault.reason[0].upper() + fault.reason[1:].rstrip(".") + ".")
+    if not run.end:
+        yield Reason("incomplete", "The run has not ended: it was killed, or is still going.")
+    elif not any(fault.stack in (None, name) for fault in run.faults):
+        nothing_ran = not any(result.trials for result in checks.values())
+        for result in checks.values():
+            if result.skipped and (nothing_ran or (result.check in ESSENTIAL and run.manifest.source == "matrix")):
+                yield Reason("incomplete", f"{result.check} was skipped: {result.skipped}.")
+
+
+def _doubts(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Reason]:
+    """What was run and still cannot be called a pass."""
+    manifest = run.manifest
+    baseline = manifest.stacks[0].name
+    if manifest.shared_gpu:
+        yield Reason("inconclusive", "Its ranks shared a GPU over sockets, so no timing is judged.")
+    if manifest.source == "import":
+        trials = [trial for result in checks.values() for trial in result.trials]
+        if any(trial.ranks < 2 for trial in trials):
+            yield Reason("inconclusive", "It ran on one rank, so NCCL moved no data.")
+        if not any(row["wrong"] is not None for trial in trials for row in trial.rows):
+            yield Reason("inconclusive", "nccl-tests did not check the values in this log.")
+    if name == baseline:
+        return
+    ran = [check for check, result in checks.items() if result.trials and check != launches.REFERENCE]
+    usable = {c for c in ran if any(t.outcome == "ok" or c.startswith("hazard/") for t in run.of(baseline, c))}
+    lacking = [c for c in ran if c not in usable and (c in ESSENTIAL or not usable)]
+    if lacking:
+        yield Reason("inconclusive", f"The baseline has no usable result for {lacking[0]} to compare with.", True)
+        return
+    unmatched = [c for c in ESSENTIAL if c in usable and not checks[c].comparisons and not checks[c].failed]
+    if unmatched and not manifest.shared_gpu:
+        yield Reason("inconclusive", f"{unmatched[0]} has no timing in common with the baseline.", True)
+    unsettled = [each for result in checks.values() for each in result.comparisons if each.open]
+    if unsettled:
+        worst = max(unsettled, key=lambda each: (each.looks_worse, each.shift.estimate))
+        single = min(len(worst.before), len(worst.after)) == 1 and manifest.source == "import"
+        why = "One log per side cannot show significance" if single else "Too noisy to tell"
+        count = f"{len(unsettled)} comparison{'s' * (len(unsettled) > 1)}"
+        text = f"{why}: a {manifest.threshold * 100:g}% slowdown is not ruled out in {count}."
+        yield Reason("inconclusive", f"{text} The nearest to one: {describe(worst)}", True)
+
+
+def _distrust(run: Run, comparisons: Sequence[Comparison]) -> list[str]:
+    """Where the baseline differs from itself, this host cannot tell stacks apart."""
+    controls = {entry.name for entry in run.manifest.stacks if entry.control}
+    shaky = {each.series.check for each in comparisons if each.stack in controls and each.change in ("worse", "better")}
+    for each in comparisons:
+        if each.series.check in shaky and each.stack not in controls and each.change in ("worse", "better"):
+            each.change, each.open = "inconclusive", True
+    return [
+        f"The control differs from the baseline in {check}, so no change in its time counts." for check in sorted(shaky)
+    ]
+
+
+def judge(run: Run) -> Judgement:
+    comparisons = launches.comparisons(run)
+    notes = run.notes + _distrust(run, comparisons)
+    # A first start that failed is recorded under init/startup, whether or not that was selected.
+    names = list(dict.fromkeys([*run.manifest.checks, *(check for _, check in run.trials)]))
+    stacks = []
+    for entry in run.manifest.stacks:
+        own = [check for check in names if check in run.manifest.checks or run.of(entry.name, check)]
+        checks = {check: judge_check(run, entry.name, check, comparisons) for check in own}
+        if broken := run.facts[entry.name].broken:
+            reasons = [Reason("broken", broken)]
+        else:
+            reasons = [reason for result in checks.values() for reason in _findings(run, result)]
+            reasons += [*_gaps(run, entry.name, checks), *_doubts(run, entry.name, checks)]
+        reasons.sort(key=lambda reason: VERDICTS.index(reason.verdict))
+        stacks.append(StackResult(entry, entry is run.manifest.stacks[0], checks, reasons))
+    return Judgement(run, stacks, comparisons, notes)

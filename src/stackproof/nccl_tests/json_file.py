@@ -1,0 +1,67 @@
+"""Reads the file that nccl-tests writes with -J. Its `env` holds the whole environment and is never read."""
+
+import json
+import math
+import re
+from typing import Any
+
+from stackproof.nccl_tests.table import Table, collective_of, row
+from stackproof.store import Json
+from stackproof_suites.probe import version_text
+
+
+def _number(value: Any) -> float | None:
+    number = math.nan if value is None else float(value)  # NaN is written as a string
+    return number if math.isfinite(number) else None
+
+
+def _true(value: Any) -> bool:
+    return str(value).lower() not in ("false", "0", "none")
+
+
+def _placement(figures: Json) -> Json:
+    return {
+        "time_us": float(figures["time"] if "time" in figures else figures["cpu_time"]),
+        "algbw_gb_s": _number(figures["alg_bw"]),
+        "busbw_gb_s": _number(figures["bus_bw"]),
+        "wrong": _number(figures.get("nwrong")),
+    }
+
+
+def _load(text: str) -> Json:
+    """The document, or as much of it as was written before a hang."""
+    ends = [match.end() for match in re.finditer(r'[}\]](?=\s*(?:,|$))|"results"\s*:\s*\[', text)]
+    closed = [text[:end] + tail for end in reversed(ends[-40:]) for tail in ("]}", "}")]
+    for candidate in (text, *closed):
+        try:
+            document: Json = json.loads(candidate, strict=False)
+        except ValueError:
+            continue
+        return document
+    raise ValueError("it is not valid JSON")
+
+
+def parse(text: str) -> list[Table]:
+    """Raises ValueError, KeyError, TypeError or AttributeError if this is not nccl-tests' JSON."""
+    document = _load(text)
+    config = document["config"]
+    table = Table(collective=collective_of((document.get("args") or [""])[0]))
+    table.nccl = version_text(int(document["nccl_version"])) if "nccl_version" in document else None
+    table.graph, table.blocking = _true(config.get("graph")), _true(config.get("blocking_collectives"))
+    table.gpus_per_process = int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))
+    # There is one entry per process, however many GPUs it drives.
+    for process, device in enumerate(config.get("devices", [])):
+        for gpu in range(table.gpus_per_process):
+            key = (int(device.get("group", 0)), process * table.gpus_per_process + gpu)
+            bus = f"{device.get('device_hex', process)}/{gpu}"
+            table.devices[key] = (str(device.get("hostname", "")), bus, str(device.get("device_info", "")).strip())
+    for result in document.get("results", []):
+        placements = [_placement(result[key]) for key in ("out_of_place", "in_place") if result.get(key)]
+        root = int(result["root"]) if str(result.get("root", "")).strip() else None
+        if placements:
+            redop = str(result.get("redop", "")).strip() or None
+            table.rows.append(row(int(result["size"]), int(result["count"]), result["type"], redop, root, placements))
+    table.finished = "out_of_bounds" in document
+    table.out_of_bounds = int(document.get("out_of_bounds", {}).get("count", 0))
+    table.failure = next((str(error).strip() for error in document.get("errors", []) if str(error).strip()), None)
+    return [table]

@@ -1,0 +1,40 @@
+"""One run of an nccl-tests program, whichever layout it was read from."""
+
+from dataclasses import dataclass, field
+
+from stackproof.store import Json
+
+TYPE_NAMES = {"float": "float32", "half": "float16", "double": "float64", "int": "int32", "char": "int8"}
+PROGRAM_NAMES = {"alltoall": "all_to_all", "alltoallv": "all_to_allv"}
+
+
+def collective_of(program: str) -> str | None:
+    name, found, _ = program.rpartition("/")[2].partition("_perf")
+    return PROGRAM_NAMES.get(name, name) if found else None
+
+
+@dataclass
+class Table:
+    rows: list[Json] = field(default_factory=list)
+    collective: str | None = None
+    devices: dict[tuple[int, int], tuple[str, str, str]] = field(default_factory=dict)  # (group, rank): host, bus, name
+    gpus_per_process: int = 1
+    blank_redop: bool | None = None  # in the 2019 layout, all-to-all alone has a redop column with nothing in it
+    graph: bool = False
+    blocking: bool = False
+    nccl: str | None = None
+    finished: bool = False
+    out_of_bounds: int = 0
+    failure: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def mode(self) -> str:
+        return "graph" if self.graph else "blocking" if self.blocking else "pipelined"
+
+
+def row(size: int, count: int, dtype: str, redop: str | None, root: int | None, placements: list[Json]) -> Json:
+    """Out of place is the figure that nccl-tests' users quote, so it leads."""
+    first, *rest = placements
+    labels = {"bytes": size, "count": count, "dtype": TYPE_NAMES.get(dtype, dtype), "redop": redop, "root": root}
+    return labels | first | {"in_place": rest[0] if rest else None}

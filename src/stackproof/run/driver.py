@@ -1,0 +1,192 @@
+"""Runs launches on one stack and records their trials."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.nccl_tests import text as nccl_tests_text
+from stackproof.plan import Pace
+from stackproof.run import deadlines
+from stackproof.run.session import POLL_S, Job, Session
+from stackproof.settings import Settings
+from stackproof.store import Fault, Json, Recorder, Skip, StackFacts, Trial
+from stackproof_suites.registry import Check, all_checks
+
+HANGS_IN_A_ROW = 3
+FAULTS_ALLOWED = 2
+# Of the budget. A stack that has hung for this long has shown enough, and the others must not pay for it.
+WRECK_SHARE = 0.5
+PATIENT_TIMEOUT_S = 1800.0
+
+_TIMED_ENV = {"NCCL_DEBUG": "WARN"}
+_EVIDENCE_ENV = {"NCCL_DEBUG": "INFO", "TORCH_NCCL_TRACE_BUFFER_SIZE": "200", "TORCH_FR_BUFFER_SIZE": "200"}
+HAZARD_ENV = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
+SURVEY_ENV = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,TUNING"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One launch."""
+
+    checks: Sequence[Check]
+    ranks: int
+    tags: Json = field(default_factory=dict)
+
+
+class Driver:
+    def __init__(
+        self, name: str, env: dict[str, str], session: Session, settings: Settings, recorder: Recorder
+    ) -> None:
+        self.name = name
+        self.session = session
+        self.features: Json = {}
+        self.pace = Pace(0, 0)
+        self.deadlines_s = deadlines.for_first_start(settings.device)
+        self.hazard_timeout_s = 0.0
+        self.fork = True
+        self.grace = True
+        self.healthy = False  # its first start was ok, so it can show that the GPUs still work
+        self.wreck_s = 0.0
+        self.retired: str | None = None
+        self.unfit: set[str] = set()  # checks that it cannot run
+        self.after_kill: Callable[[Driver, str], None] = lambda driver, check: None
+        self._env = env
+        self._settings = settings
+        self._params = settings.params()
+        self._recorder = recorder
+        self._faults = 0
+
+    def skip(self, check: str, reason: str) -> None:
+        self.unfit.add(check)
+        self._recorder.add(Skip(stack=self.name, check=check, reason=reason))
+
+    def always_hangs(self, check: Check) -> bool:
+        trials = self._recorder.run.of(self.name, check.name)
+        return len(trials) >= HANGS_IN_A_ROW and all(trial.outcome == "hang" for trial in trials)
+
+    def can_run(self, check: Check) -> bool:
+        return not self.retired and check.name not in self.unfit
+
+    def _job(self, requests: Sequence[Request], **overrides: object) -> Json:
+        check = requests[0].checks[0]
+        env = _TIMED_ENV if check.group == "bench" else _EVIDENCE_ENV
+        limits, timeout_s = self.deadlines_s, PATIENT_TIMEOUT_S
+        if check.group == "init":
+            timeout_s = self._settings.timeout_s or timeout_s
+        elif check.group == "hazard":
+            env, timeout_s = env | HAZARD_ENV, self.hazard_timeout_s
+            limits = deadlines.for_hazards(limits, timeout_s)
+        earlier = self._recorder.run.of(self.name, check.name)
+        launches = [
+            {
+                "checks": [each.name for each in request.checks],
+                "ranks": request.ranks,
+                "tags": request.tags,
+                "params": overrides.get("params", self._params),
+                "seed": secrets.randbelow(1 << 30),
+            }
+            for request in requests
+        ]
+        job: Json = {
+            "launches": launches,
+            "env": {name: value for name, value in env.items() if name not in self._env},
+            "deadlines_s": limits,
+            "timeout_s": timeout_s,
+            "grace": self.grace and check.must_be_ok,
+            "fork": self.fork or not check.timed,
+            # Native frames take seconds, and a check's later hangs look like its first.
+            "native_stacks": not any(trial.outcome == "hang" for trial in earlier),
+        }
+        return job | overrides
+
+    def submit(self, requests: Sequence[Request], **overrides: object) -> Job:
+        return self.session.submit(self._job(requests, **overrides))
+
+    def unjudged(self, request: Request, **overrides: object) -> Json:
+        """One launch whose trials are returned and not recorded."""
+        job, results = self.submit([request], **({"grace": False, "timeout_s": PATIENT_TIMEOUT_S} | overrides)), []
+        while not job.over:
+            time.sleep(POLL_S)
+            results += job.poll()
+        return results[0]
+
+    def plain_start(self, **overrides: object) -> Json:
+        return self.unjudged(Request([all_checks()["init/startup"]], self._settings.ranks), **overrides)
+
+    def record(self, trial: Json) -> None:
+        if trial["outcome"] == "skipped":
+            self.skip(trial["check"], trial["message"])
+            return
+        if output := trial.pop("output", None):
+            trial["rows"] = nccl_tests_text.rows_of_output(output)
+            self._recorder.log(self.name, "nccl-tests", "\n".join(entry["line"] for entry in output))
+        self._recorder.add(
+            Trial(stack=self.name, **{key: value for key, value in trial.items() if value not in ([], None)})
+        )
+
+    def collect(self, job: Job) -> list[Json]:
+        """Record the launches of a job that have ended since the last call."""
+        results = job.poll()
+        for result in results:
+            for trial in result["trials"]:
+                self.record(trial)
+            check = all_checks()[result["trials"][-1]["check"]]
+            if check.must_be_ok:
+                self._learn(result)
+            if result["survivors"]:
+                raise HarnessFault(f"{len(result['survivors'])} processes of {check.name} could not be killed")
+            if result["killed"] or any(trial["outcome"] in ("error", "crash") for trial in result["trials"]):
+                self.after_kill(self, check.name)
+        return results
+
+    def _learn(self, result: Json) -> None:
+        if result["deadlines_s"] != self.deadlines_s:
+            self.deadlines_s = result["deadlines_s"]
+            self._recorder.add(StackFacts(stack=self.name, deadlines_s=self.deadlines_s))
+        if result["hung"]:
+            self.grace = False
+            self.wreck_s += result["seconds"]
+            if self.wreck_s > WRECK_SHARE * self._settings.budget_s:
+                self.retired = f"not run: the stack had already hung for {self.wreck_s:.0f} s"
+
+    def run(self, requests: Sequence[Request]) -> None:
+        """Run these launches in turn. Checks that a failure kept from starting get a launch of their own."""
+        pending = list(requests)
+        while True:
+            trimmed = [
+                replace(r, checks=[c for c in r.checks if self.can_run(c) and not self.always_hangs(c)])
+                for r in pending
+            ]
+            pending = [request for request in trimmed if request.checks]
+            if not pending:
+                return
+            try:
+                job, results = self.submit(pending), []
+                while not job.over:
+                    time.sleep(POLL_S)
+                    results += self.collect(job)
+            except HarnessFault as fault:
+                self.recover(fault, pending[0].checks[0].name)
+                return
+            again = [
+                replace(r, checks=[c for c in r.checks if c.name in done["unreached"]])
+                for r, done in zip(pending, results, strict=False)
+            ]
+            pending = again + pending[len(results) :]
+
+    def recover(self, fault: HarnessFault, check: str) -> None:
+        """Record a failure of the harness, and go on with a new supervisor."""
+        self._recorder.add(Fault(stack=self.name, reason=f"during {check}, {fault}"))
+        self._faults += 1
+        self.session.stop()
+        self.retired = "not run: the harness failed on this stack"
+        if self._faults <= FAULTS_ALLOWED:
+            try:
+                self.session.start()
+                self.session.wait_until_ready()
+                self.retired = None
+            except (BrokenStack, HarnessFault):
+                self.session.stop()
+        self.after_kill(self, check)

@@ -1,0 +1,171 @@
+"""One whole run: prepare the stacks, start them, run the schedule, and leave nothing behind."""
+
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+
+from stackproof import interrupts, redact, units
+from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.progress import Progress
+from stackproof.run import first_start
+from stackproof.run.driver import Driver
+from stackproof.run.gpu_guard import GpuGuard, GpusUnfit
+from stackproof.run.schedule import Schedule
+from stackproof.run.session import Session
+from stackproof.runtimes import images
+from stackproof.runtimes.choose import Choice
+from stackproof.runtimes.interface import Runtime
+from stackproof.settings import Settings
+from stackproof.stacks.select import Selection
+from stackproof.stacks.spec import Stack
+from stackproof.store import End, Fault, Manifest, Note, Prepared, Recorder, StackEntry, StackFacts
+
+
+def manifest(selection: Selection, settings: Settings, strict: bool) -> Manifest:
+    return Manifest(
+        device="cuda" if settings.gpus else "cpu",
+        rehearsal=settings.rehearsal,
+        shared_gpu=settings.shared_gpu,
+        ranks=settings.ranks,
+        profile=settings.profile_name,
+        threshold=settings.threshold,
+        strict=strict,
+        host={
+            "name": platform.node(),
+            "kernel": platform.release(),
+            "cpus": len(os.sched_getaffinity(0)),
+            "gpus": [asdict(gpu) for gpu in settings.gpus],
+        },
+        stacks=[
+            StackEntry(name=s.name, spec=s.spec, env=redact.masked(s.env), control=s.control) for s in selection.stacks
+        ],
+        checks={check.name: check.stands_for for check in settings.checks},
+        should_work=[check.name for check in settings.checks if check.should_work],
+        timed=[check.name for check in settings.checks if check.timed],
+        left_out=selection.left_out,
+    )
+
+
+def prepare(
+    stack: Stack, runtime: Runtime, progress: Progress, output: list[str], lock: Prepared | None = None
+) -> Prepared:
+    """Build or pull one stack, with live progress. Its output is added to `output`."""
+
+    def log(line: str) -> None:
+        output.append(line)
+        progress.doing(f"{stack.name}: {line.strip()}")
+
+    began = time.monotonic()
+    progress.doing(f"preparing {stack.name}")
+    try:
+        prepared = runtime.prepare(stack, log, lock)
+    except images.ENGINE_ERRORS as error:
+        raise HarnessFault(f"the Docker engine failed: {images.explain(error)}") from None
+    how = f"made in {units.show_seconds(time.monotonic() - began)}" if output else "nothing to build"
+    progress.say(f"  {stack.name}: {prepared.target} ({how})")
+    return prepared
+
+
+class Matrix:
+    def __init__(
+        self, selection: Selection, choice: Choice, settings: Settings, recorder: Recorder, progress: Progress
+    ) -> None:
+        self._stacks = {stack.name: stack for stack in selection.stacks}
+        self._choice = choice
+        self._settings = settings
+        self._recorder = recorder
+        self._progress = progress
+        self._drivers: list[Driver] = []
+
+    @contextmanager
+    def _contained(self, name: str) -> Iterator[None]:
+        """A stack that cannot be built or started drops out, and the others go on."""
+        try:
+            yield
+            return
+        except BrokenStack as error:
+            self._recorder.add(StackFacts(stack=name, broken=str(error)))
+            self._progress.say(f"  {name} is broken: {error}", "red")
+        except HarnessFault as fault:
+            self._recorder.add(Fault(stack=name, reason=str(fault)))
+            self._progress.say(f"  {name} could not be run: {fault}", "yellow")
+        for driver in [driver for driver in self._drivers if driver.name == name]:
+            self._drivers.remove(driver)
+            driver.session.stop()
+
+    def _prepare(self, stack: Stack, cleanup: ExitStack) -> None:
+        output: list[str] = []
+        runtime = self._choice.runtimes[stack.name]
+        try:
+            prepared = prepare(stack, runtime, self._progress, output)
+        finally:
+            if output:
+                self._recorder.log(stack.name, "build", "\n".join(output))
+        self._recorder.add(StackFacts(stack=stack.name, prepared=prepared))
+        session = Session(runtime, stack, prepared, self._settings.gpus)
+        cleanup.callback(self._close, stack.name, session)
+        self._drivers.append(Driver(stack.name, stack.env, session, self._settings, self._recorder))
+
+    def _close(self, name: str, session: Session) -> None:
+        with self._contained(name):
+            session.stop()
+        if session.output.strip():
+            self._recorder.log(name, "supervisor", session.output)
+
+    def _start(self, driver: Driver) -> None:
+        self._progress.doing(f"starting {driver.name}")
+        driver.session.start()
+        if started := driver.session.started:
+            self._recorder.add(StackFacts(stack=driver.name, network=started.network))
+            for text in started.notes:
+                self._recorder.add(Note(text=text))
+
+    def _admit(self, driver: Driver) -> None:
+        first_start.admit(driver, self._stacks[driver.name], self._settings, self._recorder)
+
+    def _first_start(self, driver: Driver) -> None:
+        if not driver.retired:
+            self._progress.doing(f"first start of {driver.name}")
+            first_start.calibrate(driver, self._settings, self._recorder)
+        if self._settings.gpus and driver.healthy:
+            first_start.survey(driver, self._settings, self._recorder)
+
+    def _run(self, cleanup: ExitStack, allow_busy: bool) -> None:
+        for stack in self._stacks.values():
+            with self._contained(stack.name):
+                self._prepare(stack, cleanup)
+        if self._settings.gpus:
+            guard = GpuGuard(self._settings.gpus, self._drivers, allow_busy)
+            for driver in self._drivers:
+                driver.after_kill = guard.after_kill
+        began = time.monotonic()
+        for step in (self._start, self._admit, self._first_start):
+            for driver in list(self._drivers):
+                with self._contained(driver.name):
+                    step(driver)
+        if self._drivers:
+            Schedule(self._drivers, self._settings, self._recorder, self._progress, began).run()
+        for driver in self._drivers:
+            for check in self._settings.checks:
+                if not self._recorder.run.of(driver.name, check.name) and check.name not in driver.unfit:
+                    budget = units.show_seconds(self._settings.budget_s)
+                    driver.skip(check.name, driver.retired or f"not run: it did not fit in the budget of {budget}")
+
+    def run(self, allow_busy: bool) -> None:
+        began = time.monotonic()
+        cleanup = ExitStack()
+        try:
+            try:
+                self._run(cleanup, allow_busy)
+            finally:
+                with interrupts.deferred():
+                    self._progress.doing("stopping")
+                    cleanup.close()
+        except KeyboardInterrupt:
+            self._recorder.add(Fault(reason="the run was interrupted"))
+        except GpusUnfit as error:
+            self._recorder.add(Fault(reason=str(error)))
+        self._recorder.add(End(seconds=round(time.monotonic() - began, 1)))

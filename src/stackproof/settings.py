@@ -1,0 +1,129 @@
+"""What a run is asked to do: the profile, the checks and the sweeps."""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from stackproof.errors import UsageError, suggest
+from stackproof.hardware import Gpu
+from stackproof.store import Json
+from stackproof_suites.bench import KERNELS
+from stackproof_suites.registry import Check, all_checks
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MODES = ("pipelined", "blocking", "graph")
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# Without these two a run says nothing, so skipping one makes it incomplete.
+ESSENTIAL = ("bench/all_reduce", "init/startup")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A time budget per stack, and the trials that are wanted if they fit."""
+
+    budget_s: float
+    rounds: int
+    startups: int
+    forked: int
+    cold: int
+    hazards: int
+    conform: int
+    seconds_per_size: float
+
+
+PROFILES = {
+    "quick": Profile(300, rounds=6, startups=30, forked=3, cold=1, hazards=2, conform=1, seconds_per_size=0.02),
+    "standard": Profile(1200, rounds=8, startups=60, forked=10, cold=3, hazards=6, conform=2, seconds_per_size=0.05),
+    "soak": Profile(
+        3600, rounds=40, startups=20000, forked=2000, cold=200, hazards=200, conform=50, seconds_per_size=0.1
+    ),
+}
+
+
+def select_checks(patterns: Sequence[str]) -> list[Check]:
+    known = all_checks()
+    chosen = set() if patterns else set(known)
+    for pattern in patterns:
+        matches = fnmatch.filter(known, pattern) or fnmatch.filter(known, pattern.rstrip("/") + "/*")
+        if not matches:
+            hint = next((f"Did you mean {name!r}?" for name in known if name.endswith("/" + pattern)), None)
+            raise UsageError(f"--only {pattern!r} matches no check. {hint or suggest(pattern, known)}")
+        chosen.update(matches)
+    return [check for check in known.values() if check.name in chosen]
+
+
+def ladder(first: int, last: int, factor: int) -> list[int]:
+    """From `first` up by `factor`, always ending at `last`."""
+    steps = []
+    while first < last:
+        steps.append(first)
+        first *= factor
+    return [*steps, last]
+
+
+@dataclass
+class Settings:
+    checks: list[Check]
+    gpus: list[Gpu] = field(default_factory=list)
+    rank_counts: list[int] = field(default_factory=lambda: [2])
+    profile_name: str = "quick"
+    rehearsal: bool = False
+    budget: float | None = None
+    trials: int | None = None
+    rounds: int | None = None
+    timeout_s: float | None = None
+    threshold: float = 0.05
+    sizes: list[int] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    modes: list[str] = field(default_factory=list)
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
+    def ranks(self) -> int:
+        return max(self.rank_counts)
+
+    @property
+    def shared_gpu(self) -> bool:
+        return 0 < len(self.gpus) < self.ranks
+
+    @property
+    def profile(self) -> Profile:
+        return PROFILES[self.profile_name]
+
+    @property
+    def budget_s(self) -> float:
+        return self.budget or self.profile.budget_s
+
+    def _largest(self) -> int:
+        if self.gpus and not self.shared_gpu:
+            return 8 * GIB
+        return 16 * MIB if self.profile_name == "quick" else 64 * MIB
+
+    def sweeps(self, kernel: str) -> list[Json]:
+        """The sizes, types and modes for one collective. Only fp32 all-reduce is swept in full by default."""
+        largest, quick, soak = self._largest(), self.profile_name == "quick", self.profile_name == "soak"
+        full = [8, *ladder(64, largest, 4)] if quick else ladder(8, largest, 2)
+        sparse = ladder(KIB, min(largest // 4, GIB), 16 if largest > GIB else 8)
+        lead = kernel == "all_reduce"
+        dtypes = self.dtypes or (list(DTYPES.values()) if soak or (lead and not quick) else ["float32"])
+        sweeps = []
+        for dtype in dtypes:
+            first = lead and dtype == dtypes[0]
+            modes = ["pipelined", *(["blocking"] if first or soak else []), *(["graph"] if soak and self.gpus else [])]
+            sizes = self.sizes or (full if first or soak else sparse)
+            sweeps.append({"dtype": dtype, "modes": self.modes or modes, "sizes": sizes})
+        return sweeps
+
+    def params(self) -> Json:
+        """What the checks are told."""
+        chosen = [kernel for kernel in KERNELS if any(check.name == f"bench/{kernel}" for check in self.checks)]
+        reference = chosen if chosen and (self.profile_name == "soak" or "all_reduce" not in chosen) else ["all_reduce"]
+        return {
+            "sweeps": {f"bench/{kernel}": self.sweeps(kernel) for kernel in chosen},
+            "nccl_tests": {kernel: self.sweeps(kernel)[0]["sizes"] for kernel in reference},
+            "seconds_per_size": self.profile.seconds_per_size,
+            "large_count": (8 * MIB if self._largest() > GIB else 256 * KIB) + 3,
+        }
