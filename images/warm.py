@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import sys
 
+sys.dont_write_bytecode = False
 for module in ("torch", "torch.distributed.run", "torch._dynamo"):
     with contextlib.suppress(Exception):
         importlib.import_module(module)

@@ -25,7 +25,7 @@ def masked(env: Mapping[str, str]) -> dict[str, str]:
 
 class Redactor:
     def __init__(self, envs: Iterable[Mapping[str, str]] = ()) -> None:
-        values = set()
+        values: set[str] = set()
         for env in (os.environ, *envs):
             for name, value in env.items():
                 passwords = [login.rpartition(":")[2] for login in _URL_LOGIN.findall(value)]

@@ -90,11 +90,17 @@ class Trial(Model):
     failed_after_s: float | None = None
     phases_s: dict[str, float] = {}
     lookup_stall: bool = False
+    overlapped: bool = False
     notes: list[str] = []
     wrong: list[Json] = []
     samples: list[Json] = []  # raw times, one entry per rank, size and mode
     rows: list[Json] = []  # figures as nccl-tests printed them
     evidence: Json = {}
+
+    @property
+    def timed(self) -> bool:
+        """Its phases took as long as the stack needs, and no longer."""
+        return self.outcome == "ok" and not self.lookup_stall and not self.overlapped
 
 
 class Skip(Model):

@@ -43,7 +43,7 @@ class Cpu:
         return "graph mode needs a GPU"
 
     def release(self) -> None:
-        """Nothing is cached on the CPU."""
+        gc.collect()
 
 
 class Cuda:

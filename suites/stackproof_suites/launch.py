@@ -73,7 +73,7 @@ class Launch:
         return evidence.tail(os.path.join(self.folder, "launcher.log"))
 
     def _start(self, ports: List[int]) -> None:
-        plan = dict(self.request, slots=[m.slot for m in self.members], ports=ports, folder=self.folder)
+        plan: Json = dict(self.request, slots=[m.slot for m in self.members], ports=ports, folder=self.folder)
         plan.update({key: self.job[key] for key in ("timeout_s", "env", "features")})
         plan.update(runner=os.getpid(), launcher=self.launcher, path=os.path.join(self.folder, "plan.json"))
         if self.launcher == "fork":

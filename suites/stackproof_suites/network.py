@@ -13,6 +13,7 @@ _RANDOM = random.SystemRandom()
 
 
 def is_free(port: int) -> bool:
+    """False once something listens there. Unlike a test connection, this does not disturb a store."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -35,12 +36,6 @@ def reserve(count: int, holder: contextlib.ExitStack) -> List[int]:
         if len(ports) == count:
             return ports
     raise RuntimeError(f"no free port between {PORTS[0]} and {PORTS[-1]}")
-
-
-def is_listening(port: int) -> bool:
-    """Read from the kernel's table: a test connection would disturb the store."""
-    rows = [row.split() for name in ("tcp", "tcp6") for row in _table("/proc/net/" + name)]
-    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
 
 
 def _table(path: str) -> List[str]:

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
 OUTCOMES = ("ok", "error", "crash", "hang", "wrong")
 
 
-def phase_seconds(members: List[Member]) -> Dict[str, float]:
+def phase_seconds(members: List[Member], cold: bool) -> Dict[str, float]:
     """From the last rank's entry to the last rank's exit, so that waiting for a late rank counts once."""
-    lines = [[*m.history.marks, ("end", m.ended_t or m.history.last_t)] for m in members if m.counts]
+    # How long a forked rank takes to exit depends on its supervisor, so only a fresh interpreter's exit is timed.
+    lines = [[*m.history.marks, ("end", (cold and m.ended_t) or m.history.last_t)] for m in members if m.counts]
     seconds: Dict[str, float] = {}
     steps = list(zip(*lines))
     for step, following in zip(steps, steps[1:]):
@@ -45,8 +46,8 @@ def _failure(launch: "Launch", quiet_s: float) -> Optional[Json]:
             log = launch.launcher_log().strip()
             phase = min((m.history.phase for m in launch.members), key=PHASES.index)
             signalled = (launch.starter_code or 0) < 0 or "SIGSEGV" in log or "SIGABRT" in log
-            message = f"the launcher ended with status {launch.starter_code}: {log[-400:]}"
-            return {"outcome": "crash" if signalled else "error", "phase": phase, "message": message}
+            said = f"the launcher ended with status {launch.starter_code}: {log[-400:]}"
+            return {"outcome": "crash" if signalled else "error", "phase": phase, "message": said}
     failed = sorted((m for m in members if m.failed_t()), key=lambda m: m.failed_t() or 0)
     message = failed[0].message() if failed else None
     if launch.hung:
@@ -68,10 +69,11 @@ def summarise(launch: "Launch", quiet_s: float) -> Json:
     unfinished = [name for name in names if any(m.counts and name not in m.history.ended for m in members)]
     last = unfinished[0] if failure and unfinished else names[-1]
     reached = names[: names.index(last) + 1]
+    phases_s = phase_seconds(members, launch.launcher != "fork")
     trials = []
     for name in reached:
         trial: Json = {"check": name, "outcome": "ok", "launcher": launch.launcher, "ranks": launch.request["ranks"]}
-        trial.update(launch.request["tags"], lookup_stall=launch.lookup_s > 0, phases_s=phase_seconds(members))
+        trial.update(launch.request["tags"], lookup_stall=launch.lookup_s > 0, phases_s=phases_s)
         notes = launch.notes + [note["text"] for note in _findings(members, name, "note")]
         if launch.lookup_s:
             notes.append("a name lookup stalled; that wait is neither a hang nor timed")

@@ -7,11 +7,12 @@ import os
 import time
 from typing import Any, Callable, Iterator, List, Optional, Sequence
 
-from stackproof_suites import device, events, patterns
+from stackproof_suites import device, events, network, patterns
 from stackproof_suites.lazy import dist, torch
 from stackproof_suites.registry import Json
 
 REPORTED_ERRORS = 5
+MASTER_WAIT_S = 0.5
 
 
 def signal_path(folder: str, name: str) -> str:
@@ -74,7 +75,7 @@ class Rank:
     def file(self) -> str:
         return "file://" + os.path.join(self.plan["folder"], "store")
 
-    def join(self, method: Optional[str] = None, eager: bool = True) -> None:
+    def join(self, method: Optional[str] = None, eager: bool = True, master_first: bool = False) -> None:
         method = method or self.tcp()
         options = self.device.init_options()
         if not eager:
@@ -82,6 +83,10 @@ class Rank:
         if method != "env://":
             options.update(rank=self.rank, world_size=self.size)
         self.phase("rendezvous")
+        if master_first and self.rank:
+            # A rank that comes before the store backs off for a random time, which would swamp the timing.
+            limit = time.monotonic() + MASTER_WAIT_S
+            self.wait_until(lambda: not network.is_free(self.ports[0]) or time.monotonic() > limit)
         dist.init_process_group(self.device.backend, init_method=method, timeout=self.timeout, **options)
         self.joined()
 
@@ -89,9 +94,9 @@ class Rank:
         self._joins += 1
         self.world = self._announce("world" if self._joins == 1 else f"world {self._joins}", range(self.size), {})
 
-    def start(self, method: Optional[str] = None, eager: bool = True) -> None:
+    def start(self, method: Optional[str] = None, eager: bool = True, master_first: bool = False) -> None:
         """Join, and prove the connection with one verified all-reduce."""
-        self.join(method, eager)
+        self.join(method, eager, master_first)
         self.phase("first-collective")
         self.all_reduce()
         self.phase("work")
@@ -198,7 +203,7 @@ class Rank:
         while not condition():
             if self.signalled("failed"):
                 raise Abandoned
-            time.sleep(0.002)
+            time.sleep(0.0005)
 
     def wait_for(self, *names: str) -> None:
         self.wait_until(lambda: all(map(self.signalled, names)))

@@ -42,6 +42,7 @@ class Check(NamedTuple):
     timed: bool = False  # its start-up time is compared with the baseline's
     should_work: bool = False  # a hazard in which even a prompt error is worse than finishing
     reuses_port: bool = False  # "address in use" may be its own doing
+    trains: bool = False  # it uses DDP, which imports torch's compiler
     starts: int = 1  # communicators that one trial builds, for the planner
     pause_s: float = 0.0  # time that one trial waits on purpose, for the planner
 

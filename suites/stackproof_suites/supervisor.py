@@ -1,5 +1,6 @@
 """Imports torch once, never touches CUDA, and forks a runner for each job that the host sends."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -39,14 +40,24 @@ def _describe(kind: str, scratch: str) -> Json:
     return dict(result, import_s=import_s)
 
 
+def _prepare_forks(settings: Json) -> None:
+    """Do once what every rank would otherwise do again."""
+    all_checks()
+    # On GPUs a start takes seconds anyway, and more imports might start CUDA.
+    if settings["device"] == "cpu" and settings["trains"]:
+        with contextlib.suppress(Exception):
+            importlib.import_module("torch._dynamo")
+    # Keeps the collector from touching, and so copying, torch's objects in every child.
+    getattr(gc, "freeze", gc.collect)()
+
+
 def serve(exchange: str, scratch: str, settings: Json) -> int:
     stack = _describe(settings["device"], scratch)
+    if "broken" not in stack:
+        _prepare_forks(settings)
     events.publish(os.path.join(exchange, "ready.json"), stack)
     if "broken" in stack:
         return 0
-    all_checks()
-    # Keeps the collector from touching, and so copying, torch's objects in every child.
-    getattr(gc, "freeze", gc.collect)()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     running: Dict[int, str] = {}
     number = 0

@@ -31,13 +31,14 @@ def _run_checks(rank: Rank, names: List[str]) -> None:
     for check in checks:
         rank.begin(check.name)
         if check.joined and check is checks[0]:
-            rank.start()
+            rank.start(master_first=True)
         try:
             check.body(rank)
         except Unsupported as reason:
             rank.events.emit("skip", reason=str(reason))
         rank.events.emit("end", check=check.name)
     if checks[0].joined:
+        rank.device.release()
         rank.leave()
 
 

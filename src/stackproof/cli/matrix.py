@@ -9,7 +9,6 @@ import typer
 from stackproof import hardware, units
 from stackproof.cli import dry_run as preview
 from stackproof.cli import options, output
-from stackproof.errors import UsageError
 from stackproof.judge import summary
 from stackproof.progress import Progress
 from stackproof.redact import Redactor
@@ -26,6 +25,12 @@ class Device(StrEnum):
     auto = "auto"
     cuda = "cuda"
     cpu = "cpu"
+
+
+class Network(StrEnum):
+    auto = "auto"
+    none = "none"
+    host = "host"
 
 
 class ProfileName(StrEnum):
@@ -60,7 +65,7 @@ def matrix(
     threshold: options.Threshold = None,
     control: Annotated[bool, typer.Option("--control", help="Also run the baseline against itself.")] = False,
     strict: options.Strict = False,
-    network: Annotated[str | None, typer.Option(metavar="auto|none|host", help="The containers' network.")] = None,
+    network: Annotated[Network | None, typer.Option(help="The containers' network; none is loopback only.")] = None,
     base_image: options.BaseImage = None,
     results: options.Results = Path("results"),
     reports: options.Reports = Path("reports"),
@@ -69,10 +74,8 @@ def matrix(
 ) -> None:
     """Build the stacks, run the checks, judge them and write the report."""
     config = options.load_config(config_file, base_image)
-    if network == "auto" or network == "none" or network == "host":
-        config.container.network = network
-    elif network:
-        raise UsageError(f"--network {network!r} is not one of auto, none and host.")
+    if network:
+        config.container = config.container.model_copy(update={"network": network.value})
     chosen = hardware.choose(device, gpus)
     counts = options.rank_counts(ranks, len(chosen))
     settings = Settings(

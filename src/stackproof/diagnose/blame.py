@@ -140,6 +140,7 @@ def _failure(ranks: Sequence[Json]) -> Blame:
     # When all fail, the order is often chance; then only a crash or an error outside any wait points at a rank.
     waited = any(first in inside for inside in _waits(ranks).values()) or first["phase"] == "rendezvous"
     alone = len(failed) == 1 or first["outcome"] == "crash" or not waited
+    waiting = found.text if found and not alone and not found.ranks else waiting
     message = (first["message"] or first["outcome"]).splitlines()[0][:300]
     return _blame([first] if alone else [], waiting, f"rank {first['rank']} failed first: {message}")
 

@@ -83,7 +83,7 @@ class CheckResult:
     def phases_s(self) -> dict[str, float]:
         """Medians over the healthy trials on the most ranks."""
         most = max((trial.ranks for trial in self.trials), default=0)
-        timed = [t.phases_s for t in self.trials if t.outcome == "ok" and t.ranks == most and not t.lookup_stall]
+        timed = [t.phases_s for t in self.trials if t.timed and t.ranks == most]
         if not timed or not self.check.startswith("init/"):
             return {}
         return {phase: round(statistics.median(each.get(phase, 0) for each in timed), 6) for phase in PHASES}

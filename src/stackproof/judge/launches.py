@@ -57,7 +57,7 @@ def _launches(run: Run, trials: list[Trial]) -> dict[Series, list[Launch]]:
                 turns[Series(trial.check, trial.ranks, row["dtype"], row["mode"]), *turn][row["bytes"]].append(
                     row["time_us"]
                 )
-        if trial.check in run.manifest.timed and not trial.lookup_stall:
+        if trial.check in run.manifest.timed and trial.timed:
             series = Series(trial.check, trial.ranks, None, "forked" if trial.launcher == "fork" else "cold")
             turns[series, *turn][0].append(startup_s(trial))
     launches: dict[Series, list[Launch]] = defaultdict(list)

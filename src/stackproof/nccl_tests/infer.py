@@ -87,7 +87,7 @@ def resolve(table: Table, source: str, collective: str | None, ranks: int | None
         for count in counts
         if count and (each not in SHAPES or all(_fits(table, each, count, row, len(names) > 1) for row in rows))
     ]
-    found_names, found_counts = (list(dict.fromkeys(pair[side] for pair in fitting)) for side in (0, 1))
+    found_names = list(dict.fromkeys(each for each, _ in fitting))
     if len(fitting) == 1:
         return fitting[0]
     if not fitting:
@@ -96,5 +96,5 @@ def resolve(table: Table, source: str, collective: str | None, ranks: int | None
         )
         raise UsageError(f"{source}: its sizes and bandwidths do not fit {tried}. Check --collective and --ranks.")
     asks = [f"--collective (it could be {' or '.join(found_names)})"] if len(found_names) > 1 else []
-    asks += ["--ranks"] if len(found_counts) > 1 else []
+    asks += ["--ranks"] if len({count for _, count in fitting}) > 1 else []
     raise UsageError(f"{source} does not say what it measured. Give {' and '.join(asks)}.")

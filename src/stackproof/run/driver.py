@@ -151,30 +151,35 @@ class Driver:
             if self.wreck_s > WRECK_SHARE * self._settings.budget_s:
                 self.retired = f"not run: the stack had already hung for {self.wreck_s:.0f} s"
 
-    def run(self, requests: Sequence[Request]) -> None:
-        """Run these launches in turn. Checks that a failure kept from starting get a launch of their own."""
-        pending = list(requests)
-        while True:
-            trimmed = [
-                replace(r, checks=[c for c in r.checks if self.can_run(c) and not self.always_hangs(c)])
-                for r in pending
-            ]
-            pending = [request for request in trimmed if request.checks]
-            if not pending:
-                return
+    def _runnable(self, requests: Sequence[Request]) -> list[Request]:
+        trimmed = [
+            replace(r, checks=[c for c in r.checks if self.can_run(c) and not self.always_hangs(c)]) for r in requests
+        ]
+        return [request for request in trimmed if request.checks]
+
+    def _run_once(self, requests: Sequence[Request], lanes: int) -> list[Request]:
+        """Returns what is left: a job stops at a failure, which may also keep checks of a shared launch from starting."""
+        shares = {self.submit(share): share for lane in range(lanes) if (share := requests[lane::lanes])}
+        results: dict[Job, list[Json]] = {job: [] for job in shares}
+        while running := [job for job in shares if not job.over]:
+            time.sleep(POLL_S)
+            for job in running:
+                results[job] += self.collect(job)
+        left = []
+        for job, share in shares.items():
+            for request, done in zip(share, results[job], strict=False):
+                left.append(replace(request, checks=[c for c in request.checks if c.name in done["unreached"]]))
+            left += share[len(results[job]) :]
+        return left
+
+    def run(self, requests: Sequence[Request], lanes: int = 1) -> None:
+        """Run these launches, `lanes` at a time."""
+        while requests := self._runnable(requests):
             try:
-                job, results = self.submit(pending), []
-                while not job.over:
-                    time.sleep(POLL_S)
-                    results += self.collect(job)
+                requests = self._run_once(requests, lanes)
             except HarnessFault as fault:
-                self.recover(fault, pending[0].checks[0].name)
+                self.recover(fault, requests[0].checks[0].name)
                 return
-            again = [
-                replace(r, checks=[c for c in r.checks if c.name in done["unreached"]])
-                for r, done in zip(pending, results, strict=False)
-            ]
-            pending = again + pending[len(results) :]
 
     def recover(self, fault: HarnessFault, check: str) -> None:
         """Record a failure of the harness, and go on with a new supervisor."""

@@ -105,7 +105,7 @@ class Matrix:
             if output:
                 self._recorder.log(stack.name, "build", "\n".join(output))
         self._recorder.add(StackFacts(stack=stack.name, prepared=prepared))
-        session = Session(runtime, stack, prepared, self._settings.gpus)
+        session = Session(runtime, stack, prepared, self._settings.gpus, any(c.trains for c in self._settings.checks))
         cleanup.callback(self._close, stack.name, session)
         self._drivers.append(Driver(stack.name, stack.env, session, self._settings, self._recorder))
 

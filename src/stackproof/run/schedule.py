@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from stackproof import plan, units
 from stackproof.judge import compare, launches, rates, sequential
@@ -17,6 +18,9 @@ MOST_ROUNDS = 30  # beyond this, a turn holds several trials
 # Where timings are too noisy to settle anything, each stack spends only this long on trying.
 CPU_SPARE_S = 10.0
 SAFETY = 1.2
+# On CPU a start-up mostly waits. So beyond these first ones of a turn, trials overlap and only their outcome counts.
+TIMED_PER_TURN = 2
+UNTIMED_LANES = 3
 
 
 class Schedule:
@@ -68,7 +72,12 @@ class Schedule:
         for place in plan.turns(len(self._drivers), number):
             driver = self._drivers[place]
             self._progress.doing(f"{self._title(item)}, round {number + 1}: {driver.name}")
-            driver.run(self._requests(item, names, numbers, tags))
+            requests = self._requests(item, names, numbers, tags)
+            timed = (
+                TIMED_PER_TURN if item.checks[0].name == "init/startup" and not self._settings.gpus else len(requests)
+            )
+            driver.run(requests[:timed])
+            driver.run([replace(r, tags=tags | {"overlapped": True}) for r in requests[timed:]], UNTIMED_LANES)
         if len(names) == len(item.checks):
             item.cost_s = (self._spent_s() - before) / len(numbers)
 

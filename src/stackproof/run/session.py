@@ -55,8 +55,11 @@ class Job:
 
 
 class Session:
-    def __init__(self, runtime: Runtime, stack: Stack, prepared: Prepared, gpus: Sequence[Gpu]) -> None:
+    def __init__(
+        self, runtime: Runtime, stack: Stack, prepared: Prepared, gpus: Sequence[Gpu], trains: bool = False
+    ) -> None:
         self._arguments = (runtime, stack, prepared, gpus)
+        self._trains = trains
         self._cleanup = ExitStack()
         self._jobs = 0
         self.started: Started | None = None
@@ -83,7 +86,7 @@ class Session:
         if py_spy := _py_spy():
             shutil.copy(py_spy, self._exchange / "py-spy")
         (self._exchange / "lifeline").touch()
-        events.publish(str(self._exchange / "settings.json"), {"device": device})
+        events.publish(str(self._exchange / "settings.json"), {"device": device, "trains": self._trains})
         for path in self._exchange.rglob("*"):
             path.chmod(0o755)
         # Made here so that we may delete the bytecode that another user writes into them.

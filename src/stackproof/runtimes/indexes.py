@@ -123,7 +123,7 @@ def refuse_unpublished(build: catalog.Resolved, torch_index: str | None) -> None
         near = catalog.nearest(build.torch, catalog.torch_versions())
         raise UsageError(f"The package index has no torch {build.torch}. The nearest known releases are {near}.")
     majors = [build.cuda.partition(".")[0]] if build.cuda else catalog.catalog().nccl
-    if build.swap and not build.swap_known:
-        if all(_is_missing(f"nvidia-nccl-cu{major}=={build.swap}", environment()) for major in majors):
-            near = catalog.nearest(build.swap, catalog.nccl_versions())
-            raise UsageError(f"The package index has no NCCL {build.swap}. The nearest known releases are {near}.")
+    swaps = (f"nvidia-nccl-cu{major}=={build.swap}" for major in majors)
+    if build.swap and not build.swap_known and all(_is_missing(swap, environment()) for swap in swaps):
+        near = catalog.nearest(build.swap, catalog.nccl_versions())
+        raise UsageError(f"The package index has no NCCL {build.swap}. The nearest known releases are {near}.")

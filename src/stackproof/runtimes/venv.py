@@ -135,7 +135,13 @@ class VenvRuntime:
             env.pop("PYTHONPATH", None)
         env["PATH"] = os.pathsep.join([os.path.dirname(prepared.target), env.get("PATH", "")])
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-        command = [prepared.target, exchange / "stackproof_suites" / "__main__.py", "supervise", exchange, exchange]
+        command = [
+            prepared.target,
+            f"{exchange}/stackproof_suites/__main__.py",
+            "supervise",
+            str(exchange),
+            str(exchange),
+        ]
         with open(log, "ab") as out:
             try:
                 # In a session of its own, so that Ctrl-C reaches us and we end it in order.

@@ -18,7 +18,9 @@ KERNELS = {
 for _name, _stands_for in KERNELS.items():
     check("bench/" + _name, _stands_for, joined=True)(functools.partial(sweep.run, COLLECTIVES[_name]))
 
-check("bench/ddp_step", "A slower training step, where the all-reduce overlaps compute", joined=True)(ddp_step.run)
+check("bench/ddp_step", "A slower training step, where the all-reduce overlaps compute", joined=True, trains=True)(
+    ddp_step.run
+)
 
 check(
     "bench/nccl_tests",

@@ -5,7 +5,7 @@ import signal
 from typing import List
 
 from stackproof_suites import network
-from stackproof_suites.init.programs import startup
+from stackproof_suites.init.programs import start_and_leave
 from stackproof_suites.rank import Rank
 from stackproof_suites.registry import Slot, check, gpus, two_jobs
 
@@ -21,7 +21,7 @@ REINIT_ROUNDS = 10
 )
 def reinit_same_port(rank: Rank) -> None:
     for _ in range(REINIT_ROUNDS):
-        startup(rank)
+        start_and_leave(rank)
 
 
 def _used_twice(ranks: int) -> List[Slot]:
@@ -29,13 +29,15 @@ def _used_twice(ranks: int) -> List[Slot]:
     return [Slot(min(rank, size - 2), size) for rank in range(size)]
 
 
-check("hazard/missing-rank", "A script that is started without its launcher", layout=lambda n: [Slot(0, n)])(startup)
+check("hazard/missing-rank", "A script that is started without its launcher", layout=lambda n: [Slot(0, n)])(
+    start_and_leave
+)
 check(
     "hazard/rank-out-of-range",
     "GPU numbers taken for ranks: 4 to 7 in a world of 4",
     layout=lambda n: [Slot(n + rank, n) for rank in range(n)],
-)(startup)
-check("hazard/duplicate-rank", "Two processes that are given one rank number", layout=_used_twice)(startup)
+)(start_and_leave)
+check("hazard/duplicate-rank", "Two processes that are given one rank number", layout=_used_twice)(start_and_leave)
 
 
 @check("hazard/port-in-use", "A second job on the port of one that is running", layout=two_jobs, reuses_port=True)
@@ -45,7 +47,7 @@ def port_in_use(rank: Rank) -> None:
         rank.signal(f"formed-{rank.rank}")
         rank.park()
     rank.wait_for(*(f"formed-{other}" for other in range(rank.size)))
-    startup(rank)
+    start_and_leave(rank)
 
 
 def _crossed(ranks: int) -> List[Slot]:
@@ -56,8 +58,8 @@ def _crossed(ranks: int) -> List[Slot]:
 @check("hazard/two-jobs-one-port", "Two jobs that start together on the default port and mix", layout=_crossed)
 def two_jobs_one_port(rank: Rank) -> None:
     if rank.job == 1:
-        rank.wait_until(lambda: network.is_listening(rank.ports[0]))
-    startup(rank)
+        rank.wait_until(lambda: not network.is_free(rank.ports[0]))
+    start_and_leave(rank)
 
 
 @check("hazard/stale-file-store", "A restart that finds the store file of a killed run", layout=two_jobs, starts=2)
@@ -76,7 +78,7 @@ def stale_file_store(rank: Rank) -> None:
 @check("hazard/bad-interface", "An interface name copied from another cluster")
 def bad_interface(rank: Rank) -> None:
     os.environ[rank.device.interface_variable] = "nosuchnic0"
-    startup(rank)
+    start_and_leave(rank)
 
 
 check(
@@ -84,4 +86,4 @@ check(
     "A script that never selects its GPU, so that every rank takes the first",
     layout=lambda n: [Slot(rank, 2, gpu=0) for rank in range(2)],
     needs=gpus(1),
-)(startup)
+)(start_and_leave)

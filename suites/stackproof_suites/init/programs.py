@@ -21,6 +21,12 @@ needs_device_id = each(gpus(1), feature("device_id", "init_process_group has no 
 
 @check("init/startup", "A job that now and then stops in init_process_group or its first collective", timed=True)
 def startup(rank: Rank) -> None:
+    rank.start(master_first=True)
+    rank.leave()
+
+
+def start_and_leave(rank: Rank) -> None:
+    """The smallest whole job, with its ranks in whatever order they come."""
     rank.start()
     rank.leave()
 
@@ -30,7 +36,7 @@ check(
     "A start that fails only while fresh interpreters load their libraries",
     launcher="cold",
     timed=True,
-)(startup)
+)(start_and_leave)
 
 
 def export_rendezvous(rank: Rank) -> None:
@@ -80,7 +86,7 @@ def _start_late(rank: Rank, late: int) -> None:
         rank.wait_for(*(f"joining-{other}" for other in range(rank.size) if other != late))
         time.sleep(min(LATE_S, rank.timeout.total_seconds() / 5))
     rank.signal(f"joining-{rank.rank}")
-    startup(rank)
+    start_and_leave(rank)
 
 
 @check("init/late-rank", "One rank that is slow to arrive, as after loading data", pause_s=LATE_S)
@@ -147,7 +153,7 @@ def gpu_subset(rank: Rank) -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = visible.split(",") if visible else [str(index) for index in range(rank.plan["features"]["gpus"])]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids[-rank.size :])
-    startup(rank)
+    start_and_leave(rank)
 
 
 def _own_gpus(features: Json) -> Optional[str]:
@@ -173,12 +179,19 @@ def under_load(rank: Rank) -> None:
             subprocess.Popen(["/bin/sh", "-c", "while :; do :; done"])
         rank.signal("loaded")
     rank.wait_for("loaded")
-    startup(rank)
+    start_and_leave(rank)
 
 
-@check("init/ddp", "Training that stops at the DDP wrapper, or whose replicas drift apart", starts=2, pause_s=1.0)
+@check("init/ddp", "Training that stops at the DDP wrapper, or whose replicas drift apart", starts=2, trains=True)
 def ddp(rank: Rank) -> None:
     rank.start()
+    _train(rank)
+    # The model goes first. If it holds the last reference to a Gloo group, torch 2.13 can deadlock on the GIL.
+    rank.device.release()
+    rank.leave()
+
+
+def _train(rank: Rank) -> None:
     trainer = Trainer(rank, width=64, layers=3, batch=8)
     rank.expect_same(trainer.weights(), "weights after DDP's broadcast")
     for precision in ("fp32", "mixed precision"):
@@ -192,4 +205,3 @@ def ddp(rank: Rank) -> None:
         rank.expect_same(trainer.weights(), f"weights after steps in {precision}")
         if not (trainer.weights() != before).any():
             rank.wrong(f"steps in {precision} did not change the weights")
-    rank.leave()

@@ -3,7 +3,7 @@
 import importlib
 
 from stackproof_suites import patterns
-from stackproof_suites.init.programs import rendezvous_env, startup
+from stackproof_suites.init.programs import rendezvous_env, start_and_leave
 from stackproof_suites.rank import Rank
 from stackproof_suites.registry import check, each, feature
 
@@ -11,7 +11,7 @@ needs_mpirun = feature("mpirun", "this stack has no mpirun")
 
 check(
     "init/launch-subprocess", "A home-made launcher that starts a process per GPU", launcher="subprocess", timed=True
-)(startup)
+)(start_and_leave)
 
 
 @check(

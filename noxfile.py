@@ -1,0 +1,90 @@
+"""Thin sessions around the stackproof command, and the project's own checks."""
+
+import os
+import shutil
+import tempfile
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.sessions = ["lint", "tests"]
+
+LOCAL_BASE = "stackproof/base:local"
+# nox would kill the command half a second after Ctrl-C, before it has removed its containers.
+CLEAN_UP_S = 120
+UV_WITH_PIP_SETTINGS = """
+import os, sys, uv
+from stackproof.runtimes.indexes import environment
+os.execve(uv.find_uv_bin(), ["uv", *sys.argv[1:], "--python", sys.executable], environment())
+"""
+
+
+def _add_command(name: str, doc: str) -> None:
+    def command(session: nox.Session) -> None:
+        session.install("-e", ".")
+        session.run("stackproof", name, *session.posargs, interrupt_timeout=CLEAN_UP_S)
+
+    command.__doc__ = doc
+    nox.session(name=name, reuse_venv=True)(command)
+
+
+_add_command("matrix", "Build the stacks, run the checks, judge them and write the report.")
+_add_command("build", "Only build the stacks.")
+_add_command("report", "Judge and render a stored run again.")
+_add_command("import", "Store nccl-tests output as a run.")
+
+
+def _install_with_torch(session: nox.Session) -> None:
+    # uv links torch from its cache, where pip would copy 5 GB into each session.
+    session.install("-e", ".")
+    session.run_install("python", "-c", UV_WITH_PIP_SETTINGS, "pip", "install", "--quiet", "-e", ".[dev]", log=False)
+    session.run_install("python", "-W", "ignore", "images/warm.py")
+
+
+@nox.session(reuse_venv=True)
+def tests(session: nox.Session) -> None:
+    """Run the tests that need no GPU."""
+    _install_with_torch(session)
+    session.run("pytest", *session.posargs, interrupt_timeout=CLEAN_UP_S)
+
+
+@nox.session(reuse_venv=True)
+def gpu(session: nox.Session) -> None:
+    """Run the tests that need a GPU. They fail where there is none."""
+    _install_with_torch(session)
+    session.run("pytest", "-m", "gpu", "tests/test_gpu.py", *session.posargs, interrupt_timeout=CLEAN_UP_S)
+
+
+@nox.session(reuse_venv=True)
+def lint(session: nox.Session) -> None:
+    """Check style and types, and that the suites need no more than Python 3.6."""
+    _install_with_torch(session)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("vermin", "--quiet", "--no-tips", "--eval-annotations", "--target=3.6-", "--violations", "suites")
+
+
+@nox.session(reuse_venv=True)
+def benchmark(session: nox.Session) -> None:
+    """Measure stackproof's own speed, memory and error rates against their targets."""
+    _install_with_torch(session)
+    session.run("python", "-m", "benchmarks", *session.posargs, interrupt_timeout=CLEAN_UP_S)
+
+
+@nox.session(venv_backend="none")
+def base(session: nox.Session) -> None:
+    """Make a base image from Debian's packages, for hosts that reach no registry. Needs mmdebstrap."""
+    if not shutil.which("mmdebstrap"):
+        session.error(
+            "mmdebstrap is not installed. On Debian or Ubuntu: apt-get install mmdebstrap debian-archive-keyring"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        archive = os.path.join(folder, "base.tar")
+        options = ["--variant=apt", "--include=ca-certificates,python3,python3-venv"]
+        # The host's name and resolver are no part of a base image.
+        options.append('--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf"')
+        session.run("mmdebstrap", *options, "bookworm", archive, *session.posargs, external=True)
+        path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+        session.run("docker", "import", "--change", path, archive, LOCAL_BASE, external=True)
