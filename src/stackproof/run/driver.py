@@ -158,7 +158,7 @@ class Driver:
         return [request for request in trimmed if request.checks]
 
     def _run_once(self, requests: Sequence[Request], lanes: int) -> list[Request]:
-        """Returns what is left: a job stops at a failure, which may also keep checks of a shared launch from starting."""
+        """Returns what is left: a failure stops its job, and the rest of the checks that shared its launch."""
         shares = {self.submit(share): share for lane in range(lanes) if (share := requests[lane::lanes])}
         results: dict[Job, list[Json]] = {job: [] for job in shares}
         while running := [job for job in shares if not job.over]:

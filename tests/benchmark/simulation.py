@@ -1,0 +1,89 @@
+"""Seeded simulation of the standard profile on 8 GPUs with four stacks. Only the times are invented:
+the sizes, the order of turns, the comparisons and the added rounds are the product's own."""
+
+import collections
+import concurrent.futures
+import functools
+import math
+import random
+
+from benchmark import Figure
+from stackproof import plan
+from stackproof.hardware import Gpu
+from stackproof.judge import compare, rates, sequential
+from stackproof.judge.compare import Launch, Series
+from stackproof.settings import Settings, select_checks
+
+STACKS = ("baseline", "a", "b", "c")
+SLOWED = Series("bench/all_reduce", 8, "float32", "pipelined")
+RUNS = 1000
+
+# Each has a standard deviation of about 1.
+NOISES = {
+    "normal": lambda rng: rng.gauss(0, 1),
+    "skewed": lambda rng: rng.lognormvariate(0, 1) / 2.16,
+    "two modes": lambda rng: rng.choice((-1, 1)) + rng.gauss(0, 0.05),
+    "drift": lambda rng: rng.gauss(0, 1),
+}
+
+
+@functools.cache
+def measured():
+    """The sizes of every series that the standard profile compares."""
+    settings = Settings(select_checks([]), [Gpu(i, "", "", "", 0, 0) for i in range(8)], [8], "standard")
+    series = {Series(check.name, 8, None, "forked"): [0] for check in settings.checks if check.timed}
+    series[Series("bench/ddp_step", 8, "float32", "pipelined")] = [1]
+    for check, sweeps in settings.params()["sweeps"].items():
+        series.update({Series(check, 8, s["dtype"], mode): s["sizes"] for s in sweeps for mode in s["modes"]})
+    return series
+
+
+def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(32 << 20, 1 << 40)):
+    """The comparisons that come out worse. Stack `a` is slowed at `sizes` of the fp32 all-reduce."""
+    rng = random.Random(f"{seed}/{noise}/{sd}")
+    launches = {stack: collections.defaultdict(list) for stack in STACKS}
+    clock = [0]
+
+    def launch(stack, series, step):
+        drift = sd * 0.2 * clock[0] if noise == "drift" else 0
+        # A slowdown is hardest to find if all sizes move together; a false alarm is likeliest if none do.
+        together = NOISES[noise](rng)
+        times = {size: drift + sd * (together if slowdown > 1 else NOISES[noise](rng)) for size in measured()[series]}
+        if (stack, series) == ("a", SLOWED):
+            times = {size: time + math.log(slowdown) * (size in sizes) for size, time in times.items()}
+        return Launch(times, step.look, step.confirming)
+
+    def add_rounds(step):
+        for _ in range(step.rounds):
+            for place in plan.turns(len(STACKS), clock[0] // len(STACKS)):
+                clock[0] += 1
+                for series in measured():
+                    if series.check in step.checks:
+                        launches[STACKS[place]][series].append(launch(STACKS[place], series, step))
+        return True
+
+    def comparisons():
+        return compare.compare(launches, STACKS[0], "cuda", 0.05)
+
+    add_rounds(sequential.Step(frozenset(series.check for series in measured()), frozenset(), rounds))
+    sequential.settle(comparisons, add_rounds)
+    return [(each.stack, each.series, each.range, each.sizes) for each in comparisons() if each.change == "worse"]
+
+
+def found(worse):
+    return any((stack, series) == ("a", SLOWED) for stack, series, *_ in worse)
+
+
+def figures():
+    with concurrent.futures.ProcessPoolExecutor() as pool:
+
+        def count(test, runs, **options):
+            return sum(map(test, pool.map(functools.partial(simulate, **options), range(runs), chunksize=10)))
+
+        for noise in NOISES:
+            alarms = count(bool, RUNS, noise=noise)
+            yield Figure(f"false alarms, {noise} noise of 15%", rates.describe(alarms, RUNS), "1% or less", alarms <= RUNS / 100)
+        for slowdown, sd, rounds in ((1.08, 0.015, 8), (2.0, 0.15, 6)):
+            hits = count(found, RUNS // 2, slowdown=slowdown, sd=sd, rounds=rounds)
+            what = f"a {slowdown:g}x slowdown found, at {sd:.1%} noise with {rounds} rounds"
+            yield Figure(what, rates.describe(hits, RUNS // 2), "95% or more", hits >= 0.95 * (RUNS // 2))

@@ -1,0 +1,96 @@
+"""Speed and memory, through the real command, beside bare torch on the same stack."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import DOUBLES, HERE, Cli, doubled, loopback_only
+
+from benchmark import Figure
+from stackproof import hardware
+from stackproof_suites.bench import KERNELS
+
+STARTUPS = 900
+LARGEST = 256 << 20
+
+
+def _bare(size, batches, **env):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    command = [*loopback_only(), *command, Path(__file__).with_name("bare.py"), str(size), str(batches)]
+    env = os.environ | {"PYTHONPATH": str(DOUBLES)} | env
+    began = time.monotonic()
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True, timeout=300)
+    return time.monotonic() - began, done.stdout
+
+
+def startup_rate():
+    with tempfile.TemporaryDirectory() as folder:
+        loop = [_bare(1024, 0)[0] for _ in range(3)]
+        result = Cli(folder).matrix(HERE, "--trials", STARTUPS, only=["init/startup"])
+        loop += [_bare(1024, 0)[0] for _ in range(2)]
+        assert result.check("init/startup")["outcomes"]["ok"] == STARTUPS
+        ours = result.records("end")[0]["seconds"] / STARTUPS
+    theirs = statistics.median(loop)
+    measured = f"{theirs / ours:.0f}x ({ours * 1000:.0f} ms, the supervisor's start included, against {theirs:.1f} s)"
+    yield Figure("start-up trials against a torchrun loop", measured, "100x or more", theirs / ours >= 100)
+
+
+def overhead():
+    with tempfile.TemporaryDirectory() as folder:
+        options = ("--sizes", "8:64K", "--modes", "pipelined", "--rounds", 3)
+        result = Cli(folder).matrix(doubled("no_op"), *options, only=["bench/all_reduce"])
+        # The collective does nothing, so these trials are `wrong`, and their samples are in the records alone.
+        ours = statistics.median(t for r in result.records() for s in r.get("samples", []) for t in s["times_us"])
+    theirs = float(_bare(8, 400, DOUBLE="no_op")[1])
+    measured = f"{ours - theirs:.2f} us per call ({ours:.2f} against {theirs:.2f} in a bare loop)"
+    yield Figure("harness overhead in pipelined mode", measured, "under 1 us", ours - theirs < 1)
+
+
+def _peak(folder):
+    return max(int(path.read_text()) for path in Path(folder).glob("peak-*")) / LARGEST
+
+
+def memory():
+    with tempfile.TemporaryDirectory() as folder:
+        _bare(LARGEST, 0, DOUBLE="peak_memory", DOUBLE_DIR=folder)
+        bare = _peak(folder)
+    for kernel in KERNELS:
+        with tempfile.TemporaryDirectory() as folder:
+            stack = doubled("peak_memory") + f",env.DOUBLE_DIR={folder}"
+            result = Cli(folder).matrix(stack, "--sizes", f"1M,{LARGEST}", "--rounds", 1, only=[f"bench/{kernel}"])
+            assert max(m["bytes"] for m in result.json["measurements"]) == LARGEST
+            peak = _peak(folder)
+        beside = f" (a bare loop: {bare:.2f}x)" if kernel == "all_reduce" else ""
+        yield Figure(f"a rank's memory in {kernel}", f"{peak:.2f}x the largest message{beside}", "3x or less", peak <= 3)
+
+
+def quick_profile():
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = Cli(folder).matrix(HERE, "--profile", "quick").records("end")[0]["seconds"]
+    cores = len(os.sched_getaffinity(0))
+    yield Figure(f"the quick profile on {cores} CPU cores", f"{seconds:.0f} s", "about a minute, 90 s at most", seconds <= 90)
+
+
+def against_nccl_tests():
+    what, target = "all-reduce time against nccl-tests", "within 2% from 1 MiB up"
+    if len(hardware.choose("auto", None)) < 2 or not any(map(shutil.which, ("all_reduce_perf", "all_reduce_perf_mpi"))):
+        yield Figure(what, "needs two GPUs and all_reduce_perf on PATH", target, None)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        options = ("--sizes", "1M:8G", "--dtypes", "fp32", "--modes", "pipelined,graph", "--trials", 3)
+        result = Cli(folder).matrix(HERE, *options, only=["bench/all_reduce", "bench/nccl_tests"], device="cuda")
+    rows = result.json["measurements"]
+    for mode in ("graph", "pipelined"):
+        ratios = {}
+        for ours in (m for m in rows if m["check"] == "bench/all_reduce" and m["mode"] == mode):
+            # torch's all-reduce works in place.
+            theirs = [m["in_place"]["time_us"] for m in rows if "in_place" in m and m["bytes"] == ours["bytes"]]
+            if theirs:
+                ratios[ours["bytes"] >> 20] = ours["time_us"] / statistics.median(theirs)
+        measured = ", ".join(f"{ratio:.3f} at {size} MiB" for size, ratio in ratios.items())
+        yield Figure(f"{what}, {mode}", measured, target, bool(ratios) and all(abs(r - 1) <= 0.02 for r in ratios.values()))

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from harness import ROOT, Cli
+
+
+def unavailable(what):
+    """CI installs everything, so there a missing thing is a failure and not a skip."""
+    if os.environ.get("STACKPROOF_TEST_REQUIRE_ALL"):
+        pytest.fail(f"CI needs {what}")
+    pytest.skip(f"needs {what}")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_cli(tmp_path_factory):
+    return Cli(tmp_path_factory.mktemp("cli"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's logs, which are kept outside the project."""
+    if not (ROOT.parent / "shared" / "nccl-tests-logs").is_dir():
+        pytest.skip("needs the real logs in ../shared")
+    return ROOT.parent / "shared"
+
+
+@pytest.fixture(scope="session")
+def oldest():
+    path = os.environ.get("STACKPROOF_TEST_OLDEST")
+    return f"python:{path}" if path else unavailable("Python 3.6 with torch 1.2.0 in STACKPROOF_TEST_OLDEST")
+
+
+@pytest.fixture(scope="session")
+def horovod():
+    path = os.environ.get("STACKPROOF_TEST_HOROVOD")
+    return f"python:{path}" if path else unavailable("a Python with Horovod and mpirun in STACKPROOF_TEST_HOROVOD")
+
+
+@pytest.fixture(scope="session")
+def engine():
+    import docker
+
+    try:
+        client = docker.from_env(timeout=300)
+        client.images.get("stackproof/base:local")
+    except docker.errors.DockerException:
+        unavailable("Docker, and the image from `nox -s base`")
+    return client

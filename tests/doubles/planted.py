@@ -1,0 +1,249 @@
+"""Doubles: faults and behaviour planted in a real torch, for what a healthy CPU stack never does."""
+
+import os
+import signal
+import socket
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def around(name):
+    """Replace dist.<name> by a function that is given the real one first."""
+
+    def plant(wrapper):
+        real = getattr(dist, name)
+        setattr(dist, name, lambda *args, **options: wrapper(real, *args, **options))
+
+    return plant
+
+
+def block():
+    if os.environ.get("DOUBLE_BLOCKED"):
+        open(os.environ["DOUBLE_BLOCKED"], "w").close()
+    while True:
+        time.sleep(60)
+
+
+def once(name):
+    """True for the first process of the whole run that asks."""
+    try:
+        os.close(os.open(os.path.join(os.environ["DOUBLE_DIR"], name), os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+
+def _before_fourth_all_reduce(action):
+    calls = []
+
+    @around("all_reduce")
+    def _(real, *args, **options):
+        calls.append(1)
+        if len(calls) == 4 and dist.get_rank() == 1:
+            action()
+        return real(*args, **options)
+
+
+def stall():
+    _before_fourth_all_reduce(block)
+
+
+def stop():
+    _before_fourth_all_reduce(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def segfault():
+    _before_fourth_all_reduce(lambda: os.kill(os.getpid(), signal.SIGSEGV))
+
+
+def kill_runner():
+    _before_fourth_all_reduce(lambda: os.kill(os.getppid(), signal.SIGKILL))
+
+
+def pause():
+    """Longer than the deadline, once."""
+    _before_fourth_all_reduce(lambda: once("pause") and time.sleep(13))
+
+
+def one_element():
+    @around("all_reduce")
+    def _(real, tensor, **options):
+        work = real(tensor, **options)
+        if dist.get_rank() == 2 and tensor.numel() > 1000 and not work:
+            tensor[777] += 1
+        return work
+
+
+def one_bit():
+    @around("all_reduce")
+    def _(real, tensor, **options):
+        real(tensor, **options)
+        if dist.get_rank() == 0 and tensor.dtype == torch.float32 and tensor.numel() > 1000:
+            tensor.view(torch.int32)[5] ^= 1
+
+
+def lazy_gather():
+    """Returns without writing its output, which only poisoning shows."""
+    for name in ("all_gather_single", "all_gather_into_tensor"):
+        setattr(dist, name, lambda *args, **options: None)
+
+
+def open_barrier():
+    dist.barrier = lambda *args, **options: None
+
+
+def no_op():
+    dist.all_reduce = lambda tensor: None
+
+
+def never_starts():
+    @around("init_process_group")
+    def _(real, *args, **options):
+        raise RuntimeError("planted: no start")
+
+
+def slow_start():
+    @around("init_process_group")
+    def _(real, *args, **options):
+        time.sleep(float(os.environ.get("DOUBLE_START_S", 10)))
+        real(*args, **options)
+
+
+def slow_from_one_mib():
+    @around("all_reduce")
+    def _(real, tensor, **options):
+        began = time.perf_counter()
+        work = real(tensor, **options)
+        if tensor.numel() * tensor.element_size() >= 1 << 20:
+            until = began + 2 * (time.perf_counter() - began)
+            while time.perf_counter() < until:
+                pass
+        return work
+
+
+def asynchronous():
+    """Collectives return once they are queued and finish at a synchronise, as on CUDA."""
+    queued = []
+
+    @around("all_reduce")
+    def _(real, tensor, **options):
+        queued.append(real(tensor, **dict(options, async_op=True)))
+
+    def synchronize():
+        while queued:
+            queued.pop(0).wait()
+
+    torch.cpu.synchronize = synchronize
+
+
+def slow_resolver():
+    """A name lookup that outlasts the deadline, in every start but the first. It sends nothing."""
+
+    @around("init_process_group")
+    def _(real, *args, **options):
+        if options["rank"] == 1 and not once("lookup"):
+            with socket.socket(type=socket.SOCK_DGRAM) as lookup:
+                lookup.connect(("127.0.0.1", 53))
+                time.sleep(12)
+        real(*args, **options)
+
+
+def port_thief():
+    """Something else listens on the store's port in the second start."""
+
+    @around("init_process_group")
+    def _(real, *args, **options):
+        with socket.socket() as thief:
+            if options["rank"] == 0 and not once("first") and once("second"):
+                thief.bind(("", int(options["init_method"].rpartition(":")[2])))
+                thief.listen()
+            real(*args, **options)
+
+
+def deaf_to_timeouts():
+    @around("init_process_group")
+    def _(real, *args, **options):
+        options.pop("timeout")
+        real(*args, **options)
+
+
+def leaks():
+    """Prints a secret and markup, and fails."""
+
+    @around("broadcast")
+    def _(real, *args, **options):
+        print("token", os.environ["HF_TOKEN"], flush=True)
+        raise RuntimeError("<script>alert(1)</script> https://user:hunter22@example.invalid/ " + os.environ["HF_TOKEN"])
+
+
+def peak_memory():
+    """Writes how far each rank's peak memory rose after it had joined."""
+
+    def status(key):
+        with open("/proc/self/status") as stream:
+            return next(int(line.split()[1]) * 1024 for line in stream if line.startswith(key))
+
+    joined = []
+
+    @around("init_process_group")
+    def _(real, *args, **options):
+        real(*args, **options)
+        joined.append(status("VmRSS"))
+
+    @around("destroy_process_group")
+    def _(real, *args):
+        with open(os.path.join(os.environ["DOUBLE_DIR"], f"peak-{os.getpid()}"), "w") as stream:
+            stream.write(str(status("VmHWM") - joined[0]))
+        real(*args)
+
+
+def cuda():
+    import fake_cuda
+
+    fake_cuda.plant(around)
+
+
+def cuda_on_import():
+    """As where an import starts CUDA: no forked child can use it."""
+    importer, init = os.getpid(), torch.cuda.init
+
+    def guarded():
+        if os.getpid() != importer:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        init()
+
+    torch.cuda.init = guarded
+
+
+def watchdog():
+    """Reports a timeout as NCCL's watchdog does: a line, a pause, and an abort."""
+
+    @around("all_reduce")
+    def _(real, *args, **options):
+        try:
+            return real(*args, **options)
+        except RuntimeError:
+            assert os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] == "1000"
+            os.write(2, b"[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2)\n")
+            time.sleep(2)
+            os.abort()
+
+
+def wrecks_gpu():
+    """Leaves GPU 1 unusable after a rank is stopped."""
+    wrecked = os.path.join(os.environ["DOUBLE_DIR"], "wrecked")
+    kill, set_device = os.kill, torch.cuda.set_device
+
+    def killing(pid, number):
+        if number == signal.SIGSTOP:
+            open(wrecked, "w").close()
+        kill(pid, number)
+
+    def setting(index):
+        if index == 1 and os.path.exists(wrecked):
+            raise RuntimeError("CUDA error: device is busy or unavailable")
+        set_device(index)
+
+    os.kill, torch.cuda.set_device = killing, setting

@@ -1,0 +1,114 @@
+"""Runs the real command, and checks that it leaves nothing running."""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+DOUBLES = ROOT / "tests" / "doubles"
+HERE = f"python:{sys.executable}"
+# Brings loopback up in a new network namespace, then becomes the command.
+_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+@functools.cache
+def loopback_only():
+    """A command prefix that keeps torch's name lookups away from the host's resolver, where the host allows it."""
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    prefix = ["unshare", "--net", *user, sys.executable, "-I", "-c", _LOOPBACK]
+    resolves = [sys.executable, "-c", "import socket; socket.gethostbyname(socket.gethostname())"]
+    with contextlib.suppress(OSError):
+        if subprocess.run([*prefix, *resolves], capture_output=True).returncode == 0:
+            return prefix
+    return []
+
+
+def doubled(double, name="planted", stack=HERE, folder=DOUBLES):
+    """A stack with one of the doubles in tests/doubles planted in it."""
+    return f"{stack},name={name},env.PYTHONPATH={folder},env.DOUBLE={double}"
+
+
+def wait_until(condition, limit_s=90):
+    limit = time.monotonic() + limit_s
+    while not condition():
+        assert time.monotonic() < limit, "gave up waiting"
+        time.sleep(0.1)
+
+
+class Result:
+    def __init__(self, code, out, err):
+        self.code, self.out, self.err = code, out, err
+
+    @functools.cached_property
+    def json(self):
+        assert self.out.startswith("{"), self.err
+        return json.loads(self.out)
+
+    @property
+    def verdicts(self):
+        return {stack["name"]: stack["verdict"] for stack in self.json["stacks"]}
+
+    def stack(self, name):
+        return next(stack for stack in self.json["stacks"] if stack["name"] == name)
+
+    def check(self, check, stack=None):
+        return next(c for c in self.json["checks"] if c["check"] == check and stack in (None, c["stack"]))
+
+    def records(self, kind="trial"):
+        lines = Path(self.json["path"], "records.jsonl").read_text().splitlines()
+        return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
+    @property
+    def page(self):
+        return Path(self.json["report"]).read_text()
+
+
+class Cli:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.mark = uuid.uuid4().hex
+
+    def start(self, *arguments, env=None, network=False):
+        path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites"), os.environ.get("PYTHONPATH", "")])
+        own = {"PYTHONPATH": path, "TEST_MARK": self.mark, "STACKPROOF_CACHE": str(self.folder / "cache")}
+        command = [*([] if network else loopback_only()), sys.executable, "-m", "stackproof", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)
+
+    def finish(self, process, limit_s=1200):
+        try:
+            out, err = process.communicate(timeout=limit_s)
+        finally:
+            process.kill()
+        assert "Traceback" not in err, err
+        assert not self.processes(), "processes outlived the command"
+        return Result(process.returncode, out, err)
+
+    def __call__(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+    def matrix(self, *arguments, only=(), device="cpu", **options):
+        chosen = [word for pattern in only for word in ("--only", pattern)]
+        return self("matrix", *arguments, *chosen, "--device", device, "--json", **options)
+
+    def processes(self):
+        """The processes that descend from a command started here."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if self.mark.encode() in path.read_bytes():
+                    found.append(int(path.parent.name))
+        return found
+
+    def recorded(self):
+        return "".join(path.read_text() for path in self.folder.glob("results/*/records.jsonl"))

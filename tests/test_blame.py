@@ -1,0 +1,126 @@
+"""Blame and the reading of evidence, on synthetic histories."""
+
+import os
+import pickle
+
+import pytest
+
+from stackproof.diagnose import nccl_log
+from stackproof.diagnose.blame import blame
+from stackproof.store import Trial
+from stackproof_suites import probe, recorder
+
+IN_TORCH = ["all_reduce (/env/torch/distributed/distributed_c10d.py:1)"]
+
+
+def rank(number, counts=None, world=4, **changes):
+    counts = counts if isinstance(counts, dict) else {"world": counts} if counts else {}
+    groups = {
+        name: {"members": list(range(world)), "op": "all_reduce", "entered": e, "queued": q, "done": d}
+        for name, (e, q, d) in counts.items()
+    }
+    state = {"outcome": "hang", "phase": "work", "state": "sleeping", "exit_code": None, "failed_t": None, "message": None}
+    return {"job": 0, "rank": number, "world": world, "groups": groups, "stack": IN_TORCH, **state} | changes
+
+
+def told(*ranks):
+    found = blame(Trial(stack="s", check="init/x", outcome="hang", ranks=len(ranks), evidence={"ranks": list(ranks)}))
+    return list(found.ranks), found.text
+
+
+@pytest.mark.parametrize("waiting", [(7, 6, 6), (7, 7, 6)], ids=["blocking", "asynchronous"])
+@pytest.mark.parametrize("absent", [{"counts": (6, 6, 6)}, {"counts": (7, 6, 6), "stack": ["load (/job/data.py:3)"]}])
+def test_the_rank_that_never_entered_is_named(waiting, absent):
+    ranks = [rank(0, waiting), rank(1, **absent), rank(2, waiting), rank(3, waiting)]
+    assert told(*ranks) == ([1], "ranks 0, 2 and 3 wait in all_reduce #7; rank 1 never entered it")
+
+
+@pytest.mark.parametrize("counts", [(7, 6, 6), (7, 7, 6)])
+def test_equal_counts_name_no_rank(counts):
+    ranks, text = told(*(rank(n, counts) for n in range(4)))
+    assert ranks == []
+    assert text.endswith("suspect the transport")
+
+
+def test_on_cuda_a_rank_that_is_only_behind_in_finishing_is_not_blamed():
+    assert told(rank(0, (7, 7, 7), world=2, phase="teardown"), rank(1, (7, 7, 6), world=2))[0] == []
+
+
+def test_a_rank_stuck_inside_the_call_holds_up_those_that_queued_it():
+    assert told(rank(0, (7, 7, 6), world=2), rank(1, (7, 6, 6), world=2))[0] == [1]
+
+
+def test_a_cycle_of_waits_names_no_rank():
+    ranks, text = told(rank(0, {"a": (1, 0, 0), "b": (0, 0, 0)}, 2), rank(1, {"a": (0, 0, 0), "b": (1, 0, 0)}, 2))
+    assert (ranks, text.endswith("they wait for each other")) == ([], True)
+
+
+def test_a_chain_of_waits_ends_at_the_idle_rank():
+    first, second, third = (rank(n, {"a": (n == 0, 0, 0), "b": (n == 1, 0, 0)}, 3) for n in range(3))
+    for each in (first, second, third):
+        each["groups"]["a"]["members"], each["groups"]["b"]["members"] = [0, 1], [1, 2]
+    assert told(first, second, third)[0] == [2]
+
+
+def test_an_error_on_one_rank_explains_the_hang_of_the_others():
+    failed = rank(1, (6, 6, 6), 2, outcome="error", state="gone", failed_t=5.0, message="out of memory")
+    assert told(rank(0, (7, 7, 6), 2), failed) == ([1], "rank 0 waits in all_reduce #7; rank 1 failed first: out of memory")
+
+
+def test_in_the_rendezvous_the_rank_outside_torch_is_named():
+    late = rank(1, world=2, phase="rendezvous", stack=["load (/job/data.py:3)"])
+    assert told(rank(0, world=2, phase="rendezvous"), late)[0] == [1]
+    assert told(*(rank(n, world=2, phase="rendezvous") for n in range(2)))[0] == []
+
+
+def test_the_flight_recorder_never_unpickles_globals():
+    class Payload:
+        def __reduce__(self):
+            return (os.getpid, ())
+
+    assert recorder.parse(pickle.dumps({"entries": [{"state": "scheduled", "frames": []}]})) == [{"state": "scheduled"}]
+    with pytest.raises(pickle.UnpicklingError):
+        recorder.parse(pickle.dumps({"entries": [Payload()]}))
+
+
+def test_nccl_version_codes_of_both_eras():
+    assert [probe.version_text(v) for v in (2407, 22105, (2, 27, 3, "x"))] == ["2.4.7", "2.21.5", "2.27.3"]
+
+
+@pytest.mark.parametrize(
+    ("line", "transport"),
+    [
+        ("Ring 00 : 0[0] -> 1[1] via P2P/direct pointer", "P2P/direct pointer"),
+        ("Ring 00 : 0 -> 1 [send] via NET/Socket/0", "NET/Socket"),
+        ("Ring 01 : 0[1a000] -> 1[1b000] via direct shared memory", "SHM"),
+        ("Channel 00 : 0[0] -> 1[1] via SHM/CE/direct", "SHM"),
+        ("Channel 00 : 0[0] -> 1[1] via SHM/direct", "SHM"),
+        ("Channel 03/0 : 0[0] -> 1[1] via P2P/CUMEM/read", "P2P/CUMEM"),
+        ("Channel 03/1 : 8[0] -> 0[0] [receive] via NET/IB/2(3)/GDRDMA/Shared", "NET/IB/GDRDMA"),
+    ],
+)
+def test_transports_of_every_era_in_synthetic_lines(line, transport):
+    assert nccl_log.choices(f"h:1:2 [0] NCCL INFO {line}\n")["transports"] == [transport]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("1024 Bytes -> Algo 1 proto 0 time 9.5", (None, "RING", "LL")),
+        ("AllReduce: 1024 Bytes -> Algo 4 proto 2 time 9.5", ("AllReduce", "NVLS", "SIMPLE")),
+        ("AllGather: 1024 Bytes -> Algo PAT proto LL128 channel{Lo..Hi}={0..3} cgaClusterSize 4", ("AllGather", "PAT", "LL128")),
+        ("AllReduce [Symmetric]: 1024 Bytes -> Kernel AllReduce_AGxLL_R nchannels 1", ("AllReduce", "Symmetric", None)),
+    ],
+)
+def test_algorithms_of_every_era_in_synthetic_lines(line, expected):
+    (entry,) = nccl_log.choices(f"h:1:2 [0] NCCL INFO {line}\n")["algorithms"]
+    assert (entry["collective"], entry["algorithm"], entry["protocol"], entry["bytes"]) == (*expected, 1024)
+
+
+def test_the_network_without_a_summary_line():
+    assert nccl_log.choices("h:1:2 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB\n")["network"] == "IB"
+
+
+def test_a_real_nccl_log(shared):
+    chosen = nccl_log.choices((shared / "logs/healthy--3.log").read_text())
+    assert (chosen["version"], chosen["network"], chosen["transports"]) == ("2.26.5", "IB", ["SHM"])

@@ -1,0 +1,110 @@
+"""Bad input, dry runs and stored runs, through the real command."""
+
+import collections
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import DOUBLES, HERE, ROOT
+
+from stackproof import hardware
+from stackproof.cli import options
+from stackproof.errors import UsageError
+from stackproof.runtimes import choose
+from stackproof.runtimes.interface import Need
+from stackproof_suites.registry import all_checks
+
+NO_DOCKER = {"DOCKER_HOST": "unix:///no/such/socket"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["matrix", "python:/no/such"], "no Python interpreter"),
+        (["matrix", HERE, "--only", "startup"], "Did you mean 'init/startup'"),
+        (["matrix", HERE, "--ranks", "1"], "from 2 up"),
+        (["matrix", HERE, "--threshold", "0.05"], "Write 5% or 0.05%"),
+        (["matrix", HERE, "--config", "nothing.toml"], "Cannot read nothing.toml"),
+        (["matrix", HERE, "--results", "/dev/null/x"], "--results"),
+        (["matrix", "image:a/b"], "needs Docker"),
+        (["matrix", "ngc:25.06", "--runtime", "venv"], "needs Docker"),
+        (["matrix", "torch=2.5.1", "--runtime", "docker"], "docker info"),
+        (["report"], "no run in results"),
+        (["build", "--locked", "nothing"], "no run 'nothing'"),
+        (["import", ROOT / "pyproject.toml"], "no nccl-tests table"),
+    ],
+)
+def test_bad_input_gets_one_message_and_stores_nothing(cli, arguments, said):
+    result = cli(*arguments, *(["--device", "cpu"] if arguments[0] == "matrix" else []), env=NO_DOCKER)
+    assert (result.code, result.out, len(result.err.splitlines())) == (2, "", 1)
+    assert said in result.err
+    assert not (cli.folder / "results").exists()
+
+
+def test_dry_run_lists_and_estimates_and_builds_nothing(cli):
+    result = cli("matrix", "--dry-run", "--json", "--device", "cpu", env=NO_DOCKER)
+    assert "Virtual environments, because the Docker engine does not answer" in result.json["runtime"]
+    assert [check["check"] for check in result.json["checks"]] == list(all_checks())
+    assert len(result.json["stacks"]) == 3
+    assert 12e9 < result.json["estimated_disk_bytes"] < 13e9  # two torch layers, not three
+    assert list(cli.folder.iterdir()) == []
+
+
+def test_too_little_disk_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("Usage", "free")(10e9))
+    needs = [Need(name, tmp_path / name, 6e9, 0) for name in "ab"]
+    choose.check_disk(needs[:1])
+    with pytest.raises(UsageError, match=r"need about 12\.0 GB .* 10\.0 GB is free"):
+        choose.check_disk(needs)
+
+
+def test_a_gpu_without_a_driver_is_an_error_and_not_a_cpu_run(tmp_path, monkeypatch):
+    (tmp_path / "0000:01:00.0").mkdir()
+    (tmp_path / "0000:01:00.0/vendor").write_text("0x10de\n")
+    (tmp_path / "0000:01:00.0/class").write_text("0x030200\n")
+    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    monkeypatch.setenv("PATH", f"{DOUBLES / 'bin'}:/bin:/usr/bin")
+    monkeypatch.setenv("DOUBLE_SMI_ERROR", "Driver/library version mismatch")
+    with pytest.raises(UsageError, match=r"has an NVIDIA GPU, but .*version mismatch"):
+        hardware.choose("auto", None)
+
+
+def test_lists_as_people_type_them():
+    assert options.sizes("1k:4K, 1MiB,1.5m") == [1024, 2048, 4096, 1 << 20, 3 << 19]
+    assert options.dtypes("BF16,float32") == ["bfloat16", "float32"]
+    assert options.rank_counts("8,2", 8) == [2, 8]
+    assert options.threshold("5") == options.threshold("5%") == 0.05
+
+
+def test_the_stored_example_still_opens_whole(cli):
+    """It is in the released format, so this is also the test that old runs keep working."""
+    before = {path: path.read_bytes() for path in (ROOT / "results/example").rglob("*") if path.is_file()}
+    result = cli("report", ROOT / "results/example", "--json", env=NO_DOCKER)
+    stored = json.loads((ROOT / "results/example/summary.json").read_text())
+    for key in ("stacks", "checks", "measurements"):
+        assert [{name: new[name] for name in old} for old, new in zip(stored[key], result.json[key], strict=True)] == stored[key]
+    assert result.code == stored["exit_code"]
+    assert before == {path: path.read_bytes() for path in before}
+    assert not re.search(r"""(src|href)=["'](?!data:|#)""", result.page)
+
+
+def test_a_killed_run_opens_as_incomplete_and_a_newer_format_is_refused(cli):
+    run = shutil.copytree(ROOT / "results/example", cli.folder / "results/killed")
+    (run / "records.jsonl").write_bytes((run / "records.jsonl").read_bytes()[:9000])
+    result = cli("report", "--json")
+    assert (result.code, set(result.verdicts.values())) == (3, {"incomplete"})
+    (run / "run.json").write_text('{"format": 99}')
+    assert "newer stackproof" in cli("report", "killed").err
+
+
+def test_the_host_never_imports_torch():
+    code = "import sys, stackproof.cli, stackproof.report.html, stackproof.settings as s; s.select_checks([])"
+    subprocess.run([sys.executable, "-c", code + "; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_the_docs_list_every_check_and_what_it_stands_for():
+    listed = dict(re.findall(r"^\| `(\w+/[\w-]+)` \|.*\| (.+) \|$", (ROOT / "docs/checks.md").read_text(), re.MULTILINE))
+    assert listed == {name: check.stands_for for name, check in all_checks().items()}

@@ -1,0 +1,124 @@
+"""Real images with real torch, built and run on a local base."""
+
+import io
+import os
+import signal
+import tarfile
+import uuid
+
+import pytest
+from harness import DOUBLES, doubled, wait_until
+
+from stackproof.runtimes import containers, images
+from stackproof.stacks.config import Container
+
+STACKS = ("torch=2.5.1", "torch=2.5.1,nccl=2.27.7", "torch=2.5.1,nccl=2.18.1", "torch=1.13.1,nccl=2.18.3")
+NGC_DOUBLE = "nvcr.io/nvidia/pytorch:00.01-py3"  # a release that never was, so that no real image is replaced
+
+
+def running(engine, cli):
+    return [c for c in engine.containers.list(all=True, ignore_removed=True) if str(cli.folder) in c.labels.get(containers.LABEL, "")]
+
+
+@pytest.fixture(scope="module")
+def built(engine, module_cli):
+    def tags():
+        return {tag for image in engine.images.list(images.REPOSITORY) for tag in image.tags}
+
+    before = tags()
+    yield module_cli.matrix(*STACKS, "--trials", 2, "--sizes", "8,1M", only=["init/startup", "bench/all_reduce"])
+    for tag in tags() - before:
+        engine.images.remove(tag)
+
+
+@pytest.fixture(scope="module")
+def vendor_image(engine, built):
+    """A double of a vendor's image: its entrypoint prints a banner and sets a variable, and it runs as nobody."""
+    tag = f"stackproof-test/vendor:{uuid.uuid4().hex[:8]}"
+    files = {
+        "entry.sh": '#!/bin/sh\necho "== BANNER =="\nexport NCCL_SET_BY_ENTRYPOINT=yes\nexec "$@"\n',
+        "Dockerfile": f'FROM {built.stack(STACKS[0])["build"]["target"]}\nCOPY entry.sh /\nUSER nobody\nENTRYPOINT ["sh", "/entry.sh"]\n',
+    }
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        for name, text in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(text)
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    context.seek(0)
+    engine.images.build(fileobj=context, custom_context=True, tag=tag, rm=True)[0].tag(NGC_DOUBLE)
+    yield tag
+    for each in (NGC_DOUBLE, tag):
+        engine.images.remove(each)
+
+
+def test_the_nccl_swap_is_real_and_a_broken_stack_names_its_reason(built):
+    observed = built.stack(STACKS[1])["observed"]
+    assert (observed["nccl_built"], observed["nccl_loaded"]) == ("2.21.5", "2.27.7")
+    assert [built.verdicts[name] for name in STACKS[2:]] == ["broken", "broken"]
+    assert "undefined symbol: ncclCommRegister" in built.stack(STACKS[2])["reasons"][0]
+    assert "linked statically" in built.stack(STACKS[3])["reasons"][0]
+    assert built.check("bench/all_reduce", STACKS[1])["outcomes"]["ok"] >= 2
+    assert (built.code, built.stack(STACKS[0])["network"]) == (1, "loopback only")
+
+
+def test_stacks_share_the_torch_layer_and_a_second_run_builds_nothing(built, engine, cli):
+    plain, swapped = (built.stack(name)["build"] for name in STACKS[:2])
+    below, above = (engine.images.get(build["image_id"]).attrs["RootFS"]["Layers"] for build in (plain, swapped))
+    assert above[: len(below)] == below
+    assert set(plain["packages"]) ^ set(swapped["packages"]) == {"nvidia-nccl-cu12==2.21.5", "nvidia-nccl-cu12==2.27.7"}
+    assert plain["base_digest"] == engine.images.get("stackproof/base:local").id
+    again = cli("build", STACKS[1], "--json")
+    assert (again.code, again.json["stacks"][0]["build"], "nothing to build" in again.err) == (0, swapped, True)
+
+
+def test_images_run_unmodified(vendor_image, engine, cli):
+    stacks = (f"image:{vendor_image}", "ngc:00.01,env.GLOO_SOCKET_IFNAME=lo")
+    result = cli.matrix(*stacks, "--trials", 1, only=["init/launch-torchrun", "conform/barrier"], env={"TMPDIR": str(cli.folder)})
+    assert all(check["outcomes"]["ok"] == 1 for check in result.json["checks"])
+    assert [stack["observed"]["env"]["NCCL_SET_BY_ENTRYPOINT"] for stack in result.json["stacks"]] == ["yes"] * 2
+    assert result.json["stacks"][1]["build"]["target"] == NGC_DOUBLE
+    assert {path.stat().st_uid for path in cli.folder.rglob("*")} == {os.getuid()}
+    assert (running(engine, cli), list(cli.folder.glob("stackproof-*"))) == ([], [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_config_reaches_the_container_and_no_container_outlives_the_command(built, engine, cli, number):
+    mounts = [f"{DOUBLES}:/doubles:ro", f"{cli.folder}:/out"]
+    (cli.folder / "c.toml").write_text(f'[container]\nmounts = {mounts}\ndevices = "/dev/zero:/dev/extra"\nshm_size = "3g"\n')
+    stack = doubled("stall", stack=STACKS[0], folder="/doubles") + ",env.DOUBLE_BLOCKED=/out/blocked"
+    options = ("--config", "c.toml", "--device", "cpu", "--only", "init/reinit")
+    process = cli.start("matrix", stack, *options, env={"TMPDIR": str(cli.folder)})
+    wait_until((cli.folder / "blocked").exists)
+    (container,) = running(engine, cli)
+    host = container.attrs["HostConfig"]
+    process.send_signal(number)
+    result = cli.finish(process)
+    if number == signal.SIGKILL:
+        wait_until(lambda: not running(engine, cli), 20)
+    assert (result.code, running(engine, cli)) == (3 if number == signal.SIGINT else -9, [])
+    assert (host["ShmSize"], host["NetworkMode"], host["Devices"][0]["PathInContainer"]) == (3 << 30, "none", "/dev/extra")
+
+
+def test_images_that_cannot_be_had_or_have_no_torch_are_broken(engine, cli):
+    result = cli.matrix("image:127.0.0.1:1/none,name=absent", "image:stackproof/base:local,name=bare", only=["init/startup"])
+    assert "127.0.0.1:1/none cannot be pulled" in result.stack("absent")["reasons"][0]
+    assert "no python or python3 with torch" in result.stack("bare")["reasons"][0]
+
+
+def test_auto_falls_back_when_the_base_cannot_be_had(engine, cli):
+    result = cli("matrix", "torch=2.5.1", "--base-image", "127.0.0.1:1/none", "--device", "cpu", "--dry-run", "--json")
+    assert result.json["stacks"][0]["runtime"] == "venv"
+    assert "nox -s base" in result.json["runtime"]
+
+
+def test_a_failed_pull_from_ngc_gets_the_login_hint():
+    assert "$oauthtoken" in str(images.pull_failure("nvcr.io/nvidia/pytorch:25.06-py3", "unauthorized"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "env", "network"),
+    [("auto", {}, "none"), ("auto", {"NCCL_SOCKET_IFNAME": "=lo"}, "none"), ("auto", {"NCCL_SOCKET_IFNAME": "eth0"}, "host"), ("host", {}, "host")],
+)
+def test_the_network_follows_the_interface_that_a_stack_names(setting, env, network):
+    assert containers.network_for(Container(network=setting), env) == network

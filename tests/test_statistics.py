@@ -1,0 +1,90 @@
+"""The rank statistics against SciPy, the planner, and a short run of the simulation in `nox -s benchmark`."""
+
+import collections
+import random
+
+import pytest
+import scipy.stats
+from benchmark import simulation
+
+from stackproof import plan
+from stackproof.hardware import Gpu
+from stackproof.judge import compare, stats
+from stackproof.settings import PROFILES, Settings, select_checks
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (4, 4), (6, 9), (26, 26), (60, 70)])
+def test_p_values_are_scipys(n, m):
+    rng = random.Random(n)
+    first, second = [rng.gauss(0, 1) for _ in range(n)], [rng.gauss(0.5, 1) for _ in range(m)]
+    method = "exact" if n * m <= stats.EXACT_UP_TO else "asymptotic"
+    shift = stats.shift(first, second)
+    for ours, side in ((shift.p_larger, "greater"), (shift.p_smaller, "less")):
+        assert ours == pytest.approx(scipy.stats.mannwhitneyu(second, first, alternative=side, method=method).pvalue)
+
+
+def test_the_interval_covers_the_true_shift_under_skewed_noise():
+    rng = random.Random(1)
+    shifts = [stats.shift(*([rng.expovariate(1) + add for _ in range(8)] for add in (0, 1))) for _ in range(3000)]
+    assert 0.94 < sum(each.low <= 1 <= each.high for each in shifts) / len(shifts) < 0.97
+
+
+def test_ties_are_no_finding_and_two_modes_are_flagged():
+    assert stats.shift([1] * 10, [1] * 10).p_larger == 1
+    assert stats.has_two_modes([0, 0.01, 0.02, 0.7, 0.71, 0.72], 0.05)
+    assert not stats.has_two_modes([0, 0.1, 0.2, 0.3, 0.4, 0.5], 0.05)
+    assert not stats.has_two_modes([0, 0.01, 0.02, 0.03, 0.04, 0.7], 0.05)
+
+
+def test_the_shares_of_the_false_alarm_rate_add_up_to_one_percent():
+    assert sum(compare.LOOK_ALPHAS) + compare.CONFIRMATION_ALPHA == pytest.approx(0.01)
+
+
+def test_the_primary_family_is_capped_and_keeps_the_essentials():
+    side = {series: [compare.Launch(dict.fromkeys(sizes, 0.0))] for series, sizes in simulation.measured().items()}
+    primary = [c for c in compare.compare(dict.fromkeys("abcd", side), "a", "cuda", 0.05) if c.primary]
+    by_check = collections.Counter(each.series.check for each in primary)
+    assert (len(primary), by_check["bench/all_reduce"], by_check["init/startup"]) == (50, 9, 3)
+
+
+@pytest.mark.parametrize("noise", simulation.NOISES)
+def test_simulated_runs_raise_no_false_alarm(noise):
+    assert not any(simulation.simulate(seed, noise) for seed in range(10))
+
+
+@pytest.mark.parametrize(
+    "planted",
+    [
+        {"slowdown": 1.08, "sd": 0.015, "rounds": 8},
+        {"slowdown": 2.0, "sd": 0.15, "rounds": 6},
+        {"slowdown": 1.3, "sd": 0.015, "sizes": [256 << 20]},
+    ],
+)
+def test_simulated_slowdowns_are_found(planted):
+    assert all(simulation.found(simulation.simulate(seed, **planted)) for seed in range(10))
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_turns_are_balanced(count):
+    orders = [plan.turns(count, number) for number in range(2 * count)]
+    for position in range(count):
+        assert collections.Counter(order[position] for order in orders) == dict.fromkeys(range(count), 2)
+    assert orders[1] == orders[0][::-1]
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("gpus", [0, 8])
+def test_plans_fit_their_budget_at_ten_seconds_a_start(profile, gpus):
+    settings = Settings(select_checks([]), [Gpu(i, "", "", "", 0, 0) for i in range(gpus)], [gpus or 2], profile)
+    items = plan.make(settings.checks, settings, plan.Pace(10, 5), settings.budget_s)
+    assert settings.budget_s / 2 < sum(item.cost_s * item.count for item in items) <= settings.budget_s
+    assert all(item.count >= 3 for item in items if item.essential)
+    groups = [item.group == "hazard" for item in items]
+    assert groups == sorted(groups)
+
+
+def test_a_given_trial_count_is_not_cut():
+    settings = Settings(select_checks([]), trials=30, rounds=5)
+    counts = {item.checks[0].name: item.count for item in plan.make(settings.checks, settings, plan.Pace(10, 5), 1)}
+    assert counts.pop("bench/all_reduce") == 5
+    assert set(counts.values()) == {30}
