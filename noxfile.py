@@ -70,7 +70,9 @@ def lint(session: nox.Session) -> None:
 def benchmark(session: nox.Session) -> None:
     """Measure stackproof's own speed, memory and error rates against their targets."""
     _install_with_torch(session)
-    session.run("python", "-m", "benchmark", *session.posargs, env={"PYTHONPATH": "tests"}, interrupt_timeout=CLEAN_UP_S)
+    session.run(
+        "python", "-m", "benchmark", *session.posargs, env={"PYTHONPATH": "tests"}, interrupt_timeout=CLEAN_UP_S
+    )
 
 
 @nox.session(venv_backend="none")

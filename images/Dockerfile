@@ -3,9 +3,9 @@
 ARG BASE
 FROM ${BASE}
 USER root
-COPY . /opt/stackproof-build/
-RUN sh /opt/stackproof-build/install.sh
 # enroot gives a container no GPU without the last two.
 ENV PATH=/opt/stack/bin:${PATH} \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY . /opt/stackproof-build/
+RUN sh /opt/stackproof-build/install.sh

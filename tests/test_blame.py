@@ -19,7 +19,14 @@ def rank(number, counts=None, world=4, **changes):
         name: {"members": list(range(world)), "op": "all_reduce", "entered": e, "queued": q, "done": d}
         for name, (e, q, d) in counts.items()
     }
-    state = {"outcome": "hang", "phase": "work", "state": "sleeping", "exit_code": None, "failed_t": None, "message": None}
+    state = {
+        "outcome": "hang",
+        "phase": "work",
+        "state": "sleeping",
+        "exit_code": None,
+        "failed_t": None,
+        "message": None,
+    }
     return {"job": 0, "rank": number, "world": world, "groups": groups, "stack": IN_TORCH, **state} | changes
 
 
@@ -64,7 +71,10 @@ def test_a_chain_of_waits_ends_at_the_idle_rank():
 
 def test_an_error_on_one_rank_explains_the_hang_of_the_others():
     failed = rank(1, (6, 6, 6), 2, outcome="error", state="gone", failed_t=5.0, message="out of memory")
-    assert told(rank(0, (7, 7, 6), 2), failed) == ([1], "rank 0 waits in all_reduce #7; rank 1 failed first: out of memory")
+    assert told(rank(0, (7, 7, 6), 2), failed) == (
+        [1],
+        "rank 0 waits in all_reduce #7; rank 1 failed first: out of memory",
+    )
 
 
 def test_in_the_rendezvous_the_rank_outside_torch_is_named():
@@ -108,7 +118,10 @@ def test_transports_of_every_era_in_synthetic_lines(line, transport):
     [
         ("1024 Bytes -> Algo 1 proto 0 time 9.5", (None, "RING", "LL")),
         ("AllReduce: 1024 Bytes -> Algo 4 proto 2 time 9.5", ("AllReduce", "NVLS", "SIMPLE")),
-        ("AllGather: 1024 Bytes -> Algo PAT proto LL128 channel{Lo..Hi}={0..3} cgaClusterSize 4", ("AllGather", "PAT", "LL128")),
+        (
+            "AllGather: 1024 Bytes -> Algo PAT proto LL128 channel{Lo..Hi}={0..3} cgaClusterSize 4",
+            ("AllGather", "PAT", "LL128"),
+        ),
         ("AllReduce [Symmetric]: 1024 Bytes -> Kernel AllReduce_AGxLL_R nchannels 1", ("AllReduce", "Symmetric", None)),
     ],
 )

@@ -10,8 +10,8 @@ import time
 import zipfile
 
 import pytest
-from harness import wait_until
 
+from harness import wait_until
 from stackproof.runtimes import images
 
 PASSWORD = "planted-index-password"

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import DOUBLES, HERE, ROOT
 
+from harness import DOUBLES, HERE, ROOT
 from stackproof import hardware
 from stackproof.cli import options
 from stackproof.errors import UsageError
@@ -85,7 +85,9 @@ def test_the_stored_example_still_opens_whole(cli):
     result = cli("report", ROOT / "results/example", "--json", env=NO_DOCKER)
     stored = json.loads((ROOT / "results/example/summary.json").read_text())
     for key in ("stacks", "checks", "measurements"):
-        assert [{name: new[name] for name in old} for old, new in zip(stored[key], result.json[key], strict=True)] == stored[key]
+        assert [
+            {name: new[name] for name in old} for old, new in zip(stored[key], result.json[key], strict=True)
+        ] == stored[key]
     assert result.code == stored["exit_code"]
     assert before == {path: path.read_bytes() for path in before}
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", result.page)
@@ -106,5 +108,7 @@ def test_the_host_never_imports_torch():
 
 
 def test_the_docs_list_every_check_and_what_it_stands_for():
-    listed = dict(re.findall(r"^\| `(\w+/[\w-]+)` \|.*\| (.+) \|$", (ROOT / "docs/checks.md").read_text(), re.MULTILINE))
+    listed = dict(
+        re.findall(r"^\| `(\w+/[\w-]+)` \|.*\| (.+) \|$", (ROOT / "docs/checks.md").read_text(), re.MULTILINE)
+    )
     assert listed == {name: check.stands_for for name, check in all_checks().items()}

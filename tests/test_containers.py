@@ -7,8 +7,8 @@ import tarfile
 import uuid
 
 import pytest
-from harness import DOUBLES, doubled, wait_until
 
+from harness import DOUBLES, doubled, wait_until
 from stackproof.runtimes import containers, images
 from stackproof.stacks.config import Container
 
@@ -17,7 +17,11 @@ NGC_DOUBLE = "nvcr.io/nvidia/pytorch:00.01-py3"  # a release that never was, so 
 
 
 def running(engine, cli):
-    return [c for c in engine.containers.list(all=True, ignore_removed=True) if str(cli.folder) in c.labels.get(containers.LABEL, "")]
+    return [
+        c
+        for c in engine.containers.list(all=True, ignore_removed=True)
+        if str(cli.folder) in c.labels.get(containers.LABEL, "")
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +39,10 @@ def built(engine, module_cli):
 def vendor_image(engine, built):
     """A double of a vendor's image: its entrypoint prints a banner and sets a variable, and it runs as nobody."""
     tag = f"stackproof-test/vendor:{uuid.uuid4().hex[:8]}"
+    base = built.stack(STACKS[0])["build"]["target"]
     files = {
         "entry.sh": '#!/bin/sh\necho "== BANNER =="\nexport NCCL_SET_BY_ENTRYPOINT=yes\nexec "$@"\n',
-        "Dockerfile": f'FROM {built.stack(STACKS[0])["build"]["target"]}\nCOPY entry.sh /\nUSER nobody\nENTRYPOINT ["sh", "/entry.sh"]\n',
+        "Dockerfile": f'FROM {base}\nCOPY entry.sh /\nUSER nobody\nENTRYPOINT ["sh", "/entry.sh"]\n',
     }
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
@@ -74,7 +79,9 @@ def test_stacks_share_the_torch_layer_and_a_second_run_builds_nothing(built, eng
 
 def test_images_run_unmodified(vendor_image, engine, cli):
     stacks = (f"image:{vendor_image}", "ngc:00.01,env.GLOO_SOCKET_IFNAME=lo")
-    result = cli.matrix(*stacks, "--trials", 1, only=["init/launch-torchrun", "conform/barrier"], env={"TMPDIR": str(cli.folder)})
+    result = cli.matrix(
+        *stacks, "--trials", 1, only=["init/launch-torchrun", "conform/barrier"], env={"TMPDIR": str(cli.folder)}
+    )
     assert all(check["outcomes"]["ok"] == 1 for check in result.json["checks"])
     assert [stack["observed"]["env"]["NCCL_SET_BY_ENTRYPOINT"] for stack in result.json["stacks"]] == ["yes"] * 2
     assert result.json["stacks"][1]["build"]["target"] == NGC_DOUBLE
@@ -85,7 +92,9 @@ def test_images_run_unmodified(vendor_image, engine, cli):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_config_reaches_the_container_and_no_container_outlives_the_command(built, engine, cli, number):
     mounts = [f"{DOUBLES}:/doubles:ro", f"{cli.folder}:/out"]
-    (cli.folder / "c.toml").write_text(f'[container]\nmounts = {mounts}\ndevices = "/dev/zero:/dev/extra"\nshm_size = "3g"\n')
+    (cli.folder / "c.toml").write_text(
+        f'[container]\nmounts = {mounts}\ndevices = "/dev/zero:/dev/extra"\nshm_size = "3g"\n'
+    )
     stack = doubled("stall", stack=STACKS[0], folder="/doubles") + ",env.DOUBLE_BLOCKED=/out/blocked"
     options = ("--config", "c.toml", "--device", "cpu", "--only", "init/reinit")
     process = cli.start("matrix", stack, *options, env={"TMPDIR": str(cli.folder)})
@@ -97,11 +106,17 @@ def test_config_reaches_the_container_and_no_container_outlives_the_command(buil
     if number == signal.SIGKILL:
         wait_until(lambda: not running(engine, cli), 20)
     assert (result.code, running(engine, cli)) == (3 if number == signal.SIGINT else -9, [])
-    assert (host["ShmSize"], host["NetworkMode"], host["Devices"][0]["PathInContainer"]) == (3 << 30, "none", "/dev/extra")
+    assert (host["ShmSize"], host["NetworkMode"], host["Devices"][0]["PathInContainer"]) == (
+        3 << 30,
+        "none",
+        "/dev/extra",
+    )
 
 
 def test_images_that_cannot_be_had_or_have_no_torch_are_broken(engine, cli):
-    result = cli.matrix("image:127.0.0.1:1/none,name=absent", "image:stackproof/base:local,name=bare", only=["init/startup"])
+    result = cli.matrix(
+        "image:127.0.0.1:1/none,name=absent", "image:stackproof/base:local,name=bare", only=["init/startup"]
+    )
     assert "127.0.0.1:1/none cannot be pulled" in result.stack("absent")["reasons"][0]
     assert "no python or python3 with torch" in result.stack("bare")["reasons"][0]
 
@@ -118,7 +133,12 @@ def test_a_failed_pull_from_ngc_gets_the_login_hint():
 
 @pytest.mark.parametrize(
     ("setting", "env", "network"),
-    [("auto", {}, "none"), ("auto", {"NCCL_SOCKET_IFNAME": "=lo"}, "none"), ("auto", {"NCCL_SOCKET_IFNAME": "eth0"}, "host"), ("host", {}, "host")],
+    [
+        ("auto", {}, "none"),
+        ("auto", {"NCCL_SOCKET_IFNAME": "=lo"}, "none"),
+        ("auto", {"NCCL_SOCKET_IFNAME": "eth0"}, "host"),
+        ("host", {}, "host"),
+    ],
 )
 def test_the_network_follows_the_interface_that_a_stack_names(setting, env, network):
     assert containers.network_for(Container(network=setting), env) == network

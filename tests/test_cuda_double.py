@@ -3,8 +3,8 @@
 import os
 
 import pytest
-from harness import DOUBLES, doubled
 
+from harness import DOUBLES, doubled
 from stackproof.hardware import Gpu
 from stackproof.runtimes import containers
 
@@ -14,7 +14,12 @@ def on_gpus(cli, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def run(count, *arguments, double="cuda", only=(), **env):
-        env = {"PATH": f"{DOUBLES / 'bin'}:{os.environ['PATH']}", "DOUBLE_GPUS": str(count), "DOUBLE_DIR": str(cli.folder), **env}
+        env = {
+            "PATH": f"{DOUBLES / 'bin'}:{os.environ['PATH']}",
+            "DOUBLE_GPUS": str(count),
+            "DOUBLE_DIR": str(cli.folder),
+            **env,
+        }
         return cli.matrix(doubled(double), "--trials", 1, *arguments, only=only, device="auto", env=env)
 
     return run
@@ -22,15 +27,23 @@ def on_gpus(cli, monkeypatch):
 
 def test_benchmarks_and_conformance(on_gpus):
     options = ("--sizes", "1K,1M,1G", "--dtypes", "fp32", "--modes", "pipelined,graph")
-    result = on_gpus(4, *options, only=["bench/*", "conform/broadcast", "conform/barrier"], DOUBLE_FREE_BYTES=str(64 << 20))
+    result = on_gpus(
+        4, *options, only=["bench/*", "conform/broadcast", "conform/barrier"], DOUBLE_FREE_BYTES=str(64 << 20)
+    )
     assert (result.verdicts, result.json["backend"], result.json["shared_gpu"]) == ({"planted": "pass"}, "nccl", False)
     assert all(check["outcomes"]["ok"] == 1 for check in result.json["checks"])
-    ours = {(m["ranks"], m["mode"], m["bytes"]) for m in result.json["measurements"] if m["check"] == "bench/all_reduce"}
+    ours = {
+        (m["ranks"], m["mode"], m["bytes"]) for m in result.json["measurements"] if m["check"] == "bench/all_reduce"
+    }
     assert ours == {(4, mode, size) for mode in ("pipelined", "graph") for size in (1024, 1 << 20)}
     assert "do not fit in free memory" in result.check("bench/all_reduce")["notes"][0]
     chosen = result.stack("planted")["nccl_choices"]
     assert (chosen["transports"], chosen["algorithms"][0]["algorithm"]) == (["P2P/CUMEM"], "RING")
-    assert [m["time_us"] for m in result.json["measurements"] if m["check"] == "bench/nccl_tests"] == [10.24, 16.38, 26.21]
+    assert [m["time_us"] for m in result.json["measurements"] if m["check"] == "bench/nccl_tests"] == [
+        10.24,
+        16.38,
+        26.21,
+    ]
     assert "Dashed: nccl-tests" in result.page
     assert [figure["system"] for figure in result.json["published"]] == ["4 x H200"]
 

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from harness import HERE, doubled, wait_until
 
 
@@ -67,7 +68,9 @@ def test_slow_is_not_hung_and_the_deadline_grows(cli):
     result = cli.matrix(planted(cli, "pause"), "--trials", 1, only=["init/reinit"])
     assert result.verdicts == {"planted": "pass"}
     assert "slow, not hung" in result.check("init/reinit")["notes"][0]
-    first, last = (facts["deadlines_s"]["first-collective"] for facts in result.records("stack") if "deadlines_s" in facts)
+    first, last = (
+        facts["deadlines_s"]["first-collective"] for facts in result.records("stack") if "deadlines_s" in facts
+    )
     assert last > 2 * first
 
 
@@ -130,7 +133,9 @@ def test_secrets_and_markup_from_a_stack_reach_nothing(cli):
 def test_nothing_outlives_an_interrupted_command(cli, number):
     blocked = cli.folder / "blocked"
     stack = doubled("stall") + f",env.DOUBLE_BLOCKED={blocked}"
-    process = cli.start("matrix", stack, "--device", "cpu", "--only", "init/reinit", "--json", env={"TMPDIR": str(cli.folder)})
+    process = cli.start(
+        "matrix", stack, "--device", "cpu", "--only", "init/reinit", "--json", env={"TMPDIR": str(cli.folder)}
+    )
     wait_until(blocked.exists)
     process.send_signal(number)
     if number == signal.SIGKILL:

@@ -1,8 +1,8 @@
 """What only a GPU can show. Run by `nox -s gpu`, or by `pytest -m gpu tests/test_gpu.py` with no Docker or network."""
 
 import pytest
-from harness import HERE, doubled
 
+from harness import HERE, doubled
 from stackproof import hardware
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +19,15 @@ def failures(result):
 
 
 def test_start_up_and_conformance(matrix):
-    checks = ["conform/*", "init/startup", "init/eager", "init/lazy", "init/ddp", "init/teardown", "init/launch-torchrun"]
+    checks = [
+        "conform/*",
+        "init/startup",
+        "init/eager",
+        "init/lazy",
+        "init/ddp",
+        "init/teardown",
+        "init/launch-torchrun",
+    ]
     result = matrix(HERE, "--trials", 1, only=checks)
     assert failures(result) == []
     assert result.json["gpu_tested"]
@@ -27,7 +35,9 @@ def test_start_up_and_conformance(matrix):
 
 
 def test_every_mode_of_every_benchmark(matrix):
-    result = matrix(HERE, "--trials", 1, "--sizes", "8,64K,16M", "--modes", "pipelined,blocking,graph", only=["bench/*"])
+    result = matrix(
+        HERE, "--trials", 1, "--sizes", "8,64K,16M", "--modes", "pipelined,blocking,graph", only=["bench/*"]
+    )
     assert failures(result) == []
     rows = {(m["mode"], m["bytes"]): m for m in result.json["measurements"] if m["check"] == "bench/all_reduce"}
     for mode in ("pipelined", "blocking", "graph"):
@@ -44,7 +54,9 @@ def test_a_stalled_rank_is_named_and_the_gpus_are_left_free(matrix):
 
 
 def test_the_gpus_survive_the_hazards(matrix):
-    result = matrix(HERE, "--trials", 1, only=["hazard/duplicate-gpu", "hazard/rank-killed", "hazard/chief-only-collective"])
+    result = matrix(
+        HERE, "--trials", 1, only=["hazard/duplicate-gpu", "hazard/rank-killed", "hazard/chief-only-collective"]
+    )
     assert result.code == 0
     assert result.check("hazard/duplicate-gpu")["outcomes"]["error"] == 1
     assert result.check("hazard/chief-only-collective")["suspect_ranks"] == [1]

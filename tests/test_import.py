@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from harness import ROOT
 
+from harness import ROOT
 from stackproof.errors import UsageError
 from stackproof.nccl_tests import importer
 from stackproof.store import Trial
@@ -12,7 +12,13 @@ from stackproof.store import Trial
 LOG = (ROOT / "tests/data/synthetic-2022.log").read_text()
 JSON = (ROOT / "tests/data/synthetic.json").read_text()
 FIGURES = [(1024, 10.24, 0.1, 0.15), (32768, 16.38, 2.0, 3.0), (1048576, 26.21, 40.0, 60.0)]
-REAL = {"02": ("all_reduce", 8), "03": ("all_gather", 8), "04": ("all_to_all", 8), "05": ("all_reduce", 16), "10": ("all_reduce", 2)}
+REAL = {
+    "02": ("all_reduce", 8),
+    "03": ("all_gather", 8),
+    "04": ("all_to_all", 8),
+    "05": ("all_reduce", 16),
+    "10": ("all_reduce", 2),
+}
 
 
 @pytest.fixture
@@ -33,7 +39,11 @@ def each_line(change):
 
 
 def layout_2019(text):
-    return re.sub(r"(\.\d\d)      0", r"\1  1e-07", text.replace("      -1", "").replace("    root", "").replace("#wrong", "error"))
+    return re.sub(
+        r"(\.\d\d)      0",
+        r"\1  1e-07",
+        text.replace("      -1", "").replace("    root", "").replace("#wrong", "error"),
+    )
 
 
 @pytest.mark.parametrize("number", REAL)
@@ -52,7 +62,7 @@ def test_real_logs_import_with_the_figures_that_they_print(cli, shared, number):
 
 
 def test_a_real_log_with_wrong_values(read, shared):
-    (trial,) = read((shared / "logs/wrong-result-ll128--1.log").read_text(), "all_reduce", 8)
+    (trial,) = read((shared / "logs/wrong-result-ll128--1.log").read_text(), "all_reduce", 2)
     assert trial.outcome == "wrong"
 
 
@@ -69,11 +79,27 @@ def test_a_real_log_with_wrong_values(read, shared):
         each_line(lambda line: line + "\nnode:1:2 [0] NCCL INFO 1024 Bytes -> Algo 1 proto 0 time 9.5"),
         LOG.replace("-1    16.38", "-1node:1:2 [0] NCCL INFO Connected all rings\n    16.38"),
         re.sub(r"(?m)(      0)$", r"\1  2026-01-02 03:04:05", LOG),
-        re.sub(r"(\.\d\d      0)", r"\1  9.0  11.0  11.0  2.5", LOG).replace("#wrong", "#wrong i_min i_max i_p99 i_cv%"),
+        re.sub(r"(\.\d\d      0)", r"\1  9.0  11.0  11.0  2.5", LOG).replace(
+            "#wrong", "#wrong i_min i_max i_p99 i_cv%"
+        ),
         layout_2019(LOG),
         "\n".join(line for line in LOG.split("\n") if "Rank" not in line),
     ],
-    ids="plain crlf mpirun srun inside-rows timestamps no-hashes nccl-lines split-row -S -I 2019 no-devices".split(),
+    ids=[
+        "plain",
+        "crlf",
+        "mpirun",
+        "srun",
+        "inside-rows",
+        "timestamps",
+        "no-hashes",
+        "nccl-lines",
+        "split-row",
+        "-S",
+        "-I",
+        "2019",
+        "no-devices",
+    ],
 )
 def test_every_form_gives_the_same_figures(read, text):
     (trial,) = read(text)
@@ -82,8 +108,10 @@ def test_every_form_gives_the_same_figures(read, text):
 
 def test_the_2017_layout_is_in_milliseconds(read):
     (trial,) = read(
-        "nThread 1 nGpus 2 minBytes 8\n#   Rank  0 on  a device  0 [0x10] Synthetic\n#   Rank  1 on  a device  1 [0x20] Synthetic\n"
-        "#      bytes  N  type  root  time  algbw  busbw  delta\n  1048576  262144  float  0  0.131  8.00  8.00  0e+00\n"
+        "nThread 1 nGpus 2 minBytes 8\n#   Rank  0 on  a device  0 [0x10] Synthetic\n"
+        "#   Rank  1 on  a device  1 [0x20] Synthetic\n"
+        "#      bytes  N  type  root  time  algbw  busbw  delta\n"
+        "  1048576  262144  float  0  0.131  8.00  8.00  0e+00\n"
         " Out of bounds values : 0 OK\n".replace("delta", "res")
     )
     assert (trial.check, trial.ranks, figures(trial.rows)) == ("bench/broadcast", 2, [(1048576, 131.0, 8.0, 8.0)])

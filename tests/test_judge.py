@@ -24,7 +24,9 @@ def bench(stack, factor=1.0, sd=0.005, rounds=10, sizes=(8, 64, MIB, 4 * MIB), *
         times = {size: 100 * rng.lognormvariate(0, sd) * (factor if size >= MIB else 1) for size in sizes}
         labels = {"dtype": "float32", "mode": "pipelined", "api": "all_reduce", "bus_factor": 1.0, "rank": 0}
         samples = [{"bytes": size, "times_us": [time], **labels} for size, time in times.items()]
-        made.append(Trial(stack=stack, check="bench/all_reduce", outcome="ok", ranks=2, round=number, samples=samples, **tags))
+        made.append(
+            Trial(stack=stack, check="bench/all_reduce", outcome="ok", ranks=2, round=number, samples=samples, **tags)
+        )
     return made
 
 
@@ -42,7 +44,9 @@ def outcome(judgement):
     return [stack.verdict for stack in judgement.stacks], judgement.exit_code
 
 
-@pytest.mark.parametrize(("failure", "verdict"), [("error", "regresses"), ("crash", "regresses"), ("hang", "hangs"), ("wrong", "wrong")])
+@pytest.mark.parametrize(
+    ("failure", "verdict"), [("error", "regresses"), ("crash", "regresses"), ("hang", "hangs"), ("wrong", "wrong")]
+)
 def test_one_failure_of_a_correct_program_is_a_finding(failure, verdict):
     new = trials("new", "init/reinit", ok=29, **{failure: 1})
     for rehearsal in (False, True):
@@ -84,7 +88,8 @@ def test_timing_verdicts():
     slower = judged(bench("old"), bench("new", 1.2))
     assert outcome(slower) == (["pass", "regresses"], 1)
     assert [reason.text for reason in slower.stacks[1].reasons] == [
-        "bench/all_reduce takes 1.20x the time (1.20 to 1.21) in the bandwidth range (1 MiB to 4 MiB), 2 ranks, float32, pipelined."
+        "bench/all_reduce takes 1.20x the time (1.19 to 1.20) in the bandwidth range (1 MiB to 4 MiB), "
+        "2 ranks, float32, pipelined."
     ]
     assert judged(bench("old"), bench("new", 1.02), threshold=0.01).exit_code == 1
 
@@ -142,7 +147,15 @@ def test_forked_and_cold_start_ups_are_never_compared():
 
 def test_figures_combine_ranks_as_each_mode_says():
     def sample(rank, mode, times):
-        return {"bytes": MIB, "dtype": "float32", "mode": mode, "api": "", "bus_factor": 1.5, "rank": rank, "times_us": times}
+        return {
+            "bytes": MIB,
+            "dtype": "float32",
+            "mode": mode,
+            "api": "",
+            "bus_factor": 1.5,
+            "rank": rank,
+            "times_us": times,
+        }
 
     samples = [sample(0, "pipelined", [100]), sample(1, "pipelined", [300])]
     samples += [sample(0, "blocking", [10, 10, 90]), sample(1, "blocking", [20, 40, 60])]

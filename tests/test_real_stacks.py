@@ -1,8 +1,8 @@
 """Every check on real torch: a recent release, and the oldest that is supported."""
 
 import pytest
-from harness import HERE
 
+from harness import HERE
 from stackproof_suites.registry import all_checks
 
 # What torch does with Gloo. The hazards that are races are not here.
@@ -85,7 +85,14 @@ def test_own_sizes_types_and_rank_counts_with_nccl_tests_formulas(cli):
     result = cli.matrix(HERE, *options, only=["bench/*", "conform/*", "init/subgroups"])
     assert result.code == 0
     rows = [m for m in result.json["measurements"] if m["ranks"] == 3 and m["check"] != "bench/ddp_step"]
-    factors = {"all_reduce": 4 / 3, "broadcast": 1, "sendrecv": 1, "all_gather": 2 / 3, "reduce_scatter": 2 / 3, "all_to_all": 2 / 3}
+    factors = {
+        "all_reduce": 4 / 3,
+        "broadcast": 1,
+        "sendrecv": 1,
+        "all_gather": 2 / 3,
+        "reduce_scatter": 2 / 3,
+        "all_to_all": 2 / 3,
+    }
     for kernel, factor in factors.items():
         own = [row for row in rows if row["check"] == f"bench/{kernel}"]
         assert {row["bytes"] for row in own} == ({960, 1048560} if factor == 2 / 3 else {8, 1000, 1 << 20})

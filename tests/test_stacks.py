@@ -83,7 +83,9 @@ def test_the_default_matrix_spans_what_it_promises():
     assert any(b.swap for b in builds)
 
 
-@pytest.mark.parametrize(("driver", "capability", "said"), [("550.54.15", (9, 0), "driver 580"), ("580.65.06", (7, 0), "no longer")])
+@pytest.mark.parametrize(
+    ("driver", "capability", "said"), [("550.54.15", (9, 0), "driver 580"), ("580.65.06", (7, 0), "no longer")]
+)
 def test_stacks_that_the_host_cannot_run_are_left_out(driver, capability, said):
     selection = select([], config.load(None), [Gpu(0, "GPU-0", "card", driver, 1, 0, capability)])
     assert names(selection) == ["torch=2.8.0", "torch=2.8.0,nccl=2.28.9"]
@@ -103,7 +105,12 @@ def test_crossing_with_exclusions_extras_baseline_and_env(tmp_path):
         B = 1
     """
     selection = select([], load(tmp_path, text), [])
-    built = ["torch=2.7.1,cuda=12.6", "torch=2.10,cuda=12.6", "torch=2.10,cuda=12.6,nccl=2.28.9", "torch=2.10,cuda=13.0"]
+    built = [
+        "torch=2.7.1,cuda=12.6",
+        "torch=2.10,cuda=12.6",
+        "torch=2.10,cuda=12.6,nccl=2.28.9",
+        "torch=2.10,cuda=13.0",
+    ]
     assert names(selection) == ["mine", *built]
     assert "no CUDA 13.0 build" in selection.left_out["torch=2.7.1,cuda=13.0"]
     assert "same as" in selection.left_out["torch=2.10,cuda=13.0,nccl=2.28.9"]

@@ -5,8 +5,8 @@ import random
 
 import pytest
 import scipy.stats
-from benchmark import simulation
 
+from benchmark import simulation
 from stackproof import plan
 from stackproof.hardware import Gpu
 from stackproof.judge import compare, stats

@@ -20,4 +20,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """The likely intent behind a misspelt word, or else the choices."""
     known = list(choices)
     close = difflib.get_close_matches(word.lower(), known, n=1)
+    close = close or [choice for choice in known if word and choice.startswith(word.lower())]
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."

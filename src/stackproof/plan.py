@@ -23,7 +23,7 @@ class Pace:
     can_fork: bool = True
 
 
-TYPICAL_PACE = {"cpu": Pace(0.1, 2.5), "cuda": Pace(8.0, 6.0)}
+TYPICAL_PACE = {"cpu": Pace(0.15, 4.0), "cuda": Pace(8.0, 6.0)}
 
 
 @dataclass
@@ -54,7 +54,7 @@ def overlap(settings: Settings, check: Check) -> int:
     """How many trials like this may run at once. Fresh interpreters compute, and GPUs are not shared."""
     if settings.gpus:
         return 1
-    return 2 if check.launcher != "fork" else max(OVERLAPPING_RANKS // settings.ranks, 2)
+    return 1 if check.launcher != "fork" else max(OVERLAPPING_RANKS // settings.ranks, 2)
 
 
 def _work_s(check: Check, settings: Settings) -> float:
@@ -76,7 +76,7 @@ def _cost_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
     cost = check.starts * pace.start_s + imports * pace.import_s + sum(_work_s(each, settings) for each in checks)
     if check.group == "hazard":
         recovery_s = pace.start_s / 2 if settings.gpus else 0
-        return (cost + hazard_timeout_s(settings, pace) + recovery_s) / overlap(settings, check)
+        return cost + (hazard_timeout_s(settings, pace) + recovery_s) / overlap(settings, check)
     return cost * (len(settings.rank_counts) if check.group == "bench" and check.joined else 1)
 
 

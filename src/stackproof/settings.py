@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stackproof.errors import UsageError, suggest
 from stackproof.hardware import Gpu
@@ -38,6 +38,10 @@ PROFILES = {
         3600, rounds=40, startups=20000, forked=2000, cold=200, hazards=200, conform=50, seconds_per_size=0.1
     ),
 }
+
+
+# Gloo has fewer ways to go wrong than NCCL, and a first run should be over in minutes.
+QUICK_ON_CPU = replace(PROFILES["quick"], forked=1, seconds_per_size=0.01)
 
 
 def select_checks(patterns: Sequence[str]) -> list[Check]:
@@ -90,8 +94,12 @@ class Settings:
         return 0 < len(self.gpus) < self.ranks
 
     @property
+    def brief(self) -> bool:
+        return self.profile_name == "quick" and not self.gpus
+
+    @property
     def profile(self) -> Profile:
-        return PROFILES[self.profile_name]
+        return QUICK_ON_CPU if self.brief else PROFILES[self.profile_name]
 
     @property
     def budget_s(self) -> float:
@@ -107,6 +115,8 @@ class Settings:
         largest, quick, soak = self._largest(), self.profile_name == "quick", self.profile_name == "soak"
         full = [8, *ladder(64, largest, 4)] if quick else ladder(8, largest, 2)
         sparse = ladder(KIB, min(largest // 4, GIB), 16 if largest > GIB else 8)
+        if self.brief:
+            full, sparse = [8, KIB, 64 * KIB, *ladder(MIB, largest, 4)], [KIB, 64 * KIB, 2 * MIB]
         lead = kernel == "all_reduce"
         dtypes = self.dtypes or (list(DTYPES.values()) if soak or (lead and not quick) else ["float32"])
         sweeps = []
@@ -125,5 +135,5 @@ class Settings:
             "sweeps": {f"bench/{kernel}": self.sweeps(kernel) for kernel in chosen},
             "nccl_tests": {kernel: self.sweeps(kernel)[0]["sizes"] for kernel in reference},
             "seconds_per_size": self.profile.seconds_per_size,
-            "large_count": (8 * MIB if self._largest() > GIB else 256 * KIB) + 3,
+            "large_count": (8 * MIB if self._largest() > GIB else 128 * KIB) + 3,
         }

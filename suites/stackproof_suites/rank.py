@@ -151,12 +151,19 @@ class Rank:
 
     def all_reduce(self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32") -> None:
         """One all-reduce, verified."""
+        self.all_reduce_unverified(group, count, dtype)()
+
+    def all_reduce_unverified(
+        self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32"
+    ) -> Callable[[], None]:
+        """One all-reduce. Returns the function that verifies it."""
         group = group or self.world
         data = self.data(group, dtype)
         tensor = patterns.fill(self.empty(count, dtype), data.row(self.rank))
         with self.collective("all_reduce", group):
             dist.all_reduce(tensor, **group.options)
-        self.expect(tensor, data.combined([(member, 0) for member in group.members]), f"all_reduce #{group.count}")
+        sources, what = [(member, 0) for member in group.members], f"all_reduce #{group.count}"
+        return lambda: self.expect(tensor, data.combined(sources), what)
 
     def largest(self, value: float) -> float:
         """The largest of the ranks' values, so that all act on the same figure."""

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import gc
-import importlib
 import os
 import signal
 import time
 import traceback
 from typing import Callable, Dict
 
-from stackproof_suites import events, probe, procs, runner
+from stackproof_suites import events, lazy, probe, procs, runner
 from stackproof_suites.registry import Json, all_checks
 
 POLL_S = 0.02
@@ -26,7 +25,7 @@ def _probe_in_child(body: Callable[[], int], path: str) -> Json:
 def _describe(kind: str, scratch: str) -> Json:
     started = time.monotonic()
     try:
-        importlib.import_module("torch.distributed")
+        lazy.load("torch.distributed")
     except Exception as error:
         traceback.print_exc()
         return {"broken": f"import torch failed: {type(error).__name__}: {error}"}
@@ -46,7 +45,7 @@ def _prepare_forks(settings: Json) -> None:
     # On GPUs a start takes seconds anyway, and more imports might start CUDA.
     if settings["device"] == "cpu" and settings["trains"]:
         with contextlib.suppress(Exception):
-            importlib.import_module("torch._dynamo")
+            lazy.load("torch._dynamo")
     # Keeps the collector from touching, and so copying, torch's objects in every child.
     getattr(gc, "freeze", gc.collect)()
 

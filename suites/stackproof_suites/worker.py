@@ -7,7 +7,7 @@ import traceback
 from typing import List
 
 from stackproof_suites import events, evidence, launchers, member, procs, recorder
-from stackproof_suites.lazy import torch
+from stackproof_suites.lazy import load, torch
 from stackproof_suites.rank import Abandoned, Rank, Unsupported
 from stackproof_suites.registry import Json, all_checks
 
@@ -48,6 +48,7 @@ def run(plan: Json, index: int) -> int:
     _prepare(plan, plan["slots"][index], stem)
     writer.emit("hello", pid=os.getpid())
     try:
+        load("torch")
         # As torchrun does: ranks that each take every core would time the scheduler.
         torch.set_num_threads(1)
         _run_checks(Rank(plan, index, writer), plan["checks"])

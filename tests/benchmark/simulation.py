@@ -82,7 +82,9 @@ def figures():
 
         for noise in NOISES:
             alarms = count(bool, RUNS, noise=noise)
-            yield Figure(f"false alarms, {noise} noise of 15%", rates.describe(alarms, RUNS), "1% or less", alarms <= RUNS / 100)
+            yield Figure(
+                f"false alarms, {noise} noise of 15%", rates.describe(alarms, RUNS), "1% or less", alarms <= RUNS / 100
+            )
         for slowdown, sd, rounds in ((1.08, 0.015, 8), (2.0, 0.15, 6)):
             hits = count(found, RUNS // 2, slowdown=slowdown, sd=sd, rounds=rounds)
             what = f"a {slowdown:g}x slowdown found, at {sd:.1%} noise with {rounds} rounds"

@@ -9,9 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import DOUBLES, HERE, Cli, doubled, loopback_only
-
 from benchmark import Figure
+from harness import DOUBLES, HERE, Cli, doubled, loopback_only
 from stackproof import hardware
 from stackproof_suites.bench import KERNELS
 
@@ -66,14 +65,18 @@ def memory():
             assert max(m["bytes"] for m in result.json["measurements"]) == LARGEST
             peak = _peak(folder)
         beside = f" (a bare loop: {bare:.2f}x)" if kernel == "all_reduce" else ""
-        yield Figure(f"a rank's memory in {kernel}", f"{peak:.2f}x the largest message{beside}", "3x or less", peak <= 3)
+        yield Figure(
+            f"a rank's memory in {kernel}", f"{peak:.2f}x the largest message{beside}", "3x or less", peak <= 3
+        )
 
 
 def quick_profile():
     with tempfile.TemporaryDirectory() as folder:
         seconds = Cli(folder).matrix(HERE, "--profile", "quick").records("end")[0]["seconds"]
     cores = len(os.sched_getaffinity(0))
-    yield Figure(f"the quick profile on {cores} CPU cores", f"{seconds:.0f} s", "about a minute, 90 s at most", seconds <= 90)
+    yield Figure(
+        f"the quick profile on {cores} CPU cores", f"{seconds:.0f} s", "about a minute, 90 s at most", seconds <= 90
+    )
 
 
 def against_nccl_tests():
@@ -93,4 +96,6 @@ def against_nccl_tests():
             if theirs:
                 ratios[ours["bytes"] >> 20] = ours["time_us"] / statistics.median(theirs)
         measured = ", ".join(f"{ratio:.3f} at {size} MiB" for size, ratio in ratios.items())
-        yield Figure(f"{what}, {mode}", measured, target, bool(ratios) and all(abs(r - 1) <= 0.02 for r in ratios.values()))
+        yield Figure(
+            f"{what}, {mode}", measured, target, bool(ratios) and all(abs(r - 1) <= 0.02 for r in ratios.values())
+        )

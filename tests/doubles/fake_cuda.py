@@ -85,7 +85,10 @@ def plant(around):
 
     def init_process_group(backend, device_id=None, **options):
         assert backend == "nccl"
-        assert state["device"] == int(os.environ["LOCAL_RANK"]) and device_id in (None, torch.device("cuda", state["device"]))
+        assert state["device"] == int(os.environ["LOCAL_RANK"]) and device_id in (
+            None,
+            torch.device("cuda", state["device"]),
+        )
         init("gloo", **options)
         place = torch.tensor(list(f"{os.environ.get('NCCL_HOSTID')} {visible()[state['device']]}".ljust(80).encode()))
         places = [torch.empty_like(place) for _ in range(dist.get_world_size())]
@@ -93,7 +96,10 @@ def plant(around):
         if sum(torch.equal(place, other) for other in places) > 1:
             raise RuntimeError("Duplicate GPU detected")
         log("Using network Socket")
-        log("Channel 00/0 : 0[0] -> 1[1] " + ("[send] via NET/Socket/0" if "NCCL_HOSTID" in os.environ else "via P2P/CUMEM"))
+        log(
+            "Channel 00/0 : 0[0] -> 1[1] "
+            + ("[send] via NET/Socket/0" if "NCCL_HOSTID" in os.environ else "via P2P/CUMEM")
+        )
 
     dist.init_process_group = init_process_group
     around("barrier")(lambda real, **options: real())

@@ -50,7 +50,7 @@ class Pool:
         return turn.item.fixed or worst_s < self._left_s() * len(self._drivers)
 
     def _poll(self) -> None:
-        time.sleep(5 * POLL_S)
+        time.sleep(2 * POLL_S)
         for job, turn in list(self._running.items()):
             if job not in self._running:
                 continue
@@ -65,8 +65,11 @@ class Pool:
 
     def _run_turns(self, turns: list[Turn]) -> None:
         queue = deque(turns)
+        calm_at = 0.0
         while queue or self._running:
-            if not queue or sum(map(self._share, [queue[0], *self._running.values()])) > 1.001:
+            # Only the waiting overlaps: ranks that compete for cores lose races that they would have won.
+            busy = self._running and time.monotonic() < calm_at
+            if not queue or busy or sum(map(self._share, [queue[0], *self._running.values()])) > 1.001:
                 self._poll()
                 continue
             turn = queue.popleft()
@@ -75,6 +78,7 @@ class Pool:
                 self._progress.doing(f"hazards, {len(queue)} trials to go: {check.name} on {turn.driver.name}")
                 request = Request([check], self._settings.ranks, {"round": turn.number, "look": turn.look})
                 self._running[turn.driver.submit([request])] = turn
+                calm_at = time.monotonic() + check.starts * turn.driver.pace.start_s
 
     def _in_order(self, number: int) -> list[Driver]:
         return [self._drivers[place] for place in plan.turns(len(self._drivers), number)]

@@ -14,12 +14,14 @@ from stackproof.run.driver import HAZARD_ENV, Driver, Request
 from stackproof.settings import Settings, ladder
 from stackproof.store import Json, Note, Recorder
 
-MOST_ROUNDS = 30  # beyond this, a turn holds several trials
+# Beyond these, a turn holds several trials.
+MOST_ROUNDS = 30
+BRIEF_ROUNDS = 10
 # Where timings are too noisy to settle anything, each stack spends only this long on trying.
 CPU_SPARE_S = 10.0
 SAFETY = 1.2
-# On CPU a start-up mostly waits. So beyond these first ones of a turn, trials overlap and only their outcome counts.
-TIMED_PER_TURN = 2
+# On CPU a start-up mostly waits. So after the first of a turn, trials overlap and only their outcome counts.
+TIMED_PER_TURN = 1
 UNTIMED_LANES = 3
 
 
@@ -33,7 +35,7 @@ class Schedule:
         self._progress = progress
         self._began = began
         self._rounds: dict[str, int] = {}
-        self._spare_s = CPU_SPARE_S
+        self._spare_s = 0 if settings.rehearsal else CPU_SPARE_S  # a rehearsal's comparisons decide nothing
         paces = [driver.pace for driver in drivers]
         self._pace = Pace(max(p.start_s for p in paces), max(p.import_s for p in paces), all(p.can_fork for p in paces))
         for driver in drivers:
@@ -85,7 +87,8 @@ class Schedule:
         return item.checks[0].name if len(item.checks) == 1 else f"{item.group}/ ({len(item.checks)} checks)"
 
     def _run_item(self, item: Item) -> None:
-        rounds = min(item.count, MOST_ROUNDS if item.group == "init" else item.count)
+        most = BRIEF_ROUNDS if self._settings.brief else MOST_ROUNDS
+        rounds = min(item.count, most if item.group == "init" else item.count)
         edges = [item.count * n // rounds for n in range(rounds + 1)] if rounds else []
         for first, last in itertools.pairwise(edges):
             must = item.fixed or (item.essential and first == 0)
@@ -104,10 +107,7 @@ class Schedule:
         """What looks worse may use the whole budget; what is only unsettled must leave room for the rest."""
         if SAFETY * cost_s > self._left_s() - (0 if urgent else reserved_s):
             return False
-        unlimited = (
-            self._settings.gpus or self._settings.profile_name != "quick" or (urgent and not self._settings.rehearsal)
-        )
-        return bool(unlimited) or cost_s < self._spare_s
+        return not self._settings.brief or (urgent and not self._settings.rehearsal) or cost_s < self._spare_s
 
     def _add_rounds(self, step: sequential.Step) -> bool:
         items = [item for item in self._items if any(check.name in step.checks for check in item.checks)]

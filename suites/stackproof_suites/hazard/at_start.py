@@ -20,8 +20,15 @@ REINIT_ROUNDS = 10
     starts=REINIT_ROUNDS,
 )
 def reinit_same_port(rank: Rank) -> None:
+    unverified = []
     for _ in range(REINIT_ROUNDS):
-        start_and_leave(rank)
+        rank.join()
+        rank.phase("first-collective")
+        unverified.append(rank.all_reduce_unverified())
+        rank.leave()
+    # Last, because even a millisecond of work before the destroy makes this race three times as likely.
+    for verify in unverified:
+        verify()
 
 
 def _used_twice(ranks: int) -> List[Slot]:
