@@ -28,8 +28,9 @@ def parse(dump: bytes) -> List[Json]:
 
 def entries(backend: str) -> List[Json]:
     c10d = getattr(sys.modules.get("torch._C"), "_distributed_c10d", None)
-    attempts: List[Any] = [("_dump_fr_trace", {"backend": backend})]
-    attempts.append(("_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace", {}))
+    brief = {"includeStackTraces": False}  # they take seconds to resolve
+    own = "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace"
+    attempts: List[Any] = [("_dump_fr_trace", dict(brief, backend=backend)), (own, brief), (own, {})]
     for name, options in attempts:
         # These are private, and their names and arguments vary by release.
         with contextlib.suppress(Exception):
