@@ -88,7 +88,7 @@ def test_the_default_matrix_spans_what_it_promises():
 )
 def test_stacks_that_the_host_cannot_run_are_left_out(driver, capability, said):
     selection = select([], config.load(None), [Gpu(0, "GPU-0", "card", driver, 1, 0, capability)])
-    assert names(selection) == ["torch=2.8.0", "torch=2.8.0,nccl=2.28.9"]
+    assert names(selection) == ["torch=2.10.0", "torch=2.10.0,nccl=2.28.9"]
     assert said in selection.left_out["torch=2.13.0"]
 
 
