@@ -1,0 +1,87 @@
+"""The known causes, from causes.toml."""
+
+import functools
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from stackproof.store import Json
+
+UNKNOWN = "unknown"
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Sign(_Entry):
+    """Text that shows a cause, and what must hold beside it."""
+
+    text: str
+    likely: bool = False  # it does not prove the cause
+    consequence: bool = False  # it also follows from other failures, so any other cause comes first
+    beside: tuple[str, ...] = Field((), alias="with")  # these are in the log too
+    unless: str | None = None  # this is not
+    times: int = 1
+    last: str | None = None  # the log ends with it and then this
+    gap_s: float = 0  # the log is silent for this long before it
+    below: tuple[str, str] | None = None  # one captured number is less than another
+    reaches: tuple[str, str] | None = None  # or is not
+
+
+class Cause(_Entry):
+    explanation: str
+    remedy: str
+    experiment: str  # how a person can confirm it
+    signs: tuple[Sign, ...] = ()
+    details: dict[str, str] = {}  # more advice, for evidence that holds the key
+    checks: tuple[str, ...] = ()  # the hazards that provoke it
+    cured_by: tuple[str, ...] = ()  # settings whose cure of a failure points at it
+    cured_by_speed: tuple[str, ...] = ()  # or of a slowdown
+
+
+class Catalogue(_Entry):
+    markers: dict[str, str]
+    causes: dict[str, Cause]
+
+
+@functools.cache
+def catalogue() -> Catalogue:
+    return Catalogue.model_validate(tomllib.loads(Path(__file__).with_name("causes.toml").read_text(encoding="utf-8")))
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    id: str = UNKNOWN
+    definite: bool = False
+    evidence: tuple[str, ...] = ()
+
+    @property
+    def known(self) -> bool:
+        return self.id != UNKNOWN
+
+    @property
+    def confidence(self) -> str | None:
+        return None if not self.known else "definite" if self.definite else "likely"
+
+    @property
+    def explanation(self) -> str:
+        return catalogue().causes[self.id].explanation if self.known else "The evidence fits no known cause."
+
+    @property
+    def remedy(self) -> str | None:
+        if not self.known:
+            return None
+        cause = catalogue().causes[self.id]
+        details = [text for key, text in cause.details.items() if any(key in line for line in self.evidence)]
+        return " ".join([*details[:1], cause.remedy])
+
+    @property
+    def experiment(self) -> str | None:
+        return catalogue().causes[self.id].experiment if self.known else None
+
+    def as_json(self) -> Json:
+        told = ("id", "confidence", "explanation", "remedy", "experiment")
+        return {name: getattr(self, name) for name in told} | {"evidence": list(self.evidence)}
