@@ -33,6 +33,19 @@ _add_command("matrix", "Build the stacks, run the checks, judge them and write t
 _add_command("build", "Only build the stacks.")
 _add_command("report", "Judge and render a stored run again.")
 _add_command("import", "Store nccl-tests output as a run.")
+_add_command("doctor", "Check this host, and these stacks against it.")
+_add_command("explain", "Name the cause in the logs of any job.")
+_add_command("bisect", "Find the component and the release that changed a check.")
+
+
+@nox.session(reuse_venv=True)
+def watch(session: nox.Session) -> None:
+    """Run your own job under the watchdog."""
+    session.install("-e", ".")
+    # The job must find the user's own python, and nox would put this session's first.
+    outer = [f"{name}={os.environ[name]}" for name in ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX") if name in os.environ]
+    command = ["env", "-u", "VIRTUAL_ENV", *outer, os.path.join(session.bin, "stackproof"), "watch", *session.posargs]
+    session.run(*command, external=True, log=False, interrupt_timeout=CLEAN_UP_S)
 
 
 def _install_with_torch(session: nox.Session) -> None:

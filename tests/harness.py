@@ -97,8 +97,9 @@ class Cli:
     def __call__(self, *arguments, **options):
         return self.finish(self.start(*arguments, **options))
 
-    def matrix(self, *arguments, only=(), device="cpu", **options):
+    def matrix(self, *arguments, only=(), device="cpu", experiments=False, **options):
         chosen = [word for pattern in only for word in ("--only", pattern)]
+        chosen += [] if experiments else ["--experiment-budget", "0"]
         return self("matrix", *arguments, *chosen, "--device", device, "--json", **options)
 
     def processes(self):

@@ -1,7 +1,10 @@
 """This host's GPUs, as nvidia-smi reports them."""
 
+import contextlib
 import os
+import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +19,12 @@ class SmiError(Exception):
     pass
 
 
+class NoUsableGpu(UsageError):
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem} {fix}")
+        self.problem, self.fix = problem, fix
+
+
 @dataclass(frozen=True)
 class Gpu:
     index: int
@@ -27,18 +36,21 @@ class Gpu:
     capability: tuple[int, int] | None = None
 
 
-def _smi(query: str) -> list[list[str]]:
+def smi(*arguments: str) -> str:
     try:
-        done = subprocess.run(
-            ["nvidia-smi", query, "--format=csv,noheader,nounits"], capture_output=True, text=True, timeout=60
-        )
+        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60)
     except FileNotFoundError:
         raise SmiError("nvidia-smi is not installed") from None
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SmiError(f"nvidia-smi does not answer ({error})") from None
     if done.returncode:
         raise SmiError(f"nvidia-smi failed: {(done.stdout + done.stderr).strip()[:300]}")
-    return [[cell.strip() for cell in line.split(",")] for line in done.stdout.splitlines() if "," in line]
+    return re.sub(r"\x1b\[[0-9;]*m", "", done.stdout)
+
+
+def _smi(query: str) -> list[list[str]]:
+    lines = smi(query, "--format=csv,noheader,nounits").splitlines()
+    return [[cell.strip() for cell in line.split(",")] for line in lines if "," in line]
 
 
 def _number(cell: str) -> int:
@@ -68,17 +80,18 @@ def processes() -> dict[str, set[str]]:
     return found
 
 
+def nvidia_devices() -> list[Path]:
+    found = []
+    for device in PCI_DEVICES.glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            found += [device] * (vendor.startswith("0x10de") and kind.startswith("0x03"))
+    return found
+
+
 def has_nvidia_hardware() -> bool:
     """True even where the driver is missing or broken."""
-    for device in PCI_DEVICES.glob("*"):
-        try:
-            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith(
-                "0x03"
-            ):
-                return True
-        except OSError:
-            continue
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+    return bool(nvidia_devices()) or any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def _pick(gpus: list[Gpu], wanted: str, source: str) -> list[Gpu]:
@@ -108,9 +121,9 @@ def choose(device: str, wanted: str | None) -> list[Gpu]:
         gpus, problem = [], str(error)
     if not gpus:
         if has_nvidia_hardware():
-            raise UsageError(f"This host has an NVIDIA GPU, but {problem}. Repair the driver, or pass --device cpu.")
+            raise NoUsableGpu(f"This host has an NVIDIA GPU, but {problem}.", "Repair the driver, or pass --device cpu.")
         if device == "cuda" or wanted:
-            raise UsageError(f"This host has no usable GPU: {problem}. Pass --device cpu to run on Gloo.")
+            raise NoUsableGpu(f"This host has no usable GPU: {problem}.", "Pass --device cpu to run on Gloo.")
         return []
     if wanted:
         return _pick(gpus, wanted, "--gpus")
@@ -118,11 +131,17 @@ def choose(device: str, wanted: str | None) -> list[Gpu]:
     return gpus if visible is None else _pick(gpus, visible, "CUDA_VISIBLE_DEVICES")
 
 
+def busy(gpus: Sequence[Gpu]) -> str:
+    """Those that others are using, in words."""
+    running = processes()
+    taken = [gpu for gpu in gpus if gpu.uuid in running or gpu.used_mib > BUSY_MIB]
+    return ", ".join(f"GPU {gpu.index} ({gpu.used_mib} MiB)" for gpu in taken)
+
+
 def refuse_busy(gpus: list[Gpu]) -> None:
     try:
-        running = processes()
+        taken = busy(gpus)
     except SmiError as error:
         raise UsageError(f"Cannot tell whether the GPUs are free: {error}. Pass --allow-busy to go on.") from None
-    busy = [f"GPU {gpu.index} ({gpu.used_mib} MiB)" for gpu in gpus if gpu.uuid in running or gpu.used_mib > BUSY_MIB]
-    if busy:
-        raise UsageError(f"In use by others: {', '.join(busy)}. Choose free ones with --gpus, or pass --allow-busy.")
+    if taken:
+        raise UsageError(f"In use by others: {taken}. Choose free ones with --gpus, or pass --allow-busy.")

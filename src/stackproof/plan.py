@@ -138,3 +138,14 @@ def turns(count: int, round_number: int) -> list[int]:
     first = round_number // 2 % count
     order = [(first + step) % count for step in range(count)]
     return order[::-1] if round_number % 2 else order
+
+
+def tournament(count: int) -> list[list[tuple[int, int]]]:
+    """Every pair once, in rounds within which no two pairs share a member."""
+    seats = list(range(count + count % 2))
+    rounds = []
+    for _ in seats[1:]:
+        facing = (sorted((seats[place], seats[-1 - place])) for place in range(len(seats) // 2))
+        rounds.append([(low, high) for low, high in facing if high < count])
+        seats.insert(1, seats.pop())
+    return rounds

@@ -31,6 +31,10 @@ class Progress:
         self._said_at = time.monotonic()
         self.console.print(plain(self.redactor.text(text), style), soft_wrap=True)
 
+    def relay(self, text: str) -> None:
+        """A watched job's own output, which may be too much for rich to lay out."""
+        print(_CONTROL.sub("", self.redactor.text(text)), file=self.console.file, flush=True)
+
     def doing(self, text: str) -> None:
         """What is happening now. A log file gets a line of it now and then."""
         if self._status:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,6 +10,7 @@ MASK = "***"
 _SECRET_NAME = re.compile(
     r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API|ACCESS|PRIVATE)?KEY(?:_|$)|(?:^|_)(?:AUTH|PASS|PAT)$"
 )
+_SECRET_OPTION = re.compile(r"(?i)(?:token|secret|password|passwd|(?:api|access|private)[-_]?key)$")
 _URL_LOGIN = re.compile(r"(?<=://)([^/\s@]+)@")
 # A shorter value would match ordinary words and numbers all over a log.
 _SHORTEST = 6
@@ -21,6 +22,21 @@ def is_secret(name: str) -> bool:
 
 def masked(env: Mapping[str, str]) -> dict[str, str]:
     return {name: MASK if is_secret(name) else _URL_LOGIN.sub(MASK + "@", value) for name, value in env.items()}
+
+
+def in_command(words: Sequence[str]) -> dict[str, str]:
+    """The values of a command's options and assignments, by name, so that secrets among them are recognised."""
+    found = {}
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        pairs = re.findall(r"([\w-]+)=(\S+)", word) + re.findall(r"--([\w-]+) +([^\s-]\S*)", f"{word} {following}")
+        # Only a name that ends so: --tokenizer and --max-tokens hold no secret.
+        found |= {name.replace("-", "_"): value for name, value in pairs if _SECRET_OPTION.search(name)}
+    return found
+
+
+def masked_command(words: Sequence[str]) -> list[str]:
+    values = "|".join(map(re.escape, in_command(words).values()))
+    return [re.sub(rf"(?<![^\s=])(?:{values})(?!\S)", MASK, word) if values else word for word in words]
 
 
 class Redactor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from stackproof.errors import UsageError, suggest
 from stackproof.hardware import Gpu
-from stackproof.store import Json
+from stackproof.store import Change, Json
 from stackproof_suites.bench import KERNELS
 from stackproof_suites.registry import Check, all_checks
 
@@ -80,6 +80,8 @@ class Settings:
     sizes: list[int] = field(default_factory=list)
     dtypes: list[str] = field(default_factory=list)
     modes: list[str] = field(default_factory=list)
+    tries: list[Change] = field(default_factory=list)
+    experiment_budget: float | None = None
 
     @property
     def device(self) -> str:
@@ -104,6 +106,10 @@ class Settings:
     @property
     def budget_s(self) -> float:
         return self.budget or self.profile.budget_s
+
+    @property
+    def experiment_budget_s(self) -> float:
+        return self.budget_s / 2 if self.experiment_budget is None else self.experiment_budget
 
     def _largest(self) -> int:
         if self.gpus and not self.shared_gpu:

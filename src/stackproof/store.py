@@ -16,6 +16,7 @@ from stackproof.redact import Redactor
 
 FORMAT = 1
 Json = dict[str, Any]
+Outcome = Literal["ok", "error", "crash", "hang", "wrong"]
 
 
 class Model(BaseModel):
@@ -33,7 +34,7 @@ class Manifest(Model):
     format: int = FORMAT
     id: str = ""
     started: str = ""
-    source: Literal["matrix", "import"] = "matrix"
+    source: Literal["matrix", "import", "watch"] = "matrix"
     device: Literal["cpu", "cuda"]
     rehearsal: bool = False
     shared_gpu: bool = False
@@ -47,6 +48,9 @@ class Manifest(Model):
     should_work: list[str] = []  # hazards in which an error is worse than finishing
     timed: list[str] = []  # init checks whose time is compared
     left_out: dict[str, str] = {}
+    options: list[str] = []  # what a command needs, beside a stack and a check, to repeat a finding
+    command: list[str] = []  # the job that was watched
+    doctor: list[Json] = []
 
 
 class Prepared(Model):
@@ -79,7 +83,7 @@ class Trial(Model):
     kind: Literal["trial"] = "trial"
     stack: str
     check: str
-    outcome: Literal["ok", "error", "crash", "hang", "wrong"]
+    outcome: Outcome
     ranks: int
     round: int = 0
     look: int = 0  # how many times rounds had been added before this one
@@ -101,6 +105,47 @@ class Trial(Model):
     def timed(self) -> bool:
         """Its phases took as long as the stack needs, and no longer."""
         return self.outcome == "ok" and not self.lookup_stall and not self.overlapped
+
+
+class Change(Model):
+    """The one setting that an experiment alters."""
+
+    env: dict[str, str] = {}
+    shm_size: str | None = None
+
+    @property
+    def key(self) -> str:
+        return next(iter(self.env), "shm_size")
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.env.items()) or f"--shm-size={self.shm_size}"
+
+
+class Attempt(Model):
+    """One trial of an experiment. It has no part in a verdict."""
+
+    kind: Literal["attempt"] = "attempt"
+    stack: str
+    check: str
+    change: Change
+    cures: Literal["failure", "speed"]
+    side: Literal["changed", "unchanged", "baseline"]
+    outcome: Outcome
+    time_us: float | None = None
+    cost: bool = False  # an all-reduce that shows what the setting costs, and not the check itself
+    bytes: int | None = None
+    busbw_gb_s: float | None = None
+
+
+class Pair(Model):
+    """One trial of a failed check on two GPUs alone."""
+
+    kind: Literal["pair"] = "pair"
+    stack: str
+    check: str
+    members: tuple[int, int]
+    outcome: Outcome
 
 
 class Skip(Model):
@@ -128,7 +173,7 @@ class End(Model):
     seconds: float
 
 
-Record = StackFacts | Trial | Skip | Note | Fault | End
+Record = StackFacts | Trial | Attempt | Pair | Skip | Note | Fault | End
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 
@@ -139,6 +184,8 @@ class Run:
     fresh: bool = False  # being written by this process
     facts: dict[str, StackFacts] = field(default_factory=dict)
     trials: dict[tuple[str, str], list[Trial]] = field(default_factory=dict)  # by stack and check
+    attempts: dict[tuple[str, str], list[Attempt]] = field(default_factory=dict)
+    pairs: dict[tuple[str, str], list[Pair]] = field(default_factory=dict)
     skips: dict[tuple[str, str], str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
@@ -153,6 +200,10 @@ class Run:
             self.facts[record.stack] = self.facts[record.stack].model_copy(update=given)
         elif isinstance(record, Trial):
             self.trials.setdefault((record.stack, record.check), []).append(record)
+        elif isinstance(record, Attempt):
+            self.attempts.setdefault((record.stack, record.check), []).append(record)
+        elif isinstance(record, Pair):
+            self.pairs.setdefault((record.stack, record.check), []).append(record)
         elif isinstance(record, Skip):
             self.skips.setdefault((record.stack, record.check), record.reason)
         elif isinstance(record, Note):
@@ -166,13 +217,15 @@ class Run:
         return self.trials.get((stack, check), [])
 
 
+def new_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
 class Recorder:
     """Writes a new run. Nothing is ever rewritten, and every string passes the redactor."""
 
     def __init__(self, results: Path, manifest: Manifest, redactor: Redactor) -> None:
-        now = datetime.now(UTC)
-        manifest.id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-        manifest.started = now.isoformat()
+        manifest.id, manifest.started = new_id(), datetime.now(UTC).isoformat()
         self._redactor = redactor
         stored = redactor.data(manifest.model_dump())
         # Names are keys, and were masked when they were made.
@@ -190,9 +243,12 @@ class Recorder:
             stream.write(json.dumps(stored, separators=(",", ":")) + "\n")
         self.run.add(_RECORD.validate_python(stored))
 
-    def log(self, stack: str, topic: str, text: str) -> None:
+    def log_path(self, stack: str, topic: str) -> Path:
         stem = f"{list(self.run.facts).index(stack)}-{re.sub(r'[^A-Za-z0-9.]+', '-', stack)[-60:].strip('-')}"
-        with open(self.run.folder / "logs" / f"{stem}.{topic}.log", "a", encoding="utf-8", errors="replace") as stream:
+        return self.run.folder / "logs" / f"{stem}.{topic}.log"
+
+    def log(self, stack: str, topic: str, text: str) -> None:
+        with open(self.log_path(stack, topic), "a", encoding="utf-8", errors="replace") as stream:
             stream.write(self._redactor.text(text) + "\n")
 
 

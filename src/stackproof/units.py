@@ -16,9 +16,9 @@ def parse_bytes(text: str) -> int:
     return size
 
 
-def parse_seconds(text: str) -> float:
+def parse_seconds(text: str, or_zero: bool = False) -> float:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|m|min|h)?", text.strip().lower())
-    if not match or not float(match[1]):
+    if not match or not (float(match[1]) or or_zero):
         raise UsageError(f"{text!r} is not a duration. Write it like 90s, 20m or 2h.")
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
 

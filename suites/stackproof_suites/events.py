@@ -8,6 +8,7 @@ from typing import Any, Dict, List, Optional
 from stackproof_suites.registry import Json
 
 PHASES = ("import", "rendezvous", "first-collective", "work", "teardown")
+TIMELINE_MARKS = 50
 
 
 def encode(kind: str, **fields: Any) -> bytes:
@@ -81,6 +82,11 @@ class History:
         for line in lines:
             self._apply(json.loads(line))
         return bool(lines)
+
+    def timeline(self, began_t: float) -> Json:
+        """When it entered its last phases, when it last spoke, and the present, in seconds into the trial."""
+        marks = [[phase, round(t - began_t, 4)] for phase, t in self.marks[-TIMELINE_MARKS:]]
+        return {"marks": marks, "last_s": round(self.last_t - began_t, 4), "now_s": round(time.monotonic() - began_t, 4)}
 
     def _apply(self, event: Json) -> None:
         kind = event["kind"]

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from typing import Callable, List, Optional
+from typing import Callable, List, Optional, Tuple
 
 from stackproof_suites import events, procs
 from stackproof_suites.member import Member
@@ -19,6 +19,7 @@ RECORDER_SIGNAL = signal.SIGUSR2
 TAIL_CHARACTERS = 8000
 NATIVE_LIMIT_S = 20.0
 ANSWER_LIMIT_S = 2.0
+Target = Tuple[int, str]  # a process, and the stem of its files
 _FRAME = re.compile(r'\s+File "(.*)", line (\S+) in (.*)')
 
 
@@ -69,12 +70,12 @@ def _native_frames(text: str, pid: Optional[int]) -> List[str]:
     return ["{} ({})".format(frame["name"][:160], os.path.basename(frame["filename"])) for frame in frames[:60]]
 
 
-def _dump_native(members: List[Member], py_spy: str, beat: Callable[[], None]) -> None:
+def dump_native(targets: List[Target], py_spy: str, beat: Callable[[], None]) -> None:
     spies = []
-    for member in members:
+    for pid, stem in targets:
         # py-spy may not suit this image or this Python; the Python stacks remain.
-        with contextlib.suppress(OSError), open(member.stem + ".native", "w") as out:
-            command = [py_spy, "dump", "--native", "--json", "--pid", str(member.pid)]
+        with contextlib.suppress(OSError), open(stem + ".native", "w") as out:
+            command = [py_spy, "dump", "--native", "--json", "--pid", str(pid)]
             spies.append(subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL))
     limit = time.monotonic() + NATIVE_LIMIT_S
     for spy in spies:
@@ -84,18 +85,27 @@ def _dump_native(members: List[Member], py_spy: str, beat: Callable[[], None]) -
         beat()
 
 
-def _ask(members: List[Member], number: int, suffix: str) -> None:
-    for member in members:
+def ask(targets: List[Target], number: int, suffix: str) -> None:
+    for pid, _ in targets:
         with contextlib.suppress(ProcessLookupError):
-            if member.history.pid:
-                os.kill(member.history.pid, number)
+            os.kill(pid, number)
     limit = time.monotonic() + ANSWER_LIMIT_S
-    while time.monotonic() < limit and not all(read(m.stem + suffix) for m in members):
+    while time.monotonic() < limit and not all(read(stem + suffix) for _, stem in targets):
         time.sleep(0.02)
-    time.sleep(0.05 if members else 0)  # a dump is written frame by frame
+    time.sleep(0.05 if targets else 0)  # a dump is written frame by frame
 
 
-def _snapshot(member: Member) -> Json:
+def answers(pid: Optional[int], stem: str) -> Json:
+    dump, recorder = read(stem + ".stack"), stem + ".recorder"
+    return {
+        "stack": main_thread(dump),
+        "threads": dump[:TAIL_CHARACTERS],
+        "native": _native_frames(read(stem + ".native"), pid),
+        "flight_recorder": events.load(recorder)["entries"] if os.path.exists(recorder) else [],
+    }
+
+
+def _snapshot(member: Member, began_t: float) -> Json:
     history, alive = member.history, member.ended_t is None
     return {
         "job": member.slot["job"],
@@ -106,6 +116,7 @@ def _snapshot(member: Member) -> Json:
         "finished": history.finished,
         "phase": history.phase,
         "groups": history.groups,
+        "timeline": history.timeline(began_t),
         "state": procs.state(member.pid) if alive else "gone",
         "wchan": procs.read(member.pid, "wchan") if alive and member.pid else "",
         "exit_code": member.code,
@@ -118,18 +129,16 @@ def _snapshot(member: Member) -> Json:
 
 def collect(members: List[Member], hung: bool, job: Json, ports: List[int], beat: Callable[[], None]) -> Json:
     # First what costs nothing and disturbs nothing: a signal can wake a rank from its wait.
-    ranks = [_snapshot(member) for member in members]
-    alive = [m for m, rank in zip(members, ranks) if rank["state"] != "gone" and m.history.pid]
+    began_t = min(member.history.marks[0][1] for member in members)
+    ranks = [_snapshot(member, began_t) for member in members]
+    alive = [(m.history.pid, m.stem) for m, rank in zip(members, ranks) if rank["state"] != "gone" and m.history.pid]
     ras = ras_status(ras_port(ports, 0)) if alive and job["device"] == "cuda" else None
     beat()
     if hung and job["native_stacks"]:
-        _dump_native(alive, job["py_spy"], beat)
-    able = [m for m in alive if procs.state(m.pid) != "stopped"]
-    _ask(able, STACK_SIGNAL, ".stack")
-    _ask(able, RECORDER_SIGNAL, ".recorder")
+        dump_native(alive, job["py_spy"], beat)
+    able = [target for target in alive if procs.state(target[0]) != "stopped"]
+    ask(able, STACK_SIGNAL, ".stack")
+    ask(able, RECORDER_SIGNAL, ".recorder")
     for member, rank in zip(members, ranks):
-        dump, recorder = read(member.stem + ".stack"), member.stem + ".recorder"
-        rank.update(stack=main_thread(dump), threads=dump[:TAIL_CHARACTERS])
-        rank["native"] = _native_frames(read(member.stem + ".native"), member.pid)
-        rank["flight_recorder"] = events.load(recorder)["entries"] if os.path.exists(recorder) else []
+        rank.update(answers(member.pid, member.stem))
     return {"ranks": ranks, "ras": ras}

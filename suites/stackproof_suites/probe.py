@@ -57,14 +57,21 @@ def find_program(name: str) -> Optional[str]:
     return shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
 
 
+def versions() -> Json:
+    """What can be told without touching CUDA."""
+    importlib.import_module("torch.cuda.nccl")
+    observed: Json = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
+    observed.update(loaded_nccl(), python=platform.python_version(), nccl_conf=nccl_config())
+    observed["env"] = {k: v for k, v in sorted(os.environ.items()) if k.startswith(RECORDED_PREFIXES)}
+    return observed
+
+
 def observe(kind: str) -> Json:
     if not dist.is_available():
         raise RuntimeError("this torch was built without torch.distributed")
     if kind == "cuda" and not dist.is_nccl_available():
         raise RuntimeError("this torch was built without NCCL")
-    observed: Json = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
-    observed.update(loaded_nccl(), python=platform.python_version(), nccl_conf=nccl_config())
-    observed["env"] = {k: v for k, v in sorted(os.environ.items()) if k.startswith(RECORDED_PREFIXES)}
+    observed = versions()
     if kind == "cuda":
         observed.update(device.describe_gpus())
     launchers = ("torch.distributed.run", "torch.distributed.launch")
@@ -83,7 +90,6 @@ def observe(kind: str) -> Json:
 
 def main(kind: str, path: str) -> int:
     try:
-        importlib.import_module("torch.cuda.nccl")
         result = observe(kind)
     except Exception as error:
         traceback.print_exc()

@@ -85,6 +85,11 @@ def state(pid: Optional[int]) -> str:
     )
 
 
+def catches(pid: int, number: int) -> bool:
+    masks = [line.split()[1] for line in read(pid, "status").splitlines() if line.startswith("SigCgt")]
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
 def descendants(root: int) -> List[int]:
     children: Dict[int, List[int]] = {}
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):

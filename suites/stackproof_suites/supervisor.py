@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import resource
 import signal
 import time
 import traceback
@@ -51,6 +52,8 @@ def _prepare_forks(settings: Json) -> None:
 
 
 def serve(exchange: str, scratch: str, settings: Json) -> int:
+    # Hazards crash on purpose, and each core would take gigabytes.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     stack = _describe(settings["device"], scratch)
     if "broken" not in stack:
         _prepare_forks(settings)

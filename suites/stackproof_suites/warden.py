@@ -2,12 +2,12 @@
 
 import fcntl
 import os
-import resource
 import shutil
 import signal
 import tempfile
 
 from stackproof_suites import events, procs, supervisor
+from stackproof_suites.watch import watcher
 
 WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -25,12 +25,12 @@ def main(exchange: str, scratch_parent: str) -> int:
     settings = events.load(os.path.join(exchange, "settings.json"))
     lifeline = os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
     scratch = tempfile.mkdtemp(prefix="stackproof-", dir=scratch_parent)
+    settings["cwd"] = os.getcwd()
     os.chdir(scratch)
-    # Hazards crash on purpose, and each core would take gigabytes.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     procs.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, WAKE)
-    child = procs.fork(lambda: supervisor.serve(exchange, scratch, settings))
+    serve = watcher.serve if settings.get("watch") else supervisor.serve
+    child = procs.fork(lambda: serve(exchange, scratch, settings))
     code = None
     while code is None and not _host_is_gone(lifeline):
         received = signal.sigtimedwait(WAKE, 0.5)

@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from stackproof import interrupts
-from stackproof.cli import build, matrix, stored
+from stackproof.cli import bisect, build, doctor, explain, matrix, stored, watch
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.progress import Progress
 
@@ -21,6 +21,10 @@ app.command()(matrix.matrix)
 app.command()(build.build)
 app.command()(stored.report)
 app.command("import")(stored.import_logs)
+app.command()(doctor.doctor)
+app.command()(explain.explain)
+app.command()(watch.watch)
+app.command()(bisect.bisect)
 
 _INTERRUPTED = 130  # what typer makes of Ctrl-C
 

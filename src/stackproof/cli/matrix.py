@@ -1,14 +1,16 @@
 """`stackproof matrix`."""
 
+from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stackproof import hardware, units
+from stackproof import doctor, hardware, units
 from stackproof.cli import dry_run as preview
 from stackproof.cli import options, output
+from stackproof.doctor import gpus as on_gpus
 from stackproof.judge import summary
 from stackproof.progress import Progress
 from stackproof.redact import Redactor
@@ -21,45 +23,33 @@ from stackproof.store import Note, Recorder
 OWN_STACKS = "To compare your own stacks, with the one you use now first:\n  nox -s matrix -- image:CURRENT ngc:25.06"
 
 
-class Device(StrEnum):
-    auto = "auto"
-    cuda = "cuda"
-    cpu = "cpu"
-
-
 class Network(StrEnum):
     auto = "auto"
     none = "none"
     host = "host"
 
 
-class ProfileName(StrEnum):
-    quick = "quick"
-    standard = "standard"
-    soak = "soak"
-
-
 def matrix(
     stacks: options.Stacks = None,
     config_file: options.ConfigFile = None,
     runtime: options.Runtime = options.RuntimeName.auto,
-    device: Annotated[Device, typer.Option(help="auto picks CPU only on a host with no NVIDIA GPU.")] = Device.auto,
-    ranks: Annotated[
-        str | None, typer.Option(metavar="N[,N...]", help="Default: one per GPU, or 2. Benchmarks run on each count.")
-    ] = None,
-    gpus: Annotated[str | None, typer.Option(metavar="4,5,6,7", help="The GPUs to use. Default: all.")] = None,
-    allow_busy: Annotated[bool, typer.Option("--allow-busy", help="Use GPUs that others are using.")] = False,
-    profile: Annotated[ProfileName | None, typer.Option(help="Default: standard on GPUs, quick on CPU.")] = None,
+    device: options.Device = options.DeviceName.auto,
+    ranks: options.Ranks = None,
+    gpus: options.Gpus = None,
+    allow_busy: options.AllowBusy = False,
+    profile: options.Profile = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Time per stack, like 20m or 2h.")] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Run only these checks. Repeatable.")] = None,
-    trials: Annotated[int | None, typer.Option(min=1, help="Trials of each check, whatever the budget.")] = None,
+    trials: options.Trials = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="Launches of the benchmarks, in place of --trials.")] = None,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="SECONDS", help="torch's timeout in init and hazard checks.")
+    timeout: options.Timeout = None,
+    tries: Annotated[
+        list[str] | None, typer.Option("--try", metavar="VAR=VALUE", help="Try this first on a finding. Repeatable.")
     ] = None,
-    sizes: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Message sizes, like 1M,64M, or 8:1G for doublings.")
+    experiment_budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Per stack, or 0 for none. Default: half of --budget.")
     ] = None,
+    sizes: options.Sizes = None,
     dtypes: Annotated[str | None, typer.Option(metavar="LIST", help="Of fp32, fp16 and bf16.")] = None,
     modes: Annotated[str | None, typer.Option(metavar="LIST", help="Of pipelined, blocking and graph.")] = None,
     threshold: options.Threshold = None,
@@ -92,13 +82,18 @@ def matrix(
         sizes=options.sizes(sizes),
         dtypes=options.dtypes(dtypes),
         modes=options.modes(modes),
+        tries=options.tries(tries or []),
+        experiment_budget=units.parse_seconds(experiment_budget, or_zero=True) if experiment_budget else None,
     )
     selection = select(stacks or [], config, settings.gpus, control)
     options.check_writable(results, "--results")
     options.check_writable(reports, "--reports")
     choice = choose.choose(selection.stacks, runtime, config)
     manifest = run_matrix.manifest(selection, settings, strict)
-    redactor = Redactor([{"index": config.torch_index or ""}, *(stack.env for stack in selection.stacks)])
+    given: dict[str, object] = {"--config": config_file, "--runtime": runtime, "--base-image": base_image, "--network": network}
+    given |= {"--device": settings.device, "--gpus": gpus, "--ranks": ranks, "--profile": profile, "--timeout": timeout}
+    manifest.options = options.repeated(given | {"--sizes": sizes, "--dtypes": dtypes, "--modes": modes, "--threshold": threshold})
+    redactor = Redactor([{"index": config.torch_index or ""}, *(each.env for each in (*selection.stacks, *settings.tries))])
     progress = Progress(redactor)
     if dry_run:
         preview.show(selection, choice, settings, summary.warning(manifest), redactor, as_json)
@@ -109,6 +104,10 @@ def matrix(
         hardware.refuse_busy(settings.gpus)
     if warning := summary.warning(manifest):
         progress.say(warning, "bold yellow")
+    lines = doctor.examine(selection.stacks, config, settings.gpus, choice.needs, on_gpus.found(settings.gpus))
+    manifest.doctor = redactor.data([asdict(line) for line in lines])
+    worrying = [line for line in manifest.doctor if line["status"] in ("warning", "failure") and line["check"] != "gpus"]
+    output.print_doctor(progress.console, worrying)
     recorder = Recorder(results, manifest, redactor)
     for text in (choice.why, *selection.notes):
         recorder.add(Note(text=text))

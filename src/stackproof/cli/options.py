@@ -1,6 +1,7 @@
 """The options that commands share, and the reading of those that are lists."""
 
 import os
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +12,8 @@ from stackproof import paths, units
 from stackproof.errors import UsageError, suggest
 from stackproof.settings import DTYPES, MODES, ladder
 from stackproof.stacks import config as config_file
+from stackproof.stacks.spec import check_variable
+from stackproof.store import Change
 
 
 class RuntimeName(StrEnum):
@@ -18,6 +21,18 @@ class RuntimeName(StrEnum):
     docker = "docker"
     venv = "venv"
     slurm = "slurm"
+
+
+class DeviceName(StrEnum):
+    auto = "auto"
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+class ProfileName(StrEnum):
+    quick = "quick"
+    standard = "standard"
+    soak = "soak"
 
 
 Stacks = Annotated[
@@ -30,6 +45,16 @@ Stacks = Annotated[
 ]
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A file like images/matrix.toml.")]
 Runtime = Annotated[RuntimeName, typer.Option(help="Where built stacks run.")]
+Device = Annotated[DeviceName, typer.Option(help="auto picks CPU only on a host with no NVIDIA GPU.")]
+Ranks = Annotated[
+    str | None, typer.Option(metavar="N[,N...]", help="Default: one per GPU, or 2. Benchmarks run on each count.")
+]
+Gpus = Annotated[str | None, typer.Option(metavar="4,5,6,7", help="The GPUs to use. Default: all.")]
+AllowBusy = Annotated[bool, typer.Option("--allow-busy", help="Use GPUs that others are using.")]
+Profile = Annotated[ProfileName | None, typer.Option(help="Default: standard on GPUs, quick on CPU.")]
+Trials = Annotated[int | None, typer.Option(min=1, help="Trials of each check, whatever the budget.")]
+Timeout = Annotated[str | None, typer.Option(metavar="SECONDS", help="torch's timeout in init and hazard checks.")]
+Sizes = Annotated[str | None, typer.Option(metavar="LIST", help="Message sizes, like 1M,64M, or 8:1G for doublings.")]
 BaseImage = Annotated[str | None, typer.Option(metavar="REF", help="The image that stacks are built on.")]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="Where runs are stored.")]
 Reports = Annotated[Path, typer.Option(metavar="DIR", help="Where reports are written.")]
@@ -53,6 +78,22 @@ def check_writable(folder: Path, option: str) -> None:
         raise UsageError(
             f"{folder} cannot be written: {existing} is not a writable folder. Choose another with {option}."
         )
+
+
+def repeated(given: Mapping[str, object]) -> list[str]:
+    """The options that were given, as a command that repeats a finding needs them."""
+    values = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+    return [word for name, own in values.items() for v in own if v not in (None, "auto") for word in (name, str(v))]
+
+
+def tries(texts: list[str]) -> list[Change]:
+    changes = []
+    for name, equals, value in (text.partition("=") for text in texts):
+        if not equals:
+            raise UsageError(f"--try {name} has no value. Write it like --try NCCL_P2P_DISABLE=1.")
+        check_variable(name.strip())
+        changes.append(Change(env={name.strip(): value}))
+    return changes
 
 
 def _words(text: str | None) -> list[str]:

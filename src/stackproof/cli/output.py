@@ -11,6 +11,7 @@ from rich.table import Table
 
 from stackproof.judge import summary as summary_json
 from stackproof.judge.verdicts import FINDINGS, Judgement, judge
+from stackproof.judge.why import Why
 from stackproof.progress import Progress, plain
 from stackproof.runtimes.choose import Choice
 from stackproof.stacks.select import Selection
@@ -25,6 +26,35 @@ def say_selection(selection: Selection, choice: Choice, progress: Progress) -> N
         progress.say(f"Left out: {name}. {reason}")
     for note in selection.notes:
         progress.say(note)
+
+
+def print_doctor(console: Console, lines: list[Json]) -> None:
+    for line in lines:
+        style = {"failure": "red", "warning": "yellow", "ok": "green"}.get(line["status"], "dim")
+        about = " ".join(filter(None, (line["check"], line["stack"] and f"({line['stack']})")))
+        fix = f"\n{'':17}Fix: {line['fix']}" if line["fix"] and line["status"] != "could not check" else ""
+        advice = f" {line['fix']}" if line["status"] == "could not check" else fix
+        console.print(plain(f"{line['status']:<17}", style) + plain(f"{about}: {line['text']}{advice}"), soft_wrap=True)
+
+
+def cause_lines(cause: Json) -> list[str]:
+    if not cause["confidence"]:
+        return [f"Cause: unknown. {cause['explanation']}"]
+    lines = [f"Cause: {cause['id']} ({cause['confidence']}). {cause['explanation']}"]
+    lines += [*(f"  > {line}" for line in cause["evidence"]), f"Remedy: {cause['remedy']}"]
+    return lines + [f"To confirm it: {cause['experiment']}"] * (cause["confidence"] == "likely")
+
+
+def _why_lines(why: Why) -> list[str]:
+    lines = cause_lines(why.cause.as_json())
+    lines += filter(None, (why.pointer and why.pointer.text, why.pairs_text))
+    if cure := why.remedy:
+        lines.append(f"{'Verified' if cure.verified else 'Not proven'}: with {cure.change.label}, {cure.text}.")
+    elif why.experiments:
+        lines.append(f"Tried without success: {', '.join(each.change.label for each in why.experiments)}.")
+    if why.differences:
+        lines.append(f"Differs from the baseline in {'; '.join(map(str, why.differences[:6]))}.")
+    return lines + [f"Reproduce: {why.reproduce}"] * bool(why.reproduce)
 
 
 def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> None:
@@ -52,6 +82,7 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
         lines = [reason.text for reason in stack.reasons[:REASONS_SHOWN]]
         if len(stack.reasons) > REASONS_SHOWN:
             lines.append(f"And {len(stack.reasons) - REASONS_SHOWN} more in the report.")
+        lines += _why_lines(stack.why) if stack.why else []
         if stack.known_hazards:
             known = (f"{check.check.removeprefix('hazard/')} ({check.worst})" for check in stack.known_hazards)
             lines.append(f"Known hazards: {', '.join(known)}.")
@@ -62,21 +93,36 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
         console.print(plain(f"{text}{row['published_busbw_gb_s']} GB/s ({row['source']})"), soft_wrap=True)
 
 
-def finish(run: Run, reports: Path, as_json: bool, last_words: str = "") -> NoReturn:
+def write(judgement: Judgement, reports: Path) -> Json:
+    """Write the report, and return the summary."""
     from stackproof.report import html  # matplotlib is slow to import, and bad input should fail fast
 
-    judgement = judge(run)
+    run = judgement.run
     page = reports.absolute() / run.folder.name / "index.html"
     summary = summary_json.summarise(judgement, page)
-    document = json.dumps(summary, indent=1, allow_nan=False) + "\n"
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.with_name("summary.json").write_text(document, encoding="utf-8")
-    if run.fresh:
-        (run.folder / "summary.json").write_text(document, encoding="utf-8")
+    for folder in (page.parent, *([run.folder] if run.fresh and run.end else [])):
+        (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n", encoding="utf-8")
     page.write_text(html.render(judgement, summary), encoding="utf-8", errors="replace")
-    console = Console(stderr=as_json, highlight=False)
+    return summary
+
+
+def _show(console: Console, judgement: Judgement, reports: Path) -> Json:
+    summary = write(judgement, reports)
     _print_verdicts(console, judgement, summary)
-    console.print(plain(f"\nReport: {page}" + (f"\n\n{last_words}" if last_words else "")), soft_wrap=True)
+    console.print(plain(f"\nReport: {summary['report']}"), soft_wrap=True)
+    return summary
+
+
+def interim(run: Run, reports: Path, progress: Progress) -> None:
+    _show(progress.console, judge(run), reports)
+
+
+def finish(run: Run, reports: Path, as_json: bool, last_words: str = "") -> NoReturn:
+    judgement, console = judge(run), Console(stderr=as_json, highlight=False)
+    summary = _show(console, judgement, reports)
+    if last_words:
+        console.print(plain(f"\n{last_words}"), soft_wrap=True)
     if as_json:
-        print(document, end="")
+        print(json.dumps(summary, indent=1))
     raise typer.Exit(judgement.exit_code)

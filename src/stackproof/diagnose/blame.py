@@ -16,6 +16,7 @@ _IN_TORCH = re.compile(r"\((?:.*/)?(?:torch|horovod|stackproof_suites)/[^()]*\)$
 class Blame:
     ranks: tuple[int, ...] = ()
     text: str = ""
+    kind: str = ""  # which rule spoke, for the diagnosis
 
 
 def name(ranks: Iterable[int]) -> str:
@@ -28,8 +29,8 @@ def _say(ranks: Sequence[Json], one: str, many: str | None = None) -> str:
     return f"{name(numbers)} {one if len(numbers) == 1 or not many else many}"
 
 
-def _blame(suspects: Sequence[Json], *clauses: str) -> Blame:
-    return Blame(tuple(sorted({rank["rank"] for rank in suspects})), "; ".join(filter(None, clauses)))
+def _blame(suspects: Sequence[Json], *clauses: str, kind: str = "") -> Blame:
+    return Blame(tuple(sorted({rank["rank"] for rank in suspects})), "; ".join(filter(None, clauses)), kind)
 
 
 def group_stacks(ranks: Sequence[Json]) -> list[list[Json]]:
@@ -70,6 +71,20 @@ def _waiting(ranks: Sequence[Json], group: str, count: int) -> str:
     return _say(ranks, f"{verb[0]} {call}", f"{verb[1]} {call}")
 
 
+def _in_different_calls(inside: Sequence[Json], group: str, count: int) -> Blame | None:
+    """Every rank is in the group's nth call, but not in the same one. The odd ones out are the suspects."""
+    for key, kind in (("op", "different calls"), ("site", "different places")):
+        calls: dict[object, list[Json]] = defaultdict(list)
+        for rank in inside:
+            calls[rank["groups"][group].get(key)].append(rank)
+        if len(calls) > 1:
+            few, *_, many = ordered = sorted(calls.values(), key=len)
+            sites = [side[0]["groups"][group].get("site") for side in ordered]
+            told = [_waiting(side, group, count) + f" at {site}" * bool(site) for side, site in zip(ordered, sites, strict=True)]
+            return _blame(few if len(few) < len(many) or few[0]["rank"] == 0 else [], *told, kind=kind)
+    return None
+
+
 def _in_collectives(ranks: Sequence[Json]) -> Blame | None:
     waits = _waits(ranks)
     absent: dict[tuple[str, int], list[Json]] = {}
@@ -80,16 +95,20 @@ def _in_collectives(ranks: Sequence[Json]) -> Blame | None:
     # Follow the chain of waits to a rank that is itself waiting for nobody.
     for wait, missing in absent.items():
         if idle := [rank for rank in missing if rank not in busy]:
-            return _blame(idle, _waiting(waits[wait], *wait), _say(idle, "never entered it"))
+            return _blame(idle, _waiting(waits[wait], *wait), _say(idle, "never entered it"), kind="absent")
     for (group, count), inside in waits.items():
         if not absent[group, count]:
+            if different := _in_different_calls(inside, group, count):
+                return different
             # On CUDA a call returns once it is queued, so a rank that is still in the call holds the others up.
             late = [rank for rank in inside if rank["groups"][group]["queued"] < count]
             if queued := [rank for rank in inside if rank not in late] if late else []:
                 return _blame(late, _waiting(queued, group, count), _say(late, "entered it but never queued it"))
-            return _blame([], _waiting(inside, group, count), "every rank entered it, so suspect the transport")
+            waiting = _waiting(inside, group, count)
+            return _blame([], waiting, "every rank entered it, so suspect the transport", kind="transport")
     if waits:
-        return _blame([], *(_waiting(inside, *wait) for wait, inside in waits.items()), "they wait for each other")
+        told = [_waiting(inside, *wait) for wait, inside in waits.items()]
+        return _blame([], *told, "they wait for each other", kind="deadlock")
     return None
 
 
@@ -102,19 +121,27 @@ def _in_phases(ranks: Sequence[Json]) -> Blame:
     outside = [rank for rank in behind if _outside_torch(rank)]
     if outside and len(outside) < len(behind):
         others = [rank for rank in behind if rank not in outside]
-        return _blame(outside, _say(others, f"waits in {phase}", f"wait in {phase}"), _say(outside, "never entered it"))
+        waiting = _say(others, f"waits in {phase}", f"wait in {phase}")
+        return _blame(outside, waiting, _say(outside, "never entered it"), kind="outside")
     told = _say(behind, f"is stuck in {phase}", f"are stuck in {phase}")
-    return _blame(behind, told, "the others got further") if len(behind) < len(ranks) else _blame([], told)
+    if len(behind) == len(ranks):
+        return _blame([], told)
+    return _blame(behind, told, "the others got further", kind="behind")
 
 
 def _numbering(ranks: Sequence[Json]) -> Blame | None:
     numbers, world = [rank["rank"] for rank in ranks], ranks[0]["world"]
+    if not world:  # a watched job that did not say
+        return None
     if outside := [rank for rank in ranks if rank["rank"] >= world]:
-        return _blame(outside, _say(outside, f"is outside a world of {world}", f"are outside a world of {world}"))
+        told = _say(outside, f"is outside a world of {world}", f"are outside a world of {world}")
+        return _blame(outside, told, kind="numbering")
     if twice := [rank for rank in ranks if numbers.count(rank["rank"]) > 1]:
-        return _blame(twice, _say(twice, "was started twice", "were started twice"))
-    if missing := sorted(set(range(world)) - set(numbers)):
-        return Blame(tuple(missing), f"{name(missing)} never started")
+        return _blame(twice, _say(twice, "was started twice", "were started twice"), kind="numbering")
+    # Once a rank has got past the rendezvous, those that we do not see exist: they are on other hosts.
+    met = any(rank.get("joined") for rank in ranks)
+    if not met and (missing := sorted(set(range(world)) - set(numbers))):
+        return Blame(tuple(missing), f"{name(missing)} never started", "missing")
     return None
 
 
@@ -123,14 +150,17 @@ def _failure(ranks: Sequence[Json]) -> Blame:
         _waiting(inside, *wait) for wait, inside in _waits([r for r in ranks if r["outcome"] == "hang"]).items()
     )
     if stopped := [rank for rank in ranks if rank["state"] == "stopped"]:
-        return _blame(stopped, waiting, _say(stopped, "is stopped", "are stopped"))
+        return _blame(stopped, waiting, _say(stopped, "is stopped", "are stopped"), kind="stopped")
     if killed := [rank for rank in ranks if rank["exit_code"] == -9]:
         return _blame(killed, waiting, _say(killed, "was killed", "were killed"))
     failed = sorted((rank for rank in ranks if rank["failed_t"]), key=lambda rank: rank["failed_t"])
     found = _in_collectives(ranks)
     # A rank that failed while waiting for one that lives on is a victim, not a cause.
     alive = [rank for rank in ranks if rank["state"] != "gone"]
+    alive += [rank for rank in ranks if rank.get("finished") or rank.get("outlived")]
     if found and found.ranks and (not failed or any(rank["rank"] in found.ranks for rank in alive)):
+        return found
+    if found and found.kind.startswith("different"):
         return found
     if not failed:
         return found or _in_phases(ranks)
@@ -167,5 +197,5 @@ def blame(trial: Trial) -> Blame:
     if not jobs:
         return Blame()
     # Two jobs' processes may have met in one world.
-    whole = jobs[0] if len(jobs[0]) >= jobs[0][0]["world"] else ranks
+    whole = jobs[0] if len(jobs[0]) >= (jobs[0][0]["world"] or 0) else ranks
     return _numbering(whole) or _failure(whole)

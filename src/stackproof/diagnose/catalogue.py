@@ -58,6 +58,10 @@ class Diagnosis:
     definite: bool = False
     evidence: tuple[str, ...] = ()
 
+    @classmethod
+    def from_json(cls, stored: Json) -> "Diagnosis":
+        return cls(stored["id"], stored["confidence"] == "definite", tuple(stored["evidence"]))
+
     @property
     def known(self) -> bool:
         return self.id != UNKNOWN

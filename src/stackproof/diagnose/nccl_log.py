@@ -8,6 +8,7 @@ ALGORITHMS = ("TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_T
 PROTOCOLS = ("LL", "LL128", "SIMPLE")
 _CHANNEL = re.compile(r"(?:Ring|Channel) \d+(?:/\d+)? ?: .*? -> .*? via (.+)")
 _TUNING = re.compile(r"(?:(\w+)(?: \[([\w ]+)\])?: )?(\d+) Bytes -> (?:Algo (\w+) proto (\w+))?")
+_PLUGIN = re.compile(r"NET/Plugin ?: Loaded net plugin (.+)")
 _VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?:\+cuda([\d.]+))?")
 
 
@@ -43,10 +44,11 @@ def choices(text: str) -> Json:
     # NCCL 2.4 and 2.5 have no summary line.
     networks = re.findall(r"Using network (.+)", text) or re.findall(r"NET/(\w+) : Using", text)
     networks = networks or [name.split("/")[1] for name in transports if name.startswith("NET/")]
-    version = _VERSION.search(text)
+    version, plugin = _VERSION.search(text), _PLUGIN.search(text)
     return {
         "version": version[1] if version else None,
         "transports": transports,
         "network": networks[-1].strip() if networks else None,
+        "plugin": plugin[1].strip() if plugin else None,
         "algorithms": _algorithms(text),
     }

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stackproof import units
+from stackproof.diagnose import across
 from stackproof.diagnose.blame import Blame, blame
 from stackproof.judge import rates
 from stackproof.judge.compare import Comparison
+from stackproof.judge.why import NO_WHY, Why
 from stackproof.store import Json, Run, Trial
 from stackproof_suites.events import PHASES
 from stackproof_suites.outcome import OUTCOMES
@@ -44,6 +46,8 @@ class CheckResult:
     comparisons: list[Comparison] = field(default_factory=list)
     example: Trial | None = None  # the first trial with the worst outcome
     blame: Blame = field(default_factory=Blame)
+    fallback: str | None = None  # NCCL fell back to sockets, which is a finding whatever the times
+    why: Why | None = None
 
     @property
     def hazard(self) -> bool:
@@ -97,8 +101,7 @@ class CheckResult:
             "change": self.change,
             "phase": self.phase,
             "suspect_ranks": list(self.blame.ranks),
-            "cause": None,
-            "remedy": None,
+            **(self.why.as_json() if self.why else NO_WHY),
             "reason": self.skipped,
             "blame": self.blame.text or None,
             "message": self.example.message if self.example else None,
@@ -154,4 +157,7 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
         result.change = "baseline"
     else:
         _change(run, result)
+        if check == next((name for name in run.manifest.checks if name.startswith("bench/")), None):
+            result.fallback = across.socket_fallback(run, stack)
+            result.change = "worse" if result.fallback else result.change
     return result

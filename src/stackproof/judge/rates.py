@@ -45,7 +45,7 @@ def describe(k: int, n: int) -> str:
     return f"{k} of {n} ({math.floor(low * 100)}% to {math.ceil(high * 100)}%)"
 
 
-def _p_more(k: int, n: int, other_k: int, other_n: int) -> float:
+def p_more(k: int, n: int, other_k: int, other_n: int) -> float:
     """Fisher's exact test, one-sided: k of n is a higher rate than the other."""
     total = k + other_k
     ways = sum(math.comb(n, x) * math.comb(other_n, total - x) for x in range(k, min(n, total) + 1))
@@ -71,10 +71,10 @@ def compare(run: Run, stack: str, check: str) -> RateChange:
     looks_worse = better = False
     for level in levels:
         mine, base = ((sum(SEVERITY[t.outcome] >= level for t in side), len(side)) for side in (ours, theirs))
-        p = _p_more(*mine, *base)
+        p = p_more(*mine, *base)
         if p <= alpha:
             return RateChange("worse", level)
         excess = mine[0] / mine[1] - base[0] / base[1]
         looks_worse |= p <= 0.1 or (excess >= 0.25 and min(mine[1], base[1]) < 10)
-        better |= _p_more(*base, *mine) <= alpha
+        better |= p_more(*base, *mine) <= alpha
     return RateChange("inconclusive", looks_worse=True) if looks_worse else RateChange("better" if better else "same")

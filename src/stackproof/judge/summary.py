@@ -6,10 +6,12 @@ from pathlib import Path
 from stackproof.judge import launches
 from stackproof.judge.compare import Comparison
 from stackproof.judge.verdicts import Judgement, StackResult
+from stackproof.judge.why import NO_WHY
 from stackproof.nccl_tests import published
 from stackproof.store import Json, Manifest, StackFacts
 
 SCHEMA = 1
+EXPLAINED = ("cause", "diagnosis", "remedy", "reproduce")
 OBSERVED = ("torch", "cuda", "nccl_built", "nccl_loaded")
 
 
@@ -20,6 +22,8 @@ def warning(manifest: Manifest) -> str | None:
             "No GPU was tested. This host has none, so this is a rehearsal on CPU with Gloo: it says nothing "
             "about NCCL or CUDA, and comparisons between stacks do not decide the exit code."
         )
+    if manifest.device == "cpu" and manifest.source == "watch":
+        return "No GPU was tested. The job ran on CPU, which says nothing about NCCL or CUDA."
     if manifest.device == "cpu":
         return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
     if manifest.shared_gpu:
@@ -43,6 +47,7 @@ def _stack(result: StackResult, facts: StackFacts) -> Json:
         "control": result.entry.control,
         "reasons": [reason.text for reason in result.reasons],
         "known_hazards": [check.check for check in result.known_hazards],
+        **{key: (result.why.as_json() if result.why else NO_WHY)[key] for key in EXPLAINED},
         "network": facts.network,
         "nccl_choices": facts.nccl_choices,
         "build": facts.prepared.model_dump(exclude={"torch_packages"}) if facts.prepared else None,
@@ -84,6 +89,7 @@ def summarise(judgement: Judgement, report: Path) -> Json:
         "exit_code": judgement.exit_code,
         "warning": judged_warning(judgement),
         "notes": judgement.notes,
+        "doctor": manifest.doctor,
         "left_out": [{"name": name, "reason": reason} for name, reason in manifest.left_out.items()],
         "stacks": [_stack(stack, run.facts[stack.name]) for stack in judgement.stacks],
         "checks": [check.as_json() for stack in judgement.stacks for check in stack.checks.values()],

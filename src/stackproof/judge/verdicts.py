@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stackproof.judge import launches, rates
+from stackproof.judge import launches, rates, why
 from stackproof.judge.checks import CheckResult, describe, judge_check
 from stackproof.judge.compare import Comparison
+from stackproof.judge.why import Why
 from stackproof.settings import ESSENTIAL
 from stackproof.store import Run, StackEntry
 
@@ -27,6 +28,7 @@ class StackResult:
     baseline: bool
     checks: dict[str, CheckResult]
     reasons: list[Reason]
+    broken_why: Why | None = None
 
     @property
     def name(self) -> str:
@@ -40,6 +42,16 @@ class StackResult:
     def known_hazards(self) -> list[CheckResult]:
         hazards = [check for check in self.checks.values() if check.hazard and check.change != "worse"]
         return [check for check in hazards if check.worst in ("hang", "wrong")]
+
+    @property
+    def findings(self) -> list[CheckResult]:
+        """The checks behind a bad verdict, the worst first."""
+        found = [c for c in self.checks.values() if c.why and (c.change == "worse" or not c.hazard)]
+        return sorted(found, key=lambda c: (-rates.SEVERITY[c.worst], c.check != "init/startup"))
+
+    @property
+    def why(self) -> Why | None:
+        return self.broken_why or next((check.why for check in self.findings), None)
 
     @property
     def skipped(self) -> list[CheckResult]:
@@ -56,8 +68,10 @@ class Judgement:
     @property
     def gpu_tested(self) -> bool:
         """NCCL ran between two ranks or more."""
-        ran = any(t.ranks > 1 and (t.outcome == "ok" or t.rows) for trials in self.run.trials.values() for t in trials)
-        return self.run.manifest.device == "cuda" and ran
+        trials = [trial for trials in self.run.trials.values() for trial in trials]
+        if self.run.manifest.source == "watch":
+            trials = [trial for trial in trials if trial.evidence.get("used_nccl")]
+        return self.run.manifest.device == "cuda" and any(t.ranks > 1 and (t.outcome == "ok" or t.rows) for t in trials)
 
     @property
     def exit_code(self) -> int:
@@ -83,6 +97,8 @@ def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
         told = result.blame.text or result.example.message
         text = what + (f", in {result.phase}" if result.phase else "") + (f": {told}" if told else "")
         yield Reason(BY_SEVERITY[rates.SEVERITY[result.worst]], text.rstrip(".") + ".")
+    if result.fallback:
+        yield Reason("regresses", result.fallback, comparative=True)
     for each in result.slower:
         yield Reason("regresses", describe(each), comparative=True)
 
@@ -113,7 +129,7 @@ def _doubts(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Rea
             yield Reason("inconclusive", "It ran on one rank, so NCCL moved no data.")
         if not any(row["wrong"] is not None for trial in trials for row in trial.rows):
             yield Reason("inconclusive", "nccl-tests did not check the values in this log.")
-    if name == baseline:
+    if name == baseline or manifest.source == "watch":
         return
     ran = [check for check, result in checks.items() if result.trials and check != launches.REFERENCE]
     usable = {c for c in ran if any(t.outcome == "ok" or c.startswith("hazard/") for t in run.of(baseline, c))}
@@ -146,6 +162,16 @@ def _distrust(run: Run, comparisons: Sequence[Comparison]) -> list[str]:
     ]
 
 
+def _explain(run: Run, stacks: Sequence[StackResult]) -> None:
+    results = [result for stack in stacks for result in stack.checks.values()]
+    slower = [result for result in results if result.slower]
+    for result in results:
+        result.why = why.of_check(run, result, [other.stack for other in slower if other.check == result.check])
+    for stack in stacks:
+        if stack.verdict == "broken":
+            stack.broken_why = why.of_broken(run, stack.entry, stack.checks.get("init/startup"))
+
+
 def judge(run: Run) -> Judgement:
     comparisons = launches.comparisons(run)
     notes = run.notes + _distrust(run, comparisons)
@@ -162,4 +188,5 @@ def judge(run: Run) -> Judgement:
             reasons += [*_gaps(run, entry.name, checks), *_doubts(run, entry.name, checks)]
         reasons.sort(key=lambda reason: VERDICTS.index(reason.verdict))
         stacks.append(StackResult(entry, entry is run.manifest.stacks[0], checks, reasons))
+    _explain(run, stacks)
     return Judgement(run, stacks, comparisons, notes)

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.nccl_tests import text as nccl_tests_text
@@ -33,6 +34,16 @@ class Request:
     checks: Sequence[Check]
     ranks: int
     tags: Json = field(default_factory=dict)
+
+
+def _wait(jobs: Sequence[Job]) -> list[Json]:
+    """The result of each job's one launch."""
+    results: list[list[Json]] = [[] for _ in jobs]
+    while not all(job.over for job in jobs):
+        time.sleep(POLL_S)
+        for job, own in zip(jobs, results, strict=True):
+            own += job.poll()
+    return [own[0] for own in results]
 
 
 class Driver:
@@ -69,7 +80,7 @@ class Driver:
     def can_run(self, check: Check) -> bool:
         return not self.retired and check.name not in self.unfit
 
-    def _job(self, requests: Sequence[Request], **overrides: object) -> Json:
+    def _job(self, requests: Sequence[Request], extra_env: dict[str, str] | None = None, **overrides: Any) -> Json:
         check = requests[0].checks[0]
         env = _TIMED_ENV if check.group == "bench" else _EVIDENCE_ENV
         limits, timeout_s = self.deadlines_s, PATIENT_TIMEOUT_S
@@ -91,7 +102,7 @@ class Driver:
         ]
         job: Json = {
             "launches": launches,
-            "env": {name: value for name, value in env.items() if name not in self._env},
+            "env": {name: value for name, value in env.items() if name not in self._env} | (extra_env or {}),
             "deadlines_s": limits,
             "timeout_s": timeout_s,
             "grace": self.grace and check.must_be_ok,
@@ -101,16 +112,30 @@ class Driver:
         }
         return job | overrides
 
-    def submit(self, requests: Sequence[Request], **overrides: object) -> Job:
+    def submit(self, requests: Sequence[Request], **overrides: Any) -> Job:
         return self.session.submit(self._job(requests, **overrides))
 
     def unjudged(self, request: Request, **overrides: object) -> Json:
         """One launch whose trials are returned and not recorded."""
-        job, results = self.submit([request], **({"grace": False, "timeout_s": PATIENT_TIMEOUT_S} | overrides)), []
-        while not job.over:
-            time.sleep(POLL_S)
-            results += job.poll()
-        return results[0]
+        return _wait([self.submit([request], **({"grace": False, "timeout_s": PATIENT_TIMEOUT_S} | overrides))])[0]
+
+    def side_by_side(self, request: Request, envs: Sequence[dict[str, str]], params: Json | None = None) -> list[Trial]:
+        """One launch under each set of variables, all at once. The trials are returned and not recorded."""
+        options: Json = {"grace": False, "native_stacks": False, "params": self._params | (params or {})}
+        results = _wait([self.submit([request], extra_env=env, **options) for env in envs])
+        if any(result["survivors"] for result in results):
+            raise HarnessFault(f"processes of {request.checks[0].name} could not be killed")
+        trials = [result["trials"][0] for result in results]
+        if any(trial["outcome"] != "ok" for trial in trials):
+            self.after_kill(self, f"an experiment on {request.checks[0].name}")
+        # A setting under which the check cannot run is no cure.
+        return [self._trial(t | {"outcome": "error"} if t["outcome"] == "skipped" else t) for t in trials]
+
+    def experiment(self, request: Request, params: Json | None = None) -> Trial:
+        return self.side_by_side(request, [{}], params)[0]
+
+    def _trial(self, trial: Json) -> Trial:
+        return Trial(stack=self.name, **{key: value for key, value in trial.items() if value not in ([], None)})
 
     def plain_start(self, **overrides: object) -> Json:
         return self.unjudged(Request([all_checks()["init/startup"]], self._settings.ranks), **overrides)
@@ -122,9 +147,7 @@ class Driver:
         if output := trial.pop("output", None):
             trial["rows"] = nccl_tests_text.rows_of_output(output)
             self._recorder.log(self.name, "nccl-tests", "\n".join(entry["line"] for entry in output))
-        self._recorder.add(
-            Trial(stack=self.name, **{key: value for key, value in trial.items() if value not in ([], None)})
-        )
+        self._recorder.add(self._trial(trial))
 
     def collect(self, job: Job) -> list[Json]:
         """Record the launches of a job that have ended since the last call."""

@@ -3,6 +3,7 @@
 from packaging.version import Version
 
 from stackproof.diagnose import nccl_log
+from stackproof.diagnose.logs import causes_in
 from stackproof.errors import BrokenStack
 from stackproof.plan import Pace
 from stackproof.run import deadlines
@@ -48,22 +49,21 @@ def admit(driver: Driver, stack: Stack, settings: Settings, recorder: Recorder) 
 
 def calibrate(driver: Driver, settings: Settings, recorder: Recorder) -> None:
     """One start that is not timed against anything, and from which the deadlines derive."""
-    failures = []
+    failures = 0
     while True:
         result = driver.plain_start()
         trial = result["trials"][0]
         if trial["outcome"] != "ok":
-            failures.append(trial)
+            # A failure counts even here: it may be the one start in ten that goes wrong.
+            driver.record(trial | {"round": -1, "notes": [*trial["notes"], "this was the stack's first start"]})
+            failures += 1
             driver.after_kill(driver, "the first start")
         if trial["outcome"] not in ("error", "crash"):
             break
-        if len(failures) == ATTEMPTS:
+        if failures == ATTEMPTS:
             logs = [rank["log"] + rank["nccl_log"] for rank in trial["evidence"]["ranks"]]
             recorder.log(driver.name, "first-start", "\n".join(logs))
             raise BrokenStack(f"a plain start fails in {trial['phase']}: {trial['message']}")
-    # A failure counts even here: it may be the one start in ten that goes wrong.
-    for failure in failures:
-        driver.record(failure | {"round": -1, "notes": [*failure["notes"], "this was the stack's first start"]})
     driver.healthy = trial["outcome"] == "ok"
     driver.grace = not result["hung"]
     phases_s = {} if result["hung"] else trial["phases_s"]
@@ -82,7 +82,8 @@ def survey(driver: Driver, settings: Settings, recorder: Recorder) -> None:
     params["sweeps"] = {name: [sweeps[0] | {"modes": []}] for name, sweeps in params["sweeps"].items()}
     result = driver.unjudged(Request(checks, settings.ranks), params=params, env=SURVEY_ENV, keep_nccl_log=True)
     recorder.log(driver.name, "nccl", result["nccl_log"])
-    recorder.add(StackFacts(stack=driver.name, nccl_choices=nccl_log.choices(result["nccl_log"])))
+    causes = {"causes": [cause.as_json() for cause in causes_in([result["nccl_log"]])]}
+    recorder.add(StackFacts(stack=driver.name, nccl_choices=nccl_log.choices(result["nccl_log"]) | causes))
     for trial in result["trials"]:
         if trial["outcome"] not in ("ok", "skipped"):
             driver.record(trial | {"round": -1})

@@ -3,15 +3,18 @@
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from stackproof import interrupts, redact, units
 from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.hardware import Gpu
+from stackproof.judge.verdicts import judge
 from stackproof.progress import Progress
 from stackproof.run import first_start
 from stackproof.run.driver import Driver
+from stackproof.run.experiments import Experimenter
 from stackproof.run.gpu_guard import GpuGuard, GpusUnfit
 from stackproof.run.schedule import Schedule
 from stackproof.run.session import Session
@@ -21,7 +24,16 @@ from stackproof.runtimes.interface import Runtime
 from stackproof.settings import Settings
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
-from stackproof.store import End, Fault, Manifest, Note, Prepared, Recorder, StackEntry, StackFacts
+from stackproof.store import Change, End, Fault, Json, Manifest, Note, Prepared, Recorder, StackEntry, StackFacts
+
+
+def describe_host(gpus: Sequence[Gpu]) -> Json:
+    cpus = len(os.sched_getaffinity(0))
+    return {"name": platform.node(), "kernel": platform.release(), "cpus": cpus, "gpus": list(map(asdict, gpus))}
+
+
+def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
+    return [StackEntry(name=s.name, spec=s.spec, env=redact.masked(s.env), control=s.control) for s in stacks]
 
 
 def manifest(selection: Selection, settings: Settings, strict: bool) -> Manifest:
@@ -33,15 +45,8 @@ def manifest(selection: Selection, settings: Settings, strict: bool) -> Manifest
         profile=settings.profile_name,
         threshold=settings.threshold,
         strict=strict,
-        host={
-            "name": platform.node(),
-            "kernel": platform.release(),
-            "cpus": len(os.sched_getaffinity(0)),
-            "gpus": [asdict(gpu) for gpu in settings.gpus],
-        },
-        stacks=[
-            StackEntry(name=s.name, spec=s.spec, env=redact.masked(s.env), control=s.control) for s in selection.stacks
-        ],
+        host=describe_host(settings.gpus),
+        stacks=entries(selection.stacks),
         checks={check.name: check.stands_for for check in settings.checks},
         should_work=[check.name for check in settings.checks if check.should_work],
         timed=[check.name for check in settings.checks if check.timed],
@@ -69,6 +74,17 @@ def prepare(
     return prepared
 
 
+def prepare_and_log(stack: Stack, choice: Choice, recorder: Recorder, progress: Progress) -> Prepared:
+    output: list[str] = []
+    try:
+        prepared = prepare(stack, choice.runtimes[stack.name], progress, output)
+    finally:
+        if output:
+            recorder.log(stack.name, "build", "\n".join(output))
+    recorder.add(StackFacts(stack=stack.name, prepared=prepared))
+    return prepared
+
+
 class Matrix:
     def __init__(
         self, selection: Selection, choice: Choice, settings: Settings, recorder: Recorder, progress: Progress
@@ -79,6 +95,8 @@ class Matrix:
         self._recorder = recorder
         self._progress = progress
         self._drivers: list[Driver] = []
+        self._prepared: dict[str, Prepared] = {}
+        self._admitted: dict[str, Driver] = {}  # also those whose first start then failed
 
     @contextmanager
     def _contained(self, name: str) -> Iterator[None]:
@@ -97,17 +115,41 @@ class Matrix:
             driver.session.stop()
 
     def _prepare(self, stack: Stack, cleanup: ExitStack) -> None:
-        output: list[str] = []
-        runtime = self._choice.runtimes[stack.name]
+        self._prepared[stack.name] = prepare_and_log(stack, self._choice, self._recorder, self._progress)
+        driver = self._driver(stack)
+        cleanup.callback(self._close, stack.name, driver.session)
+        self._drivers.append(driver)
+
+    def _driver(self, stack: Stack) -> Driver:
+        runtime, settings = self._choice.runtimes[stack.name], self._settings
+        trains = any(check.trains for check in settings.checks)
+        session = Session(runtime, stack, self._prepared[stack.name], settings.gpus, {"trains": trains})
+        return Driver(stack.name, stack.env, session, settings, self._recorder)
+
+    @contextmanager
+    def _variant(self, name: str, change: Change | None) -> Iterator[Driver]:
+        """A new supervisor for a stack, since torch and NCCL read some variables on import."""
+        stack, change = self._stacks[name], change or Change()
+        driver = self._driver(replace(stack, env=stack.env | change.env, shm_size=change.shm_size))
+        driver.after_kill = self._admitted[name].after_kill
+        # A stack that never started well has no deadlines of its own, so the most patient stack's apply.
+        own = [self._admitted[name].deadlines_s, *(other.deadlines_s for other in self._drivers)]
+        driver.deadlines_s = {phase: max(limits[phase] for limits in own) for phase in driver.deadlines_s}
         try:
-            prepared = prepare(stack, runtime, self._progress, output)
+            driver.session.start()
+            driver.session.wait_until_ready()
+            yield driver
         finally:
-            if output:
-                self._recorder.log(stack.name, "build", "\n".join(output))
-        self._recorder.add(StackFacts(stack=stack.name, prepared=prepared))
-        session = Session(runtime, stack, prepared, self._settings.gpus, any(c.trains for c in self._settings.checks))
-        cleanup.callback(self._close, stack.name, session)
-        self._drivers.append(Driver(stack.name, stack.env, session, self._settings, self._recorder))
+            driver.session.stop()
+
+    def _experiment(self) -> None:
+        larger_shm = f"{max(8 * units.parse_bytes(self._choice.container.shm_size) // units.GIB, 8)}G"
+        healthy = [driver for driver in self._drivers if driver.healthy and not driver.retired]
+        for stack in judge(self._recorder.run).stacks:
+            if stack.name in self._admitted and not stack.entry.control:
+                contained = self._prepared[stack.name].runtime == "docker"
+                experimenter = Experimenter(stack, self._variant, self._settings, self._recorder, self._progress)
+                experimenter.run(larger_shm if contained else None, healthy)
 
     def _close(self, name: str, session: Session) -> None:
         with self._contained(name):
@@ -125,6 +167,7 @@ class Matrix:
 
     def _admit(self, driver: Driver) -> None:
         first_start.admit(driver, self._stacks[driver.name], self._settings, self._recorder)
+        self._admitted[driver.name] = driver
 
     def _first_start(self, driver: Driver) -> None:
         if not driver.retired:
@@ -153,6 +196,8 @@ class Matrix:
                 if not self._recorder.run.of(driver.name, check.name) and check.name not in driver.unfit:
                     budget = units.show_seconds(self._settings.budget_s)
                     driver.skip(check.name, driver.retired or f"not run: it did not fit in the budget of {budget}")
+        if self._settings.experiment_budget_s:
+            self._experiment()
 
     def run(self, allow_busy: bool) -> None:
         began = time.monotonic()

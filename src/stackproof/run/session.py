@@ -36,12 +36,15 @@ class Job:
         self._tail = events.Tail(str(path))
         self._heard_at = time.monotonic()
 
+    def heard(self) -> None:
+        self._heard_at = time.monotonic()
+
     def poll(self) -> list[Json]:
         """The launches that have ended since the last call."""
         alive = self._session.alive()
         messages = [json.loads(line) for line in self._tail.lines()]
         for message in messages:
-            self._heard_at = time.monotonic()
+            self.heard()
             if message["kind"] == "over":
                 self.over = True
                 if message["code"]:
@@ -56,10 +59,10 @@ class Job:
 
 class Session:
     def __init__(
-        self, runtime: Runtime, stack: Stack, prepared: Prepared, gpus: Sequence[Gpu], trains: bool = False
+        self, runtime: Runtime, stack: Stack, prepared: Prepared, gpus: Sequence[Gpu], settings: Json | None = None
     ) -> None:
         self._arguments = (runtime, stack, prepared, gpus)
-        self._trains = trains
+        self._settings = settings or {}
         self._cleanup = ExitStack()
         self._jobs = 0
         self.started: Started | None = None
@@ -71,29 +74,29 @@ class Session:
             # Private outside and open inside, because the image chooses the user that it runs as.
             private = Path(tempfile.mkdtemp(prefix="stackproof-"))
             self._cleanup.callback(shutil.rmtree, private, ignore_errors=True)
-            self._exchange, self._log = private / "exchange", private / "output.log"
+            self.exchange, self._log = private / "exchange", private / "output.log"
             self._cleanup.callback(self._keep_output)
             self._fill_exchange("cuda" if gpus else "cpu")
-            lifeline = self._cleanup.enter_context((self._exchange / "lifeline").open())
+            lifeline = self._cleanup.enter_context((self.exchange / "lifeline").open())
             fcntl.flock(lifeline, fcntl.LOCK_EX)
             self._jobs = 0
-            self.started = runtime.start(stack, prepared, self._exchange, gpus, self._log)
+            self.started = runtime.start(stack, prepared, self.exchange, gpus, self._log)
             self._cleanup.callback(self.started.stop)
 
     def _fill_exchange(self, device: str) -> None:
         suites = Path(stackproof_suites.__file__).parent
-        shutil.copytree(suites, self._exchange / suites.name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(suites, self.exchange / suites.name, ignore=shutil.ignore_patterns("__pycache__"))
         if py_spy := _py_spy():
-            shutil.copy(py_spy, self._exchange / "py-spy")
-        (self._exchange / "lifeline").touch()
-        events.publish(str(self._exchange / "settings.json"), {"device": device, "trains": self._trains})
-        for path in self._exchange.rglob("*"):
+            shutil.copy(py_spy, self.exchange / "py-spy")
+        (self.exchange / "lifeline").touch()
+        events.publish(str(self.exchange / "settings.json"), {"device": device, "trains": False, **self._settings})
+        for path in self.exchange.rglob("*"):
             path.chmod(0o755)
         # Made here so that we may delete the bytecode that another user writes into them.
-        for package in self._exchange.rglob("__init__.py"):
+        for package in self.exchange.rglob("__init__.py"):
             (package.parent / "__pycache__").mkdir()
             (package.parent / "__pycache__").chmod(0o777)
-        self._exchange.chmod(0o777)
+        self.exchange.chmod(0o777)
 
     def _read_log(self) -> str:
         return self._log.read_text(errors="replace") if self._log.exists() else ""
@@ -108,7 +111,7 @@ class Session:
         return bool(self.started and self.started.alive())
 
     def wait_until_ready(self) -> Json:
-        ready = self._exchange / "ready.json"
+        ready = self.exchange / "ready.json"
         limit = time.monotonic() + READY_LIMIT_S
         while self.alive() and not ready.exists():
             if time.monotonic() > limit:
@@ -124,7 +127,7 @@ class Session:
         return facts
 
     def submit(self, job: Json) -> Job:
-        stem = self._exchange / f"job-{self._jobs}"
+        stem = self.exchange / f"job-{self._jobs}"
         self._jobs += 1
         events.publish(f"{stem}.json", job)
         return Job(self, stem.with_suffix(".out"))

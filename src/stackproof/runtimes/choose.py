@@ -13,7 +13,7 @@ from stackproof.runtimes.docker import DockerRuntime
 from stackproof.runtimes.interface import Need, Runtime
 from stackproof.runtimes.venv import VenvRuntime
 from stackproof.stacks import catalog
-from stackproof.stacks.config import Config
+from stackproof.stacks.config import Config, Container
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 
@@ -23,13 +23,14 @@ class Choice:
     runtimes: dict[str, Runtime]  # by stack name
     why: str
     needs: list[Need]
+    container: Container
 
 
-def _connect(config: Config) -> tuple[DockerRuntime | None, str]:
+def _connect(config: Config, throwaway: bool) -> tuple[DockerRuntime | None, str]:
     if os.environ.get("DOCKER_HOST", "").startswith("ssh://"):
         return None, "the Docker engine is on another host, which cannot mount this one's files"
     try:
-        return DockerRuntime(config), ""
+        return DockerRuntime(config, throwaway), ""
     except images.ENGINE_ERRORS as error:
         denied = "Permission denied" in str(error)
         return None, "this user may not use the Docker engine" if denied else "the Docker engine does not answer"
@@ -49,16 +50,16 @@ def _for_built(wanted: str, engine: DockerRuntime | None, trouble: str, venv: Ru
     return venv, f"Virtual environments, because the base image {no_base} {advice}"
 
 
-def choose(stacks: Sequence[Stack], wanted: str, config: Config, locks: Mapping[str, Prepared] | None = None) -> Choice:
+def choose(stacks: Sequence[Stack], wanted: str, config: Config, locks: Mapping[str, Prepared] | None = None, throwaway: bool = False) -> Choice:
     if wanted == "slurm":
         raise UsageError("This release has no slurm runtime. Run it on the node with --runtime docker or venv.")
     kinds = {stack.kind for stack in stacks}
     engine, trouble = None, "--runtime is venv"
     if wanted != "venv" and kinds != {"python"}:
-        engine, trouble = _connect(config)
+        engine, trouble = _connect(config, throwaway)
         if wanted == "docker" and not engine:
             raise UsageError(f"--runtime is docker, but {trouble}. Check `docker info`, or pass --runtime venv.")
-    venv = VenvRuntime(config.torch_index)
+    venv = VenvRuntime(config.torch_index, throwaway)
     by_kind: dict[str, Runtime] = {"python": venv}
     why = []
     if "image" in kinds:
@@ -81,7 +82,7 @@ def choose(stacks: Sequence[Stack], wanted: str, config: Config, locks: Mapping[
         if missing and stack.kind == "built":
             indexes.refuse_unpublished(catalog.resolve(stack), config.torch_index)
         needs.update({need.key: need for need in missing})
-    return Choice(runtimes, " ".join(why), list(needs.values()))
+    return Choice(runtimes, " ".join(why), list(needs.values()), config.container)
 
 
 def check_disk(needs: Sequence[Need]) -> None:

@@ -16,7 +16,7 @@ from docker.types import DeviceRequest, Ulimit
 from stackproof import units
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.hardware import Gpu
-from stackproof.runtimes.images import ENGINE_ERRORS, explain
+from stackproof.runtimes.images import ENGINE_ERRORS, environment, explain
 from stackproof.runtimes.interface import Started
 from stackproof.stacks.config import Container
 from stackproof.stacks.spec import Stack
@@ -106,8 +106,8 @@ class Starter:
             "volumes": [f"{exchange}:{EXCHANGE}:rw,z", *settings.mounts],
             "tmpfs": {SCRATCH: "mode=1777"},
             "devices": settings.devices,
-            "ipc_mode": settings.ipc,
-            "shm_size": units.parse_bytes(settings.shm_size),
+            "ipc_mode": "private" if stack.shm_size else settings.ipc,
+            "shm_size": units.parse_bytes(stack.shm_size or settings.shm_size),
             "network_mode": network,
             "ulimits": [Ulimit(name=n, soft=v, hard=v) for n, v in LIMITS.items() if n not in self._dropped],
             "cap_add": [name for name in CAPABILITIES if name not in self._dropped],
@@ -137,10 +137,7 @@ class Starter:
         while True:
             container = None
             try:
-                pairs = (
-                    entry.partition("=") for entry in self._client.images.get(image).attrs["Config"].get("Env") or []
-                )
-                network = network_for(self._settings, {name: value for name, _, value in pairs} | stack.env)
+                network = network_for(self._settings, environment(self._client.images.get(image)) | stack.env)
                 container = self._client.containers.create(image, **self.options(stack, exchange, gpus, network))
                 output = container.attach(stream=True, logs=True)
                 container.start()

@@ -29,11 +29,13 @@ PULL_BYTES_PER_S = 60e6
 class DockerRuntime:
     name = "docker"
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, throwaway: bool = False) -> None:
         """Raises one of images.ENGINE_ERRORS if the engine does not answer."""
         self.client = docker.from_env(timeout=120)
         self._root = Path(self.client.info().get("DockerRootDir") or "/var/lib/docker")
         self._config = config
+        self._throwaway = throwaway
+        self._made: list[str] = []
         self._starter = Starter(self.client, config.container)
         self.base = config.base_image or (LOCAL_BASE if images.find(self.client, LOCAL_BASE) else PUBLIC_BASE)
 
@@ -86,21 +88,31 @@ class DockerRuntime:
         log(f"The run's base image is no longer here and has no registry, so {self.base} is used.")
         return self.base
 
+    def _wanted(self, ref: str) -> str:
+        if self._throwaway and not images.find(self.client, ref):
+            self._made.append(ref)
+        return ref
+
+    def discard(self) -> None:
+        while self._made:
+            with contextlib.suppress(*images.ENGINE_ERRORS):  # its build may have failed
+                self.client.images.remove(self._made.pop())
+
     def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:
         if stack.kind == "image":
             pinned = lock and lock.base_digest
-            image = images.obtain(self.client, pinned or stack.ref, log)
+            image = images.obtain(self.client, self._wanted(pinned or stack.ref), log)
             return Prepared(runtime=self.name, target=stack.ref, image_id=image.id, base_digest=images.digest(image))
         build = catalog.resolve(stack)
         layer = layers.torch_layer(build, lock)
         base = images.obtain(self.client, self._locked_base(lock, log), log)
+        tag = self._wanted(images.tag_for(layer, base))
         image = images.build(self.client, layer, base, self._config.torch_index, log)
-        tag = images.tag_for(layer, base)
         python, below = images.packages(self.client, image)
         packages = below
         if build.swap:
             swap = layers.nccl_layer(build, layer, below)
-            tag = images.tag_for(swap, image)
+            tag = self._wanted(images.tag_for(swap, image))
             image = images.build(self.client, swap, image, None, log)
             _, packages = images.packages(self.client, image)
         origin = {"base": (base.tags or [self.base])[0], "base_digest": images.digest(base), "image_id": image.id}

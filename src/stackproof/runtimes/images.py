@@ -38,6 +38,10 @@ def find(client: docker.DockerClient, ref: str) -> Image | None:
         return None
 
 
+def environment(image: Image) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in image.attrs["Config"].get("Env") or [])
+
+
 def digest(image: Image) -> str:
     """The registry's digest, by which it can be pulled again, or else the local id."""
     return str((image.attrs.get("RepoDigests") or [image.id])[0])

@@ -41,5 +41,8 @@ class Runtime(Protocol):
     def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:
         """Build or pull the stack, with exactly the packages of `lock` if given. Raises BrokenStack."""
 
+    def discard(self) -> None:
+        """In a runtime that was made for throwaways, remove what it has built or pulled."""
+
     def start(self, stack: Stack, prepared: Prepared, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
         """Start the suites that lie in `exchange`, with their output in `log`."""

@@ -67,8 +67,16 @@ def _interpreter(request: str) -> str:
 class VenvRuntime:
     name = "venv"
 
-    def __init__(self, torch_index: str | None = None) -> None:
+    def __init__(self, torch_index: str | None = None, throwaway: bool = False) -> None:
         self._torch_index = torch_index
+        self._throwaway = throwaway
+        self._made: list[Path] = []
+
+    def discard(self) -> None:
+        while self._made:
+            folder = self._made.pop()
+            shutil.rmtree(folder, ignore_errors=True)
+            Path(f"{folder}.lock").unlink(missing_ok=True)
 
     def _folder(self, stack: Sequence[Layer]) -> Path:
         return paths.cache() / "venvs" / stack[-1].digest(*(layer.digest() for layer in stack[:-1]))
@@ -101,6 +109,7 @@ class VenvRuntime:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not ((folder / FINISHED).exists() and python.exists()):
                 shutil.rmtree(folder, ignore_errors=True)
+                self._made += [folder] * self._throwaway
                 _uv(
                     ["venv", "--no-project", "--python", _interpreter(stack[0].python), str(folder)],
                     indexes.environment(),
@@ -111,6 +120,9 @@ class VenvRuntime:
                     if layer is not stack[-1]:  # the same versions as the stack without the swap
                         arguments = ["--no-deps", *(self._folder([layer]) / FINISHED).read_text().split()]
                     env = indexes.for_layer(layer, self._torch_index)
+                    # A throwaway's downloads go with it, and do not stay in uv's cache.
+                    if (own := self._folder(stack[: stack.index(layer) + 1])) in self._made:
+                        env["UV_CACHE_DIR"] = str(own / "cache")
                     _uv(["pip", "install", "--python", str(python), *arguments], env, log)
                 subprocess.run([python, paths.IMAGES / "warm.py"], capture_output=True, check=False)
                 (folder / FINISHED).write_text("\n".join(_packages(str(python))))

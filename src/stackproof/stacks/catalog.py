@@ -50,6 +50,7 @@ class Resolved:
     static: bool
     known: bool  # the catalog vouches for this torch release
     swap_known: bool
+    nccl: str | None  # the one that will be loaded, where it can be swapped and is known
 
 
 @functools.cache
@@ -123,4 +124,6 @@ def resolve(stack: Stack) -> Resolved:
             raise NoSuchBuild(f"torch {torch} has no wheel for Python {stack.python}; it has {oldest} to {newest}.")
     swap, swap_known = _swap(build, stack.nccl)
     static = build.nccl == STATIC
-    return Resolved(torch, build.cuda, build.index, stack.python or python, swap, static, bool(release), swap_known)
+    nccl = swap or (None if static else build.nccl)
+    python = stack.python or python
+    return Resolved(torch, build.cuda, build.index, python, swap, static, bool(release), swap_known, nccl)

@@ -1,5 +1,6 @@
 """Whether this driver and these GPUs can run a CUDA build at all."""
 
+import re
 from collections.abc import Sequence
 
 from packaging.version import Version
@@ -26,20 +27,39 @@ def _oldest_gpu(cuda: Version) -> tuple[int, int]:
     return (7, 0) if cuda >= Version("12.8") else (0, 0)  # torch's 12.8 builds leave out Maxwell and Pascal
 
 
-def why_not(build: Resolved, gpus: Sequence[Gpu]) -> str | None:
-    if not gpus or build.cuda is None:
-        return None
-    cuda = Version(build.cuda)
-    minimum = MINIMUM_DRIVER.get(build.cuda) or MINIMUM_DRIVER.get(str(cuda.major))
-    if minimum and Version(gpus[0].driver) < Version(minimum):
-        return f"CUDA {cuda} needs driver {minimum} or later, and this host has {gpus[0].driver}."
+def _card(gpu: Gpu) -> str:
+    return f"{gpu.name} (compute capability {'.'.join(map(str, gpu.capability or ()))})"
+
+
+def driver_too_old(cuda: str, driver: str) -> str | None:
+    minimum = MINIMUM_DRIVER.get(cuda) or MINIMUM_DRIVER.get(str(Version(cuda).major))
+    if minimum and Version(driver) < Version(minimum):
+        return f"CUDA {cuda} needs driver {minimum} or later, and this host has {driver}."
+    return None
+
+
+def unsupported(cuda: str, gpus: Sequence[Gpu]) -> str | None:
     for gpu in gpus:
         if gpu.capability is None:
             continue
-        card = f"{gpu.name} (compute capability {gpu.capability[0]}.{gpu.capability[1]})"
-        if gpu.capability < _oldest_gpu(cuda):
-            return f"torch for CUDA {cuda} no longer supports {card}."
+        if gpu.capability < _oldest_gpu(Version(cuda)):
+            return f"torch for CUDA {cuda} no longer supports {_card(gpu)}."
         first = next((first for generation, first in FIRST_CUDA if gpu.capability >= generation), "0")
-        if cuda < Version(first):
-            return f"{card} needs CUDA {first} or later."
+        if Version(cuda) < Version(first):
+            return f"{_card(gpu)} needs CUDA {first} or later."
     return None
+
+
+def not_listed(architectures: str, gpus: Sequence[Gpu]) -> str | None:
+    """Code runs on later minors of its own generation. PTX is left out: compiling it looks like a hang."""
+    built = [(int(major), int(minor)) for major, minor in re.findall(r"(\d+)\.(\d)", architectures)]
+    for gpu in gpus:
+        if gpu.capability and not any(each[0] == gpu.capability[0] and each <= gpu.capability for each in built):
+            return f"It is built for {architectures}, and not for {_card(gpu)}."
+    return None
+
+
+def why_not(build: Resolved, gpus: Sequence[Gpu]) -> str | None:
+    if not gpus or build.cuda is None:
+        return None
+    return driver_too_old(build.cuda, gpus[0].driver) or unsupported(build.cuda, gpus)

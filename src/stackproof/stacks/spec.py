@@ -28,6 +28,7 @@ class Stack:
     python: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     control: bool = False
+    shm_size: str | None = None  # in place of the config's, for an experiment
 
     @property
     def name(self) -> str:

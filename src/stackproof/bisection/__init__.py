@@ -1,0 +1,1 @@
+"""Finding the component, and then the release, that changed a check."""

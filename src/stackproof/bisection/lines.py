@@ -1,0 +1,103 @@
+"""The stacks that lie between two others, when one component changes and the rest stay."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from packaging.version import Version
+
+from stackproof.errors import UsageError
+from stackproof.redact import masked
+from stackproof.stacks import catalog
+from stackproof.stacks.spec import VERSION_KEYS, Stack
+
+_NGC = re.compile(r"nvcr\.io/nvidia/pytorch:(\d\d)\.(\d\d)(-.+)")
+# The cheapest to change comes first. torch is last, because the others come with it.
+ORDER = ("env", "nccl", "cuda", "python", "torch", "ngc")
+
+
+@dataclass(frozen=True)
+class Stop:
+    release: str
+    stack: Stack
+
+
+def _respelt(stack: Stack) -> Stack:
+    if stack.kind == "built":
+        head = [f"{key}={getattr(stack, key)}" for key in VERSION_KEYS if getattr(stack, key)]
+    else:
+        ngc = _NGC.fullmatch(stack.ref)
+        head = [f"ngc:{ngc[1]}.{ngc[2]}{ngc[3].removesuffix('-py3')}" if ngc else f"{stack.kind}:{stack.ref}"]
+    return replace(stack, label=None, spec=",".join([*head, *(f"env.{k}={v}" for k, v in masked(stack.env).items())]))
+
+
+def value(stack: Stack, component: str) -> str | None:
+    if component == "env":
+        return " ".join(f"{name}={text}" for name, text in sorted(stack.env.items()))
+    if stack.kind != "built":
+        ngc = _NGC.fullmatch(stack.ref)
+        return f"{ngc[1]}.{ngc[2]}" if ngc and component == "ngc" else None
+    build = catalog.resolve(stack)
+    cuda = build.cuda or ("cpu" if build.index == "cpu" else None)
+    return {"torch": build.torch, "cuda": cuda, "nccl": build.nccl, "python": stack.python}.get(component)
+
+
+def differing(good: Stack, bad: Stack) -> list[str]:
+    comparable = good.kind == bad.kind == "built" or good.ref == bad.ref or value(good, "ngc") and value(bad, "ngc")
+    if not comparable:
+        raise UsageError(
+            f"Nothing lies between {good.name} and {bad.name}. Give two torch= stacks, two ngc: stacks, or one "
+            "stack with two sets of env. variables; `matrix` compares any two."
+        )
+    found = [component for component in ORDER if value(good, component) != value(bad, component)]
+    if not found:
+        raise UsageError(f"{good.name} and {bad.name} are the same stack. Give two that differ.")
+    return found
+
+
+def changed(stack: Stack, component: str, release: str) -> Stack:
+    if component == "ngc":
+        return _respelt(replace(stack, ref=re.sub(r":\d\d\.\d\d", f":{release}", stack.ref)))
+    return _respelt(replace(stack, **{component: release}))  # type: ignore[arg-type]
+
+
+def borrowing(stack: Stack, component: str, other: Stack) -> Stack | None:
+    """`stack` with one component of `other`, where that can be asked for."""
+    if component == "env":
+        return _respelt(replace(stack, env=other.env))
+    release = value(other, component)
+    return changed(stack, component, release) if release else None
+
+
+def _releases(stack: Stack, component: str) -> Iterable[str]:
+    if component == "ngc":
+        return (f"{year:02}.{month:02}" for year in range(100) for month in range(1, 13))
+    build = catalog.resolve(stack)
+    if component == "nccl":
+        return catalog.catalog().nccl.get((build.cuda or "").partition(".")[0], [])
+    if component == "cuda":
+        releases = [release for release in catalog.catalog().torch if build.torch in release.versions]
+        return [each.cuda for release in releases for each in release.builds if each.cuda]
+    return catalog.torch_versions() if component == "torch" else [f"3.{minor}" for minor in range(6, 30)]
+
+
+def _variables(good: Stack, bad: Stack) -> list[Stop]:
+    env, stops = dict(good.env), [Stop("the good stack's variables", good)]
+    for name in sorted(name for name in good.env | bad.env if good.env.get(name) != bad.env.get(name)):
+        env = {key: text for key, text in env.items() if key != name} | {k: v for k, v in bad.env.items() if k == name}
+        release = f"{name}={masked(env)[name]}" if name in env else f"{name} unset"
+        stops.append(Stop(release, _respelt(replace(good, env=env))))
+    return [*stops[:-1], Stop(stops[-1].release, bad)]
+
+
+def line(good: Stack, bad: Stack, component: str) -> list[Stop]:
+    """From the good stack to the bad one, which may be the older."""
+    if component == "env":
+        return _variables(good, bad)
+    first, last = (value(stack, component) or "default" for stack in (good, bad))
+    inside: list[str] = []
+    if first[0].isdigit() and last[0].isdigit():
+        low, high = sorted(map(Version, (first, last)))
+        inside = [each for each in _releases(bad, component) if low < Version(each) < high]
+        inside.sort(key=Version, reverse=Version(first) > Version(last))
+    return [Stop(first, good), *(Stop(each, changed(bad, component, each)) for each in inside), Stop(last, bad)]

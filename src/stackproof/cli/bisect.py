@@ -1,0 +1,136 @@
+"""`stackproof bisect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from stackproof import hardware, interrupts, store, units
+from stackproof.bisection import lines
+from stackproof.bisection.probe import Prober
+from stackproof.bisection.search import Found, search
+from stackproof.cli import options, output
+from stackproof.judge import summary
+from stackproof.judge.verdicts import Judgement, judge
+from stackproof.progress import Progress, plain
+from stackproof.redact import Redactor
+from stackproof.run import matrix as run_matrix
+from stackproof.runtimes import choose
+from stackproof.settings import Settings, select_checks
+from stackproof.stacks.select import Selection, select
+from stackproof.stacks.spec import Stack, with_unique_names
+
+TITLES = {"env": "A variable", "nccl": "NCCL", "cuda": "CUDA", "python": "Python", "torch": "torch", "ngc": "The image"}
+
+
+def _conclusion(found: Found) -> list[str]:
+    if not (found.component and found.first_bad and found.last_good):
+        return ["No component is responsible alone: it takes several of the differences together."]
+    said = [
+        f"{TITLES[found.component]} is responsible: {found.first_bad.release} is bad, and {found.last_good.release} is good."
+    ]
+    if found.skipped:
+        said.append(f"Between them, {', '.join(found.skipped)} gave no answer, so the change may be there.")
+    if found.contradictions:
+        said.append(f"The results are not monotonic: {' and '.join(found.contradictions)}. This is one boundary of several.")
+    if found.cleared:
+        said.append(f"Changed alone, these made no difference: {', '.join(found.cleared)}.")
+    if found.untested:
+        said.append(f"These could not be changed alone, and may share the blame: {', '.join(found.untested)}.")
+    return said
+
+
+def bisect(
+    good: Annotated[str, typer.Argument(metavar="GOOD", help="A stack on which the check is fine.")],
+    bad: Annotated[str, typer.Argument(metavar="BAD", help="One on which it is not. It may be the older.")],
+    only: Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Needed unless BAD is broken.")] = None,
+    config_file: options.ConfigFile = None,
+    runtime: options.Runtime = options.RuntimeName.auto,
+    device: options.Device = options.DeviceName.auto,
+    ranks: options.Ranks = None,
+    gpus: options.Gpus = None,
+    allow_busy: options.AllowBusy = False,
+    profile: options.Profile = None,
+    trials: options.Trials = None,
+    timeout: options.Timeout = None,
+    sizes: options.Sizes = None,
+    threshold: options.Threshold = None,
+    base_image: options.BaseImage = None,
+    results: options.Results = Path("results"),
+    reports: options.Reports = Path("reports"),
+    as_json: options.AsJson = False,
+) -> None:
+    """Find the component, and then the release, that changed a check. Exits 1 when BAD is bad."""
+    config = options.load_config(config_file, base_image)
+    chosen = hardware.choose(device, gpus)
+    counts = options.rank_counts(ranks, len(chosen))
+    settings = Settings(
+        checks=select_checks(only or ["init/startup"]),
+        gpus=chosen[: counts[-1]],
+        rank_counts=counts,
+        profile_name=str(profile or ("standard" if chosen else "quick")),
+        trials=trials if only else 1,
+        timeout_s=units.parse_seconds(timeout) if timeout else None,
+        threshold=options.threshold(threshold or "5%"),
+        sizes=options.sizes(sizes),
+        experiment_budget=0,
+    )
+    ends = select([good, bad], config, settings.gpus).stacks
+    lines.differing(*ends)
+    options.check_writable(results, "--results")
+    options.check_writable(reports, "--reports")
+    redactor = Redactor([{"index": config.torch_index or ""}, *(stack.env for stack in ends)])
+    progress, folder = Progress(redactor), results / f"bisect-{store.new_id()}"
+
+    def run(stacks: list[Stack], wanted: Settings, throwaway: bool) -> Judgement:
+        selection = Selection(with_unique_names(stacks))
+        choice = choose.choose(selection.stacks, runtime, config, throwaway=throwaway)
+        choose.check_disk(choice.needs)
+        if wanted.gpus and not allow_busy:
+            hardware.refuse_busy(wanted.gpus)
+        recorder = store.Recorder(folder, run_matrix.manifest(selection, wanted, False), redactor)
+        try:
+            with progress.live():
+                run_matrix.Matrix(selection, choice, wanted, recorder, progress).run(allow_busy)
+        finally:
+            with interrupts.deferred():
+                for each in set(choice.runtimes.values()):
+                    each.discard()
+        if not throwaway:
+            progress.say(f"The report on these two: {output.write(judge(recorder.run), reports)['report']}")
+        return judge(recorder.run)
+
+    if warning := summary.warning(run_matrix.manifest(Selection(ends), settings, False)):
+        progress.say(warning, "bold yellow")
+    prober = Prober(ends[0], settings, run, progress)
+    prober.compare_the_ends(ends[1], bool(only))
+    found = search(ends[0], ends[1], prober) if prober.symptom else Found()
+    said = _conclusion(found) if prober.symptom else [f"{ends[1].name} is no worse than {ends[0].name} here."]
+    stops = {"last_good": found.last_good, "first_bad": found.first_bad}
+    document = redactor.data(
+        {
+            "schema": 1,
+            "path": str(folder.absolute()),
+            "warning": warning,
+            "symptom": prober.symptom and prober.symptom.kind,
+            "component": found.component,
+            **{key: stop and stop.release for key, stop in stops.items()},
+            **{f"{key}_stack": stop and stop.stack.spec for key, stop in stops.items()},
+            **{key: getattr(found, key) for key in ("skipped", "cleared", "untested", "contradictions")},
+            "monotonic": not found.contradictions,
+            "conclusion": " ".join(said),
+            "diagnosis": prober.why,
+            "steps": prober.steps,
+        }
+    )
+    text = json.dumps(document, indent=1) + "\n"
+    (folder / "bisect.json").write_text(text, encoding="utf-8")
+    steps = [f"  {step['result']:<8}{step['stack']}" for step in document["steps"]]
+    cause = output.cause_lines(document["diagnosis"]) if prober.why and prober.why["confidence"] else []
+    closing = "\n".join(["", *steps, "", document["conclusion"], *cause, f"The steps are in {folder}."])
+    Console(stderr=as_json, highlight=False).print(plain(closing), soft_wrap=True)
+    if as_json:
+        print(text, end="")
+    raise typer.Exit(int(bool(prober.symptom)))

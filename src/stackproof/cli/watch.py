@@ -1,0 +1,109 @@
+"""`stackproof watch`."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stackproof import hardware, redact, units
+from stackproof.cli import options, output
+from stackproof.errors import UsageError
+from stackproof.progress import Progress
+from stackproof.run import matrix as run_matrix
+from stackproof.run.watch import CHECK, Order, Watch
+from stackproof.runtimes import choose
+from stackproof.stacks.select import select
+from stackproof.stacks.spec import Stack
+from stackproof.store import Manifest, Note, Recorder
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """click drops the `--`, so it is looked up again."""
+    count = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
+    if not count:
+        raise UsageError(
+            "There is no command. Put it after --, as in `stackproof watch ngc:25.06 -- python train.py`. "
+            "nox takes the first -- for itself, so there write `nox -s watch -- -- python train.py`."
+        )
+    return words[:-count], words[-count:]
+
+
+def _mount(text: str) -> str:
+    source, *rest = text.split(":")
+    source = os.path.abspath(os.path.expanduser(source))
+    if rest in ([], ["ro"], ["rw"]):
+        rest.insert(0, source)
+    if not os.path.exists(source):
+        raise UsageError(f"--mount {text}: there is no {source} on this host.")
+    if not rest[0].startswith("/") or rest[1:] not in ([], ["ro"], ["rw"]):
+        raise UsageError(f"--mount {text} is not of the form PATH[:/path/in/container][:ro].")
+    return ":".join([source, *rest])
+
+
+def watch(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[STACK]... -- COMMAND", help="With no stack, it runs in the current environment."),
+    ] = None,
+    stall: Annotated[str, typer.Option(metavar="SECONDS", help="This long without progress is a hang.")] = "600",
+    duration: Annotated[str | None, typer.Option("--for", metavar="SECONDS", help="End a healthy job as ok.")] = None,
+    no_kill: Annotated[bool, typer.Option("--no-kill", help="Report a stall, and leave the job running.")] = False,
+    mount: Annotated[
+        list[str] | None, typer.Option(metavar="PATH[:TARGET][:ro]", help="Give containers a path. Repeatable.")
+    ] = None,
+    config_file: options.ConfigFile = None,
+    runtime: options.Runtime = options.RuntimeName.auto,
+    device: options.Device = options.DeviceName.auto,
+    gpus: options.Gpus = None,
+    base_image: options.BaseImage = None,
+    results: options.Results = Path("results"),
+    reports: options.Reports = Path("reports"),
+    as_json: options.AsJson = False,
+) -> None:
+    """Run your own job, unedited, under the watchdog."""
+    named, command = _split(words or [])
+    config = options.load_config(config_file, base_image)
+    mounts = [*config.container.mounts, *map(_mount, mount or [])]
+    config.container = config.container.model_copy(update={"mounts": mounts, "network": "host"})
+    chosen = hardware.choose(device, gpus)
+    # Launchers read numbers from this variable, so it stays as the user has it unless an option says otherwise.
+    visible = "" if device == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES")
+    order = Order(command, units.parse_seconds(stall), units.parse_seconds(duration) if duration else None, not no_kill, chosen)
+    order.host_env = {"CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in chosen) if gpus else visible}
+    order.host_env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
+    if named:
+        stacks = select(named, config, chosen).stacks
+    elif shutil.which(command[0]):
+        stacks = [Stack("python", "", label="current", ref=sys.executable, env=config.env)]
+    else:
+        raise UsageError(f"There is no program {command[0]!r} on PATH. Activate its environment, or name a stack.")
+    options.check_writable(results, "--results")
+    options.check_writable(reports, "--reports")
+    choice = choose.choose(stacks, runtime, config)
+    choose.check_disk(choice.needs)
+    given = {"--stall": stall, "--for": duration, "--config": config_file, "--runtime": runtime, "--device": device}
+    manifest = Manifest(
+        source="watch",
+        device="cuda" if chosen else "cpu",
+        ranks=0,
+        host=run_matrix.describe_host(chosen),
+        stacks=run_matrix.entries(stacks),
+        checks={CHECK: "Your own job"},
+        command=redact.masked_command(command),
+        options=options.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),
+    )
+    redactor = redact.Redactor([redact.in_command(command), *(stack.env for stack in stacks)])
+    recorder, progress = Recorder(results, manifest, redactor), Progress(redactor)
+    if named:
+        recorder.add(Note(text=choice.why))
+        progress.say(choice.why)
+
+    def on_stall() -> None:
+        output.interim(recorder.run, reports, progress)
+        progress.say("The job is left running, as --no-kill asks. Ctrl-C ends it.", "yellow")
+
+    Watch(order, choice, recorder, progress, on_stall).run(stacks)
+    output.finish(recorder.run, reports, as_json)

@@ -1,0 +1,87 @@
+"""Which settings are worth an experiment, and in which order."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from packaging.version import Version
+from pydantic import BaseModel, ConfigDict
+
+from stackproof.diagnose import across
+from stackproof.diagnose.catalogue import Diagnosis, catalogue
+from stackproof.redact import MASK
+from stackproof.store import Change, Run, StackFacts
+
+_TUNABLE = re.compile(r"(?:NCCL|TORCH_NCCL|GLOO|FI|UCX)_(?!.*(?:VERSION|HOME|DEBUG))")
+
+
+class Setting(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    env: dict[str, str] = {}
+    larger_shm: bool = False
+    backend: str | None = None
+    nccl: str = "0"
+    torch: str = "0"
+    cures: list[str] = ["failure", "speed"]
+    route: str = ""
+    only_for: str | None = None
+
+
+@functools.cache
+def settings() -> list[Setting]:
+    text = Path(__file__).with_name("remedies.toml").read_text(encoding="utf-8")
+    return [Setting.model_validate(entry) for entry in tomllib.loads(text)["setting"]]
+
+
+def _at_least(version: str | None, first: str) -> bool:
+    # NGC's torch is an alpha of its release, and has that release's settings.
+    return Version(re.match(r"(?:\d+(?:\.\d+)*)?", version or "")[0] or "0") >= Version(first)  # type: ignore[index]
+
+
+def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
+    observed = facts.observed
+    if setting.backend not in (None, backend):
+        return False
+    if not (_at_least(observed.get("nccl_loaded"), setting.nccl) and _at_least(observed.get("torch"), setting.torch)):
+        return False
+    transports = facts.nccl_choices.get("transports")
+    if transports and not any(name.startswith(setting.route) for name in transports):
+        return False
+    # A container with loopback alone has no other interface to leave.
+    unset_interface = any(name.endswith("_IFNAME") and name not in observed.get("env", {}) for name in setting.env)
+    return not (unset_interface and facts.network == "loopback only")
+
+
+def _undoing(run: Run, stack: str) -> Iterator[Change]:
+    """Give the stack the baseline's value of each tuning variable in which they differ."""
+    for each in across.differences(run, run.manifest.stacks[0].name, stack):
+        name = each.name.removesuffix(" in nccl.conf")
+        value = each.before or ("0" if name.endswith("_DISABLE") else None)
+        if each.kind in ("variable", "nccl.conf") and _TUNABLE.match(name) and value and MASK not in value:
+            yield Change(env={name: value})
+
+
+def worth_trying(
+    run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None
+) -> list[Change]:
+    """What the suspected causes call for, then what the baseline has, then the rest unless the cause is certain."""
+    facts = run.facts[stack]
+    known = [catalogue().causes[cause.id] for cause in causes if cause.known]
+    called_for = [name for cause in known for name in (cause.cured_by_speed if cures == "speed" else cause.cured_by)]
+    backend = "nccl" if run.manifest.device == "cuda" else "gloo"
+    usable = [
+        Change(env=setting.env, shm_size=larger_shm if setting.larger_shm else None)
+        for setting in settings()
+        if cures in setting.cures
+        and _means_something(setting, facts, backend)
+        and setting.only_for in (None, *(cause.id for cause in causes))
+        and (larger_shm or not setting.larger_shm)
+    ]
+    first = [change for name in called_for for change in usable if change.key == name]
+    certain = cures == "failure" and first and causes[0].definite
+    ordered = [*first, *_undoing(run, stack), *([] if certain else usable)]
+    present = facts.observed.get("nccl_conf", {}) | facts.observed.get("env", {})
+    return list({c.label: c for c in ordered if c.shm_size or not c.env.items() <= present.items()}.values())

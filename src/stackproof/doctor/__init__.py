@@ -1,0 +1,30 @@
+"""Checks of this host, and of the stacks against it. They only read."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from stackproof.doctor import gpus as on_gpus
+from stackproof.doctor import host, stacks
+from stackproof.doctor.line import Line
+from stackproof.hardware import Gpu
+from stackproof.runtimes.interface import Need
+from stackproof.stacks.config import Config
+from stackproof.stacks.spec import Stack
+
+
+def examine(
+    chosen: Sequence[Stack], config: Config, gpus: Sequence[Gpu], needs: Sequence[Need] | None, gpu_line: Line
+) -> list[Line]:
+    """`needs` is what is still to be built, where that is known."""
+    engine = host.connect()
+    # Each waits on another program, and a sick host makes those slow.
+    with ThreadPoolExecutor() as pool:
+        parts = [
+            pool.submit(lambda: [host.engine(engine, chosen), host.toolkit(engine, gpus), gpu_line]),
+            pool.submit(lambda: [line for stack in chosen for line in stacks.against_gpus(stack, gpus, engine)]),
+            pool.submit(lambda: [on_gpus.busy(gpus), on_gpus.peer_access(gpus), on_gpus.topology(gpus)]),
+            pool.submit(lambda: [on_gpus.acs(gpus), on_gpus.iommu(gpus)]),
+            pool.submit(lambda: [host.shared_memory(config), host.memlock(), host.interfaces(chosen)]),
+            pool.submit(lambda: [host.name_lookups(), host.disk(engine, needs)]),
+        ]
+        return [line for part in parts for line in part.result()]

@@ -1,0 +1,58 @@
+"""Each stack's CUDA against the driver, and its architectures against the GPUs. Nothing is built or imported."""
+
+import contextlib
+import re
+import subprocess
+from collections.abc import Sequence
+
+from stackproof.doctor.host import Engine
+from stackproof.doctor.line import Line, no_gpu
+from stackproof.hardware import Gpu
+from stackproof.runtimes import images
+from stackproof.stacks import catalog, compat
+from stackproof.stacks.spec import Stack
+
+_READ_VERSION = (
+    "import importlib.util as u, os; print(open(os.path.dirname(u.find_spec('torch').origin) + '/version.py').read())"
+)
+
+
+def _described(stack: Stack, engine: Engine) -> tuple[str | None, str]:
+    """The stack's CUDA, and its list of architectures, as far as they can be told."""
+    if stack.kind == "built":
+        return catalog.resolve(stack).cuda, ""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired, *images.ENGINE_ERRORS):
+        if stack.kind == "python":
+            text = subprocess.run([stack.ref, "-c", _READ_VERSION], capture_output=True, text=True, timeout=10).stdout
+            return next(iter(re.findall(r"^cuda\b.*= *'(\d+\.\d+)", text, re.MULTILINE)), None), ""
+        if image := engine and images.find(engine, stack.ref):
+            # The labels of NGC images say CUDA 9.0 whatever they hold.
+            env = images.environment(image)
+            cuda = re.match(r"\d+\.\d+", env.get("CUDA_VERSION", ""))
+            return cuda[0] if cuda else None, env.get("TORCH_CUDA_ARCH_LIST", "")
+    return None, ""
+
+
+def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[Line]:
+    name = stack.name
+    if not gpus:
+        return [no_gpu("driver", name), no_gpu("architecture", name)]
+    cuda, listed = _described(stack, engine)
+    if not cuda:
+        why = "It is not pulled, or does not name its CUDA." if stack.kind == "image" else "Its CUDA is not known."
+        fix = "`matrix` finds out by running it."
+        return [Line(check, "could not check", why, fix, name) for check in ("driver", "architecture")]
+    driver = Line("driver", "ok", f"Driver {gpus[0].driver} runs CUDA {cuda}.", stack=name)
+    if old := compat.driver_too_old(cuda, gpus[0].driver):
+        fix = "Update the driver, or choose a build for an older CUDA."
+        if stack.kind == "image":
+            driver = Line("driver", "warning", old, f"An NGC image may still run on a data-centre GPU. {fix}", name)
+        else:
+            driver = Line("driver", "failure", old, fix, name)
+    if not all(gpu.capability for gpu in gpus):
+        why = "This driver does not tell the compute capability."
+        return [driver, Line("architecture", "could not check", why, "`matrix` runs a kernel on each GPU.", name)]
+    if lacking := compat.not_listed(listed, gpus) if re.search(r"\d\.\d", listed) else compat.unsupported(cuda, gpus):
+        return [driver, Line("architecture", "failure", lacking, "Choose a build that covers this card.", name)]
+    source = f"It is built for {listed}." if listed else f"torch for CUDA {cuda} covers these GPUs."
+    return [driver, Line("architecture", "ok", source, stack=name)]

@@ -1,0 +1,155 @@
+"""Joins a finding's evidence, its experiments and the rest of the matrix into one answer."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING
+
+from stackproof.diagnose import across, failure
+from stackproof.diagnose.across import Difference, Pointer
+from stackproof.diagnose.catalogue import Diagnosis, catalogue
+from stackproof.diagnose.logs import causes_in
+from stackproof.judge import experiments, rates
+from stackproof.judge.experiments import Experiment
+from stackproof.store import Json, Pair, Run, StackEntry
+
+if TYPE_CHECKING:
+    from stackproof.judge.checks import CheckResult
+
+CLEAN_P = 0.05  # a stack counts as free of a failure only after enough trials to have shown it
+
+
+@dataclass
+class Why:
+    causes: list[Diagnosis]  # the best first
+    reproduce: str | None
+    pointer: Pointer | None = None
+    differences: list[Difference] = field(default_factory=list)
+    experiments: list[Experiment] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
+
+    @property
+    def cause(self) -> Diagnosis:
+        return self.causes[0] if self.causes else Diagnosis()
+
+    @property
+    def remedy(self) -> Experiment | None:
+        hopeful = [each for each in self.experiments if each.promising]
+        return next((each for each in hopeful if each.verified), hopeful[0] if hopeful else None)
+
+    @property
+    def pairs_text(self) -> str | None:
+        tested = {pair.members for pair in self.pairs}
+        failing = sorted({pair.members for pair in self.pairs if pair.outcome != "ok"})
+        if not failing:
+            return f"None of {len(tested)} pairs of GPUs shows it alone." if tested else None
+        if len(failing) == len(tested):
+            return f"All {len(tested)} pairs of GPUs that were tested show it."
+        common = set.intersection(*map(set, failing)) if len(failing) > 1 else set()
+        text = f"{len(failing)} of {len(tested)} pairs of GPUs show it: " + ", ".join(f"{a}+{b}" for a, b in failing)
+        return text + (f". GPU {common.pop()} is in all of them." if common else ".")
+
+    def as_json(self) -> Json:
+        return {
+            "cause": self.cause.id,
+            "diagnosis": self.cause.as_json() | {"points_at": asdict(self.pointer) if self.pointer else None},
+            "remedy": self.remedy.as_json() if self.remedy else None,
+            "experiments": [each.as_json() for each in self.experiments],
+            "differences": [asdict(each) for each in self.differences],
+            "gpu_pairs": [{"gpus": list(pair.members), "outcome": pair.outcome} for pair in self.pairs],
+            "reproduce": self.reproduce,
+        }
+
+
+NO_WHY: Json = {
+    **dict.fromkeys(("cause", "diagnosis", "remedy", "reproduce")),
+    **{key: [] for key in ("experiments", "differences", "gpu_pairs")},
+}
+
+
+def command(run: Run, entries: Sequence[StackEntry], *words: str) -> str | None:
+    manifest = run.manifest
+    if manifest.source == "import":
+        return None
+    stacks = [entry.spec for entry in entries if entry.spec]
+    if manifest.source == "watch":
+        return shlex.join(["stackproof", "watch", *stacks, *manifest.options, "--", *manifest.command])
+    return shlex.join(["stackproof", "matrix", *stacks, *words, *manifest.options])
+
+
+def _reproduce(run: Run, result: "CheckResult") -> str | None:
+    entry = next(entry for entry in run.manifest.stacks if entry.name == result.stack)
+    words = ["--only", result.check]
+    if not result.example:
+        return command(run, [run.manifest.stacks[0], entry], *words)
+    if result.hazard and result.change == "worse":
+        return command(run, [run.manifest.stacks[0], entry], *words, "--trials", str(len(result.trials)))
+    # Enough trials to meet it again 19 times in 20.
+    rate = sum(trial.outcome == result.worst for trial in result.trials) / (len(result.trials) + 1)
+    return command(run, [entry], *words, "--trials", str(max(math.ceil(math.log(0.05) / math.log1p(-rate)), 3)))
+
+
+def _by_cure(tried: list[Experiment], suspected: list[Diagnosis], wrong: bool) -> list[Diagnosis]:
+    """A verified cure confirms a cause that was suspected, or else suggests one."""
+    cure = next((each for each in tried if each.verified), None)
+    if not cure or (suspected and suspected[0].definite):
+        return []
+    evidence = f"{cure.change.label} cures it: {cure.text}."
+    if wrong and cure.change.key == "NCCL_PROTO":
+        return [Diagnosis("wrong-result-ll128", cure.change.env["NCCL_PROTO"] == "^LL128", (evidence,))]
+    fitting = [
+        name
+        for name, cause in catalogue().causes.items()
+        if cure.change.key in (cause.cured_by_speed if cure.cures == "speed" else cause.cured_by)
+    ]
+    if confirmed := next((each for each in suspected if each.id in fitting), None):
+        return [Diagnosis(confirmed.id, True, (*confirmed.evidence, evidence))]
+    return [Diagnosis(fitting[0], False, (evidence,))] if len(fitting) == 1 else []
+
+
+def _by_matrix(run: Run, result: "CheckResult", pointer: Pointer | None) -> list[Diagnosis]:
+    if pointer and pointer.at in ("torch", "NCCL"):
+        # On Gloo, NCCL does not run.
+        if pointer.at == "torch" or run.manifest.device == "cuda":
+            return [Diagnosis(f"{pointer.at.lower()}-version-bug", False, (pointer.text,))]
+    if pointer and pointer.at == "host" and result.example and result.blame.kind == "transport":
+        if result.phase == "first-collective" and any("via P2P" in log for log in failure.logs_of(result.example)):
+            return [Diagnosis("p2p-broken", False, (result.blame.text, pointer.text))]
+    return []
+
+
+def _failure_pointer(run: Run, result: "CheckResult") -> Pointer | None:
+    seen = {name: run.of(name, result.check) for name in run.facts if run.of(name, result.check)}
+    failed = {name: sum(trial.outcome == result.worst for trial in trials) for name, trials in seen.items()}
+    ours = (failed[result.stack], len(result.trials))
+    clean = [name for name, trials in seen.items() if all(trial.outcome == "ok" for trial in trials)]
+    good = [name for name in clean if rates.p_more(*ours, 0, len(seen[name])) <= CLEAN_P]
+    return across.pointer(run, result.stack, [name for name in seen if failed[name]], good)
+
+
+def of_check(run: Run, result: "CheckResult", slower: Sequence[str]) -> Why | None:
+    """`slower` names the stacks on which this check is slower than on the baseline."""
+    baseline = run.manifest.stacks[0].name
+    if not (result.example or result.slower or result.fallback):
+        return None
+    why = Why([], _reproduce(run, result), experiments=experiments.of(run, result.stack, result.check))
+    why.pairs = run.pairs.get((result.stack, result.check), [])
+    if result.example:
+        suspected = failure.candidates(result.example, result.blame)
+        why.pointer = None if result.hazard else _failure_pointer(run, result)
+    else:
+        suspected = [each for each in [across.of_slowdown(run, result.stack)] if each.known]
+        why.pointer = across.pointer(run, result.stack, list(slower), [baseline])
+    if result.stack != baseline and (not result.hazard or result.change == "worse"):
+        why.differences = across.differences(run, baseline, result.stack)
+    cured = _by_cure(why.experiments, suspected, result.worst == "wrong")
+    why.causes = [*cured, *suspected, *_by_matrix(run, result, why.pointer)]
+    return why
+
+
+def of_broken(run: Run, entry: StackEntry, start: "CheckResult | None") -> Why:
+    if start and start.why:
+        return start.why
+    reproduce = command(run, [entry], "--only", "init/startup", "--trials", "1")
+    return Why(causes_in([run.facts[entry.name].broken or ""]), reproduce)

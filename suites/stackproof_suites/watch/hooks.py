@@ -1,0 +1,216 @@
+"""Wraps the calls of torch.distributed and Horovod as a watched process imports them."""
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import threading
+from typing import Any, Callable, Dict, Optional
+
+from stackproof_suites import events, recorder
+from stackproof_suites.registry import Json
+from stackproof_suites.watch import tracker
+from stackproof_suites.watch.tracker import Counter, Tracker, quietly
+
+Function = Callable[..., Any]
+POLL_S = 0.25
+_COLLECTIVE = re.compile(
+    r"_?(?:all_reduce|all_gather|all_to_all|reduce|broadcast|gather|scatter|(?:monitored_)?barrier)"
+    r"(?:_(?:scatter|single|tensor|into|base|coalesced|object|list|multigpu))*"
+)
+_POINT_TO_POINT = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
+_HOROVOD = re.compile(r"_((?:grouped_)?(?:allreduce|allgather|broadcast|alltoall|reducescatter))_async|(barrier)")
+
+
+def _never() -> bool:
+    return False
+
+
+def _counted(real: Function, op: str, find: Callable[[Tracker, Any, Json], Counter]) -> Function:
+    @functools.wraps(real)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        # torch.compile traces through here, and must find nothing but the real call.
+        if _compiling[0]():
+            return real(*args, **options)
+        counter: Optional[Counter] = None
+        with contextlib.suppress(Exception):
+            own = tracker.current()
+            counter = find(own, args, options)
+            counter.enter(own.call(op))
+        result = real(*args, **options)
+        if counter:
+            counter.leave()
+        return result
+
+    return wrapper
+
+
+# torch imports torch.distributed before torch.compiler, so this is filled in at init.
+_compiling = [_never]
+
+
+def _group_finder(dist: Any, real: Function) -> Callable[[Tracker, Any, Json], Counter]:
+    names = list(inspect.signature(real).parameters)
+    place = names.index("group") if "group" in names else len(names)
+
+    def find(own: Tracker, args: Any, options: Json) -> Counter:
+        group = args[place] if place < len(args) else options.get("group")
+        if id(group) not in own.by_handle:
+            members, name = list(range(dist.get_world_size())), "world"
+            if group is not None and group is not dist.group.WORLD:
+                listed = getattr(dist, "get_process_group_ranks", None) or dist.distributed_c10d._pg_group_ranks.get
+                members = sorted(listed(group))
+                name = "the group of " + ",".join(map(str, members))
+            own.by_handle[id(group)] = own.counter(name, members)
+        return own.by_handle[id(group)]
+
+    return find
+
+
+def _other(own: Tracker, args: Any, options: Json) -> Counter:
+    return own.others
+
+
+def _poll(own: Tracker, dist: Any, backend: str) -> None:
+    """DDP and compiled code call the backend from C++, where only its own count sees them."""
+    seen = 0
+    while not own.stop.wait(POLL_S):
+        with contextlib.suppress(Exception):
+            c10d = dist.distributed_c10d
+            groups = list(getattr(getattr(c10d, "_world", None), "pg_map", None) or c10d._pg_map)
+            total = 0
+            while groups:  # popped, so that no group is kept alive from here
+                with contextlib.suppress(Exception):
+                    total += groups.pop()._get_sequence_number_for_group()
+            if total != seen:
+                seen = total
+                own.others.enter(0)
+        if os.path.exists(own.stem + ".ask"):
+            os.unlink(own.stem + ".ask")
+            events.publish(own.stem + ".recorder", {"entries": recorder.entries(backend)})
+
+
+def _observe(own: Tracker) -> None:
+    from stackproof_suites import probe
+
+    observed = probe.versions()
+    # These differ from run to run, because the watcher sets them.
+    for name in ("NCCL_DEBUG_FILE", "NCCL_RAS_ADDR"):
+        observed["env"].pop(name, None)
+    own.events.emit("observed", **observed)
+
+
+def _joining(own: Tracker, given: Json) -> None:
+    url = dict(re.findall(r"[?&](rank|world_size)=(\d+)", given.get("init_method") or ""))
+    place = {}
+    for key, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE")):
+        values = (given.get(key), url.get(key), os.environ.get(variable))
+        place[key] = next((int(value) for value in values if str(value).isdigit()), None)
+    own.events.emit("place", **place)
+    own.events.emit("phase", name="rendezvous")
+    _observe(own)
+
+
+def _joined(own: Tracker, dist: Any) -> None:
+    torch = sys.modules["torch"]
+    backend = "nccl" if "nccl" in str(dist.get_backend()) else "gloo"
+    own.events.emit("place", rank=dist.get_rank(), world_size=dist.get_world_size(), backend=backend)
+    own.events.emit("phase", name="work")
+    _compiling[0] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+    own.stop.clear()
+    own.poller = threading.Thread(target=_poll, args=(own, dist, backend), daemon=True)
+    own.poller.start()
+    ddp = torch.nn.parallel.DistributedDataParallel
+    # Old backends keep no count, so there a step of DDP stands for its collectives.
+    if not hasattr(torch, "compile") and not hasattr(ddp.forward, "__wrapped__"):
+        ddp.forward = _counted(ddp.forward, "DDP", _other)
+
+
+def _leaving(own: Tracker, everything: bool) -> None:
+    own.by_handle.clear()
+    if everything:
+        own.stop_polling()
+        own.events.emit("phase", name="teardown")
+
+
+def _patch_torch(dist: Any) -> None:
+    init, destroy = dist.init_process_group, dist.destroy_process_group
+
+    @functools.wraps(init)
+    def init_process_group(*args: Any, **options: Any) -> Any:
+        quietly(lambda own: _joining(own, dict(inspect.signature(init).bind(*args, **options).arguments)))
+        result = init(*args, **options)
+        quietly(lambda own: _joined(own, dist))
+        return result
+
+    @functools.wraps(destroy)
+    def destroy_process_group(*args: Any, **options: Any) -> Any:
+        group = args[0] if args else options.get("group")
+        quietly(lambda own: _leaving(own, group is None or group is dist.group.WORLD))
+        return destroy(*args, **options)
+
+    dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
+    # Only the public names: torch's own calls to these, as in all_gather_object, then count once.
+    for name, real in list(vars(dist).items()):
+        if inspect.isfunction(real) and (_COLLECTIVE.fullmatch(name) or name == "new_group"):
+            setattr(dist, name, _counted(real, name, _group_finder(dist, real)))
+        elif name in _POINT_TO_POINT:
+            setattr(dist, name, _counted(real, name, _other))
+    for name in ("isend", "irecv"):  # P2POp recognises these two by identity
+        setattr(dist.distributed_c10d, name, getattr(dist, name))
+
+
+def _patch_horovod(ops: Any) -> None:
+    def find(own: Tracker, args: Any, options: Json) -> Counter:
+        chosen = next((each for each in (*args, *options.values()) if hasattr(each, "process_set_id")), None)
+        if chosen is not None and chosen.process_set_id:
+            return own.counter("the process set of " + ",".join(map(str, chosen.ranks)), chosen.ranks)
+        if id(ops) not in own.by_handle:
+            own.by_handle[id(ops)] = own.counter("Horovod", range(ops.size()))
+            own.events.emit("place", rank=ops.rank(), world_size=ops.size(), backend="horovod")
+            own.events.emit("phase", name="work")
+            _observe(own)
+        return own.by_handle[id(ops)]
+
+    for name, real in list(vars(ops).items()):
+        match = _HOROVOD.fullmatch(name)
+        if match:
+            setattr(ops, name, _counted(real, match.group(1) or name, find))
+
+
+class _Finder:
+    """Patches a module once it has loaded, and leaves the finding and loading to the usual machinery."""
+
+    def __init__(self) -> None:
+        self._patches: Dict[str, Callable[[Any], None]] = {
+            "torch.distributed": _patch_torch,
+            "horovod.torch.mpi_ops": _patch_horovod,
+        }
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        patch = self._patches.pop(name, None)
+        if not patch:
+            return None
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._patches[name] = patch
+        if spec and hasattr(spec.loader, "exec_module"):
+            load = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                load(module)
+                if module.__name__ == name:
+                    quietly(lambda own: patch(module))
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def install() -> None:
+    tracker.current()
+    tracker.follow_the_ending()
+    sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,112 @@
+"""What one Python process of a watched job records about itself. It must never change what the job does."""
+
+import atexit
+import contextlib
+import faulthandler
+import mmap
+import os
+import signal
+import struct
+import sys
+import threading
+from types import FrameType
+from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+
+from stackproof_suites import events, procs
+
+FOLDER_VARIABLE = "STACKPROOF_WATCH"
+WATCHER_VARIABLE = "STACKPROOF_WATCHER"
+STACK_SIGNAL = signal.SIGRTMIN + 7  # jobs use SIGUSR1 and SIGUSR2 themselves, to checkpoint
+# Counters are overwritten in place, since a job makes millions of calls: entered, returned, and which call.
+SLOT = struct.Struct("QQQ")
+SLOTS = 2048
+_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "horovod", "stackproof_suites"))
+
+
+class Counter:
+    def __init__(self, memory: mmap.mmap, slot: int) -> None:
+        self._memory = memory
+        self._offset = slot * SLOT.size
+        self._entered = self._call = 0
+
+    def enter(self, call: int) -> None:
+        self._entered += 1
+        self._call = call
+        SLOT.pack_into(self._memory, self._offset, self._entered, self._entered - 1, call)
+
+    def leave(self) -> None:
+        SLOT.pack_into(self._memory, self._offset, self._entered, self._entered, self._call)
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.stem = os.path.join(os.environ[FOLDER_VARIABLE], str(self.pid))
+        self.events = events.Writer(self.stem + ".events")
+        with open(self.stem + ".counts", "a+b") as stream:
+            stream.truncate(SLOTS * SLOT.size)
+            self._memory = mmap.mmap(stream.fileno(), 0)
+        self.others = Counter(self._memory, 0)  # traffic that counts as progress, but that ranks do not share
+        self.by_handle: Dict[int, Counter] = {}
+        self.stop = threading.Event()
+        self.poller: Optional[threading.Thread] = None
+        self._counters: Dict[str, Counter] = {}
+        self._calls: Dict[Tuple[str, str, int], int] = {}
+        procs.allow_tracing_by(int(os.environ[WATCHER_VARIABLE]))
+        faulthandler.register(STACK_SIGNAL, os.open(self.stem + ".stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+        self.events.emit("hello", pid=self.pid)
+
+    def counter(self, name: str, members: Sequence[int]) -> Counter:
+        if name not in self._counters and len(self._counters) + 1 < SLOTS:
+            slot = len(self._counters) + 1
+            self._counters[name] = Counter(self._memory, slot)
+            self.events.emit("counter", group=name, members=list(members), slot=slot)
+        return self._counters.get(name, self.others)
+
+    def call(self, op: str) -> int:
+        """A number for this operation at this line of the job's own code."""
+        frame: FrameType = sys._getframe(1)
+        while frame.f_back and any(part in frame.f_code.co_filename for part in _LIBRARIES):
+            frame = frame.f_back
+        key = (op, frame.f_code.co_filename, frame.f_lineno)
+        if key not in self._calls:
+            self._calls[key] = len(self._calls)
+            self.events.emit("call", number=self._calls[key], op=op, site="{}:{}".format(*key[1:]))
+        return self._calls[key]
+
+    def stop_polling(self) -> None:
+        self.stop.set()
+        if self.poller:
+            self.poller.join(1)
+        self.poller = None
+
+
+_TRACKERS: Dict[int, Tracker] = {}
+
+
+def current() -> Tracker:
+    """A forked child gets its own."""
+    pid = os.getpid()
+    if pid not in _TRACKERS:
+        _TRACKERS[pid] = Tracker()
+    return _TRACKERS[pid]
+
+
+def quietly(action: Callable[[Tracker], object]) -> Any:
+    with contextlib.suppress(Exception):
+        return action(current())
+
+
+def follow_the_ending() -> None:
+    earlier = sys.excepthook
+
+    def excepthook(kind: Any, error: Any, trace: Any) -> None:
+        quietly(lambda own: own.events.emit("error", message=f"{kind.__name__}: {error}"[:2000]))
+        earlier(kind, error, trace)
+
+    def finish(own: Tracker) -> None:
+        own.stop_polling()  # a thread that is inside torch when the interpreter ends would crash it
+        own.events.emit("finished")
+
+    sys.excepthook = excepthook
+    atexit.register(quietly, finish)
