@@ -38,6 +38,19 @@ def doubled(double, name="planted", stack=HERE, folder=DOUBLES):
     return f"{stack},name={name},env.PYTHONPATH={folder},env.DOUBLE={double}"
 
 
+def gpu_double(cli, count, **env):
+    """The variables that give a command doubles of nvidia-smi and lspci."""
+    path = f"{DOUBLES / 'bin'}:{os.environ['PATH']}"
+    every = ",".join(map(str, range(count)))
+    return {
+        "PATH": path,
+        "DOUBLE_GPUS": str(count),
+        "DOUBLE_DIR": str(cli.folder),
+        "CUDA_VISIBLE_DEVICES": every,
+        **env,
+    }
+
+
 def wait_until(condition, limit_s=90):
     limit = time.monotonic() + limit_s
     while not condition():
@@ -78,11 +91,12 @@ class Cli:
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
 
-    def start(self, *arguments, env=None, network=False):
+    def start(self, *arguments, env=None, network=False, stdin=False):
         path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites"), os.environ.get("PYTHONPATH", "")])
         own = {"PYTHONPATH": path, "TEST_MARK": self.mark, "STACKPROOF_CACHE": str(self.folder / "cache")}
         command = [*([] if network else loopback_only()), sys.executable, "-m", "stackproof", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes["stdin"] = subprocess.PIPE if stdin else subprocess.DEVNULL
         return subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)
 
     def finish(self, process, limit_s=1200):

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from harness import DOUBLES, doubled, wait_until
+from harness import DOUBLES, ROOT, doubled, wait_until
 from stackproof.runtimes import containers, images
 from stackproof.stacks.config import Container
 
@@ -62,6 +62,7 @@ def test_the_nccl_swap_is_real_and_a_broken_stack_names_its_reason(built):
     assert (observed["nccl_built"], observed["nccl_loaded"]) == ("2.21.5", "2.27.7")
     assert [built.verdicts[name] for name in STACKS[2:]] == ["broken", "broken"]
     assert "undefined symbol: ncclCommRegister" in built.stack(STACKS[2])["reasons"][0]
+    assert built.stack(STACKS[2])["cause"] == "nccl-symbol-missing"
     assert "linked statically" in built.stack(STACKS[3])["reasons"][0]
     assert built.check("bench/all_reduce", STACKS[1])["outcomes"]["ok"] >= 2
     assert (built.code, built.stack(STACKS[0])["network"]) == (1, "loopback only")
@@ -75,6 +76,22 @@ def test_stacks_share_the_torch_layer_and_a_second_run_builds_nothing(built, eng
     assert plain["base_digest"] == engine.images.get("stackproof/base:local").id
     again = cli("build", STACKS[1], "--json")
     assert (again.code, again.json["stacks"][0]["build"], "nothing to build" in again.err) == (0, swapped, True)
+
+
+def test_bisect_blames_nccl_finds_the_boundary_and_cleans_up(built, engine, cli):
+    before = {image.id for image in engine.images.list(images.REPOSITORY)}
+    result = cli("bisect", STACKS[0], "torch=2.5.1,nccl=2.16.2", "--device", "cpu", "--json")
+    found = result.json
+    assert (found["component"], found["first_bad"], found["last_good"]) == ("nccl", "2.18.3", "2.19.3")
+    assert (found["monotonic"], found["diagnosis"]["id"], result.code) == (True, "nccl-symbol-missing", 1)
+    assert len({image.id for image in engine.images.list(images.REPOSITORY)} - before) <= 1  # the one that was named
+
+
+def test_watch_runs_a_job_from_a_mount_in_a_container(vendor_image, cli):
+    command = ("python", ROOT / "tests/jobs/job.py", "alone")
+    options = ("--mount", f"{ROOT}/tests/jobs:ro", "--stall", 15, "--device", "cpu", "--json")
+    result = cli("watch", f"image:{vendor_image},name=v", *options, "--", *command)
+    assert (result.stack("v")["cause"], result.stack("v")["network"]) == ("rank-missing", "host")
 
 
 def test_images_run_unmodified(vendor_image, engine, cli):

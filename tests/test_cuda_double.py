@@ -1,25 +1,17 @@
 """The CUDA path against doubles of CUDA, NCCL and nvidia-smi. These test our logic, and say nothing about GPUs."""
 
-import os
 
 import pytest
 
-from harness import DOUBLES, doubled
+from harness import doubled, gpu_double
 from stackproof.hardware import Gpu
 from stackproof.runtimes import containers
 
 
 @pytest.fixture
-def on_gpus(cli, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
+def on_gpus(cli):
     def run(count, *arguments, double="cuda", only=(), **env):
-        env = {
-            "PATH": f"{DOUBLES / 'bin'}:{os.environ['PATH']}",
-            "DOUBLE_GPUS": str(count),
-            "DOUBLE_DIR": str(cli.folder),
-            **env,
-        }
+        env = gpu_double(cli, count, **env)
         return cli.matrix(doubled(double), "--trials", 1, *arguments, only=only, device="auto", env=env)
 
     return run

@@ -1,43 +1,13 @@
 """Verdicts and exit codes, on synthetic histories."""
 
-import random
-from pathlib import Path
 
 import pytest
 
+from histories import MIB, REINIT, bench, judged, trials
 from stackproof.judge import launches, rates
-from stackproof.judge.verdicts import judge
-from stackproof.store import End, Fault, Manifest, Run, Skip, StackEntry, StackFacts, Trial
+from stackproof.store import Fault, Skip, StackFacts, Trial
 
-MIB = 1 << 20
-REINIT, MISTAKE = "hazard/reinit-same-port", "hazard/missing-rank"
-
-
-def trials(stack, check, **outcomes):
-    return [Trial(stack=stack, check=check, outcome=o, ranks=2) for o, count in outcomes.items() for _ in range(count)]
-
-
-def bench(stack, factor=1.0, sd=0.005, rounds=10, sizes=(8, 64, MIB, 4 * MIB), **tags):
-    rng = random.Random(stack + str(tags))
-    made = []
-    for number in range(rounds):
-        times = {size: 100 * rng.lognormvariate(0, sd) * (factor if size >= MIB else 1) for size in sizes}
-        labels = {"dtype": "float32", "mode": "pipelined", "api": "all_reduce", "bus_factor": 1.0, "rank": 0}
-        samples = [{"bytes": size, "times_us": [time], **labels} for size, time in times.items()]
-        made.append(
-            Trial(stack=stack, check="bench/all_reduce", outcome="ok", ranks=2, round=number, samples=samples, **tags)
-        )
-    return made
-
-
-def judged(*records, stacks=("old", "new"), **settings):
-    flat = [each for record in records for each in (record if isinstance(record, list) else [record])]
-    checks = {record.check: "" for record in flat if hasattr(record, "check")}
-    entries = [StackEntry(name=name, spec=name, control=name == "control") for name in stacks]
-    run = Run(Path(), Manifest(device="cpu", ranks=2, stacks=entries, checks=checks, should_work=[REINIT], **settings))
-    for record in (*flat, End(seconds=1)):
-        run.add(record)
-    return judge(run)
+MISTAKE = "hazard/missing-rank"
 
 
 def outcome(judgement):

@@ -121,7 +121,9 @@ def choose(device: str, wanted: str | None) -> list[Gpu]:
         gpus, problem = [], str(error)
     if not gpus:
         if has_nvidia_hardware():
-            raise NoUsableGpu(f"This host has an NVIDIA GPU, but {problem}.", "Repair the driver, or pass --device cpu.")
+            raise NoUsableGpu(
+                f"This host has an NVIDIA GPU, but {problem}.", "Repair the driver, or pass --device cpu."
+            )
         if device == "cuda" or wanted:
             raise NoUsableGpu(f"This host has no usable GPU: {problem}.", "Pass --device cpu to run on Gloo.")
         return []

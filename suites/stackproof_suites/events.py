@@ -86,7 +86,11 @@ class History:
     def timeline(self, began_t: float) -> Json:
         """When it entered its last phases, when it last spoke, and the present, in seconds into the trial."""
         marks = [[phase, round(t - began_t, 4)] for phase, t in self.marks[-TIMELINE_MARKS:]]
-        return {"marks": marks, "last_s": round(self.last_t - began_t, 4), "now_s": round(time.monotonic() - began_t, 4)}
+        return {
+            "marks": marks,
+            "last_s": round(self.last_t - began_t, 4),
+            "now_s": round(time.monotonic() - began_t, 4),
+        }
 
     def _apply(self, event: Json) -> None:
         kind = event["kind"]

@@ -1,6 +1,6 @@
 import sys
 
-from benchmark import simulation, speed
+from benchmark import explain, simulation, speed
 
 PARTS = {
     "startup": speed.startup_rate,
@@ -8,6 +8,7 @@ PARTS = {
     "memory": speed.memory,
     "quick": speed.quick_profile,
     "gpu": speed.against_nccl_tests,
+    "explain": explain.figures,
     "statistics": simulation.figures,
 }
 

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import time
+import zlib
 
 import torch
 import torch.distributed as dist
@@ -121,6 +122,34 @@ def slow_from_one_mib():
             while time.perf_counter() < until:
                 pass
         return work
+
+
+def slow_unless_cured():
+    @around("all_reduce")
+    def _(real, *args, **options):
+        time.sleep(0 if os.environ.get("CURED") else 0.03)
+        return real(*args, **options)
+
+
+def flaky():
+    """About every third start fails where FLAKY is set."""
+
+    @around("init_process_group")
+    def _(real, *args, **options):
+        if os.environ.get("FLAKY") and zlib.crc32(options["init_method"].encode()) % 3 == 0:
+            raise RuntimeError("planted: a flaky start")
+        real(*args, **options)
+
+
+def bad_link():
+    """A job that meets in a file hangs over direct access to GPU 2, in a way that its own timeout does not end."""
+
+    @around("init_process_group")
+    def _(real, *args, **options):
+        real(*args, **options)
+        over_it = "GPU-0002" in os.environ["CUDA_VISIBLE_DEVICES"] and not os.environ.get("NCCL_P2P_DISABLE")
+        if over_it and options["init_method"].startswith("file:"):
+            torch.cuda.synchronize = block
 
 
 def asynchronous():

@@ -43,7 +43,7 @@ def value(stack: Stack, component: str) -> str | None:
 
 
 def differing(good: Stack, bad: Stack) -> list[str]:
-    comparable = good.kind == bad.kind == "built" or good.ref == bad.ref or value(good, "ngc") and value(bad, "ngc")
+    comparable = good.kind == bad.kind == "built" or good.ref == bad.ref or (value(good, "ngc") and value(bad, "ngc"))
     if not comparable:
         raise UsageError(
             f"Nothing lies between {good.name} and {bad.name}. Give two torch= stacks, two ngc: stacks, or one "

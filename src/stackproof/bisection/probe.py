@@ -90,12 +90,18 @@ class Prober:
     def _settings_for(self, symptom: Symptom) -> Settings:
         settings, result = self._settings, symptom.check
         if not result:
-            return replace(settings, checks=[c for c in settings.checks if c.name == "init/startup"] or settings.checks[:1], trials=1)
+            return replace(
+                settings,
+                checks=[c for c in settings.checks if c.name == "init/startup"] or settings.checks[:1],
+                trials=1,
+            )
         settings = replace(settings, checks=[check for check in settings.checks if check.name == result.check])
         if symptom.kind == "slower":
             return settings
         wanted = _trials_to_meet(result) if symptom.kind == "fails" else len(result.trials)
-        return replace(settings, checks=settings.checks or self._settings.checks, trials=max(wanted, settings.trials or 0))
+        return replace(
+            settings, checks=settings.checks or self._settings.checks, trials=max(wanted, settings.trials or 0)
+        )
 
     def _answer(self, symptom: Symptom, judgement: Judgement) -> tuple[Answer, str]:
         stack, known = judgement.stacks[-1], symptom.check

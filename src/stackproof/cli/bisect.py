@@ -29,12 +29,15 @@ def _conclusion(found: Found) -> list[str]:
     if not (found.component and found.first_bad and found.last_good):
         return ["No component is responsible alone: it takes several of the differences together."]
     said = [
-        f"{TITLES[found.component]} is responsible: {found.first_bad.release} is bad, and {found.last_good.release} is good."
+        f"{TITLES[found.component]} is responsible: "
+        f"{found.first_bad.release} is bad, and {found.last_good.release} is good."
     ]
     if found.skipped:
         said.append(f"Between them, {', '.join(found.skipped)} gave no answer, so the change may be there.")
     if found.contradictions:
-        said.append(f"The results are not monotonic: {' and '.join(found.contradictions)}. This is one boundary of several.")
+        said.append(
+            f"The results are not monotonic: {' and '.join(found.contradictions)}. This is one boundary of several."
+        )
     if found.cleared:
         said.append(f"Changed alone, these made no difference: {', '.join(found.cleared)}.")
     if found.untested:

@@ -27,7 +27,9 @@ def _read(reader: Reader, stream: io.BufferedReader, name: str) -> None:
 
 
 def explain(
-    logs: Annotated[list[str] | None, typer.Argument(metavar="[LOG]...", help="One job's logs. Default: stdin.")] = None,
+    logs: Annotated[
+        list[str] | None, typer.Argument(metavar="[LOG]...", help="One job's logs. Default: stdin.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Name the cause in the logs of any job. Exits 1 if it finds one."""
@@ -42,7 +44,9 @@ def explain(
                 with open(path, "rb") as stream:
                     _read(reader, stream, path)
         except (OSError, EOFError, zlib.error) as error:
-            raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the file.") from None
+            raise UsageError(
+                f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the file."
+            ) from None
     redactor = Redactor()
     causes = redactor.data([cause.as_json() for cause in reader.causes()])
     console = Console(stderr=as_json, highlight=False)

@@ -90,10 +90,19 @@ def matrix(
     options.check_writable(reports, "--reports")
     choice = choose.choose(selection.stacks, runtime, config)
     manifest = run_matrix.manifest(selection, settings, strict)
-    given: dict[str, object] = {"--config": config_file, "--runtime": runtime, "--base-image": base_image, "--network": network}
+    given: dict[str, object] = {
+        "--config": config_file,
+        "--runtime": runtime,
+        "--base-image": base_image,
+        "--network": network,
+    }
     given |= {"--device": settings.device, "--gpus": gpus, "--ranks": ranks, "--profile": profile, "--timeout": timeout}
-    manifest.options = options.repeated(given | {"--sizes": sizes, "--dtypes": dtypes, "--modes": modes, "--threshold": threshold})
-    redactor = Redactor([{"index": config.torch_index or ""}, *(each.env for each in (*selection.stacks, *settings.tries))])
+    manifest.options = options.repeated(
+        given | {"--sizes": sizes, "--dtypes": dtypes, "--modes": modes, "--threshold": threshold}
+    )
+    redactor = Redactor(
+        [{"index": config.torch_index or ""}, *(each.env for each in (*selection.stacks, *settings.tries))]
+    )
     progress = Progress(redactor)
     if dry_run:
         preview.show(selection, choice, settings, summary.warning(manifest), redactor, as_json)
@@ -106,7 +115,9 @@ def matrix(
         progress.say(warning, "bold yellow")
     lines = doctor.examine(selection.stacks, config, settings.gpus, choice.needs, on_gpus.found(settings.gpus))
     manifest.doctor = redactor.data([asdict(line) for line in lines])
-    worrying = [line for line in manifest.doctor if line["status"] in ("warning", "failure") and line["check"] != "gpus"]
+    worrying = [
+        line for line in manifest.doctor if line["status"] in ("warning", "failure") and line["check"] != "gpus"
+    ]
     output.print_doctor(progress.console, worrying)
     recorder = Recorder(results, manifest, redactor)
     for text in (choice.why, *selection.notes):

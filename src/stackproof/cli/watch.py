@@ -71,7 +71,9 @@ def watch(
     chosen = hardware.choose(device, gpus)
     # Launchers read numbers from this variable, so it stays as the user has it unless an option says otherwise.
     visible = "" if device == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES")
-    order = Order(command, units.parse_seconds(stall), units.parse_seconds(duration) if duration else None, not no_kill, chosen)
+    order = Order(
+        command, units.parse_seconds(stall), units.parse_seconds(duration) if duration else None, not no_kill, chosen
+    )
     order.host_env = {"CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in chosen) if gpus else visible}
     order.host_env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
     if named:

@@ -85,9 +85,9 @@ def of_slowdown(run: Run, stack: str) -> Diagnosis:
     direct_lost = any("GDRDMA" in name for name in before) and not any("GDRDMA" in name for name in after)
     if before and after and (_slowest(after) > _slowest(before) or direct_lost):
         return Diagnosis("transport-downgrade", True, tuple(str(d) for d in changed if d.kind == "transport"))
-    if logged := [Diagnosis.from_json(each) for each in run.facts[stack].nccl_choices.get("causes", [])]:
-        if not run.facts[run.manifest.stacks[0].name].nccl_choices.get("causes"):
-            return logged[0]
+    theirs, ours = (run.facts[name].nccl_choices.get("causes", []) for name in (run.manifest.stacks[0].name, stack))
+    if logged := [each for each in ours if each["id"] not in (other["id"] for other in theirs)]:
+        return Diagnosis.from_json(logged[0])
     if algorithms := [str(each) for each in changed if each.kind == "algorithm"]:
         return Diagnosis("tuning-regression", False, tuple(algorithms[:3]))
     return Diagnosis()

@@ -80,7 +80,10 @@ def _in_different_calls(inside: Sequence[Json], group: str, count: int) -> Blame
         if len(calls) > 1:
             few, *_, many = ordered = sorted(calls.values(), key=len)
             sites = [side[0]["groups"][group].get("site") for side in ordered]
-            told = [_waiting(side, group, count) + f" at {site}" * bool(site) for side, site in zip(ordered, sites, strict=True)]
+            told = [
+                _waiting(side, group, count) + f" at {site}" * bool(site)
+                for side, site in zip(ordered, sites, strict=True)
+            ]
             return _blame(few if len(few) < len(many) or few[0]["rank"] == 0 else [], *told, kind=kind)
     return None
 

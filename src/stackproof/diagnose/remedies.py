@@ -64,9 +64,7 @@ def _undoing(run: Run, stack: str) -> Iterator[Change]:
             yield Change(env={name: value})
 
 
-def worth_trying(
-    run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None
-) -> list[Change]:
+def worth_trying(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None) -> list[Change]:
     """What the suspected causes call for, then what the baseline has, then the rest unless the cause is certain."""
     facts = run.facts[stack]
     known = [catalogue().causes[cause.id] for cause in causes if cause.known]

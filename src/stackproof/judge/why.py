@@ -109,13 +109,13 @@ def _by_cure(tried: list[Experiment], suspected: list[Diagnosis], wrong: bool) -
 
 
 def _by_matrix(run: Run, result: "CheckResult", pointer: Pointer | None) -> list[Diagnosis]:
-    if pointer and pointer.at in ("torch", "NCCL"):
-        # On Gloo, NCCL does not run.
-        if pointer.at == "torch" or run.manifest.device == "cuda":
-            return [Diagnosis(f"{pointer.at.lower()}-version-bug", False, (pointer.text,))]
-    if pointer and pointer.at == "host" and result.example and result.blame.kind == "transport":
-        if result.phase == "first-collective" and any("via P2P" in log for log in failure.logs_of(result.example)):
-            return [Diagnosis("p2p-broken", False, (result.blame.text, pointer.text))]
+    if not pointer:
+        return []
+    if pointer.at == "torch" or (pointer.at == "NCCL" and run.manifest.device == "cuda"):  # on Gloo, NCCL does not run
+        return [Diagnosis(f"{pointer.at.lower()}-version-bug", False, (pointer.text,))]
+    stuck = pointer.at == "host" and result.blame.kind == "transport" and result.phase == "first-collective"
+    if stuck and result.example and any("via P2P" in log for log in failure.logs_of(result.example)):
+        return [Diagnosis("p2p-broken", False, (result.blame.text, pointer.text))]
     return []
 
 

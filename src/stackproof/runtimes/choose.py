@@ -50,7 +50,13 @@ def _for_built(wanted: str, engine: DockerRuntime | None, trouble: str, venv: Ru
     return venv, f"Virtual environments, because the base image {no_base} {advice}"
 
 
-def choose(stacks: Sequence[Stack], wanted: str, config: Config, locks: Mapping[str, Prepared] | None = None, throwaway: bool = False) -> Choice:
+def choose(
+    stacks: Sequence[Stack],
+    wanted: str,
+    config: Config,
+    locks: Mapping[str, Prepared] | None = None,
+    throwaway: bool = False,
+) -> Choice:
     if wanted == "slurm":
         raise UsageError("This release has no slurm runtime. Run it on the node with --runtime docker or venv.")
     kinds = {stack.kind for stack in stacks}

@@ -8,7 +8,7 @@ BURST_S = 0.2
 REMEMBERED = 10000
 LONGEST_LINE = 4096
 _WARNING = re.compile(
-    rb"(?i:warn|retry|retrying|timed out|still waiting|waiting (?:for|in|on))|\bERROR\b|\[[WE][\d ]|\b[WE]\d{4} |: [WE] "
+    rb"(?i:warn|retry|timed out|still waiting|waiting (?:for|in|on))|\bERROR\b|\[[WE][\d ]|\b[WE]\d{4} |: [WE] "
 )
 _VARYING = re.compile(rb"0x[0-9a-f]+|\d+")
 

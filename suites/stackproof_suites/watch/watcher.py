@@ -107,12 +107,19 @@ class Watcher:
 
     def _report(self, outcome: str, message: Optional[str], note: Optional[str] = None) -> None:
         found = self._ranks.evidence(outcome == "hang", os.path.join(self._job["exchange"], "py-spy"), self._beat)
-        trial: Json = {"outcome": outcome, "ranks": len(found["ranks"]), "message": message, "notes": [note] * bool(note)}
+        trial: Json = {
+            "outcome": outcome,
+            "ranks": len(found["ranks"]),
+            "message": message,
+            "notes": [note] * bool(note),
+        }
         trial["evidence"] = {"used_nccl": found["used_nccl"]}
         if outcome != "ok":
             failed = [rank for rank in found["ranks"] if rank["outcome"] != "ok"]
             trial["phase"] = min((rank["phase"] for rank in failed), key=events.PHASES.index, default=None)
-            trial["failed_after_s"] = round(time.monotonic() - (self._progress_t if outcome == "hang" else self._began), 3)
+            trial["failed_after_s"] = round(
+                time.monotonic() - (self._progress_t if outcome == "hang" else self._began), 3
+            )
             trial["evidence"] = dict(found, launcher_log=self._tail.decode(errors="replace"))
             trial["evidence"]["ras"] = evidence.ras_status(self._ras_port) if outcome == "hang" else None
         self._out.emit("launch", trial=trial, observed=self._ranks.observed())

@@ -1,0 +1,89 @@
+"""The doctor on this host, and on doubles of nvidia-smi, lspci and sysfs."""
+
+import pytest
+
+from harness import HERE, gpu_double
+from stackproof import hardware
+from stackproof.doctor import gpus, host
+from stackproof.hardware import Gpu
+from stackproof.stacks import compat
+from stackproof.stacks.spec import parse
+
+TWO = [Gpu(index, "", "card", "580", 0, 0, (9, 0)) for index in (0, 1)]
+
+
+def statuses(result):
+    assert all(line["fix"] for line in result.json["checks"] if line["status"] != "ok")
+    return {
+        (line["check"], line["stack"]) if line["stack"] else line["check"]: line["status"]
+        for line in result.json["checks"]
+    }
+
+
+def test_what_cannot_be_checked_is_not_ok_and_nothing_is_written(cli):
+    result = cli("doctor", HERE + ",name=here", "--device", "cpu", "--json")
+    found = statuses(result)
+    gpu_lines = (
+        "gpu-toolkit",
+        ("driver", "here"),
+        ("architecture", "here"),
+        "busy-gpus",
+        "peer-access",
+        "acs",
+        "iommu",
+    )
+    assert {found[name] for name in gpu_lines} == {"could not check"}
+    assert {"engine", "shm", "memlock", "interfaces", "name-lookups", "disk"} <= set(found)
+    assert (result.code, list(cli.folder.iterdir())) == (0, [])
+
+
+def test_stacks_against_the_driver_and_the_gpus(cli):
+    env = gpu_double(
+        cli, 3, DOUBLE_DRIVER="550.54.15", DOUBLE_CAPABILITY="10.0", DOUBLE_BUSY_GPU="1", DOUBLE_LONELY_GPU="2"
+    )
+    result = cli("doctor", "torch=2.5.1,name=old", HERE + ",name=new", "--json", env=env)
+    found = statuses(result)
+    assert [found[check, stack] for stack in ("old", "new") for check in ("driver", "architecture")] == [
+        "ok",
+        "failure",
+        "failure",
+        "ok",
+    ]
+    assert [found[name] for name in ("busy-gpus", "peer-access", "topology", "acs")] == ["warning"] * 4
+    assert (result.code, "0+2, 1+2" in result.out) == (1, True)
+    healthy = statuses(cli("doctor", HERE, "--json", env=gpu_double(cli, 2, DOUBLE_ACS="-")))
+    assert [healthy[name] for name in ("busy-gpus", "peer-access", "topology", "acs")] == ["ok"] * 4
+
+
+def test_a_dead_driver_is_a_line_and_not_an_error(cli):
+    result = cli("doctor", HERE, "--device", "cuda", "--json", env=gpu_double(cli, 2, DOUBLE_SMI_ERROR="mismatch"))
+    assert (statuses(result)["gpus"], result.code) == ("failure", 1)
+
+
+@pytest.mark.parametrize(("kind", "status"), [("DMA-FQ", "warning"), ("identity", "ok")])
+def test_the_iommu(tmp_path, monkeypatch, kind, status):
+    (tmp_path / "gpu/iommu_group").mkdir(parents=True)
+    for name, text in {"vendor": "0x10de", "class": "0x030200", "iommu_group/type": kind}.items():
+        (tmp_path / "gpu" / name).write_text(text + "\n")
+    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    assert gpus.iommu(TWO).status == status
+
+
+@pytest.mark.parametrize(
+    ("setting", "status"),
+    [
+        ("NCCL_SOCKET_IFNAME=l", "ok"),
+        ("NCCL_SOCKET_IFNAME==l", "failure"),
+        ("NCCL_SOCKET_IFNAME=^docker", "ok"),
+        ("GLOO_SOCKET_IFNAME=l", "failure"),
+        ("GLOO_SOCKET_IFNAME=lo", "ok"),
+    ],
+)
+def test_interface_names_are_read_as_each_backend_reads_them(setting, status):
+    assert host.interfaces([parse(f"image:x,env.{setting}")]).status == status
+
+
+def test_an_images_list_of_architectures():
+    ada = [Gpu(0, "", "card", "580", 0, 0, (8, 9))]
+    assert compat.not_listed("7.5 8.6 9.0+PTX", ada) is None
+    assert "not for card" in compat.not_listed("7.5 9.0+PTX", ada)
