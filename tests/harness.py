@@ -19,6 +19,13 @@ import fcntl, os, socket, struct, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))
 os.execvp(sys.argv[1], sys.argv[1:])
 """
+# For tests that wait out many hangs: the real command, with shorter floors under its deadlines.
+_IMPATIENT = """
+from stackproof import cli
+from stackproof.run import deadlines
+deadlines.FLOOR_S.update(cpu=3, cuda=3)
+cli.main()
+"""
 
 
 @functools.cache
@@ -91,10 +98,11 @@ class Cli:
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
 
-    def start(self, *arguments, env=None, network=False, stdin=False):
+    def start(self, *arguments, env=None, network=False, stdin=False, impatient=False):
         path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites"), os.environ.get("PYTHONPATH", "")])
         own = {"PYTHONPATH": path, "TEST_MARK": self.mark, "STACKPROOF_CACHE": str(self.folder / "cache")}
-        command = [*([] if network else loopback_only()), sys.executable, "-m", "stackproof", *map(str, arguments)]
+        entry = ("-c", _IMPATIENT) if impatient else ("-m", "stackproof")
+        command = [*([] if network else loopback_only()), sys.executable, *entry, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         pipes["stdin"] = subprocess.PIPE if stdin else subprocess.DEVNULL
         return subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)

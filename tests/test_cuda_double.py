@@ -1,6 +1,5 @@
 """The CUDA path against doubles of CUDA, NCCL and nvidia-smi. These test our logic, and say nothing about GPUs."""
 
-
 import pytest
 
 from harness import doubled, gpu_double

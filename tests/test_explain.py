@@ -76,7 +76,7 @@ def test_a_cause_shows_through_what_terminals_do(disguise):
             ["shm-too-small", "rank-missing"],
         ),
         (
-            "Timed out initializing process group in store based barrier on rank: 2, for key: k (world_size=2, worker_count=3",
+            "Waiting in store based barrier to initialize for rank: 2, key: k (world_size=2, worker_count=3",
             ["rank-config-invalid"],
         ),
     ],

@@ -29,7 +29,7 @@ def test_wrong_data_is_caught_with_rank_index_and_values(cli):
 
 
 def test_a_rank_that_blocks_for_ever_is_a_hang_with_evidence(cli):
-    result = cli.matrix(doubled("stall"), "--ranks", 4, "--trials", 30, only=["init/reinit"])
+    result = cli.matrix(doubled("stall"), "--ranks", 4, "--trials", 30, only=["init/reinit"], impatient=True)
     check = result.check("init/reinit")
     assert (result.verdicts, result.code) == ({"planted": "hangs"}, 1)
     assert (check["trials"], check["outcomes"]["hang"]) == (3, 3)  # it stopped early

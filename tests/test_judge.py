@@ -1,6 +1,5 @@
 """Verdicts and exit codes, on synthetic histories."""
 
-
 import pytest
 
 from histories import MIB, REINIT, bench, judged, trials

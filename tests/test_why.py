@@ -54,6 +54,7 @@ def test_a_hang_is_narrowed_to_its_gpus_and_cured_by_experiment(cli):
         device="auto",
         experiments=True,
         env=gpu_double(cli, 4),
+        impatient=True,
     )
     check = result.check("init/rendezvous-file")
     assert (check["cause"], check["remedy"]["env"], check["remedy"]["verified"]) == (

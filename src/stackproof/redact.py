@@ -26,7 +26,7 @@ def masked(env: Mapping[str, str]) -> dict[str, str]:
 
 def in_command(words: Sequence[str]) -> dict[str, str]:
     """The values of a command's options and assignments, by name, so that secrets among them are recognised."""
-    found = {}
+    found: dict[str, str] = {}
     for word, following in zip(words, [*words[1:], ""], strict=True):
         pairs = re.findall(r"([\w-]+)=(\S+)", word) + re.findall(r"--([\w-]+) +([^\s-]\S*)", f"{word} {following}")
         # Only a name that ends so: --tokenizer and --max-tokens hold no secret.

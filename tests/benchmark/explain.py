@@ -9,7 +9,7 @@ from benchmark import Figure, measured
 LINES = (
     "[1,{n}]<stdout>:node:4242:4242 [{n}] NCCL INFO Channel {n:02}/0 : 0[0] -> 1[1] via P2P/CUMEM\n"
     "\x1b[32m2026-12-25 10:00:{n:02} step {n} loss 2.{n}17 lr 3e-4 tokens/s 4{n}123\x1b[0m\n"
-    "[rank{n}]: [W1225 10:00:{n:02} socket.cpp:207] [c10d] The hostname of the client socket cannot be retrieved. err=-3\n"
+    "[rank{n}]: [W1225 10:00:{n:02} socket.cpp:207] The hostname of the client socket cannot be retrieved. err=-3\n"
 )
 
 

@@ -101,7 +101,7 @@ def matrix(
         given | {"--sizes": sizes, "--dtypes": dtypes, "--modes": modes, "--threshold": threshold}
     )
     redactor = Redactor(
-        [{"index": config.torch_index or ""}, *(each.env for each in (*selection.stacks, *settings.tries))]
+        [{"index": config.torch_index or ""}, *(s.env for s in selection.stacks), *(t.env for t in settings.tries)]
     )
     progress = Progress(redactor)
     if dry_run:

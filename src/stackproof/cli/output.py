@@ -47,7 +47,7 @@ def cause_lines(cause: Json) -> list[str]:
 
 def _why_lines(why: Why) -> list[str]:
     lines = cause_lines(why.cause.as_json())
-    lines += filter(None, (why.pointer and why.pointer.text, why.pairs_text))
+    lines += filter(None, (why.pointer.text if why.pointer else None, why.pairs_text))
     if cure := why.remedy:
         lines.append(f"{'Verified' if cure.verified else 'Not proven'}: with {cure.change.label}, {cure.text}.")
     elif why.experiments:

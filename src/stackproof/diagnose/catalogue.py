@@ -22,7 +22,7 @@ class Sign(_Entry):
     text: str
     likely: bool = False  # it does not prove the cause
     consequence: bool = False  # it also follows from other failures, so any other cause comes first
-    beside: tuple[str, ...] = Field((), alias="with")  # these are in the log too
+    beside: tuple[str, ...] = Field(default=(), alias="with")  # these are in the log too
     unless: str | None = None  # this is not
     times: int = 1
     last: str | None = None  # the log ends with it and then this

@@ -108,7 +108,7 @@ class Watch:
             session = Session(self._choice.runtimes[stack.name], stack, prepared, self._order.gpus, {"watch": True})
             cleanup.callback(session.stop)
             session.start()
-            self._recorder.add(StackFacts(stack=stack.name, network=session.started and session.started.network))
+            self._recorder.add(StackFacts(stack=stack.name, network="host"))
             session.wait_until_ready()
             lines = Lines(session.exchange / "output", cleanup)
             job = session.submit(self._job(stack, prepared.runtime == "docker"))

@@ -108,7 +108,7 @@ def _joining(own: Tracker, given: Json) -> None:
     place = {}
     for key, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE")):
         values = (given.get(key), url.get(key), os.environ.get(variable))
-        place[key] = next((int(value) for value in values if str(value).isdigit()), None)
+        place[key] = next((int(str(value)) for value in values if str(value).isdigit()), None)
     own.events.emit("place", **place)
     own.events.emit("phase", name="rendezvous")
     _observe(own)
