@@ -1,5 +1,6 @@
 """The search itself. It runs nothing: a probe says whether a stack is good, bad, or to be skipped."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -69,8 +70,10 @@ def search(good: Stack, bad: Stack, probe: Probe) -> Found:
         low, high = {"good": (place, high), "bad": (low, place), "skipped": (low, high)}[answers[place]]
     found.last_good, found.first_bad = stops[low], stops[high]
     found.skipped = [stop.release for stop in stops[low + 1 : high]]
-    # Halving can never contradict itself, so one more release is tried on each side.
-    for first, last, unexpected in ((0, low, "bad"), (high, len(stops) - 1, "good")):
+    # Halving can never contradict itself, so one more release is tried in the widest gap on each side.
+    gaps = sorted(itertools.pairwise(sorted(answers)), key=lambda gap: gap[0] - gap[1])
+    sides = {"bad": [gap for gap in gaps if gap[1] <= low], "good": [gap for gap in gaps if gap[0] >= high]}
+    for unexpected, (first, last) in ((answer, side[0]) for answer, side in sides.items() if side):
         if places := unasked(first, last):
             stop = stops[_middle(places, first, last)]
             if probe(stop.stack) == unexpected:
