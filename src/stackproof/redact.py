@@ -12,6 +12,16 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_OPTION = re.compile(r"(?i)(?:token|secret|password|passwd|(?:api|access|private)[-_]?key)$")
 _URL_LOGIN = re.compile(r"(?<=://)([^/\s@]+)@")
+# What well-known services' keys look like, and a value that is printed after a telling name.
+_SECRET_VALUE = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|nvapi-|pypi-|sk-|xox[abprs]-)[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)|(?m:^[A-Za-z0-9+/]{64}$)(?<![0-9a-f]{64})"
+)
+_NAMED_VALUE = re.compile(
+    r"(?i)((?:(?:token|secret|passw(?:or)?d|(?:api|access|private|secret)[-_]?key|signature|\bsig)[\"']? ?[=:] ?[\"']?"
+    r"|\bBearer |Authorization: (?:Basic|token) ))(?![\d.]+\b)[^\s\"',&*]{6,}"
+)
 # A shorter value would match ordinary words and numbers all over a log.
 _SHORTEST = 6
 
@@ -20,8 +30,14 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name.upper()))
 
 
+def _by_look(text: str) -> str:
+    if len(text) < _SHORTEST:
+        return text
+    return _NAMED_VALUE.sub(rf"\1{MASK}", _SECRET_VALUE.sub(MASK, _URL_LOGIN.sub(MASK + "@", text)))
+
+
 def masked(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: MASK if is_secret(name) else _URL_LOGIN.sub(MASK + "@", value) for name, value in env.items()}
+    return {name: MASK if is_secret(name) else _by_look(value) for name, value in env.items()}
 
 
 def in_command(words: Sequence[str]) -> dict[str, str]:
@@ -39,6 +55,11 @@ def masked_command(words: Sequence[str]) -> list[str]:
     return [re.sub(rf"(?<![^\s=])(?:{values})(?!\S)", MASK, word) if values else word for word in words]
 
 
+def _hides(key: object, value: object) -> bool:
+    """A variable that a stack has set for itself, under a secret's name."""
+    return isinstance(value, str) and isinstance(key, str) and key.isupper() and is_secret(key)
+
+
 class Redactor:
     def __init__(self, envs: Iterable[Mapping[str, str]] = ()) -> None:
         values: set[str] = set()
@@ -51,11 +72,11 @@ class Redactor:
     def text(self, text: str) -> str:
         for value in self._values:
             text = text.replace(value, MASK)
-        return _URL_LOGIN.sub(MASK + "@", text)
+        return _by_look(text)
 
     def data(self, data: Any) -> Any:
         if isinstance(data, str):
             return self.text(data)
         if isinstance(data, dict):
-            return {key: self.data(value) for key, value in data.items()}
+            return {key: MASK if _hides(key, value) else self.data(value) for key, value in data.items()}
         return [self.data(item) for item in data] if isinstance(data, list) else data

@@ -4,8 +4,9 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,6 +29,21 @@ class StackEntry(Model):
     spec: str
     env: dict[str, str] = {}
     control: bool = False
+    versions: dict[str, str] = {}  # as asked for, under the names that they are observed by
+    against: str | None = None  # its baseline, where that is not the first stack
+
+
+class Acceptance(BaseModel):
+    """A known finding. Each key that is given must match."""
+
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    reason: str = Field(min_length=1)
+    check: str | None = None
+    stack: str | None = None
+    cause: str | None = None
+    verdict: Literal["broken", "wrong", "hangs", "regresses"] | None = None
+    expires: date | None = None  # the last day on which it holds
 
 
 class Manifest(Model):
@@ -51,6 +67,10 @@ class Manifest(Model):
     options: list[str] = []  # what a command needs, beside a stack and a check, to repeat a finding
     command: list[str] = []  # the job that was watched
     doctor: list[Json] = []
+    unselected: int = 0  # checks that --only left out
+    accepted: list[Acceptance] = []
+    compared: list[str] = []  # the runs that this one was joined from
+    caveats: list[str] = []
 
 
 class Prepared(Model):
@@ -177,6 +197,10 @@ Record = StackFacts | Trial | Attempt | Pair | Skip | Note | Fault | End
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 
+def parse_record(document: Json) -> Record:
+    return _RECORD.validate_python(document)
+
+
 @dataclass
 class Run:
     folder: Path
@@ -190,12 +214,25 @@ class Run:
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     end: End | None = None
+    derived: dict[object, Any] = field(default_factory=dict)  # what is worked out from the facts, until they change
 
     def __post_init__(self) -> None:
         self.facts = {entry.name: StackFacts(stack=entry.name) for entry in self.manifest.stacks}
+        self.entries = {entry.name: entry for entry in self.manifest.stacks}
+
+    def baseline_of(self, stack: str) -> str:
+        return self.entries[stack].against or self.manifest.stacks[0].name
+
+    def records(self) -> Iterator[Record]:
+        yield from self.facts.values()
+        for kept in (self.trials, self.attempts, self.pairs):
+            yield from (record for records in kept.values() for record in records)
+        yield from (Skip(stack=stack, check=check, reason=reason) for (stack, check), reason in self.skips.items())
+        yield from (*(Note(text=text) for text in self.notes), *self.faults, *([self.end] if self.end else []))
 
     def add(self, record: Record) -> None:
         if isinstance(record, StackFacts):
+            self.derived.clear()
             given = {name: getattr(record, name) for name in record.model_fields_set}
             self.facts[record.stack] = self.facts[record.stack].model_copy(update=given)
         elif isinstance(record, Trial):
@@ -227,10 +264,10 @@ class Recorder:
     def __init__(self, results: Path, manifest: Manifest, redactor: Redactor) -> None:
         manifest.id, manifest.started = new_id(), datetime.now(UTC).isoformat()
         self._redactor = redactor
-        stored = redactor.data(manifest.model_dump())
+        stored = redactor.data(manifest.model_dump(mode="json"))
         # Names are keys, and were masked when they were made.
         for entry, original in zip(stored["stacks"], manifest.stacks, strict=True):
-            entry["name"] = original.name
+            entry.update(name=original.name, against=original.against)
         self.run = Run(results.absolute() / manifest.id, Manifest.model_validate(stored), fresh=True)
         (self.run.folder / "logs").mkdir(parents=True)
         (self.run.folder / "run.json").write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
@@ -241,7 +278,7 @@ class Recorder:
         stored = {"kind": record.kind} | self._redactor.data(given) | keys
         with open(self.run.folder / "records.jsonl", "a", encoding="utf-8") as stream:
             stream.write(json.dumps(stored, separators=(",", ":")) + "\n")
-        self.run.add(_RECORD.validate_python(stored))
+        self.run.add(parse_record(stored))
 
     def log_path(self, stack: str, topic: str) -> Path:
         stem = f"{list(self.run.facts).index(stack)}-{re.sub(r'[^A-Za-z0-9.]+', '-', stack)[-60:].strip('-')}"
@@ -264,7 +301,7 @@ def load(folder: Path) -> Run:
         place = folder / "records.jsonl"
         # A run that was killed may end in half a line, which has no newline yet.
         for line in place.read_text(encoding="utf-8").split("\n")[:-1] if place.exists() else []:
-            run.add(_RECORD.validate_python(json.loads(line)))
+            run.add(parse_record(json.loads(line)))
     except (OSError, ValueError, KeyError, TypeError) as error:
         detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
         raise UsageError(f"{place} is damaged ({detail}). Restore it from a copy, or run again.") from None

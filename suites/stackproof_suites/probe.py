@@ -8,7 +8,7 @@ import platform
 import shutil
 import sys
 import traceback
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 from stackproof_suites import device, events
 from stackproof_suites.bench.nccl_tests import find_binaries
@@ -17,6 +17,7 @@ from stackproof_suites.registry import Json
 
 # An allowlist, because the rest of the environment may hold secrets.
 RECORDED_PREFIXES = ("NCCL_", "TORCH_", "CUDA_", "GLOO_", "OMP_", "FI_", "UCX_", "NVIDIA_PYTORCH_", "_CUDA_COMPAT_")
+RECORDED_LIBRARIES = ("libcuda", "libnccl", "libnvshmem", "libibverbs", "libfabric", "libucp", "libmpi")
 
 
 def version_text(version: Any) -> Optional[str]:
@@ -28,12 +29,21 @@ def version_text(version: Any) -> Optional[str]:
     return ".".join(str(part) for part in version[:3])
 
 
+def mapped() -> List[str]:
+    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
+        return [line.split(None, 5)[-1].strip() for line in maps]
+
+
+def libraries() -> Dict[str, str]:
+    """The files of the loaded libraries that carry data between ranks, whose names give their versions."""
+    names = {os.path.basename(path) for path in mapped()}
+    return {name.partition(".so")[0]: name for name in sorted(names) if name.startswith(RECORDED_LIBRARIES)}
+
+
 def loaded_nccl() -> Json:
     """Ask the mapped library: torch's own answer is the version that it was compiled against."""
-    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
-        paths = [line.split(None, 5)[-1].strip() for line in maps]
     built = version_text(device.built_nccl())
-    for path in paths:
+    for path in mapped():
         if os.path.basename(path).startswith("libnccl.so"):
             code = ctypes.c_int()
             ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code))
@@ -61,7 +71,7 @@ def versions() -> Json:
     """What can be told without touching CUDA."""
     importlib.import_module("torch.cuda.nccl")
     observed: Json = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
-    observed.update(loaded_nccl(), python=platform.python_version(), nccl_conf=nccl_config())
+    observed.update(loaded_nccl(), python=platform.python_version(), nccl_conf=nccl_config(), libraries=libraries())
     observed["env"] = {k: v for k, v in sorted(os.environ.items()) if k.startswith(RECORDED_PREFIXES)}
     return observed
 
@@ -73,7 +83,7 @@ def observe(kind: str) -> Json:
         raise RuntimeError("this torch was built without NCCL")
     observed = versions()
     if kind == "cuda":
-        observed.update(device.describe_gpus())
+        observed.update(device.describe_gpus(), libraries=libraries())
     launchers = ("torch.distributed.run", "torch.distributed.launch")
     features = {
         "gpus": len(observed.get("gpu_names", ())),

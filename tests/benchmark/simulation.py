@@ -63,7 +63,7 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
         return True
 
     def comparisons():
-        return compare.compare(launches, STACKS[0], "cuda", 0.05)
+        return compare.compare(launches, dict.fromkeys(STACKS, STACKS[0]), "cuda", 0.05)
 
     add_rounds(sequential.Step(frozenset(series.check for series in measured()), frozenset(), rounds))
     sequential.settle(comparisons, add_rounds)

@@ -6,7 +6,7 @@ import traceback
 import typer
 
 from stackproof import interrupts
-from stackproof.cli import bisect, build, doctor, explain, matrix, stored, watch
+from stackproof.cli import bisect, build, doctor, explain, matrix, publish, stored, watch
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.progress import Progress
 
@@ -20,6 +20,8 @@ app = typer.Typer(
 app.command()(matrix.matrix)
 app.command()(build.build)
 app.command()(stored.report)
+app.command()(stored.compare)
+app.command()(publish.publish)
 app.command("import")(stored.import_logs)
 app.command()(doctor.doctor)
 app.command()(explain.explain)

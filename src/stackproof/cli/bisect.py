@@ -16,6 +16,7 @@ from stackproof.judge import summary
 from stackproof.judge.verdicts import Judgement, judge
 from stackproof.progress import Progress, plain
 from stackproof.redact import Redactor
+from stackproof.run import manifest as manifests
 from stackproof.run import matrix as run_matrix
 from stackproof.runtimes import choose
 from stackproof.settings import Settings, select_checks
@@ -93,7 +94,7 @@ def bisect(
         choose.check_disk(choice.needs)
         if wanted.gpus and not allow_busy:
             hardware.refuse_busy(wanted.gpus)
-        recorder = store.Recorder(folder, run_matrix.manifest(selection, wanted, False), redactor)
+        recorder = store.Recorder(folder, manifests.for_matrix(selection, wanted, False), redactor)
         try:
             with progress.live():
                 run_matrix.Matrix(selection, choice, wanted, recorder, progress).run(allow_busy)
@@ -105,7 +106,7 @@ def bisect(
             progress.say(f"The report on these two: {output.write(judge(recorder.run), reports)['report']}")
         return judge(recorder.run)
 
-    if warning := summary.warning(run_matrix.manifest(Selection(ends), settings, False)):
+    if warning := summary.warning(manifests.for_matrix(Selection(ends), settings, False)):
         progress.say(warning, "bold yellow")
     prober = Prober(ends[0], settings, run, progress)
     prober.compare_the_ends(ends[1], bool(only))

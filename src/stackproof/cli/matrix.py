@@ -14,6 +14,7 @@ from stackproof.doctor import gpus as on_gpus
 from stackproof.judge import summary
 from stackproof.progress import Progress
 from stackproof.redact import Redactor
+from stackproof.run import manifest as manifests
 from stackproof.run import matrix as run_matrix
 from stackproof.runtimes import choose
 from stackproof.settings import Settings, select_checks
@@ -89,7 +90,8 @@ def matrix(
     options.check_writable(results, "--results")
     options.check_writable(reports, "--reports")
     choice = choose.choose(selection.stacks, runtime, config)
-    manifest = run_matrix.manifest(selection, settings, strict)
+    manifest = manifests.for_matrix(selection, settings, strict)
+    manifest.accepted = config.accept
     given: dict[str, object] = {
         "--config": config_file,
         "--runtime": runtime,

@@ -1,6 +1,7 @@
 """How a command ends: the report, summary.json, the closing table and the exit code."""
 
 import json
+from datetime import date
 from pathlib import Path
 from typing import NoReturn
 
@@ -9,10 +10,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from stackproof import report
 from stackproof.judge import summary as summary_json
 from stackproof.judge.verdicts import FINDINGS, Judgement, judge
 from stackproof.judge.why import Why
 from stackproof.progress import Progress, plain
+from stackproof.report import words
 from stackproof.runtimes.choose import Choice
 from stackproof.stacks.select import Selection
 from stackproof.store import Json, Run
@@ -58,11 +61,10 @@ def _why_lines(why: Why) -> list[str]:
 
 
 def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> None:
-    from stackproof.report.html import verdict_label
-
     console.print()
-    if summary["warning"]:
-        console.print(plain(summary["warning"], "bold yellow"), soft_wrap=True)
+    lapsed = [note for note in summary["notes"] if note.startswith("An acceptance expired")]
+    for text in filter(None, (summary["warning"], *summary["caveats"], *lapsed)):
+        console.print(plain(text, "bold yellow"), soft_wrap=True)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for title in ("Stack", "Verdict", "torch", "NCCL loaded", "Checks run"):
         table.add_column(title, overflow="fold", no_wrap=title == "Verdict")
@@ -73,20 +75,20 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
         ran = f"{len(stack.checks) - len(stack.skipped)} of {len(stack.checks)}"
         table.add_row(
             plain(stack.name + " (baseline)" * stack.baseline),
-            plain(verdict_label(judgement, stack), style),
+            plain(words.verdict_label(summary, stack.verdict) + ", accepted" * stack.accepted, style),
             *versions,
             ran,
         )
     console.print(table)
-    for stack in judgement.stacks:
-        lines = [reason.text for reason in stack.reasons[:REASONS_SHOWN]]
+    for stack, entry in zip(judgement.stacks, summary["stacks"], strict=True):
+        lines = [" ".join(filter(None, (r["text"], r["accepted"]))) for r in entry["findings"][:REASONS_SHOWN]]
         if len(stack.reasons) > REASONS_SHOWN:
             lines.append(f"And {len(stack.reasons) - REASONS_SHOWN} more in the report.")
         lines += _why_lines(stack.why) if stack.why else []
         if stack.known_hazards:
             known = (f"{check.check.removeprefix('hazard/')} ({check.worst})" for check in stack.known_hazards)
             lines.append(f"Known hazards: {', '.join(known)}.")
-        for line in [stack.name, *(f"  {line}" for line in lines)] if lines else []:
+        for line in [entry["decision"], *(f"  {line}" for line in lines)]:
             console.print(plain(line), soft_wrap=True)
     for row in summary["published"]:
         text = f"{row['stack']}: {row['busbw_gb_s']:.1f} GB/s bus bandwidth; published for {row['system']}: "
@@ -95,15 +97,15 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
 
 def write(judgement: Judgement, reports: Path) -> Json:
     """Write the report, and return the summary."""
-    from stackproof.report import html  # matplotlib is slow to import, and bad input should fail fast
-
     run = judgement.run
     page = reports.absolute() / run.folder.name / "index.html"
     summary = summary_json.summarise(judgement, page)
     page.parent.mkdir(parents=True, exist_ok=True)
-    for folder in (page.parent, *([run.folder] if run.fresh and run.end else [])):
-        (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-    page.write_text(html.render(judgement, summary), encoding="utf-8", errors="replace")
+    files = report.files(judgement, summary)
+    if run.fresh and run.end:
+        (run.folder / "summary.json").write_text(files["summary.json"], encoding="utf-8")
+    for name, text in files.items():
+        page.with_name(name).write_text(text, encoding="utf-8", errors="replace")
     return summary
 
 
@@ -118,8 +120,8 @@ def interim(run: Run, reports: Path, progress: Progress) -> None:
     _show(progress.console, judge(run), reports)
 
 
-def finish(run: Run, reports: Path, as_json: bool, last_words: str = "") -> NoReturn:
-    judgement, console = judge(run), Console(stderr=as_json, highlight=False)
+def finish(run: Run, reports: Path, as_json: bool, last_words: str = "", today: date | None = None) -> NoReturn:
+    judgement, console = judge(run, today), Console(stderr=as_json, highlight=False)
     summary = _show(console, judgement, reports)
     if last_words:
         console.print(plain(f"\n{last_words}"), soft_wrap=True)

@@ -1,20 +1,41 @@
-"""The commands that run nothing: `report` and `import`."""
+"""The commands that run nothing: `report`, `compare` and `import`."""
 
+from datetime import date
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stackproof import store
+from stackproof import merge, store
 from stackproof.cli import options, output
 from stackproof.errors import UsageError, suggest
 from stackproof.nccl_tests import importer, infer
 from stackproof.nccl_tests.table import collective_of
 from stackproof.redact import Redactor
 
+Accepting = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Take its accepted findings.")]
+
+
+def _rejudge(manifest: store.Manifest, config_file: Path | None, threshold: str | None, strict: bool) -> None:
+    manifest.strict |= strict
+    if threshold:
+        manifest.threshold = options.threshold(threshold)
+    if config_file:
+        manifest.accepted = options.load_config(config_file, None).accept
+
+
+def _store(manifest: store.Manifest, records: list[store.Record], results: Path, reports: Path, as_json: bool) -> None:
+    options.check_writable(results, "--results")
+    options.check_writable(reports, "--reports")
+    recorder = store.Recorder(results, manifest, Redactor())
+    for record in records:
+        recorder.add(record)
+    output.finish(recorder.run, reports, as_json)
+
 
 def report(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="An id or a folder. Default: the latest.")] = None,
+    config_file: Accepting = None,
     threshold: options.Threshold = None,
     strict: options.Strict = False,
     results: options.Results = Path("results"),
@@ -23,11 +44,24 @@ def report(
 ) -> None:
     """Judge and render a stored run again."""
     stored = store.load(store.find(results, run))
-    stored.manifest.strict |= strict
-    if threshold:
-        stored.manifest.threshold = options.threshold(threshold)
+    _rejudge(stored.manifest, config_file, threshold, strict)
     options.check_writable(reports, "--reports")
-    output.finish(stored, reports, as_json)
+    output.finish(stored, reports, as_json, today=date.today() if config_file else None)
+
+
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Ids or folders. The first is the baseline.")],
+    config_file: Accepting = None,
+    threshold: options.Threshold = None,
+    strict: options.Strict = False,
+    results: options.Results = Path("results"),
+    reports: options.Reports = Path("reports"),
+    as_json: options.AsJson = False,
+) -> None:
+    """Compare stored runs, such as those before and after a driver upgrade."""
+    manifest, records = merge.merged([store.load(store.find(results, run)) for run in runs])
+    _rejudge(manifest, config_file, threshold, strict)
+    _store(manifest, records, results, reports, as_json)
 
 
 def import_logs(
@@ -45,10 +79,5 @@ def import_logs(
     if name and name not in infer.COLLECTIVES:
         raise UsageError(f"--collective {collective!r} is not one of nccl-tests'. {suggest(name, infer.COLLECTIVES)}")
     manifest, records = importer.read(logs, name, ranks)
-    manifest.strict, manifest.threshold = strict, options.threshold(threshold or "5%")
-    options.check_writable(results, "--results")
-    options.check_writable(reports, "--reports")
-    recorder = store.Recorder(results, manifest, Redactor())
-    for record in (*records, store.End(seconds=0)):
-        recorder.add(record)
-    output.finish(recorder.run, reports, as_json)
+    _rejudge(manifest, None, threshold, strict)
+    _store(manifest, [*records, store.End(seconds=0)], results, reports, as_json)

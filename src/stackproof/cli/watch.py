@@ -12,7 +12,7 @@ from stackproof import hardware, redact, units
 from stackproof.cli import options, output
 from stackproof.errors import UsageError
 from stackproof.progress import Progress
-from stackproof.run import matrix as run_matrix
+from stackproof.run import manifest as manifests
 from stackproof.run.watch import CHECK, Order, Watch
 from stackproof.runtimes import choose
 from stackproof.stacks.select import select
@@ -91,9 +91,10 @@ def watch(
         source="watch",
         device="cuda" if chosen else "cpu",
         ranks=0,
-        host=run_matrix.describe_host(chosen),
-        stacks=run_matrix.entries(stacks),
+        host=manifests.describe_host(chosen),
+        stacks=manifests.entries(stacks),
         checks={CHECK: "Your own job"},
+        accepted=config.accept,
         command=redact.masked_command(command),
         options=options.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),
     )

@@ -17,7 +17,7 @@ _SPEEDS = ("P2P", "GDRDMA", "SHM", "NET/(?!Socket)", SOCKETS)
 
 @dataclass(frozen=True)
 class Difference:
-    kind: str  # version, transport, network, algorithm, variable or nccl.conf
+    kind: str  # version, library, transport, network, algorithm, variable or nccl.conf
     name: str
     before: str | None
     after: str | None
@@ -31,14 +31,15 @@ def _traits(run: Run, stack: str) -> dict[tuple[str, str], str | None]:
     observed, chosen = facts.observed, facts.nccl_choices
     traits = {("version", title): observed.get(key) for key, title in COMPONENTS.items()}
     traits["version", "torch"] = (observed.get("torch") or "").partition("+cu")[0] or None
-    traits["version", "NCCL library"] = observed.get("nccl_linkage")
+    traits["library", "NCCL linkage"] = observed.get("nccl_linkage")
     traits["transport", "transport"] = ", ".join(chosen.get("transports", []))
     traits["network", "network"] = chosen.get("network")
     traits["network", "network plugin"] = chosen.get("plugin")
     for entry in chosen.get("algorithms", []):
         where = f"{entry['collective'] or 'algorithm'} at {units.show_bytes(entry['bytes'])}"
         traits["algorithm", where] = " ".join(filter(None, (entry["algorithm"], entry["protocol"])))
-    asked = next(entry.env for entry in run.manifest.stacks if entry.name == stack)
+    asked = run.entries[stack].env
+    traits.update({("library", name): file for name, file in observed.get("libraries", {}).items()})
     traits.update({("variable", name): value for name, value in (observed.get("env", {}) | asked).items()})
     traits.update({("nccl.conf", f"{name} in nccl.conf"): v for name, v in observed.get("nccl_conf", {}).items()})
     return traits
@@ -47,21 +48,23 @@ def _traits(run: Run, stack: str) -> dict[tuple[str, str], str | None]:
 def differences(run: Run, first: str, second: str) -> list[Difference]:
     if not (run.facts[first].observed and run.facts[second].observed):
         return []
-    before, after = _traits(run, first), _traits(run, second)
-    found = [Difference(*key, before.get(key), after.get(key)) for key in before | after]
+    for name in {first, second} - set(run.derived):
+        run.derived[name] = _traits(run, name)
+    before, after = run.derived[first], run.derived[second]
+    unequal = [key for key in before | after if (before.get(key) or None) != (after.get(key) or None)]
+    found = [Difference(*key, before.get(key), after.get(key)) for key in unequal]
     # What one stack's log does not show is unknown, not different.
     logged = run.facts[first].nccl_choices and run.facts[second].nccl_choices
     return [
         each
         for each in found
-        if (each.before or None) != (each.after or None)
-        and (each.kind != "network" or logged)
+        if (each.kind != "network" or logged)
         and (each.kind not in ("transport", "algorithm") or (each.before and each.after))
     ]
 
 
 def _transports(run: Run, stack: str) -> tuple[list[str], list[str]]:
-    baseline = run.manifest.stacks[0].name
+    baseline = run.baseline_of(stack)
     return run.facts[baseline].nccl_choices.get("transports", []), run.facts[stack].nccl_choices.get("transports", [])
 
 
@@ -80,12 +83,12 @@ def _slowest(transports: list[str]) -> int:
 def of_slowdown(run: Run, stack: str) -> Diagnosis:
     if text := socket_fallback(run, stack):
         return Diagnosis("socket-fallback", True, (text,))
-    changed = differences(run, run.manifest.stacks[0].name, stack)
+    changed = differences(run, run.baseline_of(stack), stack)
     before, after = _transports(run, stack)
     direct_lost = any("GDRDMA" in name for name in before) and not any("GDRDMA" in name for name in after)
     if before and after and (_slowest(after) > _slowest(before) or direct_lost):
         return Diagnosis("transport-downgrade", True, tuple(str(d) for d in changed if d.kind == "transport"))
-    theirs, ours = (run.facts[name].nccl_choices.get("causes", []) for name in (run.manifest.stacks[0].name, stack))
+    theirs, ours = (run.facts[name].nccl_choices.get("causes", []) for name in (run.baseline_of(stack), stack))
     if logged := [each for each in ours if each["id"] not in (other["id"] for other in theirs)]:
         return Diagnosis.from_json(logged[0])
     if algorithms := [str(each) for each in changed if each.kind == "algorithm"]:

@@ -57,7 +57,7 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
 
 def _undoing(run: Run, stack: str) -> Iterator[Change]:
     """Give the stack the baseline's value of each tuning variable in which they differ."""
-    for each in across.differences(run, run.manifest.stacks[0].name, stack):
+    for each in across.differences(run, run.baseline_of(stack), stack):
         name = each.name.removesuffix(" in nccl.conf")
         value = each.before or ("0" if name.endswith("_DISABLE") else None)
         if each.kind in ("variable", "nccl.conf") and _TUNABLE.match(name) and value and MASK not in value:

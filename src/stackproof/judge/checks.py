@@ -12,17 +12,19 @@ from stackproof.diagnose.blame import Blame, blame
 from stackproof.judge import rates
 from stackproof.judge.compare import Comparison
 from stackproof.judge.why import NO_WHY, Why
-from stackproof.store import Json, Run, Trial
+from stackproof.store import Acceptance, Json, Run, Trial
 from stackproof_suites.events import PHASES
 from stackproof_suites.outcome import OUTCOMES
 
 
+def place(each: Comparison) -> str:
+    sizes = " to ".join(dict.fromkeys(units.show_bytes(size) for size in (each.sizes[0], each.sizes[-1])))
+    return {"whole": "", "one size": f"at {sizes}"}.get(each.range, f"in the {each.range} range ({sizes})")
+
+
 def where(each: Comparison) -> str:
     """The sizes and the settings that a comparison covers, in words."""
-    series = each.series
-    sizes = " to ".join(dict.fromkeys(units.show_bytes(size) for size in (each.sizes[0], each.sizes[-1])))
-    place = {"whole": "", "one size": f"at {sizes}, "}.get(each.range, f"in the {each.range} range ({sizes}), ")
-    return place + ", ".join(filter(None, (f"{series.ranks} ranks", series.dtype, series.mode)))
+    return ", ".join(filter(None, (place(each), f"{each.series.ranks} ranks", each.series.dtype, each.series.mode)))
 
 
 def ratio(each: Comparison) -> str:
@@ -35,7 +37,7 @@ def describe(each: Comparison) -> str:
     return f"{each.series.check} takes {ratio(each)}{',' * (each.range == 'whole')} {where(each)}."
 
 
-@dataclass
+@dataclass(eq=False)
 class CheckResult:
     stack: str
     check: str
@@ -48,6 +50,7 @@ class CheckResult:
     blame: Blame = field(default_factory=Blame)
     fallback: str | None = None  # NCCL fell back to sockets, which is a finding whatever the times
     why: Why | None = None
+    accepted: Acceptance | None = None
 
     @property
     def hazard(self) -> bool:
@@ -102,6 +105,7 @@ class CheckResult:
             "phase": self.phase,
             "suspect_ranks": list(self.blame.ranks),
             **(self.why.as_json() if self.why else NO_WHY),
+            "accepted": self.accepted.model_dump(mode="json") if self.accepted else None,
             "reason": self.skipped,
             "blame": self.blame.text or None,
             "message": self.example.message if self.example else None,
@@ -126,7 +130,7 @@ def _timed_change(comparisons: Sequence[Comparison]) -> str:
 
 
 def _change(run: Run, result: CheckResult) -> None:
-    baseline = run.of(run.manifest.stacks[0].name, result.check)
+    baseline = run.of(run.baseline_of(result.stack), result.check)
     by_rate = rates.compare(run, result.stack, result.check)
     if result.hazard:
         result.change, result.severity = by_rate.change, by_rate.severity
@@ -149,11 +153,11 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
             "the stack is broken" if run.facts[stack].broken else "not run"
         )
         return result
-    result.comparisons = [each for each in comparisons if each.stack == stack and each.series.check == check]
+    result.comparisons = list(comparisons)
     worst = max(result.trials, key=lambda trial: OUTCOMES.index(trial.outcome))
     if worst.outcome != "ok":
         result.example, result.blame = worst, blame(worst)
-    if stack == run.manifest.stacks[0].name:
+    if stack == run.baseline_of(stack):
         result.change = "baseline"
     else:
         _change(run, result)

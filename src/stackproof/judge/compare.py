@@ -144,14 +144,14 @@ def _judge_suspect(each: Comparison, alpha: float, limit: float) -> None:
     each.open = not worse and shift.high >= limit
 
 
-def compare(launches: Launches, baseline: str, device: str, threshold: float) -> list[Comparison]:
+def compare(launches: Launches, baselines: Mapping[str, str], device: str, threshold: float) -> list[Comparison]:
     limit = math.log1p(threshold)
     comparisons = [
         each
         for stack, by_series in launches.items()
-        if stack != baseline
+        if stack != baselines[stack]
         for series, after in by_series.items()
-        for each in _of_series(stack, series, (launches[baseline].get(series, ()), after), device)
+        for each in _of_series(stack, series, (launches[baselines[stack]].get(series, ()), after), device)
     ]
     for each in comparisons:
         each.change = _by_interval(each.shift, limit)

@@ -98,6 +98,7 @@ class Experiment:
         sides = {"changed": self.changed, "unchanged": self.unchanged}
         return {
             **self.change.model_dump(),
+            "setting": self.change.label,
             "verified": self.verified,
             "result": self.result,
             "text": self.text,

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stackproof.judge import compare
+from stackproof.judge import compare, stats
 from stackproof.judge.compare import Comparison, Launch, Series
 from stackproof.store import Json, Run, Trial
 
@@ -67,14 +67,19 @@ def _launches(run: Run, trials: list[Trial]) -> dict[Series, list[Launch]]:
     return launches
 
 
+def _by_stack(run: Run) -> dict[str, list[Trial]]:
+    found: dict[str, list[Trial]] = {name: [] for name in run.facts}
+    for (stack, _), trials in run.trials.items():
+        found[stack] += trials
+    return found
+
+
 def comparisons(run: Run) -> list[Comparison]:
     if run.manifest.shared_gpu:
         return []
-    ok: dict[str, list[Trial]] = {name: [] for name in run.facts}
-    for (stack, _), trials in run.trials.items():
-        ok[stack] += [trial for trial in trials if trial.outcome == "ok"]
-    launches = {stack: _launches(run, trials) for stack, trials in ok.items()}
-    return compare.compare(launches, run.manifest.stacks[0].name, run.manifest.device, run.manifest.threshold)
+    launches = {stack: _launches(run, [t for t in own if t.outcome == "ok"]) for stack, own in _by_stack(run).items()}
+    baselines = {name: run.baseline_of(name) for name in launches}
+    return compare.compare(launches, baselines, run.manifest.device, run.manifest.threshold)
 
 
 def _figures(group: list[Point]) -> Json:
@@ -92,6 +97,8 @@ def _figures(group: list[Point]) -> Json:
     figures.update(time_us=round(time_us, 3), algbw_gb_s=float(f"{algbw:.6g}"))
     figures.update(busbw_gb_s=float(f"{algbw * group[0].extra['bus_factor']:.6g}"), api=group[0].extra["api"])
     figures.update(launches=len(group), fastest_us=round(min(times), 3), slowest_us=round(max(times), 3))
+    if ends := stats.median_interval(times):
+        figures["interval_us"] = [round(end, 3) for end in ends]
     if calls := sorted(call for point in group for call in point.calls_us):
         by_rank = {rank: sum(point.rank_us.get(rank, 0) for point in group) for rank in group[0].rank_us}
         figures.update(p50_us=statistics.median(calls), p99_us=calls[math.ceil(0.99 * len(calls)) - 1])
@@ -101,10 +108,10 @@ def _figures(group: list[Point]) -> Json:
 
 def measurements(run: Run) -> list[Json]:
     found = []
-    for stack in run.facts:
+    for stack, own in _by_stack(run).items():
         groups: dict[tuple[Series, int], list[Point]] = defaultdict(list)
         printed = []
-        for trial in (trial for (name, _), trials in run.trials.items() if name == stack for trial in trials):
+        for trial in own:
             printed += [{"check": trial.check, "ranks": trial.ranks, **row} for row in trial.rows]
             for point in points(trial) if trial.outcome == "ok" else ():
                 groups[point.series, point.size].append(point)

@@ -61,7 +61,7 @@ class RateChange:
 
 def compare(run: Run, stack: str, check: str) -> RateChange:
     manifest = run.manifest
-    ours, theirs = run.of(stack, check), run.of(manifest.stacks[0].name, check)
+    ours, theirs = run.of(stack, check), run.of(run.baseline_of(stack), check)
     if not ours or not theirs:
         return RateChange("inconclusive")
     # For a mistake, a prompt error is as good as getting away with it.

@@ -56,6 +56,14 @@ def shift(first: Sequence[float], second: Sequence[float]) -> Shift:
     )
 
 
+def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """From the order of the values alone, which takes six of them."""
+    count, ordered = len(values), sorted(values)
+    tails = itertools.accumulate(math.comb(count, k) / 2**count for k in range(count // 2))
+    outside = sum(tail <= (1 - CONFIDENCE) / 2 for tail in tails)
+    return (ordered[outside - 1], ordered[-outside]) if outside else None
+
+
 def spread(values: Sequence[float]) -> float:
     mean = sum(values) / len(values)
     return math.sqrt(sum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1))

@@ -3,12 +3,12 @@
 import math
 from pathlib import Path
 
-from stackproof.judge import launches
+from stackproof.judge import acceptance, decision, launches
 from stackproof.judge.compare import Comparison
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.judge.why import NO_WHY
 from stackproof.nccl_tests import published
-from stackproof.store import Json, Manifest, StackFacts
+from stackproof.store import Json, Manifest
 
 SCHEMA = 1
 EXPLAINED = ("cause", "diagnosis", "remedy", "reproduce")
@@ -37,7 +37,8 @@ def judged_warning(judgement: Judgement) -> str | None:
     return warning(judgement.run.manifest)
 
 
-def _stack(result: StackResult, facts: StackFacts) -> Json:
+def _stack(judgement: Judgement, result: StackResult) -> Json:
+    facts = judgement.run.facts[result.name]
     return {
         "name": result.name,
         "verdict": result.verdict,
@@ -46,6 +47,13 @@ def _stack(result: StackResult, facts: StackFacts) -> Json:
         "baseline": result.baseline,
         "control": result.entry.control,
         "reasons": [reason.text for reason in result.reasons],
+        "decision": decision.sentence(judgement, result),
+        "accepted": result.accepted,
+        "findings": [
+            {"verdict": r.verdict, "check": r.check, "text": r.text, "gates": judgement.gates(result, r)}
+            | {"accepted": acceptance.describe(r.accepted) if r.accepted else None}
+            for r in result.reasons
+        ],
         "known_hazards": [check.check for check in result.known_hazards],
         **{key: (result.why.as_json() if result.why else NO_WHY)[key] for key in EXPLAINED},
         "network": facts.network,
@@ -88,10 +96,14 @@ def summarise(judgement: Judgement, report: Path) -> Json:
         "rehearsal": manifest.rehearsal,
         "exit_code": judgement.exit_code,
         "warning": judged_warning(judgement),
+        "caveats": manifest.caveats,
+        "newest_safe": decision.newest_safe(judgement),
+        "tested": decision.tested(judgement),
+        "not_tested": decision.not_tested(judgement),
         "notes": judgement.notes,
         "doctor": manifest.doctor,
         "left_out": [{"name": name, "reason": reason} for name, reason in manifest.left_out.items()],
-        "stacks": [_stack(stack, run.facts[stack.name]) for stack in judgement.stacks],
+        "stacks": [_stack(judgement, stack) for stack in judgement.stacks],
         "checks": [check.as_json() for stack in judgement.stacks for check in stack.checks.values()],
         "measurements": measurements,
         "comparisons": [_comparison(each, manifest.threshold) for each in judgement.comparisons],

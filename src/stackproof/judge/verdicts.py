@@ -1,28 +1,32 @@
 """The verdict on each stack, and the exit code of the run."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 
-from stackproof.judge import launches, rates, why
+from stackproof.judge import acceptance, launches, rates, why
 from stackproof.judge.checks import CheckResult, describe, judge_check
 from stackproof.judge.compare import Comparison
 from stackproof.judge.why import Why
 from stackproof.settings import ESSENTIAL
-from stackproof.store import Run, StackEntry
+from stackproof.store import Acceptance, Run, StackEntry
 
 VERDICTS = ("broken", "wrong", "hangs", "regresses", "incomplete", "inconclusive", "pass")
 FINDINGS = VERDICTS[:4]
 BY_SEVERITY = {1: "regresses", 2: "hangs", 3: "wrong"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reason:
     verdict: str
     text: str
     comparative: bool = False  # it rests on a comparison, which decides nothing in a rehearsal
+    check: str | None = None
+    accepted: Acceptance | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class StackResult:
     entry: StackEntry
     baseline: bool
@@ -39,6 +43,11 @@ class StackResult:
         return self.reasons[0].verdict if self.reasons else "pass"
 
     @property
+    def accepted(self) -> bool:
+        """It has findings, and all are accepted."""
+        return self.verdict in FINDINGS and all(r.accepted for r in self.reasons if r.verdict in FINDINGS)
+
+    @property
     def known_hazards(self) -> list[CheckResult]:
         hazards = [check for check in self.checks.values() if check.hazard and check.change != "worse"]
         return [check for check in hazards if check.worst in ("hang", "wrong")]
@@ -47,7 +56,7 @@ class StackResult:
     def findings(self) -> list[CheckResult]:
         """The checks behind a bad verdict, the worst first."""
         found = [c for c in self.checks.values() if c.why and (c.change == "worse" or not c.hazard)]
-        return sorted(found, key=lambda c: (-rates.SEVERITY[c.worst], c.check != "init/startup"))
+        return sorted(found, key=lambda c: (bool(c.accepted), -rates.SEVERITY[c.worst], c.check != "init/startup"))
 
     @property
     def why(self) -> Why | None:
@@ -73,25 +82,28 @@ class Judgement:
             trials = [trial for trial in trials if trial.evidence.get("used_nccl")]
         return self.run.manifest.device == "cuda" and any(t.ranks > 1 and (t.outcome == "ok" or t.rows) for t in trials)
 
+    def gates(self, stack: StackResult, reason: Reason) -> bool:
+        """Whether this reason alone makes the exit code other than 0."""
+        manifest = self.run.manifest
+        if stack.entry.control or reason.verdict == "incomplete":
+            return not stack.entry.control
+        if stack.baseline and any(not (other.baseline or other.entry.control) for other in self.stacks):
+            return False
+        excused = reason.accepted or (manifest.rehearsal and reason.comparative)
+        return not excused and (reason.verdict in FINDINGS or manifest.strict)
+
     @property
     def exit_code(self) -> int:
-        manifest = self.run.manifest
         if not self.run.end or any(fault.stack is None for fault in self.run.faults):
             return 3
-        own = [stack for stack in self.stacks if not stack.entry.control]
-        judged = own[1:] or own
-        reasons = [r for stack in judged for r in stack.reasons if not (manifest.rehearsal and r.comparative)]
-        if any(reason.verdict in FINDINGS for reason in reasons):
-            return 1
-        if any(reason.verdict == "incomplete" for stack in own for reason in stack.reasons):
-            return 3
-        return 1 if manifest.strict and reasons else 0
+        gating = {reason.verdict for stack in self.stacks for reason in stack.reasons if self.gates(stack, reason)}
+        return 1 if gating & set(FINDINGS) else 3 if "incomplete" in gating else int(bool(gating))
 
 
 def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
     what = f"{result.check}: {rates.tally(result.trials)}"
     if result.hazard and result.change == "worse":
-        theirs = rates.tally(run.of(run.manifest.stacks[0].name, result.check))
+        theirs = rates.tally(run.of(run.baseline_of(result.stack), result.check))
         yield Reason(BY_SEVERITY[result.severity], f"{what}, against {theirs} on the baseline.", comparative=True)
     elif not result.hazard and result.example:
         told = result.blame.text or result.example.message
@@ -120,14 +132,14 @@ def _gaps(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Reaso
 def _doubts(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Reason]:
     """What was run and still cannot be called a pass."""
     manifest = run.manifest
-    baseline = manifest.stacks[0].name
+    baseline = run.baseline_of(name)
     if manifest.shared_gpu:
         yield Reason("inconclusive", "Its ranks shared a GPU over sockets, so no timing is judged.")
     if manifest.source == "import":
         trials = [trial for result in checks.values() for trial in result.trials]
         if any(trial.ranks < 2 for trial in trials):
             yield Reason("inconclusive", "It ran on one rank, so NCCL moved no data.")
-        if not any(row["wrong"] is not None for trial in trials for row in trial.rows):
+        if not any(t.samples or any(row["wrong"] is not None for row in t.rows) for t in trials):
             yield Reason("inconclusive", "nccl-tests did not check the values in this log.")
     if name == baseline or manifest.source == "watch":
         return
@@ -172,21 +184,46 @@ def _explain(run: Run, stacks: Sequence[StackResult]) -> None:
             stack.broken_why = why.of_broken(run, stack.entry, stack.checks.get("init/startup"))
 
 
-def judge(run: Run) -> Judgement:
+def _accept(run: Run, stacks: Sequence[StackResult], today: date) -> list[str]:
+    """Mark the accepted findings. Returns notes on the rules that have expired or that match nothing."""
+    rules, used = run.manifest.accepted, []
+    for stack in stacks:
+        for reason in (reason for reason in stack.reasons if reason.verdict in FINDINGS):
+            result = stack.checks.get(reason.check or "")
+            found = result.why if result else stack.why
+            covering = acceptance.covering(
+                rules, stack.entry, reason.check or "", reason.verdict, found.cause.id if found else None
+            )
+            reason.accepted = next((rule for rule in covering if not acceptance.expired(rule, today)), None)
+            used += covering
+        for result in stack.checks.values():
+            own = [reason.accepted for reason in stack.reasons if reason.check == result.check]
+            result.accepted = own[0] if own and all(own) else None
+    lapsed = [f"An acceptance expired on {r.expires}: {r.reason}" for r in rules if acceptance.expired(r, today)]
+    return lapsed + [f"An acceptance matches no finding of this run: {r.reason}" for r in rules if r not in used]
+
+
+def judge(run: Run, today: date | None = None) -> Judgement:
+    """Acceptances expire by the day of the run, unless `today` is given."""
     comparisons = launches.comparisons(run)
+    compared: dict[tuple[str, str], list[Comparison]] = defaultdict(list)
+    for each in comparisons:
+        compared[each.stack, each.series.check].append(each)
     notes = run.notes + _distrust(run, comparisons)
     # A first start that failed is recorded under init/startup, whether or not that was selected.
     names = list(dict.fromkeys([*run.manifest.checks, *(check for _, check in run.trials)]))
     stacks = []
     for entry in run.manifest.stacks:
         own = [check for check in names if check in run.manifest.checks or run.of(entry.name, check)]
-        checks = {check: judge_check(run, entry.name, check, comparisons) for check in own}
+        checks = {check: judge_check(run, entry.name, check, compared[entry.name, check]) for check in own}
         if broken := run.facts[entry.name].broken:
             reasons = [Reason("broken", broken)]
         else:
-            reasons = [reason for result in checks.values() for reason in _findings(run, result)]
+            reasons = [replace(r, check=check) for check, result in checks.items() for r in _findings(run, result)]
             reasons += [*_gaps(run, entry.name, checks), *_doubts(run, entry.name, checks)]
         reasons.sort(key=lambda reason: VERDICTS.index(reason.verdict))
-        stacks.append(StackResult(entry, entry is run.manifest.stacks[0], checks, reasons))
+        stacks.append(StackResult(entry, run.baseline_of(entry.name) == entry.name, checks, reasons))
     _explain(run, stacks)
+    if run.manifest.accepted:
+        notes += _accept(run, stacks, today or date.fromisoformat(run.manifest.started[:10]))
     return Judgement(run, stacks, comparisons, notes)

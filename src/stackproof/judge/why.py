@@ -79,12 +79,12 @@ def command(run: Run, entries: Sequence[StackEntry], *words: str) -> str | None:
 
 
 def _reproduce(run: Run, result: "CheckResult") -> str | None:
-    entry = next(entry for entry in run.manifest.stacks if entry.name == result.stack)
+    entry, baseline = run.entries[result.stack], run.entries[run.baseline_of(result.stack)]
     words = ["--only", result.check]
     if not result.example:
-        return command(run, [run.manifest.stacks[0], entry], *words)
+        return command(run, [baseline, entry], *words)
     if result.hazard and result.change == "worse":
-        return command(run, [run.manifest.stacks[0], entry], *words, "--trials", str(len(result.trials)))
+        return command(run, [baseline, entry], *words, "--trials", str(len(result.trials)))
     # Enough trials to meet it again 19 times in 20.
     rate = sum(trial.outcome == result.worst for trial in result.trials) / (len(result.trials) + 1)
     return command(run, [entry], *words, "--trials", str(max(math.ceil(math.log(0.05) / math.log1p(-rate)), 3)))
@@ -130,7 +130,7 @@ def _failure_pointer(run: Run, result: "CheckResult") -> Pointer | None:
 
 def of_check(run: Run, result: "CheckResult", slower: Sequence[str]) -> Why | None:
     """`slower` names the stacks on which this check is slower than on the baseline."""
-    baseline = run.manifest.stacks[0].name
+    baseline = run.baseline_of(result.stack)
     if not (result.example or result.slower or result.fallback):
         return None
     why = Why([], _reproduce(run, result), experiments=experiments.of(run, result.stack, result.check))

@@ -1,34 +1,50 @@
 """One self-contained page, rendered from a judged run alone."""
 
+import base64
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
 import jinja2
 
 from stackproof import units
-from stackproof.diagnose import blame
-from stackproof.judge import checks, rates
+from stackproof.diagnose import across, blame
+from stackproof.judge import acceptance, checks, rates
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.report import charts
+from stackproof.report import charts, drawing, palette, timeline, words
 from stackproof.store import Json
 
 GROUP_TITLES = {
+    "watch": "Your own job",
     "bench": "Benchmarks: must be ok, and as fast as the baseline",
     "conform": "Conformance: must give the right answers",
     "init": "Start-up and teardown: must be ok",
     "hazard": "Hazards: mistakes on purpose. A prompt error is good; only a change from the baseline counts",
 }
-
-
-def verdict_label(judgement: Judgement, stack: StackResult) -> str:
-    """A pass without GPUs must never read as a pass."""
-    return "pass on CPU" if stack.verdict == "pass" and judgement.run.manifest.device == "cpu" else stack.verdict
+FEW_STACKS = 5  # beyond these, cells hold a sign and no words, and known hazards come without their logs
+FULL_PER_STACK = 3
+MOST_FIGURES = 600  # rows of a chart's table; the CSV has them all
+SIGNS = {
+    "bad": "\u2715",
+    "accepted": "\u2691",
+    "doubt": "?",
+    "known": "!",
+    "good": "\u2713",
+    "plain": "\u00b7",
+    "skipped": "\u2013",
+}
 
 
 def _tone(result: CheckResult) -> str:
     if result.skipped:
         return "skipped"
     if result.change == "worse" or (result.failed and not result.hazard):
-        return "bad"
-    if result.worst in ("hang", "wrong") or any(each.open for each in result.comparisons):
+        return "accepted" if result.accepted else "bad"
+    if result.worst in ("hang", "wrong"):
+        return "known"
+    if any(each.open for each in result.comparisons):
         return "doubt"
     return "plain" if result.hazard else "good"
 
@@ -43,35 +59,87 @@ def _algorithm_spans(algorithms: list[Json]) -> list[str]:
     return [f"{label}: {' to '.join(dict.fromkeys(map(units.show_bytes, (s[0], s[-1]))))}" for label, s in spans]
 
 
-def render(judgement: Judgement, summary: Json) -> str:
-    environment = jinja2.Environment(
+def _by_number(text: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", text)]
+
+
+def _version_grids(judgement: Judgement) -> list[Json]:
+    """For each CUDA, its stacks by torch and NCCL, where more than one of either was crossed."""
+    cells: dict[str, dict[tuple[str, str], list[StackResult]]] = defaultdict(lambda: defaultdict(list))
+    for stack in (stack for stack in judgement.stacks if not stack.entry.control):
+        # A broken stack has shown nothing, so it is placed by what was asked for.
+        known = stack.entry.versions | {k: v for k, v in judgement.run.facts[stack.name].observed.items() if v}
+        if all(known.get(key) for key in ("torch", "cuda", "nccl_loaded")):
+            cells[known["cuda"]][known["torch"].partition("+")[0], known["nccl_loaded"]].append(stack)
+    if all(len(own) < 2 for own in cells.values()):
+        return []
+    axes = {
+        cuda: [sorted({key[side] for key in own}, key=_by_number) for side in (0, 1)] for cuda, own in cells.items()
+    }
+    ordered = sorted(cells, key=_by_number)
+    return [{"cuda": c, "torch": axes[c][0], "nccl": axes[c][1], "cells": dict(cells[c])} for c in ordered]
+
+
+def _in_full(stacks: Sequence[StackResult]) -> set[tuple[str, str]]:
+    """The checks whose stacks and logs are on the page, which must stay small enough to mail."""
+    chosen = []
+    for place, stack in enumerate(stacks):
+        kinds = {(check.worst, check.phase, check.blame.kind): check for check in reversed(stack.findings)}
+        chosen += [check for check in stack.findings if check in kinds.values()][:FULL_PER_STACK]
+        if len(stacks) <= FEW_STACKS or not place:
+            chosen += stack.known_hazards
+    return {(check.stack, check.check) for check in chosen}
+
+
+@functools.cache
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
         loader=jinja2.PackageLoader("stackproof.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(bytes=units.show_bytes, seconds=units.show_seconds, tally=rates.tally, tone=_tone)
-    environment.filters.update(ratio=checks.ratio, where=checks.where, ranks=blame.name, alike=blame.group_stacks)
-    environment.filters.update(spans=_algorithm_spans)
-    names = [stack.name for stack in judgement.stacks]
-    rows = list(dict.fromkeys(check for stack in judgement.stacks for check in stack.checks))
-    failures = [check for stack in judgement.stacks for check in stack.checks.values() if check.example]
-    return environment.get_template("report.html").render(
-        run=judgement.run,
-        manifest=judgement.run.manifest,
-        stacks=judgement.stacks,
-        summary=summary,
-        label=lambda stack: verdict_label(judgement, stack),
-        colour=lambda name: charts.colour(names.index(name)),
-        anchor=lambda result: f"failure-{names.index(result.stack)}-{rows.index(result.check)}",
-        groups={
-            title: found for group, title in GROUP_TITLES.items() if (found := [r for r in rows if r.startswith(group)])
-        },
-        failures=sorted(failures, key=lambda check: (_tone(check) != "bad", _tone(check) != "doubt")),
-        gated=[each for each in judgement.comparisons if each.primary or each.suspect],
-        others=[
-            each for each in judgement.comparisons if not (each.primary or each.suspect or each.range == "one size")
-        ],
-        charts=charts.charts(summary["measurements"], names),
+    made.filters.update(bytes=units.show_bytes, seconds=units.show_seconds, tally=rates.tally, tone=_tone)
+    made.filters.update(ratio=checks.ratio, where=checks.where, ranks=blame.name, alike=blame.group_stacks)
+    made.filters.update(spans=_algorithm_spans, accepted=acceptance.describe)
+    made.globals.update(signs=SIGNS, phase_colours=palette.PHASES, timeline=timeline.rows, colour=palette.colour)
+    return made
+
+
+def render(judgement: Judgement, summary: Json, csv: str) -> str:
+    run, stacks = judgement.run, judgement.stacks
+    places = {stack.name: place for place, stack in enumerate(stacks)}
+    names = {name: n for n, name in enumerate(dict.fromkeys(check for stack in stacks for check in stack.checks))}
+    figures: dict[tuple[str, str], list[Json]] = defaultdict(list)
+    for row in summary["measurements"] if len(summary["measurements"]) <= MOST_FIGURES else ():
+        figures[row["stack"], row["check"]].append(row)
+    with drawing.styled():
+        curves, startups = charts.curves(summary, run.manifest.threshold), charts.startups(summary)
+    groups = {title: [name for name in names if name.startswith(group)] for group, title in GROUP_TITLES.items()}
+    return (
+        environment()
+        .get_template("report.html")
+        .render(
+            run=run,
+            manifest=run.manifest,
+            stacks=stacks,
+            places=places,
+            many=len(stacks) > FEW_STACKS,
+            summary=summary,
+            gpu_tested=judgement.gpu_tested,
+            label=lambda stack: words.verdict_label(summary, stack.verdict),
+            anchor=lambda result: f"check-{places[result.stack] + 1}-{names[result.check]}",
+            groups={title: found for title, found in groups.items() if found},
+            version_grids=_version_grids(judgement),
+            in_full=_in_full(stacks),
+            changes={
+                s.name: across.differences(run, run.baseline_of(s.name), s.name) for s in stacks if not s.baseline
+            },
+            figures=dict(figures),
+            safe_title=words.newest_safe(summary),
+            csv=base64.b64encode(csv.encode(errors="replace")).decode(),
+            curves=curves,
+            startups=startups,
+        )
     )

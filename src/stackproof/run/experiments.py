@@ -37,7 +37,7 @@ def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
     """One check of each kind of finding first, marked True, and then the others."""
     kinds: dict[object, list[CheckResult]] = {}
     for result in sorted(stack.checks.values(), key=lambda result: result.check != "init/startup"):
-        if result.why and not result.hazard and (result.example or result.slower):
+        if result.why and not (result.hazard or result.accepted) and (result.example or result.slower):
             kinds.setdefault((result.why.cause.id, result.worst, result.phase), []).append(result)
     yield from ((alike[0], True) for alike in kinds.values())
     yield from ((result, False) for alike in kinds.values() for result in alike[1:])
@@ -157,7 +157,7 @@ class Experimenter:
 
     def run(self, larger_shm: str | None, healthy: Sequence[Driver]) -> None:
         name = self._stack.name
-        baseline = next((d for d in healthy if d.name == self._recorder.run.manifest.stacks[0].name != name), None)
+        baseline = next((d for d in healthy if d.name == self._recorder.run.baseline_of(name) != name), None)
         with self._held:
             try:
                 for result, first in _findings(self._stack):

@@ -1,15 +1,12 @@
 """One whole run: prepare the stacks, start them, run the schedule, and leave nothing behind."""
 
-import os
-import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from stackproof import interrupts, redact, units
+from stackproof import interrupts, units
 from stackproof.errors import BrokenStack, HarnessFault
-from stackproof.hardware import Gpu
 from stackproof.judge.verdicts import judge
 from stackproof.progress import Progress
 from stackproof.run import first_start
@@ -24,34 +21,7 @@ from stackproof.runtimes.interface import Runtime
 from stackproof.settings import Settings
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
-from stackproof.store import Change, End, Fault, Json, Manifest, Note, Prepared, Recorder, StackEntry, StackFacts
-
-
-def describe_host(gpus: Sequence[Gpu]) -> Json:
-    cpus = len(os.sched_getaffinity(0))
-    return {"name": platform.node(), "kernel": platform.release(), "cpus": cpus, "gpus": list(map(asdict, gpus))}
-
-
-def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
-    return [StackEntry(name=s.name, spec=s.spec, env=redact.masked(s.env), control=s.control) for s in stacks]
-
-
-def manifest(selection: Selection, settings: Settings, strict: bool) -> Manifest:
-    return Manifest(
-        device="cuda" if settings.gpus else "cpu",
-        rehearsal=settings.rehearsal,
-        shared_gpu=settings.shared_gpu,
-        ranks=settings.ranks,
-        profile=settings.profile_name,
-        threshold=settings.threshold,
-        strict=strict,
-        host=describe_host(settings.gpus),
-        stacks=entries(selection.stacks),
-        checks={check.name: check.stands_for for check in settings.checks},
-        should_work=[check.name for check in settings.checks if check.should_work],
-        timed=[check.name for check in settings.checks if check.timed],
-        left_out=selection.left_out,
-    )
+from stackproof.store import Change, End, Fault, Note, Prepared, Recorder, StackFacts
 
 
 def prepare(

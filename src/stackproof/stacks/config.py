@@ -1,5 +1,6 @@
 """The config file: images/matrix.toml, or the user's own."""
 
+import fnmatch
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,9 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from stackproof import paths, units
+from stackproof.diagnose.catalogue import UNKNOWN, catalogue
 from stackproof.errors import UsageError, suggest
 from stackproof.stacks.spec import check_variable
+from stackproof.store import Acceptance
 from stackproof.textfile import read_text
+from stackproof_suites.registry import all_checks
 
 
 def _text(value: Any) -> Any:
@@ -55,6 +59,7 @@ class Config(_Section):
     torch_index: str | None = None
     env: dict[str, Text] = {}
     container: Container = Container()
+    accept: Annotated[list[Acceptance], BeforeValidator(_listed)] = []
 
 
 def _explain(error: ValidationError) -> str:
@@ -63,14 +68,26 @@ def _explain(error: ValidationError) -> str:
     key = ".".join(place)
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg']}."
-    sections: dict[str, type[BaseModel]] = {"container": Container, "exclude": Exclusion}
+    sections: dict[str, type[BaseModel]] = {"container": Container, "exclude": Exclusion, "accept": Acceptance}
     section = sections.get(place[0], Config) if len(place) > 1 else Config
     if section is not Config and place[-1] in Config.model_fields:
         return f"{key} is in the wrong place. Move {place[-1]} above the first [section]."
     return f"unknown key {key!r}. {suggest(place[-1], section.model_fields)}"
 
 
+def _check_acceptance(rule: Acceptance) -> None:
+    checks, causes = [*all_checks(), "watch/command"], [*catalogue().causes, UNKNOWN]
+    if not (rule.check or rule.cause or (rule.stack and rule.verdict)):
+        raise UsageError("an [[accept]] this wide would hide new findings. Give its check, or its stack and verdict.")
+    if rule.check and not fnmatch.filter(checks, rule.check):
+        raise UsageError(f"accept.check {rule.check!r} matches no check. {suggest(rule.check, checks)}")
+    if rule.cause and rule.cause not in causes:
+        raise UsageError(f"accept.cause {rule.cause!r} is no cause. {suggest(rule.cause, causes)}")
+
+
 def _check(config: Config) -> None:
+    for rule in config.accept:
+        _check_acceptance(rule)
     for name, value in config.env.items():
         check_variable(name)
         if name in Config.model_fields:

@@ -112,7 +112,7 @@ def parse(text: str) -> Stack:
         raise UsageError(f"{','.join(shown)!r} names no torch release. {FORMS}")
     torch, cuda, nccl, python = (version(key, values[key]) if key in values else None for key in VERSION_KEYS)
     stack = replace(stack, torch=torch or "", cuda=cuda, nccl=nccl, python=python)
-    return replace(stack, spec=",".join(shown), label=values.get("name"), env=env)
+    return replace(stack, spec=",".join(shown), label=masked(values).get("name"), env=env)
 
 
 def with_unique_names(stacks: Sequence[Stack]) -> list[Stack]:

@@ -1,0 +1,1 @@
+"""Adding runs to a static site, in a folder or on a branch of a git remote."""

@@ -1,0 +1,117 @@
+"""A copy of a run without host names, user names, addresses and paths."""
+
+import contextlib
+import getpass
+import hashlib
+import ipaddress
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from stackproof.diagnose import failure
+from stackproof.diagnose.logs import causes_in
+from stackproof.store import Json, Manifest, Record, Run, Trial, parse_record
+
+# Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
+_OURS = frozenset(
+    ["kind", "check", "checks", "outcome", "phase", "state", "device", "mode", "dtype", "launcher", "id", "side", "cures", "source", "api", "status", "started", "op", "marks", "confidence", "verdict", "cause", "profile", "runtime", "should_work", "timed", "compared", "torch", "cuda", "nccl_built", "nccl_loaded", "driver", "transports", "versions", "expires", "collective"]
+)
+_HOSTS = re.compile(
+    r"([A-Za-z][\w.-]*):\d+:\d+ \[|Pid +\d+ on +([\w.-]+)|\(([A-Za-z][\w.-]*), \d{2,5}\)|\bhost +: +([\w.-]+)"
+    r"|^\[([A-Za-z][\w.-]*):\d+\]|\[([A-Za-z][\w.-]*)\]:\d+|(?:MASTER_ADDR|master[-_]addr|rdzv[-_]endpoint)[= ]([A-Za-z][\w.-]*)",
+    re.MULTILINE,
+)
+_USERS = re.compile(r"/(?:home|[Uu]sers)/([\w.-]+)")
+_SYSTEM_PATH = re.compile(r"/(?:dev/(?:shm|infiniband|nvidia)|etc/(?:nccl\.conf|hosts)|sys/)")
+_PATH = re.compile(
+    r"(?:(?<![\w./+~>\]-])(?:~|\.\.?)?|(?<=file://))/[^\s/\"'`,:;()\[\]<>|*]+(?:/[^\s\"'`,:;()\[\]<>|*]*)?"
+)
+_KEPT_TAIL = re.compile(r"(?:.*/(?=(?:torch|horovod|stackproof_suites)/.*\.py$)|.*/(?=lib[^/]*\.so[.\d]*$))(.*)")
+_ADDRESSES = (
+    r"\b(?!file:)[a-z][a-z0-9+]*://[^\s\"'<>)]+",
+    r"[\w.+-]+@[A-Za-z][\w-]*(?:\.[\w-]+)+",
+    r"\b(?:[0-9a-f]{2}:){5}[0-9a-f]{2}\b",
+    r"GPU-[0-9a-f]{8}-[0-9a-f-]+",
+    r"(?<![\w.])(?<!==)(?:\d{1,3}\.){3}\d{1,3}(?!\.?\d)",
+    r"\b(?!nvcr\.io\b)(?:[a-z0-9-]+\.)+(?:com|net|org|edu|gov|io|ai|dev|cloud|internal|local|lan|corp|example|[a-z]{2}(?=[:/]\w))\b(?![.(])(?<!\.py)(?<!\.cc)(?<!\.cu)(?<!\.so)",
+)
+_IPV6 = re.compile(r"(?<![\w:])[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]*(?:%\w+)?(?![\w:])")
+_REGISTRY = re.compile(r"(?<=image:)(?!nvcr\.io/)[\w.:-]+(?:/[\w.-]+)*(?=/)")
+
+
+def _strings(data: Any) -> Iterator[str]:
+    if isinstance(data, str):
+        yield data
+    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from _strings(item)
+
+
+class Scrubber:
+    """Equal things get equal stand-ins, so that stacks stay apart and a host keeps its trend."""
+
+    def __init__(self, host: Json, everything: str) -> None:
+        self._salt = str(host.get("salt", ""))
+        hosts = {
+            host.get("name"),
+            *host.get("nodes", []),
+            *(word for row in _HOSTS.findall(everything) for word in row),
+        }
+        users = {host.get("user"), *_USERS.findall(everything)}
+        with contextlib.suppress(OSError, KeyError):
+            users.add(getpass.getuser())
+        self._names = {name: "user" for name in users if name}
+        for name in filter(None, hosts):
+            self._names |= dict.fromkeys((name, name.partition(".")[0]), self._stand_in("host", name.partition(".")[0]))
+        words = [*self._names, *_REGISTRY.findall(everything)]
+        self._known = re.compile(
+            r"(?<![A-Za-z0-9])(?:{})(?![A-Za-z0-9])".format(
+                "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+            )
+        )
+
+    def _stand_in(self, kind: str, text: str) -> str:
+        return f"{kind}-{hashlib.sha256((self._salt + text).encode(errors='replace')).hexdigest()[:6]}"
+
+    def _path(self, found: re.Match[str]) -> str:
+        if _SYSTEM_PATH.match(found[0]):
+            return found[0]
+        kept = _KEPT_TAIL.match(found[0])
+        return kept[1] if kept else self._stand_in("path", found[0])
+
+    def _ipv6(self, found: re.Match[str]) -> str:
+        with contextlib.suppress(ValueError):
+            ipaddress.IPv6Address(found[0])
+            return self._stand_in("address", found[0]) if re.search(r"\d", found[0]) else found[0]
+        return found[0]
+
+    def text(self, text: str) -> str:
+        text = re.sub("|".join(_ADDRESSES), lambda found: self._stand_in("address", found[0]), text)
+        text = _PATH.sub(self._path, _IPV6.sub(self._ipv6, text))
+        return self._known.sub(lambda found: self._names.get(found[0]) or self._stand_in("registry", found[0]), text)
+
+    def data(self, data: Any, key: str = "") -> Any:
+        if key in _OURS or key.endswith("_VERSION"):
+            return data
+        if isinstance(data, dict):
+            return {self.text(k) if key == "left_out" else k: self.data(value, k) for k, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self.data(item) for item in data]
+        return self.text(data) if isinstance(data, str) else data
+
+
+def _dumped(record: Record) -> Json:
+    document = record.model_dump(mode="json")
+    if isinstance(record, Trial) and record.outcome != "ok" and not record.check.startswith("hazard/"):
+        # Some causes turn on an address, so they are found while it is still there.
+        found = [cause.as_json() for cause in causes_in(failure.logs_of(record))]
+        document["evidence"]["log_causes"] = [*record.evidence.get("log_causes", []), *found]
+    return document
+
+
+def copy_of(run: Run) -> Run:
+    manifest, records = run.manifest.model_dump(mode="json"), [_dumped(record) for record in run.records()]
+    scrubber = Scrubber(run.manifest.host, "\n".join(_strings([manifest, records])))
+    copy = Run(run.folder, Manifest.model_validate(scrubber.data(manifest)))
+    for record in records:
+        copy.add(parse_record(scrubber.data(record)))
+    return copy

@@ -1,0 +1,64 @@
+"""What is stored about a run before it starts."""
+
+import contextlib
+import getpass
+import hashlib
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from stackproof import redact
+from stackproof.hardware import Gpu
+from stackproof.settings import Settings
+from stackproof.stacks import catalog
+from stackproof.stacks.select import Selection
+from stackproof.stacks.spec import Stack
+from stackproof.store import Json, Manifest, StackEntry
+from stackproof_suites.registry import all_checks
+
+
+def describe_host(gpus: Sequence[Gpu]) -> Json:
+    host: Json = {"name": platform.node(), "kernel": platform.release(), "cpus": len(os.sched_getaffinity(0))}
+    with contextlib.suppress(OSError, KeyError):
+        host["user"] = getpass.getuser()
+    with contextlib.suppress(OSError):
+        # Never published, so that the stand-ins of --redact cannot be guessed back.
+        host["salt"] = hashlib.sha256(b"stackproof" + Path("/etc/machine-id").read_bytes()).hexdigest()[:16]
+    return host | {"gpus": [asdict(gpu) for gpu in gpus]}
+
+
+def _versions(stack: Stack) -> dict[str, str]:
+    if stack.kind != "built":
+        return {}
+    build = catalog.resolve(stack)
+    return {
+        key: text for key, text in {"torch": build.torch, "cuda": build.cuda, "nccl_loaded": build.nccl}.items() if text
+    }
+
+
+def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
+    return [
+        StackEntry(name=s.name, spec=s.spec, env=redact.masked(s.env), control=s.control, versions=_versions(s))
+        for s in stacks
+    ]
+
+
+def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manifest:
+    return Manifest(
+        device="cuda" if settings.gpus else "cpu",
+        rehearsal=settings.rehearsal,
+        shared_gpu=settings.shared_gpu,
+        ranks=settings.ranks,
+        profile=settings.profile_name,
+        threshold=settings.threshold,
+        strict=strict,
+        host=describe_host(settings.gpus),
+        stacks=entries(selection.stacks),
+        checks={check.name: check.stands_for for check in settings.checks},
+        should_work=[check.name for check in settings.checks if check.should_work],
+        timed=[check.name for check in settings.checks if check.timed],
+        unselected=len(all_checks()) - len(settings.checks),
+        left_out=selection.left_out,
+    )
