@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -40,6 +41,17 @@ def oldest():
 def horovod():
     path = os.environ.get("STACKPROOF_TEST_HOROVOD")
     return f"python:{path}" if path else unavailable("a Python with Horovod and mpirun in STACKPROOF_TEST_HOROVOD")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not path:
+        unavailable("Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="session")

@@ -97,6 +97,7 @@ class Cli:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
+        self._running = set()
 
     def start(self, *arguments, env=None, network=False, stdin=False, impatient=False):
         path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites"), os.environ.get("PYTHONPATH", "")])
@@ -105,7 +106,9 @@ class Cli:
         command = [*([] if network else loopback_only()), sys.executable, *entry, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         pipes["stdin"] = subprocess.PIPE if stdin else subprocess.DEVNULL
-        return subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)
+        process = subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)
+        self._running.add(process)
+        return process
 
     def finish(self, process, limit_s=1200):
         try:
@@ -113,7 +116,8 @@ class Cli:
         finally:
             process.kill()
         assert "Traceback" not in err, err
-        assert not self.processes(), "processes outlived the command"
+        self._running.discard(process)
+        assert self._running or not self.processes(), "processes outlived the command"
         return Result(process.returncode, out, err)
 
     def __call__(self, *arguments, **options):

@@ -49,7 +49,7 @@ def test_a_recent_stack(recent):
 def test_a_cpu_run_never_reads_as_a_gpu_pass(recent):
     assert [recent.json[key] for key in ("device", "backend", "gpu_tested")] == ["cpu", "gloo", False]
     assert recent.err.startswith("No GPU was tested")
-    assert recent.page.index("No GPU was tested") < recent.page.index("pass on CPU") < recent.page.index("<h2>Checks")
+    assert recent.page.index("No GPU was tested") < recent.page.index("pass on CPU") < recent.page.index('id="checks"')
 
 
 def test_hazards_name_their_rank_and_their_time(recent):

@@ -1,6 +1,6 @@
 import sys
 
-from benchmark import explain, simulation, speed
+from benchmark import explain, report, simulation, speed
 
 PARTS = {
     "startup": speed.startup_rate,
@@ -9,6 +9,7 @@ PARTS = {
     "quick": speed.quick_profile,
     "gpu": speed.against_nccl_tests,
     "explain": explain.figures,
+    "report": report.many_stacks,
     "statistics": simulation.figures,
 }
 

@@ -13,12 +13,15 @@ from stackproof.diagnose.logs import causes_in
 from stackproof.store import Json, Manifest, Record, Run, Trial, parse_record
 
 # Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
-_OURS = frozenset(
-    ["kind", "check", "checks", "outcome", "phase", "state", "device", "mode", "dtype", "launcher", "id", "side", "cures", "source", "api", "status", "started", "op", "marks", "confidence", "verdict", "cause", "profile", "runtime", "should_work", "timed", "compared", "torch", "cuda", "nccl_built", "nccl_loaded", "driver", "transports", "versions", "expires", "collective"]
+_OURS = re.compile(
+    "kind|checks?|outcome|phase|state|device|mode|dtype|launcher|id|side|cures|source|api|status|started|op|marks"
+    "|confidence|verdict|cause|profile|runtime|should_work|timed|compared|torch|cuda|nccl_built|nccl_loaded|driver"
+    "|transports|versions|expires|collective|libraries|.*_VERSION"
 )
 _HOSTS = re.compile(
     r"([A-Za-z][\w.-]*):\d+:\d+ \[|Pid +\d+ on +([\w.-]+)|\(([A-Za-z][\w.-]*), \d{2,5}\)|\bhost +: +([\w.-]+)"
-    r"|^\[([A-Za-z][\w.-]*):\d+\]|\[([A-Za-z][\w.-]*)\]:\d+|(?:MASTER_ADDR|master[-_]addr|rdzv[-_]endpoint)[= ]([A-Za-z][\w.-]*)",
+    r"|^\[([A-Za-z][\w.-]*):\d+\]|\[([A-Za-z][\w.-]*)\]:\d+"
+    r"|(?:MASTER_ADDR|master[-_]addr|rdzv[-_]endpoint)[= ]([A-Za-z][\w.-]*)",
     re.MULTILINE,
 )
 _USERS = re.compile(r"/(?:home|[Uu]sers)/([\w.-]+)")
@@ -33,7 +36,8 @@ _ADDRESSES = (
     r"\b(?:[0-9a-f]{2}:){5}[0-9a-f]{2}\b",
     r"GPU-[0-9a-f]{8}-[0-9a-f-]+",
     r"(?<![\w.])(?<!==)(?:\d{1,3}\.){3}\d{1,3}(?!\.?\d)",
-    r"\b(?!nvcr\.io\b)(?:[a-z0-9-]+\.)+(?:com|net|org|edu|gov|io|ai|dev|cloud|internal|local|lan|corp|example|[a-z]{2}(?=[:/]\w))\b(?![.(])(?<!\.py)(?<!\.cc)(?<!\.cu)(?<!\.so)",
+    r"\b(?!nvcr\.io\b)(?:[a-z0-9-]+\.)+(?:com|net|org|edu|gov|io|ai|dev|cloud|internal|local|lan|corp"
+    r"|example|[a-z]{2}(?=[:/]\w))\b(?![.(])(?<!\.py)(?<!\.cc)(?<!\.cu)(?<!\.so)",
 )
 _IPV6 = re.compile(r"(?<![\w:])[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]*(?:%\w+)?(?![\w:])")
 _REGISTRY = re.compile(r"(?<=image:)(?!nvcr\.io/)[\w.:-]+(?:/[\w.-]+)*(?=/)")
@@ -90,7 +94,7 @@ class Scrubber:
         return self._known.sub(lambda found: self._names.get(found[0]) or self._stand_in("registry", found[0]), text)
 
     def data(self, data: Any, key: str = "") -> Any:
-        if key in _OURS or key.endswith("_VERSION"):
+        if _OURS.fullmatch(key):
             return data
         if isinstance(data, dict):
             return {self.text(k) if key == "left_out" else k: self.data(value, k) for k, value in data.items()}

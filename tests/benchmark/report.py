@@ -1,0 +1,25 @@
+"""Judging and rendering synthetic runs."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import synthetic
+from benchmark import Figure, measured
+
+
+def _rendered(make):
+    with tempfile.TemporaryDirectory() as folder:
+        make(Path(folder, "results"))
+        seconds, megabytes, out = measured(folder, "report", "--json")
+        return seconds, megabytes, Path(json.loads(out)["report"]).stat().st_size / 1e6
+
+
+def many_stacks():
+    few, many = (_rendered(lambda results, count=count: synthetic.store(results, count)) for count in (10, 30))
+    text = "{:.0f} s, {:.0f} MB of memory, {:.1f} MB of HTML".format(*many)
+    met = many[0] < 30 and many[1] < 1000 and many[2] < 10
+    yield Figure("report on 30 synthetic stacks", text, "under 30 s, 1 GB and 10 MB", met)
+    growth = [large / small for large, small in zip(many, few, strict=True)]
+    text = "{:.1f}x the time, {:.1f}x the memory, {:.1f}x the size".format(*growth)
+    yield Figure("30 stacks against 10", text, "3x or less", max(growth) <= 3)

@@ -1,0 +1,111 @@
+"""A stored run whose every figure is invented, and which says so. It is the size of a real one on 8 GPUs."""
+
+import itertools
+import random
+
+from stackproof.hardware import Gpu
+from stackproof.redact import Redactor
+from stackproof.run import manifest as manifests
+from stackproof.settings import Settings, select_checks
+from stackproof.stacks.select import Selection
+from stackproof.stacks.spec import parse
+from stackproof.store import Attempt, Change, End, Recorder, Skip, StackFacts, Trial
+
+LABEL = "Synthetic: every figure in this run is invented."
+TORCH = ("2.7.1", "2.8.0", "2.9.1", "2.10.0", "2.12.1", "2.13.0")
+NCCL = ("2.29.7", "2.30.4", "2.30.7", "2.31.2", "2.32.3")
+GPUS = [Gpu(index, f"GPU-{index}", "synthetic GPU", "580.65.06", 81559, 0, (9, 0)) for index in range(8)]
+LOG = "node7:41:41 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\n" * 110
+
+
+def rank_evidence(number, world, suspect):
+    stuck = number == suspect
+    counts = {"entered": 1 - stuck, "queued": 1 - stuck, "done": 0}
+    marks = [["import", 0], ["rendezvous", 0.8 + number % 8 / 20], ["first-collective", 4.2]]
+    return {
+        **dict.fromkeys(("exit_code", "failed_t", "message")),
+        **dict.fromkeys(("excused", "finished"), False),
+
+            "job": 0,
+            "rank": number,
+            "world": world,
+            "outcome": "hang",
+            "phase": "first-collective",
+            "state": "running"
+        ,
+        "groups": {"world": {"members": list(range(world)), "op": "all_reduce", **counts}},
+        "timeline": {"marks": marks, "last_s": 4.5, "now_s": 35},
+        "stack": ["load (/job/data.py:31)"] if stuck else ["synchronize (/env/torch/cuda/__init__.py:9)"],
+        "native": ["cuStreamSynchronize (libcuda.so.1)"] * 30, "flight_recorder": [], "log": "", "nccl_log": LOG,
+    }
+
+
+def _samples(rng, sweeps, ranks, slowdown):
+    for sweep in sweeps:
+        for mode, size in itertools.product(sweep["modes"], sweep["sizes"]):
+            time_us = (18 + size / 230e3) * rng.lognormvariate(0, 0.01) * (slowdown if size >= 1 << 25 else 1)
+            labels = {"dtype": sweep["dtype"], "mode": mode, "api": "x", "bus_factor": 1.75, "calls_per_batch": 20}
+            for rank in range(ranks):
+                yield {"bytes": size, "rank": rank, "times_us": [round(time_us, 3)] * 10, **labels}
+
+
+def _trials(rng, name, check, settings, fault):
+    ranks, sweeps = settings.ranks, settings.params()["sweeps"].get(check.name)
+    count = 30 if check.name == "init/startup" else {"bench": 12, "conform": 2, "init": 10, "hazard": 6}[check.group]
+    for number in range(count):
+        phases = {
+            p: s * rng.lognormvariate(0, 0.01)
+            for p, s in (("rendezvous", 3), ("first-collective", 0.6), ("teardown", 0.4))
+        }
+        own = {"outcome": "ok", "phases_s": phases}
+        if sweeps:
+            own["samples"] = list(
+                _samples(rng, sweeps, ranks, 1.4 if (fault, check.name) == ("slow", "bench/all_reduce") else 1)
+            )
+        hangs = (fault, check.name) == ("hang", "init/startup") and number % 10 < 3
+        if hangs or check.name in ("hazard/rank-stopped", "hazard/group-order"):
+            evidence = {"ranks": [rank_evidence(rank, ranks, 5) for rank in range(ranks)]}
+            own = {"outcome": "hang", "phase": "first-collective", "failed_after_s": 30.5, "evidence": evidence}
+        elif check.group == "hazard":
+            own = {"outcome": "error", "phase": "rendezvous", "failed_after_s": 10.2, "message": "Timed out"}
+        yield Trial(stack=name, check=check.name, ranks=ranks, round=number, **own)
+
+
+def store(results, count, names=(), only=(), driver=None):
+    """NCCL 2.30.7 hangs, 2.30.4 is slow, and one stack is broken."""
+    versions = list(itertools.product(TORCH, NCCL))[:count]
+    stacks = [parse(f"torch={torch},cuda=12.6,nccl={nccl}") for torch, nccl in versions]
+    settings = Settings(select_checks(only), GPUS, [8], "standard")
+    manifest = manifests.for_matrix(Selection(stacks), settings, False)
+    manifest.caveats = [LABEL]
+    manifest.host = {"name": "node7", "user": "someone", "kernel": "6.8", "cpus": 96, "gpus": manifest.host["gpus"]}
+    manifest.host["gpus"][0]["driver"] = driver or GPUS[0].driver
+    for entry, name in zip(manifest.stacks, names, strict=False):
+        entry.name = name
+    recorder = Recorder(results, manifest, Redactor())
+    for place, (entry, (torch, nccl)) in enumerate(zip(manifest.stacks, versions, strict=True)):
+        name, rng = entry.name, random.Random(f"{place}{driver}")
+        if place == 25:
+            recorder.add(StackFacts(stack=name, broken="import torch failed: undefined symbol: ncclCommResume"))
+            continue
+        fault = {"2.30.4": "slow", "2.30.7": "hang"}.get(nccl) if not driver else "slow"
+        observed = {"torch": torch, "cuda": "12.6", "nccl_loaded": nccl, "python": "3.11.7"}
+        choices = {"transports": ["SHM" if fault == "slow" else "P2P/CUMEM"], "network": "Socket", "algorithms": []}
+        recorder.add(StackFacts(stack=name, observed=observed, nccl_choices=choices, network="loopback only"))
+        for check in settings.checks:
+            if check.name in ("init/horovod", "bench/nccl_tests", "bench/ddp_step"):
+                recorder.add(Skip(stack=name, check=check.name, reason="not invented"))
+                continue
+            for trial in _trials(rng, name, check, settings, fault):
+                recorder.add(trial)
+        cure = {
+            "stack": name,
+            "check": "init/startup",
+            "cures": "failure",
+            "change": Change(env={"NCCL_CUMEM_ENABLE": "0"}),
+        }
+        for turn in range(24 * (fault == "hang")):
+            recorder.add(Attempt(side="changed", outcome="ok", **cure))
+            recorder.add(Attempt(side="unchanged", outcome="ok" if turn % 3 else "hang", **cure))
+    recorder.add(End(seconds=1200 * count))
+    return recorder.run.folder
