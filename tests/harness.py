@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -115,7 +116,7 @@ class Cli:
             out, err = process.communicate(timeout=limit_s)
         finally:
             process.kill()
-        assert "Traceback" not in err, err
+        assert not re.search(r'File ".*/src/stackproof/', err), err  # a traceback of ours, not of a job
         self._running.discard(process)
         assert self._running or not self.processes(), "processes outlived the command"
         return Result(process.returncode, out, err)

@@ -25,18 +25,19 @@ def rank_evidence(number, world, suspect):
     return {
         **dict.fromkeys(("exit_code", "failed_t", "message")),
         **dict.fromkeys(("excused", "finished"), False),
-
-            "job": 0,
-            "rank": number,
-            "world": world,
-            "outcome": "hang",
-            "phase": "first-collective",
-            "state": "running"
-        ,
+        "job": 0,
+        "rank": number,
+        "world": world,
+        "outcome": "hang",
+        "phase": "first-collective",
+        "state": "running",
         "groups": {"world": {"members": list(range(world)), "op": "all_reduce", **counts}},
         "timeline": {"marks": marks, "last_s": 4.5, "now_s": 35},
         "stack": ["load (/job/data.py:31)"] if stuck else ["synchronize (/env/torch/cuda/__init__.py:9)"],
-        "native": ["cuStreamSynchronize (libcuda.so.1)"] * 30, "flight_recorder": [], "log": "", "nccl_log": LOG,
+        "native": ["cuStreamSynchronize (libcuda.so.1)"] * 30,
+        "flight_recorder": [],
+        "log": "",
+        "nccl_log": LOG,
     }
 
 

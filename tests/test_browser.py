@@ -6,6 +6,8 @@ import pytest
 
 import synthetic
 
+DEAD_LINKS = "[...document.links].filter(a => a.hash && !document.getElementById(a.hash.slice(1))).length"
+
 
 @pytest.fixture
 def page(browser):
@@ -42,12 +44,7 @@ def test_a_red_cell_leads_to_its_evidence(page, reports, count, width):
     page.goto(reports[count].as_uri())
     assert page.get_by_text("Do not move to").first.bounding_box()["y"] < 800
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert (
-        page.evaluate(
-            "[...document.querySelectorAll('a[href^=\"#\"]')].filter(a => !document.getElementById(a.hash.slice(1))).length"
-        )
-        == 0
-    )
+    assert page.evaluate(DEAD_LINKS) == 0
     follow_the_last_red_cell(page)
 
 

@@ -40,7 +40,8 @@ def test_two_people_at_once_both_land_on_a_branch_and_the_checkout_is_untouched(
     # The first push is held until the second publisher has pushed too, so that they do collide.
     hook = remote / "hooks/pre-receive"
     hook.write_text(
-        "#!/bin/sh\ntouch arrived-$$\nfor _ in $(seq 300); do [ $(ls arrived-* | wc -l) -gt 1 ] && exit; sleep 0.1; done\n"
+        "#!/bin/sh\ntouch arrived-$$\n"
+        "for _ in $(seq 300); do [ $(ls arrived-* | wc -l) -gt 1 ] && exit; sleep 0.1; done\n"
     )
     hook.chmod(0o755)
     before = contents(cli.folder)
@@ -96,5 +97,5 @@ def test_what_redact_removes(line, secret):
 
 
 def test_what_redact_leaves():
-    line = "nvidia-cublas-cu12==12.4.5.8 bench/all_reduce via NET/Socket/0 c10d::Work 10:00:01 /dev/shm/nccl-x socket.cc:44 5 GB/s"
+    line = "cublas==12.4.5.8 bench/all_reduce via NET/Socket/0 c10d::Work 10:00:01 /dev/shm/nccl-x socket.cc:44 5 GB/s"
     assert Scrubber({"name": "here"}, line).text(line) == line

@@ -54,7 +54,7 @@ def test_a_callback_that_reduces_on_rank_0_only(cli, job):
 
 
 def test_the_same_under_horovod_and_mpirun(cli, horovod):
-    command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2, "python", JOB, "horovod_chief_only"]
+    command = ["mpirun", "-n", 2, "python", JOB, "horovod_chief_only"]
     result = watch(cli, horovod, *STALL, command=command)
     assert answer(result) == ("hangs", "collective-mismatch", [0])
     assert result.err.count("Missing ranks") > 1  # and those repeats were no progress

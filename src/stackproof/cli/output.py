@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from stackproof import report
+from stackproof.judge import rates
 from stackproof.judge import summary as summary_json
 from stackproof.judge.verdicts import FINDINGS, Judgement, judge
 from stackproof.judge.why import Why
@@ -86,7 +87,9 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
             lines.append(f"And {len(stack.reasons) - REASONS_SHOWN} more in the report.")
         lines += _why_lines(stack.why) if stack.why else []
         if stack.known_hazards:
-            known = (f"{check.check.removeprefix('hazard/')} ({check.worst})" for check in stack.known_hazards)
+            known = (
+                f"{check.check.removeprefix('hazard/')} ({rates.tally(check.trials)})" for check in stack.known_hazards
+            )
             lines.append(f"Known hazards: {', '.join(known)}.")
         for line in [entry["decision"], *(f"  {line}" for line in lines)]:
             console.print(plain(line), soft_wrap=True)

@@ -49,6 +49,7 @@ class CheckResult:
     example: Trial | None = None  # the first trial with the worst outcome
     blame: Blame = field(default_factory=Blame)
     fallback: str | None = None  # NCCL fell back to sockets, which is a finding whatever the times
+    should_work: bool = False
     why: Why | None = None
     accepted: Acceptance | None = None
 
@@ -63,6 +64,11 @@ class CheckResult:
     @property
     def worst(self) -> str:
         return self.example.outcome if self.example else "ok" if self.trials else "skipped"
+
+    @property
+    def hazardous(self) -> bool:
+        """It ends in a way that would hurt a real job. For a mistake, a prompt error does not."""
+        return self.worst in ("hang", "wrong") or (self.should_work and bool(self.failed))
 
     @property
     def slower(self) -> list[Comparison]:
@@ -147,7 +153,7 @@ def _change(run: Run, result: CheckResult) -> None:
 
 
 def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparison]) -> CheckResult:
-    result = CheckResult(stack, check, run.of(stack, check))
+    result = CheckResult(stack, check, run.of(stack, check), should_work=check in run.manifest.should_work)
     if not result.trials:
         result.skipped = run.skips.get((stack, check)) or (
             "the stack is broken" if run.facts[stack].broken else "not run"

@@ -34,7 +34,7 @@ def _trouble(stack: StackResult) -> str:
     text = "it does not build or start" if stack.verdict == "broken" else _what_it_does(stack.findings[0])
     why = stack.why
     if why and why.cause.known:
-        text += f" ({'' if why.cause.definite else 'likely '}{why.cause.id})"
+        text += f", {'because of' if why.cause.definite else 'likely because of'} {why.cause.id}"
     if why and why.remedy and why.remedy.verified:
         text += f"; {why.remedy.change.label} cured it"
     more = len(stack.findings) - 1

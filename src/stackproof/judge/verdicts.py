@@ -50,7 +50,7 @@ class StackResult:
     @property
     def known_hazards(self) -> list[CheckResult]:
         hazards = [check for check in self.checks.values() if check.hazard and check.change != "worse"]
-        return [check for check in hazards if check.worst in ("hang", "wrong")]
+        return [check for check in hazards if check.hazardous]
 
     @property
     def findings(self) -> list[CheckResult]:

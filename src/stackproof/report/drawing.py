@@ -31,7 +31,7 @@ def styled() -> AbstractContextManager[None]:
     return matplotlib.rc_context(STYLE)
 
 
-def panel(height: float = 2.9, left: float = 0.17) -> Axes:
+def panel(height: float = 2.9, left: float = 0.2) -> Axes:
     figure = Figure(figsize=(3.9, height))
     figure.subplots_adjust(left=left, right=0.95, bottom=0.45 / height, top=1 - 0.1 / height)
     return figure.subplots()
@@ -49,7 +49,9 @@ def log_upward(axes: Axes) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 30 * low else (1, 1.5, 2, 3, 5, 7)))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value / 1000:g}k" if value >= 10000 else f"{value:g}")
+    )
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_minor_locator(NullLocator())
 

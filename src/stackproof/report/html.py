@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import jinja2
+from markupsafe import Markup
 
 from stackproof import units
 from stackproof.diagnose import across, blame
@@ -42,7 +43,7 @@ def _tone(result: CheckResult) -> str:
         return "skipped"
     if result.change == "worse" or (result.failed and not result.hazard):
         return "accepted" if result.accepted else "bad"
-    if result.worst in ("hang", "wrong"):
+    if result.hazardous:
         return "known"
     if any(each.open for each in result.comparisons):
         return "doubt"
@@ -57,6 +58,10 @@ def _algorithm_spans(algorithms: list[Json]) -> list[str]:
             spans.append((label, []))
         spans[-1][1].append(entry["bytes"])
     return [f"{label}: {' to '.join(dict.fromkeys(map(units.show_bytes, (s[0], s[-1]))))}" for label, s in spans]
+
+
+def _breakable(name: str) -> Markup:
+    return Markup(",<wbr>").join(name.split(","))
 
 
 def _by_number(text: str) -> list[int]:
@@ -102,7 +107,7 @@ def environment() -> jinja2.Environment:
     )
     made.filters.update(bytes=units.show_bytes, seconds=units.show_seconds, tally=rates.tally, tone=_tone)
     made.filters.update(ratio=checks.ratio, where=checks.where, ranks=blame.name, alike=blame.group_stacks)
-    made.filters.update(spans=_algorithm_spans, accepted=acceptance.describe)
+    made.filters.update(spans=_algorithm_spans, accepted=acceptance.describe, breakable=_breakable)
     made.globals.update(signs=SIGNS, phase_colours=palette.PHASES, timeline=timeline.rows, colour=palette.colour)
     return made
 

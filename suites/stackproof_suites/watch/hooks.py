@@ -155,7 +155,7 @@ def _patch_torch(dist: Any) -> None:
     dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
     # Only the public names: torch's own calls to these, as in all_gather_object, then count once.
     for name, real in list(vars(dist).items()):
-        if inspect.isfunction(real) and (_COLLECTIVE.fullmatch(name) or name == "new_group"):
+        if (_COLLECTIVE.fullmatch(name) or name == "new_group") and inspect.isfunction(real):
             setattr(dist, name, _counted(real, name, _group_finder(dist, real)))
         elif name in _POINT_TO_POINT:
             setattr(dist, name, _counted(real, name, _other))

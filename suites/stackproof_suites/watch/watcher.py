@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import signal
 import sys
@@ -129,7 +130,8 @@ class Watcher:
         errors = [process.history.error for process in self._ranks.ranks() if process.history.error]
         if code:
             how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-            last = self._tail.decode(errors="replace").strip().splitlines()[-1:]
+            lines = self._tail.decode(errors="replace").splitlines()
+            last = [error["message"] for error in errors[:1]] or [line for line in lines if re.search(r"\w", line)][-1:]
             self._report("crash" if code < 0 else "error", ": ".join([f"the command {how}", *last])[:600])
         elif errors:
             self._report("error", "the command ended with status 0, but a rank failed: " + errors[0]["message"])
@@ -179,6 +181,8 @@ class Watcher:
 
     def end_the_job(self) -> None:
         """SIGTERM first, so that it may save its work. The warden kills what stays."""
+        if self._code is None:
+            self._relay.write(b"\nstackproof is ending the job.\n")
         for pid in procs.descendants(os.getpid()):
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGTERM)
@@ -186,6 +190,7 @@ class Watcher:
         while procs.descendants(os.getpid()) and time.monotonic() < limit:
             self._read(POLL_S)
             procs.reap()
+        self._relay.flush()
         self._out.emit("over", code=0)
 
 
