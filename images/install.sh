@@ -13,6 +13,13 @@ unset FTP_PROXY
 eval "$settings"
 if [ -s "$here/ca.pem" ]; then export SSL_CERT_FILE="$here/ca.pem"; fi
 
+# Without these NCCL cannot use InfiniBand or RoCE. A stack that lacks them still runs, and its report says so.
+if [ ! -d /opt/stack ] && [ ! -d /etc/libibverbs.d ]; then
+  { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+    rdma-core ibverbs-providers > /dev/null; } || echo "rdma-core could not be installed"
+  rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /var/log/apt
+fi
+
 export UV_CACHE_DIR=/opt/uv-cache UV_PYTHON_INSTALL_DIR=/opt/python UV_NO_PROGRESS=1
 . "$here/layer.sh"
 [ -x /opt/stack/bin/python ] || "$here/uv" venv --python-preference system --python "$PYTHON" /opt/stack

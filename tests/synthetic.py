@@ -4,12 +4,13 @@ import itertools
 import random
 
 from stackproof.hardware import Gpu
+from stackproof.recorder import Recorder
 from stackproof.redact import Redactor
 from stackproof.run import manifest as manifests
 from stackproof.settings import Settings, select_checks
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
-from stackproof.store import Attempt, Change, End, Recorder, Skip, StackFacts, Trial
+from stackproof.store import Attempt, Change, End, Skip, StackFacts, Trial
 
 LABEL = "Synthetic: every figure in this run is invented."
 TORCH = ("2.7.1", "2.8.0", "2.9.1", "2.10.0", "2.12.1", "2.13.0")
@@ -83,7 +84,7 @@ def store(results, count, names=(), only=(), driver=None):
     manifest.host["gpus"][0]["driver"] = driver or GPUS[0].driver
     for entry, name in zip(manifest.stacks, names, strict=False):
         entry.name = name
-    recorder = Recorder(results, manifest, Redactor())
+    recorder = Recorder.new(results, manifest, Redactor())
     for place, (entry, (torch, nccl)) in enumerate(zip(manifest.stacks, versions, strict=True)):
         name, rng = entry.name, random.Random(f"{place}{driver}")
         if place == 25:

@@ -16,6 +16,10 @@ class HarnessFault(Exception):
     """stackproof itself could not finish something, which says nothing about the stack."""
 
 
+class Halted(Exception):
+    """Nothing more can run: a GPU, a node, the engine or the disk has failed. The run can be resumed."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The likely intent behind a misspelt word, or else the choices."""
     known = list(choices)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,8 +48,8 @@ def smi(*arguments: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*m", "", done.stdout)
 
 
-def _smi(query: str) -> list[list[str]]:
-    lines = smi(query, "--format=csv,noheader,nounits").splitlines()
+def _smi(query: str, ask: Callable[..., str] = smi) -> list[list[str]]:
+    lines = ask(query, "--format=csv,noheader,nounits").splitlines()
     return [[cell.strip() for cell in line.split(",")] for line in lines if "," in line]
 
 
@@ -57,10 +57,10 @@ def _number(cell: str) -> int:
     return int(cell) if cell.isdigit() else 0  # "[N/A]" where the GPU shares the host's memory
 
 
-def list_gpus() -> list[Gpu]:
-    rows = _smi("--query-gpu=index,uuid,name,driver_version,memory.total,memory.used")
+def list_gpus(ask: Callable[..., str] = smi) -> list[Gpu]:
+    rows = _smi("--query-gpu=index,uuid,name,driver_version,memory.total,memory.used", ask)
     try:
-        capabilities = {row[0]: row[1].partition(".") for row in _smi("--query-gpu=uuid,compute_cap")}
+        capabilities = {row[0]: row[1].partition(".") for row in _smi("--query-gpu=uuid,compute_cap", ask)}
     except SmiError:  # old drivers lack the field
         capabilities = {}
     gpus = []

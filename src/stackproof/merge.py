@@ -18,6 +18,7 @@ def _circumstances(manifest: Manifest) -> dict[str, dict[str, object]]:
         "host": host.get("name"),
         "GPUs": f"{len(gpus)} x {gpus[0]['name']}" if gpus else None,
         "driver": gpus[0]["driver"] if gpus else None,
+        "nodes": ",".join(host.get("nodes", [])),
         "kernel": host.get("kernel"),
         "CPU cores": host.get("cpus"),
     }

@@ -52,7 +52,7 @@ def hazard_timeout_s(settings: Settings, pace: Pace) -> float:
 
 def overlap(settings: Settings, check: Check) -> int:
     """How many trials like this may run at once. Fresh interpreters compute, and GPUs are not shared."""
-    if settings.gpus:
+    if settings.gpus or check.undo:
         return 1
     return 1 if check.launcher != "fork" else max(OVERLAPPING_RANKS // settings.ranks, 2)
 
@@ -77,7 +77,7 @@ def _cost_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
     if check.group == "hazard":
         recovery_s = pace.start_s / 2 if settings.gpus else 0
         return cost + (hazard_timeout_s(settings, pace) + recovery_s) / overlap(settings, check)
-    return cost * (len(settings.rank_counts) if check.group == "bench" and check.joined else 1)
+    return cost * (len(settings.shapes) if check.group == "bench" and check.joined else 1)
 
 
 def _wanted(check: Check, settings: Settings) -> tuple[int, bool]:

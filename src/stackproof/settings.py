@@ -71,6 +71,7 @@ class Settings:
     gpus: list[Gpu] = field(default_factory=list)
     rank_counts: list[int] = field(default_factory=lambda: [2])
     profile_name: str = "quick"
+    nodes: int = 1
     rehearsal: bool = False
     budget: float | None = None
     trials: int | None = None
@@ -93,7 +94,25 @@ class Settings:
 
     @property
     def shared_gpu(self) -> bool:
-        return 0 < len(self.gpus) < self.ranks
+        return 0 < len(self.gpus) < self.per_node
+
+    @property
+    def per_node(self) -> int:
+        return -(self.ranks // -self.nodes)
+
+    @property
+    def on_one_node(self) -> int:
+        """The ranks of a check that stays within a node."""
+        return max(self.per_node, 2)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """The ranks and nodes of each benchmark launch: within one node, and across 2, 4 and so on."""
+        if self.nodes == 1:
+            return [(ranks, 1) for ranks in self.rank_counts]
+        within = [(self.on_one_node, 1)] * (len(self.gpus) != 1)
+        scaling = [(nodes * self.per_node, nodes) for nodes in ladder(2, self.nodes, 2)]
+        return list(dict.fromkeys([*within, *scaling, *((ranks, self.nodes) for ranks in self.rank_counts)]))
 
     @property
     def brief(self) -> bool:

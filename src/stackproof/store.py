@@ -2,20 +2,18 @@
 
 import json
 import os
-import re
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from stackproof.errors import UsageError
-from stackproof.redact import Redactor
 
 FORMAT = 1
+NOT_RUN = "not run: "  # starts the reason for a skip that is no trait of the stack
 Json = dict[str, Any]
 Outcome = Literal["ok", "error", "crash", "hang", "wrong"]
 
@@ -30,6 +28,7 @@ class StackEntry(Model):
     env: dict[str, str] = {}
     control: bool = False
     versions: dict[str, str] = {}  # as asked for, under the names that they are observed by
+    ref: str | None = None  # the image or the interpreter, as it was found
     against: str | None = None  # its baseline, where that is not the first stack
 
 
@@ -71,6 +70,8 @@ class Manifest(Model):
     accepted: list[Acceptance] = []
     compared: list[str] = []  # the runs that this one was joined from
     caveats: list[str] = []
+    order: Json = {}  # the options and the config, for --resume
+    config: Json = {}
 
 
 class Prepared(Model):
@@ -97,6 +98,7 @@ class StackFacts(Model):
     broken: str | None = None
     nccl_choices: Json = {}
     deadlines_s: dict[str, float] = {}
+    nodes: dict[str, Json] = {}  # what each node of a run on Slurm has
 
 
 class Trial(Model):
@@ -105,6 +107,7 @@ class Trial(Model):
     check: str
     outcome: Outcome
     ranks: int
+    nodes: int = 1
     round: int = 0
     look: int = 0  # how many times rounds had been added before this one
     confirming: bool = False
@@ -159,13 +162,15 @@ class Attempt(Model):
 
 
 class Pair(Model):
-    """One trial of a failed check on two GPUs alone."""
+    """One trial of a failed check on two GPUs alone, or on two nodes."""
 
     kind: Literal["pair"] = "pair"
     stack: str
     check: str
     members: tuple[int, int]
+    hosts: list[str] = []  # if the members are nodes
     outcome: Outcome
+    time_us: float | None = None
 
 
 class Skip(Model):
@@ -188,12 +193,23 @@ class Fault(Model):
     reason: str
 
 
+class Plan(Model):
+    kind: Literal["plan"] = "plan"
+    trials: dict[str, int]  # by check
+
+
+class Resume(Model):
+    """The run goes on from here, so what had stopped it no longer counts."""
+
+    kind: Literal["resume"] = "resume"
+
+
 class End(Model):
     kind: Literal["end"] = "end"
     seconds: float
 
 
-Record = StackFacts | Trial | Attempt | Pair | Skip | Note | Fault | End
+Record = StackFacts | Trial | Attempt | Pair | Skip | Note | Fault | Plan | Resume | End
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 
@@ -213,6 +229,8 @@ class Run:
     skips: dict[tuple[str, str], str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    plan: dict[str, int] = field(default_factory=dict)
+    resumed: bool = False
     end: End | None = None
     derived: dict[object, Any] = field(default_factory=dict)  # what is worked out from the facts, until they change
 
@@ -247,6 +265,11 @@ class Run:
             self.notes += [] if record.text in self.notes else [record.text]
         elif isinstance(record, Fault):
             self.faults.append(record)
+        elif isinstance(record, Plan):
+            self.plan = record.trials
+        elif isinstance(record, Resume):
+            self.resumed, self.end, self.faults = True, None, []
+            self.skips = {key: reason for key, reason in self.skips.items() if not reason.startswith(NOT_RUN)}
         else:
             self.end = record
 
@@ -254,39 +277,20 @@ class Run:
         return self.trials.get((stack, check), [])
 
 
-def new_id() -> str:
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-
-
-class Recorder:
-    """Writes a new run. Nothing is ever rewritten, and every string passes the redactor."""
-
-    def __init__(self, results: Path, manifest: Manifest, redactor: Redactor) -> None:
-        manifest.id, manifest.started = new_id(), datetime.now(UTC).isoformat()
-        self._redactor = redactor
-        stored = redactor.data(manifest.model_dump(mode="json"))
-        # Names are keys, and were masked when they were made.
-        for entry, original in zip(stored["stacks"], manifest.stacks, strict=True):
-            entry.update(name=original.name, against=original.against)
-        self.run = Run(results.absolute() / manifest.id, Manifest.model_validate(stored), fresh=True)
-        (self.run.folder / "logs").mkdir(parents=True)
-        (self.run.folder / "run.json").write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
-
-    def add(self, record: Record) -> None:
-        given = record.model_dump(exclude_unset=True)
-        keys = {key: given[key] for key in ("stack", "check") if key in given}
-        stored = {"kind": record.kind} | self._redactor.data(given) | keys
-        with open(self.run.folder / "records.jsonl", "a", encoding="utf-8") as stream:
-            stream.write(json.dumps(stored, separators=(",", ":")) + "\n")
-        self.run.add(parse_record(stored))
-
-    def log_path(self, stack: str, topic: str) -> Path:
-        stem = f"{list(self.run.facts).index(stack)}-{re.sub(r'[^A-Za-z0-9.]+', '-', stack)[-60:].strip('-')}"
-        return self.run.folder / "logs" / f"{stem}.{topic}.log"
-
-    def log(self, stack: str, topic: str, text: str) -> None:
-        with open(self.log_path(stack, topic), "a", encoding="utf-8", errors="replace") as stream:
-            stream.write(self._redactor.text(text) + "\n")
+def _documents(path: Path) -> Iterator[Json]:
+    """A run that was killed may end in half a line. If it was resumed, that line comes just before the resume."""
+    damage: ValueError | None = None
+    with path.open("rb") as stream:
+        for line in stream:
+            try:
+                document = json.loads(line)
+            except ValueError as error:
+                damage = error
+                continue
+            if damage and document["kind"] != "resume":
+                raise damage
+            damage = None
+            yield document
 
 
 def load(folder: Path) -> Run:
@@ -299,10 +303,9 @@ def load(folder: Path) -> Run:
             )
         run = Run(folder.absolute(), Manifest.model_validate(document))
         place = folder / "records.jsonl"
-        # A run that was killed may end in half a line, which has no newline yet.
-        for line in place.read_text(encoding="utf-8").split("\n")[:-1] if place.exists() else []:
-            run.add(parse_record(json.loads(line)))
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        for document in _documents(place) if place.exists() else ():
+            run.add(parse_record(document))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
         raise UsageError(f"{place} is damaged ({detail}). Restore it from a copy, or run again.") from None
     return run

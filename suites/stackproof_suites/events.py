@@ -9,6 +9,7 @@ from stackproof_suites.registry import Json
 
 PHASES = ("import", "rendezvous", "first-collective", "work", "teardown")
 TIMELINE_MARKS = 50
+FLOOD_BYTES = 1 << 16
 
 
 def encode(kind: str, **fields: Any) -> bytes:
@@ -23,6 +24,19 @@ def publish(path: str, document: Json) -> None:
     os.rename(path + ".part", path)
 
 
+def exists(path: str) -> bool:
+    """By listing the folder, because NFS remembers for a while that a name was not there."""
+    try:
+        return os.path.basename(path) in os.listdir(os.path.dirname(path))
+    except FileNotFoundError:
+        return False
+
+
+def mailbox(exchange: str, node: int) -> str:
+    """The folder through which the host talks to one node's supervisor."""
+    return os.path.join(exchange, f"node-{node}") if node else exchange
+
+
 def load(path: str) -> Json:
     with open(path, encoding="utf-8") as stream:
         document: Json = json.load(stream)
@@ -32,9 +46,9 @@ def load(path: str) -> Json:
 class Writer:
     """Unbuffered, so an event survives whatever happens to the process next."""
 
-    def __init__(self, path: str) -> None:
-        self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        os.fchmod(self.fd, 0o644)
+    def __init__(self, path: str, shared: bool = False) -> None:
+        """A file that is `shared` is read on another host, which sees only what has been synced."""
+        self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_DSYNC if shared else 0), 0o644)
 
     def emit(self, kind: str, **fields: Any) -> None:
         os.write(self.fd, encode(kind, t=time.monotonic(), **fields))
@@ -47,11 +61,20 @@ class Tail:
         self.path = path
         self._offset = 0
 
-    def lines(self) -> List[str]:
+    def last_lines(self) -> List[str]:
+        """For a log, which a rank may flood: only the end of what is new."""
+        try:
+            size = os.path.getsize(self.path)
+        except FileNotFoundError:
+            return []
+        self._offset = max(self._offset if self._offset <= size else 0, size - FLOOD_BYTES)
+        return self.lines(FLOOD_BYTES)
+
+    def lines(self, most: int = -1) -> List[str]:
         try:
             with open(self.path, "rb") as stream:
                 stream.seek(self._offset)
-                data = stream.read()
+                data = stream.read(most)
         except FileNotFoundError:
             return []
         data = data[: data.rfind(b"\n") + 1]

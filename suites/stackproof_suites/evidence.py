@@ -1,5 +1,6 @@
 """What each rank was doing when a trial failed, taken before anything is killed."""
 
+import collections
 import contextlib
 import json
 import os
@@ -17,6 +18,8 @@ from stackproof_suites.registry import Json
 STACK_SIGNAL = signal.SIGUSR1
 RECORDER_SIGNAL = signal.SIGUSR2
 TAIL_CHARACTERS = 8000
+LOG_LIMIT_BYTES = 16 << 20
+DETAILED_RANKS = 16
 NATIVE_LIMIT_S = 20.0
 ANSWER_LIMIT_S = 2.0
 Target = Tuple[int, str]  # a process, and the stem of its files
@@ -32,7 +35,31 @@ def read(path: str) -> str:
 
 
 def tail(path: str) -> str:
-    return read(path)[-TAIL_CHARACTERS:]
+    with contextlib.suppress(OSError), open(path, "rb") as stream:
+        stream.seek(max(os.path.getsize(path) - TAIL_CHARACTERS, 0))
+        return stream.read(TAIL_CHARACTERS).decode(errors="replace").lstrip("\0")
+    return ""
+
+
+def trim(path: str) -> None:
+    """Keep a flooded log from filling the disk, or in a container the memory."""
+    with contextlib.suppress(OSError):
+        if os.stat(path).st_blocks * 512 > LOG_LIMIT_BYTES:
+            kept = tail(path)
+            with open(path, "w", encoding="utf-8") as stream:
+                stream.write(kept)
+
+
+def thin(ranks: List[Json]) -> None:
+    """Of many ranks, only the first to fail and those in the rarest places keep their logs."""
+    places = collections.Counter((rank["phase"], rank["state"], *rank["stack"]) for rank in ranks)
+    telling = sorted(
+        ranks, key=lambda r: (r["failed_t"] or float("inf"), places[(r["phase"], r["state"], *r["stack"])])
+    )
+    first_of_each = {(rank["phase"], rank["state"], *rank["stack"]): id(rank) for rank in reversed(ranks)}
+    kept = {id(rank) for rank in telling[:DETAILED_RANKS]} | set(list(first_of_each.values())[:DETAILED_RANKS])
+    for rank in (rank for rank in ranks if id(rank) not in kept):
+        rank.update(log="", nccl_log="", threads="", native=[], flight_recorder=[])
 
 
 def ras_port(ports: List[int], job: int) -> int:
@@ -110,6 +137,7 @@ def _snapshot(member: Member, began_t: float) -> Json:
     return {
         "job": member.slot["job"],
         "rank": member.slot["rank"],
+        "node": member.slot["host"],
         "world": member.slot["world"],
         "outcome": member.outcome(),
         "excused": history.excused,
@@ -129,7 +157,7 @@ def _snapshot(member: Member, began_t: float) -> Json:
 
 def collect(members: List[Member], hung: bool, job: Json, ports: List[int], beat: Callable[[], None]) -> Json:
     # First what costs nothing and disturbs nothing: a signal can wake a rank from its wait.
-    began_t = min(member.history.marks[0][1] for member in members)
+    began_t = min(member.history.marks[0][1] for member in members) if members else 0
     ranks = [_snapshot(member, began_t) for member in members]
     alive = [(m.history.pid, m.stem) for m, rank in zip(members, ranks) if rank["state"] != "gone" and m.history.pid]
     ras = ras_status(ras_port(ports, 0)) if alive and job["device"] == "cuda" else None

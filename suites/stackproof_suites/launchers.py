@@ -27,7 +27,10 @@ def _subprocess(plan: Json) -> Commands:
 
 def _torchrun(plan: Json) -> Commands:
     # Underscores are the spelling that every release accepts.
-    options = [f"--nproc_per_node={len(plan['slots'])}", "--master_addr=127.0.0.1", f"--master_port={plan['ports'][0]}"]
+    team = plan["team"]
+    values = {"nproc_per_node": len(plan["slots"]) // len(team["names"]), "nnodes": len(team["names"])}
+    values.update(node_rank=team["node"], master_addr=team["address"], master_port=plan["ports"][0])
+    options = [f"--{name}={value}" for name, value in values.items()]
     return [[sys.executable, "-m", plan["features"]["torchrun"], *options, ENTRY[1], "rank", plan["path"]]]
 
 
@@ -49,4 +52,4 @@ COMMANDS: Dict[str, Callable[[Json], Commands]] = {
     "mpirun": _mpirun,
 }
 # Where launchers put a process's rank.
-RANK_VARIABLES = {"torchrun": ("LOCAL_RANK", "RANK"), "mpirun": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")}
+RANK_VARIABLES = {"torchrun": ("RANK",), "mpirun": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")}

@@ -1,14 +1,16 @@
 """One rank of a trial, as its runner sees it."""
 
+import collections
 import os
 import re
 import signal
 import time
-from typing import List, Optional
+from typing import Deque, Optional
 
 from stackproof_suites import events, procs
 from stackproof_suites.registry import Json
 
+KEPT_LINES = 500
 # After such a line torch aborts on purpose: that is its way to raise on NCCL.
 NCCL_FAILURE = re.compile(
     r"Watchdog caught collective operation timeout|Operation timed out after|Aborting process on rank"
@@ -21,20 +23,23 @@ def stem(folder: str, index: int) -> str:
 
 
 class Member:
-    def __init__(self, folder: str, index: int, slot: Json) -> None:
+    def __init__(self, folder: str, index: int, slot: Json, remote: bool) -> None:
+        self.index = index
+        self.remote = remote  # on another node, which relays its files and says when it is gone
+        self.gone = False
         self.slot = slot
         self.stem = stem(folder, index)
         self.history = events.History(self.stem + ".events")
         self.child: Optional[int] = None  # set unless a launcher started it
         self.code: Optional[int] = None
         self.ended_t: Optional[float] = None
-        self.log: List[str] = []
+        self.log: Deque[str] = collections.deque(maxlen=KEPT_LINES)
         self.nccl_failure: Optional[Json] = None
         self._log = events.Tail(self.stem + ".log")
 
     @property
     def pid(self) -> Optional[int]:
-        return self.child or self.history.pid
+        return None if self.remote else self.child or self.history.pid
 
     @property
     def counts(self) -> bool:
@@ -46,10 +51,10 @@ class Member:
         progressed = False
         if self.ended_t is None:
             orphan_gone = self.child is None and self.pid is not None and procs.state(self.pid) == "gone"
-            if self.code is not None or orphan_gone:
+            if self.code is not None or self.gone or orphan_gone:
                 self.ended_t = time.monotonic()
                 progressed = True
-        for line in self._log.lines():
+        for line in self._log.last_lines():
             self.log.append(line)
             if self.slot["device"] == "cuda" and not self.nccl_failure and NCCL_FAILURE.search(line):
                 self.nccl_failure = {"t": time.monotonic(), "message": line.strip()}
@@ -81,7 +86,7 @@ class Member:
             return str(failure["message"])[:2000]
         if self.outcome() not in ("error", "crash"):
             return None
-        said = [line.strip() for line in self.log if "what():" in line] or self.log[-1:]
+        said = [line.strip() for line in self.log if "what():" in line] or list(self.log)[-1:]
         if self.code is None:
             how = "ended before it finished"
         else:

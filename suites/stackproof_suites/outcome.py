@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stackproof_suites.launch import Launch
 
 OUTCOMES = ("ok", "error", "crash", "hang", "wrong")
+RAW_RANKS = 16
 
 
 def phase_seconds(members: List[Member], cold: bool) -> Dict[str, float]:
@@ -34,16 +35,33 @@ def _findings(members: List[Member], check: str, kind: str) -> List[Json]:
     ]
 
 
+def combine(samples: List[Json]) -> List[float]:
+    """The ranks' times at one size. A lone call is over when its last rank is; nccl-tests averages a batch."""
+    columns = zip(*(sample["times_us"] for sample in samples))
+    return [max(column) if samples[0]["mode"] == "blocking" else sum(column) / len(column) for column in columns]
+
+
+def combined(samples: List[Json], ranks: int) -> List[Json]:
+    """Of many ranks, one sample per size is kept for them all, under the slowest one's number."""
+    if ranks <= RAW_RANKS:
+        return samples
+    by_size: Dict[object, List[Json]] = {}
+    for sample in samples:
+        by_size.setdefault((sample["dtype"], sample["mode"], sample["bytes"]), []).append(sample)
+    slowest = [(max(own, key=lambda sample: sum(sample["times_us"])), own) for own in by_size.values()]
+    return [dict(sample, times_us=[round(t, 3) for t in combine(own)], combined=len(own)) for sample, own in slowest]
+
+
 def _failure(launch: "Launch", quiet_s: float) -> Optional[Json]:
     """How the launch as a whole failed, if it did."""
     members = [m for m in launch.members if m.counts]
-    if launch.starter and not launch.hung:
+    if launch.local.starter and not launch.hung:
         # A launcher that gave up has ended the other ranks itself, or never started them.
         members = [m for m in members if m.history.error]
         if not members and launch.starter_code == 0 and all(m.history.finished for m in launch.members):
             return None
         if not members:
-            log = launch.launcher_log().strip()
+            log = launch.local.launcher_log().strip()
             phase = min((m.history.phase for m in launch.members), key=PHASES.index)
             signalled = (launch.starter_code or 0) < 0 or "SIGSEGV" in log or "SIGABRT" in log
             said = f"the launcher ended with status {launch.starter_code}: {log[-400:]}"
@@ -64,20 +82,22 @@ def _failure(launch: "Launch", quiet_s: float) -> Optional[Json]:
 
 
 def summarise(launch: "Launch", quiet_s: float) -> Json:
-    members, names = launch.members, launch.request["checks"]
+    members, names, launcher = launch.members, launch.request["checks"], launch.local.launcher
     failure = _failure(launch, quiet_s)
     unfinished = [name for name in names if any(m.counts and name not in m.history.ended for m in members)]
     last = unfinished[0] if failure and unfinished else names[-1]
     reached = names[: names.index(last) + 1]
-    phases_s = phase_seconds(members, launch.launcher != "fork")
+    phases_s = phase_seconds(members, launcher != "fork")
     trials = []
     for name in reached:
-        trial: Json = {"check": name, "outcome": "ok", "launcher": launch.launcher, "ranks": launch.request["ranks"]}
+        trial: Json = {"check": name, "outcome": "ok", "launcher": launcher, "ranks": launch.request["ranks"]}
         trial.update(launch.request["tags"], lookup_stall=launch.lookup_s > 0, phases_s=phases_s)
         notes = launch.notes + [note["text"] for note in _findings(members, name, "note")]
         if launch.lookup_s:
             notes.append("a name lookup stalled; that wait is neither a hang nor timed")
-        trial.update(notes=list(dict.fromkeys(notes)), samples=_findings(members, name, "sample"))
+        trial.update(
+            notes=list(dict.fromkeys(notes)), samples=combined(_findings(members, name, "sample"), len(members))
+        )
         trial.update(wrong=_findings(members, name, "wrong"), output=_findings(members, name, "output"))
         skips = _findings(members, name, "skip")
         if failure and name == last:

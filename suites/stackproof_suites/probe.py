@@ -10,8 +10,9 @@ import sys
 import traceback
 from typing import Any, Dict, List, Optional
 
-from stackproof_suites import device, events
+from stackproof_suites import device, events, fabric, network
 from stackproof_suites.bench.nccl_tests import find_binaries
+from stackproof_suites.hazard.between_nodes import TEST_LINK
 from stackproof_suites.lazy import dist, torch
 from stackproof_suites.registry import Json
 
@@ -84,6 +85,7 @@ def observe(kind: str) -> Json:
     observed = versions()
     if kind == "cuda":
         observed.update(device.describe_gpus(), libraries=libraries())
+    observed.update(fabric=fabric.describe(), driver=fabric.driver(), interface=network.main_interface())
     launchers = ("torch.distributed.run", "torch.distributed.launch")
     features = {
         "gpus": len(observed.get("gpu_names", ())),
@@ -93,6 +95,8 @@ def observe(kind: str) -> Json:
         "torchrun": next(filter(importlib.util.find_spec, launchers), None),
         "mpirun": find_program("mpirun"),
         "horovod": importlib.util.find_spec("horovod") is not None,
+        "bridge": network.local_bridge(),
+        "test_link": TEST_LINK in network.interfaces() and os.geteuid() == 0,
         "nccl_tests": find_binaries(find_program),
     }
     return {"observed": observed, "features": features}

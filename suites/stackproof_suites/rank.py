@@ -12,6 +12,7 @@ from stackproof_suites.lazy import dist, torch
 from stackproof_suites.registry import Json
 
 REPORTED_ERRORS = 5
+LISTED_MEMBERS = 16  # a larger group of everyone is recorded as None
 MASTER_WAIT_S = 0.5
 
 
@@ -70,7 +71,11 @@ class Rank:
         self.events.emit("note", text=text)
 
     def tcp(self, port: int = 0) -> str:
-        return f"tcp://127.0.0.1:{self.ports[port]}"
+        address = self.plan["team"]["address"]
+        return "tcp://{}:{}".format(f"[{address}]" if ":" in address else address, self.ports[port])
+
+    def _store_is_up(self) -> bool:
+        return self.signalled("store") if self.slot["node"] else not network.is_free(self.ports[0])
 
     def file(self) -> str:
         return "file://" + os.path.join(self.plan["folder"], "store")
@@ -86,7 +91,7 @@ class Rank:
         if master_first and self.rank:
             # A rank that comes before the store backs off for a random time, which would swamp the timing.
             limit = time.monotonic() + MASTER_WAIT_S
-            self.wait_until(lambda: not network.is_free(self.ports[0]) or time.monotonic() > limit)
+            self.wait_until(lambda: self._store_is_up() or time.monotonic() > limit)
         dist.init_process_group(self.device.backend, init_method=method, timeout=self.timeout, **options)
         self.joined()
 
@@ -107,7 +112,11 @@ class Rank:
 
     def _announce(self, name: str, members: Sequence[int], options: Json) -> Group:
         if self.rank in members:
-            self.events.emit("group", group=name, members=list(members))
+            self.events.emit(
+                "group",
+                group=name,
+                members=None if len(members) > LISTED_MEMBERS and len(members) == self.size else list(members),
+            )
         return Group(name, list(members), options)
 
     def new_group(self, members: Sequence[int]) -> Group:

@@ -42,6 +42,9 @@ class Check(NamedTuple):
     timed: bool = False  # its start-up time is compared with the baseline's
     should_work: bool = False  # a hazard in which even a prompt error is worse than finishing
     reuses_port: bool = False  # "address in use" may be its own doing
+    fails_lookups: bool = False  # so may a stalled name lookup
+    one_node: bool = False  # it is about one host, so in a run across nodes it takes the first
+    undo: Optional[Callable[[], None]] = None  # restores what it did to the node; such a trial runs alone
     trains: bool = False  # it uses DDP, which imports torch's compiler
     starts: int = 1  # communicators that one trial builds, for the planner
     pause_s: float = 0.0  # time that one trial waits on purpose, for the planner

@@ -1,19 +1,23 @@
 """Runs the launches of one job in turn, and reports each to the host as it ends."""
 
 import signal
-from typing import Callable, List
+import time
+from typing import List
 
-from stackproof_suites import events, procs
+from stackproof_suites import events, mesh, procs, remote
 from stackproof_suites.launch import Launch
+from stackproof_suites.mesh import Beat, Link
 from stackproof_suites.registry import Json
 
 ATTEMPTS = 3
+BEAT_S = 5.0
+ONE_HOST = {"names": [None], "node": 0, "address": "127.0.0.1", "hostname": "localhost"}
 
 
-def _attempts(job: Json, request: Json, beat: Callable[[], None]) -> Json:
+def _attempts(job: Json, request: Json, links: List[Link], beat: Beat) -> Json:
     retried: List[str] = []
     while True:
-        result = Launch(job, request).run(beat)
+        result = Launch(job, request, links).run(beat)
         disturbance = result.pop("disturbance")
         if not disturbance or len(retried) + 1 == ATTEMPTS or result["survivors"]:
             for trial in result["trials"]:
@@ -22,13 +26,31 @@ def _attempts(job: Json, request: Json, beat: Callable[[], None]) -> Json:
         retried.append(disturbance)
 
 
-def run(job: Json, path: str) -> int:
-    procs.adopt_orphans()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    out = events.Writer(path)
+def _lead(job: Json, out: events.Writer) -> int:
+    last = [time.monotonic()]
+
+    def beat() -> None:
+        if time.monotonic() - last[0] > BEAT_S:
+            last[0] = time.monotonic()
+            out.emit("beat")
+
+    links = mesh.lead(job["team"], beat) if job["team"]["names"][1:] else []
     for request in job["launches"]:
-        result = _attempts(job, request, lambda: out.emit("beat"))
+        result = _attempts(job, request, links, beat)
         out.emit("launch", deadlines_s=job["deadlines_s"], **result)
         if result["killed"] or any(trial["outcome"] in ("error", "crash") for trial in result["trials"]):
             break  # the host decides whether the devices are fit for more
+    for link in links:
+        link.send("start", request=None)
     return 0
+
+
+def run(job: Json, path: str) -> int:
+    procs.adopt_orphans()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    job["team"] = job.get("team") or ONE_HOST
+    try:
+        return remote.follow(job) if job["team"]["node"] else _lead(job, events.Writer(path, job["shared"]))
+    except mesh.LostNode as error:
+        print(error, flush=True)
+        return 1

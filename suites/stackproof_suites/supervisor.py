@@ -51,30 +51,39 @@ def _prepare_forks(settings: Json) -> None:
     getattr(gc, "freeze", gc.collect)()
 
 
+def _say_over(path: str, code: int, shared: bool) -> None:
+    if events.exists(path):  # the host makes it, for the leading node alone
+        out = events.Writer(path, shared)
+        out.emit("over", code=code)
+        os.close(out.fd)
+
+
 def serve(exchange: str, scratch: str, settings: Json) -> int:
     # Hazards crash on purpose, and each core would take gigabytes.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    nodes, shared = settings["nodes"], bool(settings["nodes"])
+    mailbox = events.mailbox(exchange, nodes.index(os.environ["SLURMD_NODENAME"]) if nodes else 0)
     stack = _describe(settings["device"], scratch)
     if "broken" not in stack:
+        stack["features"]["across_nodes"] = len(nodes) > 1
         _prepare_forks(settings)
-    events.publish(os.path.join(exchange, "ready.json"), stack)
+    events.publish(os.path.join(mailbox, "ready.json"), stack)
     if "broken" in stack:
         return 0
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     running: Dict[int, str] = {}
     number = 0
     while True:
-        stem = os.path.join(exchange, f"job-{number}")
-        if os.path.exists(stem + ".json"):
-            job = dict(settings, **events.load(stem + ".json"))
+        stem = os.path.join(mailbox, f"job-{number}")
+        if events.exists(stem + ".json"):
+            job = dict(settings, shared=shared, **events.load(stem + ".json"))
+            os.unlink(stem + ".json")
             job.update(features=stack["features"], can_fork=stack["can_fork"] and job["fork"], scratch=scratch)
             job["py_spy"] = os.path.join(exchange, "py-spy")
             running[procs.fork(functools.partial(runner.run, job, stem + ".out"))] = stem
             number += 1
             continue
-        signal.sigtimedwait([signal.SIGCHLD], POLL_S)
+        signal.sigtimedwait([signal.SIGCHLD], POLL_S * max(len(nodes) // 4, 1))  # kind to a shared file system
         for pid, code in procs.reap().items():
             if pid in running:
-                out = events.Writer(running.pop(pid) + ".out")
-                out.emit("over", code=code)
-                os.close(out.fd)
+                _say_over(running.pop(pid) + ".out", code, shared)

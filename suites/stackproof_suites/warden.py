@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import select
 import shutil
 import signal
 import tempfile
+from typing import Optional
 
 from stackproof_suites import events, procs, supervisor
 from stackproof_suites.watch import watcher
@@ -12,8 +14,10 @@ from stackproof_suites.watch import watcher
 WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def _host_is_gone(lifeline: int) -> bool:
-    """The host holds this lock while it lives, so even its SIGKILL is noticed."""
+def _host_is_gone(lifeline: int, through_srun: bool) -> bool:
+    """The host holds a lock while it lives, or srun's input open, so even its SIGKILL is noticed."""
+    if through_srun:
+        return bool(select.select([lifeline], [], [], 0)[0]) and not os.read(lifeline, 4096)
     try:
         fcntl.flock(lifeline, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError:
@@ -21,9 +25,11 @@ def _host_is_gone(lifeline: int) -> bool:
     return True
 
 
-def main(exchange: str, scratch_parent: str) -> int:
+def main(exchange: str, scratch_parent: Optional[str] = None) -> int:
     settings = events.load(os.path.join(exchange, "settings.json"))
-    lifeline = os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
+    through_srun = bool(settings["nodes"])
+    lifeline = os.dup(0) if through_srun else os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     scratch = tempfile.mkdtemp(prefix="stackproof-", dir=scratch_parent)
     settings["cwd"] = os.getcwd()
     os.chdir(scratch)
@@ -32,7 +38,7 @@ def main(exchange: str, scratch_parent: str) -> int:
     serve = watcher.serve if settings.get("watch") else supervisor.serve
     child = procs.fork(lambda: serve(exchange, scratch, settings))
     code = None
-    while code is None and not _host_is_gone(lifeline):
+    while code is None and not _host_is_gone(lifeline, through_srun):
         received = signal.sigtimedwait(WAKE, 0.5)
         if received and received.si_signo != signal.SIGCHLD:
             break
@@ -41,4 +47,6 @@ def main(exchange: str, scratch_parent: str) -> int:
         print(f"the supervisor ended with {'signal' if code < 0 else 'status'} {abs(code)}", flush=True)
     procs.kill_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
+    if not through_srun and _host_is_gone(lifeline, False):  # it was killed, and cannot tidy up itself
+        shutil.rmtree(settings["private"] if scratch_parent == exchange else exchange, ignore_errors=True)
     return 1 if code else 0

@@ -15,7 +15,7 @@ from stackproof_suites.registry import Json, all_checks
 def _prepare(plan: Json, slot: Json, stem: str) -> None:
     """NCCL and c10d read these on first use, which comes after the fork."""
     os.environ.update(plan["env"], **slot["env"])
-    os.environ["LOCAL_RANK"] = str(slot["gpu"] if slot["device"] == "cuda" else slot["rank"])
+    os.environ["LOCAL_RANK"] = str(slot["gpu"] if slot["device"] == "cuda" else slot["local"])
     os.environ["NCCL_DEBUG_FILE"] = stem + ".nccl"
     os.environ["NCCL_RAS_ADDR"] = "127.0.0.1:{}".format(evidence.ras_port(plan["ports"], slot["job"]))
     for name in ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE"):
@@ -68,8 +68,8 @@ def run(plan: Json, index: int) -> int:
 def main(path: str, options: List[str]) -> int:
     """A rank in a fresh interpreter, told who it is by an argument or by its launcher's variables."""
     plan = events.load(path)
-    given = [option.partition("=")[2] for option in options]
-    given += [os.environ[name] for name in launchers.RANK_VARIABLES.get(plan["launcher"], ()) if name in os.environ]
+    given = [os.environ[name] for name in launchers.RANK_VARIABLES.get(plan["launcher"], ()) if name in os.environ]
+    given += [option.partition("=")[2] for option in options]
     if not given:
         sys.exit("the launcher did not say which rank this process is")
     index = int(given[0])

@@ -7,7 +7,7 @@ import typer
 
 from stackproof import interrupts
 from stackproof.cli import bisect, build, doctor, explain, matrix, publish, stored, watch
-from stackproof.errors import HarnessFault, UsageError
+from stackproof.errors import Halted, HarnessFault, UsageError
 from stackproof.progress import Progress
 
 app = typer.Typer(
@@ -40,7 +40,7 @@ def main() -> None:
     except UsageError as error:
         Progress().say(f"Error: {error}", "red")
         sys.exit(2)
-    except (HarnessFault, OSError) as error:
+    except (Halted, HarnessFault, OSError) as error:
         Progress().say(f"Could not finish: {error}", "red")
         sys.exit(3)
     except Exception:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from stackproof import hardware, interrupts, store, units
+from stackproof import hardware, interrupts, units
 from stackproof.bisection import lines
 from stackproof.bisection.probe import Prober
 from stackproof.bisection.search import Found, search
@@ -15,6 +15,7 @@ from stackproof.cli import options, output
 from stackproof.judge import summary
 from stackproof.judge.verdicts import Judgement, judge
 from stackproof.progress import Progress, plain
+from stackproof.recorder import Recorder, new_id
 from stackproof.redact import Redactor
 from stackproof.run import manifest as manifests
 from stackproof.run import matrix as run_matrix
@@ -86,7 +87,7 @@ def bisect(
     options.check_writable(results, "--results")
     options.check_writable(reports, "--reports")
     redactor = Redactor([{"index": config.torch_index or ""}, *(stack.env for stack in ends)])
-    progress, folder = Progress(redactor), results / f"bisect-{store.new_id()}"
+    progress, folder = Progress(redactor), results / f"bisect-{new_id()}"
 
     def run(stacks: list[Stack], wanted: Settings, throwaway: bool) -> Judgement:
         selection = Selection(with_unique_names(stacks))
@@ -94,7 +95,7 @@ def bisect(
         choose.check_disk(choice.needs)
         if wanted.gpus and not allow_busy:
             hardware.refuse_busy(wanted.gpus)
-        recorder = store.Recorder(folder, manifests.for_matrix(selection, wanted, False), redactor)
+        recorder = Recorder.new(folder, manifests.for_matrix(selection, wanted, False), redactor)
         try:
             with progress.live():
                 run_matrix.Matrix(selection, choice, wanted, recorder, progress).run(allow_busy)

@@ -1,6 +1,7 @@
 """What `--dry-run` prints."""
 
 import json
+import shlex
 import shutil
 import textwrap
 
@@ -33,13 +34,22 @@ def _stack(stack: Stack, choice: Choice) -> Json:
 
 
 def _checks(settings: Settings, stacks: int) -> tuple[list[Json], float]:
-    features = _LIKELY_FEATURES | {"gpus": len(settings.gpus)}
-    likely = [check for check in settings.checks if not why_not(check, features, settings.ranks)]
+    features = _LIKELY_FEATURES | {"gpus": len(settings.gpus), "across_nodes": settings.nodes > 1}
+    likely = [check for check in settings.checks if not why_not(check, features, settings.on_one_node)]
     pace = plan.TYPICAL_PACE[settings.device]
     items = plan.make(likely, settings, pace, settings.budget_s)
     trials = {check.name: item.count for item in items for check in item.checks}
     seconds = stacks * (sum(item.cost_s * item.count for item in items) + pace.start_s + pace.import_s)
     return [{"check": check.name, "trials": trials.get(check.name)} for check in settings.checks], seconds
+
+
+def _commands(selection: Selection, choice: Choice, gpus: bool) -> list[str]:
+    if not (slurm := choice.slurm):
+        return []
+    own = [slurm.commands(stack, gpus) for stack in selection.stacks]
+    converting = [command for commands in own for command in commands[:-1]]
+    allocating = [] if slurm.allocation.inside else [slurm.allocation.salloc()]
+    return list(map(shlex.join, [*converting, *allocating, *(commands[-1] for commands in own if commands)]))
 
 
 def show(
@@ -60,6 +70,7 @@ def show(
             "stacks": [_stack(stack, choice) for stack in selection.stacks],
             "left_out": [{"name": name, "reason": reason} for name, reason in selection.left_out.items()],
             "checks": checks,
+            "commands": _commands(selection, choice, bool(settings and settings.gpus)),
             "estimated_disk_bytes": int(sum(need.disk_bytes for need in choice.needs)),
             "estimated_build_s": round(sum(need.seconds for need in choice.needs)),
             "estimated_run_s": round(run_s),
@@ -82,6 +93,8 @@ def show(
             lines += textwrap.wrap(
                 str(text), width, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
             )
+    if document["commands"]:
+        lines += ["", "Commands, with capitals for what is known only once they run:", *document["commands"]]
     building = f"{units.show_seconds(document['estimated_build_s'])} to build" if choice.needs else "nothing to build"
     lines += ["", f"Estimated disk: {units.show_gb(document['estimated_disk_bytes'])}"]
     lines += [f"Estimated time: {building}" + (f", {units.show_seconds(run_s)} to run" if settings else "")]

@@ -15,6 +15,8 @@ from stackproof.stacks import config as config_file
 from stackproof.stacks.spec import check_variable
 from stackproof.store import Change
 
+MOST_RANKS_PER_NODE = 256
+
 
 class RuntimeName(StrEnum):
     auto = "auto"
@@ -114,15 +116,21 @@ def threshold(text: str) -> float:
     return percent / 100
 
 
-def rank_counts(text: str | None, gpus: int) -> list[int]:
-    words = _words(text) or [str(max(gpus, 2))]
+def rank_counts(text: str | None, gpus: int, nodes: int = 1) -> list[int]:
+    words = _words(text) or [str(max((gpus or 2) * nodes, 2))]
     if not all(word.isdecimal() and int(word) >= 2 for word in words):
         raise UsageError(
             f"--ranks {text!r} must be whole numbers from 2 up, like 8 or 2,4,8: one rank tests no communication."
         )
     counts = sorted({int(word) for word in words})
-    if gpus and counts[-1] > max(gpus, 2):
-        raise UsageError(f"--ranks {counts[-1]} needs a GPU per rank, and there are {gpus}. Lower it, or widen --gpus.")
+    if gpus and counts[-1] > max(gpus * nodes, 2):
+        raise UsageError(
+            f"--ranks {counts[-1]} needs a GPU per rank, and there are {gpus * nodes}. Lower it, or use more."
+        )
+    if counts[-1] > MOST_RANKS_PER_NODE * nodes:
+        raise UsageError(f"--ranks {counts[-1]} is over the limit of {MOST_RANKS_PER_NODE} per node. Lower it.")
+    if any(count % nodes for count in counts):
+        raise UsageError(f"--ranks counts all nodes together, so it must be a multiple of {nodes}, like {2 * nodes}.")
     return counts
 
 

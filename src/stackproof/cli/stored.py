@@ -11,6 +11,7 @@ from stackproof.cli import options, output
 from stackproof.errors import UsageError, suggest
 from stackproof.nccl_tests import importer, infer
 from stackproof.nccl_tests.table import collective_of
+from stackproof.recorder import Recorder
 from stackproof.redact import Redactor
 
 Accepting = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Take its accepted findings.")]
@@ -27,7 +28,7 @@ def _rejudge(manifest: store.Manifest, config_file: Path | None, threshold: str 
 def _store(manifest: store.Manifest, records: list[store.Record], results: Path, reports: Path, as_json: bool) -> None:
     options.check_writable(results, "--results")
     options.check_writable(reports, "--reports")
-    recorder = store.Recorder(results, manifest, Redactor())
+    recorder = Recorder.new(results, manifest, Redactor())
     for record in records:
         recorder.add(record)
     output.finish(recorder.run, reports, as_json)

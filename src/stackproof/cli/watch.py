@@ -12,12 +12,13 @@ from stackproof import hardware, redact, units
 from stackproof.cli import options, output
 from stackproof.errors import UsageError
 from stackproof.progress import Progress
+from stackproof.recorder import Recorder
 from stackproof.run import manifest as manifests
 from stackproof.run.watch import CHECK, Order, Watch
 from stackproof.runtimes import choose
 from stackproof.stacks.select import select
 from stackproof.stacks.spec import Stack
-from stackproof.store import Manifest, Note, Recorder
+from stackproof.store import Manifest, Note
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -99,7 +100,7 @@ def watch(
         options=options.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),
     )
     redactor = redact.Redactor([redact.in_command(command), *(stack.env for stack in stacks)])
-    recorder, progress = Recorder(results, manifest, redactor), Progress(redactor)
+    recorder, progress = Recorder.new(results, manifest, redactor), Progress(redactor)
     if named:
         recorder.add(Note(text=choice.why))
         progress.say(choice.why)

@@ -1,13 +1,15 @@
 """Names the rank that the others were waiting for, where the evidence shows one."""
 
+import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stackproof.store import Json, Trial
 from stackproof_suites.events import PHASES
 
+LISTED_RANKS = 8
 # A rank whose innermost Python frame is here is inside torch's own call.
 _IN_TORCH = re.compile(r"\((?:.*/)?(?:torch|horovod|stackproof_suites)/[^()]*\)$")
 
@@ -17,11 +19,22 @@ class Blame:
     ranks: tuple[int, ...] = ()
     text: str = ""
     kind: str = ""  # which rule spoke, for the diagnosis
+    nodes: tuple[str, ...] = ()
 
 
 def name(ranks: Iterable[int]) -> str:
-    *most, last = map(str, sorted(set(ranks)))
-    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
+    numbers = sorted(set(ranks))
+    words = list(map(str, numbers))
+    if len(numbers) > LISTED_RANKS:
+        runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+        words = [f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs[:LISTED_RANKS]]
+        words += [f"{sum(map(len, runs[LISTED_RANKS:]))} more"] * (len(runs) > LISTED_RANKS)
+    return f"rank{'s' * (len(numbers) > 1)} " + " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def _without(ranks: Iterable[Json], others: Iterable[Json]) -> list[Json]:
+    theirs = set(map(id, others))
+    return [rank for rank in ranks if id(rank) not in theirs]
 
 
 def _say(ranks: Sequence[Json], one: str, many: str | None = None) -> str:
@@ -92,12 +105,13 @@ def _in_collectives(ranks: Sequence[Json]) -> Blame | None:
     waits = _waits(ranks)
     absent: dict[tuple[str, int], list[Json]] = {}
     for (group, count), inside in waits.items():
-        members = [rank for rank in ranks if rank["rank"] in inside[0]["groups"][group]["members"]]
+        listed = inside[0]["groups"][group]["members"]  # None for everyone
+        members = [rank for rank in ranks if listed is None or rank["rank"] in listed]
         absent[group, count] = [rank for rank in members if _reached(rank, group) < count]
     busy = [rank for inside in waits.values() for rank in inside]
     # Follow the chain of waits to a rank that is itself waiting for nobody.
     for wait, missing in absent.items():
-        if idle := [rank for rank in missing if rank not in busy]:
+        if idle := _without(missing, busy):
             return _blame(idle, _waiting(waits[wait], *wait), _say(idle, "never entered it"), kind="absent")
     for (group, count), inside in waits.items():
         if not absent[group, count]:
@@ -105,7 +119,7 @@ def _in_collectives(ranks: Sequence[Json]) -> Blame | None:
                 return different
             # On CUDA a call returns once it is queued, so a rank that is still in the call holds the others up.
             late = [rank for rank in inside if rank["groups"][group]["queued"] < count]
-            if queued := [rank for rank in inside if rank not in late] if late else []:
+            if queued := _without(inside, late) if late else []:
                 return _blame(late, _waiting(queued, group, count), _say(late, "entered it but never queued it"))
             waiting = _waiting(inside, group, count)
             return _blame([], waiting, "every rank entered it, so suspect the transport", kind="transport")
@@ -123,7 +137,7 @@ def _in_phases(ranks: Sequence[Json]) -> Blame:
     behind = [rank for rank in stuck if rank["phase"] == phase]
     outside = [rank for rank in behind if _outside_torch(rank)]
     if outside and len(outside) < len(behind):
-        others = [rank for rank in behind if rank not in outside]
+        others = _without(behind, outside)
         waiting = _say(others, f"waits in {phase}", f"wait in {phase}")
         return _blame(outside, waiting, _say(outside, "never entered it"), kind="outside")
     told = _say(behind, f"is stuck in {phase}", f"are stuck in {phase}")
@@ -133,13 +147,13 @@ def _in_phases(ranks: Sequence[Json]) -> Blame:
 
 
 def _numbering(ranks: Sequence[Json]) -> Blame | None:
-    numbers, world = [rank["rank"] for rank in ranks], ranks[0]["world"]
+    numbers, world = Counter(rank["rank"] for rank in ranks), ranks[0]["world"]
     if not world:  # a watched job that did not say
         return None
     if outside := [rank for rank in ranks if rank["rank"] >= world]:
         told = _say(outside, f"is outside a world of {world}", f"are outside a world of {world}")
         return _blame(outside, told, kind="numbering")
-    if twice := [rank for rank in ranks if numbers.count(rank["rank"]) > 1]:
+    if twice := [rank for rank in ranks if numbers[rank["rank"]] > 1]:
         return _blame(twice, _say(twice, "was started twice", "were started twice"), kind="numbering")
     # Once a rank has got past the rendezvous, those that we do not see exist: they are on other hosts.
     met = any(rank.get("joined") for rank in ranks)
@@ -189,9 +203,17 @@ def _wrong(trial: Trial) -> Blame:
     return Blame(tuple(ranks), text)
 
 
+def _placed(found: Blame, ranks: Sequence[Json]) -> Blame:
+    suspects = set(found.ranks)
+    nodes = tuple(dict.fromkeys(rank["node"] for rank in ranks if rank["rank"] in suspects and rank.get("node")))
+    if not nodes or len(nodes) > LISTED_RANKS:
+        return found
+    return replace(found, nodes=nodes, text=f"{found.text} ({name(found.ranks)} on node {', '.join(nodes)})")
+
+
 def blame(trial: Trial) -> Blame:
     if trial.wrong and trial.check != "bench/nccl_tests":
-        return _wrong(trial)
+        return _placed(_wrong(trial), trial.evidence.get("ranks", []))
     ranks = trial.evidence.get("ranks", [])
     if not ranks or trial.check == "bench/nccl_tests":
         return Blame((), trial.wrong[0]["what"] if trial.wrong else "")
@@ -201,4 +223,4 @@ def blame(trial: Trial) -> Blame:
         return Blame()
     # Two jobs' processes may have met in one world.
     whole = jobs[0] if len(jobs[0]) >= (jobs[0][0]["world"] or 0) else ranks
-    return _numbering(whole) or _failure(whole)
+    return _placed(_numbering(whole) or _failure(whole), whole)

@@ -7,11 +7,14 @@ from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.diagnose.logs import causes_in
 from stackproof.store import Json, Trial
 
+MOST_LOGS = 32
+
 
 def logs_of(trial: Trial) -> list[str]:
     """The rank that failed first comes first, since the others' errors may only follow from its own."""
     ranks = sorted(trial.evidence.get("ranks", []), key=lambda rank: rank["failed_t"] or float("inf"))
     own = ["\n".join(rank.get(key) or "" for key in ("nccl_log", "log", "message")) for rank in ranks]
+    own = list(dict.fromkeys(text for text in own if text.strip()))[:MOST_LOGS]
     return [*own, trial.evidence.get("launcher_log") or "", trial.message or ""]
 
 
@@ -22,8 +25,9 @@ def _unfinished(ranks: Sequence[Json]) -> list[Json]:
 def _of_absence(trial: Trial, told: Blame) -> Diagnosis:
     """A rank has not entered the others' collective: either it never will, or it is late."""
     ranks = trial.evidence["ranks"]
-    absent = [rank for rank in ranks if rank["rank"] in told.ranks]
-    waiting = [rank for rank in ranks if rank not in absent and _unfinished([rank])]
+    suspects = set(told.ranks)
+    absent = [rank for rank in ranks if rank["rank"] in suspects]
+    waiting = [rank for rank in ranks if rank["rank"] not in suspects and _unfinished([rank])]
     if any(rank["failed_t"] for rank in absent):
         return Diagnosis()
     if not trial.check.startswith("watch/"):  # our own checks make the same calls on every rank

@@ -55,6 +55,12 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
     return not (unset_interface and facts.network == "loopback only")
 
 
+def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
+    """Loopback is for one host. Across nodes, the interface of the default route takes its place."""
+    across_nodes = len(facts.nodes) > 1 and facts.observed.get("interface")
+    return {name: across_nodes if across_nodes and value == "lo" else value for name, value in env.items()}
+
+
 def _undoing(run: Run, stack: str) -> Iterator[Change]:
     """Give the stack the baseline's value of each tuning variable in which they differ."""
     for each in across.differences(run, run.baseline_of(stack), stack):
@@ -71,7 +77,7 @@ def worth_trying(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, 
     called_for = [name for cause in known for name in (cause.cured_by_speed if cures == "speed" else cause.cured_by)]
     backend = "nccl" if run.manifest.device == "cuda" else "gloo"
     usable = [
-        Change(env=setting.env, shm_size=larger_shm if setting.larger_shm else None)
+        Change(env=_for_the_network(setting.env, facts), shm_size=larger_shm if setting.larger_shm else None)
         for setting in settings()
         if cures in setting.cures
         and _means_something(setting, facts, backend)

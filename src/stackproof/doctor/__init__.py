@@ -12,6 +12,10 @@ from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 
 
+def examine_stacks(chosen: Sequence[Stack], gpus: Sequence[Gpu], engine: host.Engine = None) -> list[Line]:
+    return [line for stack in chosen for line in stacks.against_gpus(stack, gpus, engine)]
+
+
 def examine(
     chosen: Sequence[Stack], config: Config, gpus: Sequence[Gpu], needs: Sequence[Need] | None, gpu_line: Line
 ) -> list[Line]:
@@ -21,7 +25,7 @@ def examine(
     with ThreadPoolExecutor() as pool:
         parts = [
             pool.submit(lambda: [host.engine(engine, chosen), host.toolkit(engine, gpus), gpu_line]),
-            pool.submit(lambda: [line for stack in chosen for line in stacks.against_gpus(stack, gpus, engine)]),
+            pool.submit(lambda: examine_stacks(chosen, gpus, engine)),
             pool.submit(lambda: [on_gpus.busy(gpus), on_gpus.peer_access(gpus), on_gpus.topology(gpus)]),
             pool.submit(lambda: [on_gpus.acs(gpus), on_gpus.iommu(gpus)]),
             pool.submit(lambda: [host.shared_memory(config), host.memlock(), host.interfaces(chosen)]),

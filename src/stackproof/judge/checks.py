@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stackproof import units
-from stackproof.diagnose import across
+from stackproof.diagnose import across, nodes
 from stackproof.diagnose.blame import Blame, blame
 from stackproof.judge import rates
 from stackproof.judge.compare import Comparison
@@ -24,7 +24,9 @@ def place(each: Comparison) -> str:
 
 def where(each: Comparison) -> str:
     """The sizes and the settings that a comparison covers, in words."""
-    return ", ".join(filter(None, (place(each), f"{each.series.ranks} ranks", each.series.dtype, each.series.mode)))
+    series = each.series
+    ranks = f"{series.ranks} ranks" + f" on {series.nodes} nodes" * (series.nodes > 1)
+    return ", ".join(filter(None, (place(each), ranks, series.dtype, series.mode)))
 
 
 def ratio(each: Comparison) -> str:
@@ -50,6 +52,8 @@ class CheckResult:
     blame: Blame = field(default_factory=Blame)
     fallback: str | None = None  # NCCL fell back to sockets, which is a finding whatever the times
     should_work: bool = False
+    acquitted: bool = False  # a bad node is at fault
+    bad_nodes: dict[str, str] = field(default_factory=dict)  # as tests of pairs showed
     why: Why | None = None
     accepted: Acceptance | None = None
 
@@ -110,6 +114,7 @@ class CheckResult:
             "change": self.change,
             "phase": self.phase,
             "suspect_ranks": list(self.blame.ranks),
+            "suspect_nodes": list(self.bad_nodes or self.blame.nodes),
             **(self.why.as_json() if self.why else NO_WHY),
             "accepted": self.accepted.model_dump(mode="json") if self.accepted else None,
             "reason": self.skipped,
@@ -159,7 +164,7 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
             "the stack is broken" if run.facts[stack].broken else "not run"
         )
         return result
-    result.comparisons = list(comparisons)
+    result.comparisons, result.bad_nodes = list(comparisons), nodes.blamed(run, stack, check)
     worst = max(result.trials, key=lambda trial: OUTCOMES.index(trial.outcome))
     if worst.outcome != "ok":
         result.example, result.blame = worst, blame(worst)

@@ -26,6 +26,7 @@ class Series(NamedTuple):
     ranks: int
     dtype: str | None
     mode: str
+    nodes: int = 1
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _choose_primary(comparisons: Sequence[Comparison]) -> list[Comparison]:
 
     def preference(series: Series) -> tuple[object, ...]:
         mode = MODES.index(series.mode) if series.mode in MODES else 0
-        return (-series.ranks, series.dtype != "float32", mode, series.dtype or "")
+        return (-series.nodes, -series.ranks, series.dtype != "float32", mode, series.dtype or "")
 
     lead: dict[str, Series] = {}
     for series in sorted({each.series for each in comparisons}, key=lambda series: str(series)):

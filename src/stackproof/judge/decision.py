@@ -54,6 +54,8 @@ def sentence(judgement: Judgement, stack: StackResult) -> str:
         return f"{lead or f'Do not move to {name}'}: {_trouble(stack)}"
     if stack.verdict == "incomplete":
         return f"No decision on {name}: its tests did not finish."
+    if stack.verdict == "inconclusive" and judgement.bad_nodes:
+        return f"No decision on {name}: node {', '.join(judgement.bad_nodes)} is at fault, so run again without it."
     if stack.verdict == "inconclusive":
         return f"No decision on {name} yet: nothing failed, but it is not shown to be as fast as the baseline."
     compared = "" if stack.baseline else ", and nothing is worse than on the baseline"
@@ -90,6 +92,8 @@ def tested(judgement: Judgement) -> list[str]:
         for row in (*trial.samples, *trial.rows)
         if trial.check != "bench/ddp_step"
     ]
+    if len(nodes := manifest.host.get("nodes", [])) > 1:
+        lines.append(f"Within one node, and across up to {len(nodes)}.")
     if sizes:
         lines.append(f"Messages of {units.show_bytes(min(sizes))} to {units.show_bytes(max(sizes))}.")
     starts = [stack.checks.get("init/startup") for stack in judgement.stacks]
@@ -103,7 +107,7 @@ def not_tested(judgement: Judgement) -> list[str]:
     lines = [] if judgement.gpu_tested else ["GPUs, CUDA and NCCL."]
     if manifest.shared_gpu:
         lines.append("The links between GPUs, and all timing: the ranks shared one GPU.")
-    if max((facts.observed.get("hosts", 1) for facts in run.facts.values()), default=1) == 1:
+    if not any(facts.observed.get("hosts", 1) > 1 or len(facts.nodes) > 1 for facts in run.facts.values()):
         lines.append("The network between nodes: everything ran on one host.")
     if manifest.source == "import":
         return [*lines, "torch, start-up and hazards: these are logs of nccl-tests."]

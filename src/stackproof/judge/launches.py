@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from stackproof.judge import compare, stats
 from stackproof.judge.compare import Comparison, Launch, Series
 from stackproof.store import Json, Run, Trial
+from stackproof_suites.outcome import combine
 
 REFERENCE = "bench/nccl_tests"
 
@@ -30,11 +31,9 @@ def points(trial: Trial) -> Iterator[Point]:
     for sample in trial.samples:
         by_size[sample["dtype"], sample["mode"], sample["bytes"]].append(sample)
     for (dtype, mode, size), ranks in by_size.items():
-        columns = list(zip(*(sample["times_us"] for sample in ranks), strict=False))
-        # A lone call is over when its last rank is; nccl-tests averages a batch over the ranks.
-        times = [max(column) if mode == "blocking" else statistics.fmean(column) for column in columns]
+        times = combine(ranks)
         extra = {"api": ranks[0]["api"], "bus_factor": ranks[0]["bus_factor"]}
-        point = Point(Series(trial.check, trial.ranks, dtype, mode), size, statistics.median(times), extra)
+        point = Point(Series(trial.check, trial.ranks, dtype, mode, trial.nodes), size, statistics.median(times), extra)
         if mode == "blocking":
             point.calls_us = times
             point.rank_us = {sample["rank"]: statistics.fmean(sample["times_us"]) for sample in ranks}
@@ -58,7 +57,9 @@ def _launches(run: Run, trials: list[Trial]) -> dict[Series, list[Launch]]:
                     row["time_us"]
                 )
         if trial.check in run.manifest.timed and trial.timed:
-            series = Series(trial.check, trial.ranks, None, "forked" if trial.launcher == "fork" else "cold")
+            series = Series(
+                trial.check, trial.ranks, None, "forked" if trial.launcher == "fork" else "cold", trial.nodes
+            )
             turns[series, *turn][0].append(startup_s(trial))
     launches: dict[Series, list[Launch]] = defaultdict(list)
     for (series, _, look, confirming), by_size in turns.items():
@@ -90,6 +91,7 @@ def _figures(group: list[Point]) -> Json:
         "check": series.check,
         "bytes": size,
         "ranks": series.ranks,
+        "nodes": series.nodes,
         "dtype": series.dtype,
         "mode": series.mode,
     }
@@ -100,7 +102,7 @@ def _figures(group: list[Point]) -> Json:
     if ends := stats.median_interval(times):
         figures["interval_us"] = [round(end, 3) for end in ends]
     if calls := sorted(call for point in group for call in point.calls_us):
-        by_rank = {rank: sum(point.rank_us.get(rank, 0) for point in group) for rank in group[0].rank_us}
+        by_rank = {r: sum(each.rank_us.get(r, 0) for each in group) for point in group for r in point.rank_us}
         figures.update(p50_us=statistics.median(calls), p99_us=calls[math.ceil(0.99 * len(calls)) - 1])
         figures.update(calls=len(calls), slowest_rank=max(by_rank, key=lambda rank: by_rank[rank]))
     return figures
@@ -110,9 +112,9 @@ def measurements(run: Run) -> list[Json]:
     found = []
     for stack, own in _by_stack(run).items():
         groups: dict[tuple[Series, int], list[Point]] = defaultdict(list)
-        printed = []
+        printed, hosts = [], run.facts[stack].observed.get("hosts", 1)
         for trial in own:
-            printed += [{"check": trial.check, "ranks": trial.ranks, **row} for row in trial.rows]
+            printed += [{"check": trial.check, "ranks": trial.ranks, "nodes": hosts, **row} for row in trial.rows]
             for point in points(trial) if trial.outcome == "ok" else ():
                 groups[point.series, point.size].append(point)
         found += [{"stack": stack, **figures} for figures in [*map(_figures, groups.values()), *printed]]

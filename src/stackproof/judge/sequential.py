@@ -17,6 +17,11 @@ class Step:
     look: int = 0
     confirming: bool = False
 
+    @property
+    def first(self) -> int:
+        """How many rounds the steps before it may have added."""
+        return sum(ADDED_ROUNDS if self.confirming else ADDED_ROUNDS[: max(self.look - 1, 0)])
+
 
 def _checks(comparisons: list[Comparison]) -> frozenset[str]:
     return frozenset(each.series.check for each in comparisons)

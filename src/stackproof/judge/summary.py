@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from stackproof.diagnose import nodes
 from stackproof.judge import acceptance, decision, launches
 from stackproof.judge.compare import Comparison
 from stackproof.judge.verdicts import Judgement, StackResult
@@ -96,7 +97,13 @@ def summarise(judgement: Judgement, report: Path) -> Json:
         "rehearsal": manifest.rehearsal,
         "exit_code": judgement.exit_code,
         "warning": judged_warning(judgement),
-        "caveats": manifest.caveats,
+        "caveats": [
+            *(f"Node {name} {text}: the node is at fault." for name, text in judgement.bad_nodes.items()),
+            *manifest.caveats,
+            *nodes.caveats(run),
+        ],
+        "nodes": manifest.host.get("nodes", []),
+        "bad_nodes": [{"node": name, "reason": text} for name, text in judgement.bad_nodes.items()],
         "newest_safe": decision.newest_safe(judgement),
         "tested": decision.tested(judgement),
         "not_tested": decision.not_tested(judgement),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
+from stackproof.diagnose import nodes
 from stackproof.judge import acceptance, launches, rates, why
 from stackproof.judge.checks import CheckResult, describe, judge_check
 from stackproof.judge.compare import Comparison
@@ -56,7 +57,9 @@ class StackResult:
     def findings(self) -> list[CheckResult]:
         """The checks behind a bad verdict, the worst first."""
         found = [c for c in self.checks.values() if c.why and (c.change == "worse" or not c.hazard)]
-        return sorted(found, key=lambda c: (bool(c.accepted), -rates.SEVERITY[c.worst], c.check != "init/startup"))
+        return sorted(
+            found, key=lambda c: (c.acquitted, bool(c.accepted), -rates.SEVERITY[c.worst], c.check != "init/startup")
+        )
 
     @property
     def why(self) -> Why | None:
@@ -73,6 +76,7 @@ class Judgement:
     stacks: list[StackResult]
     comparisons: list[Comparison]
     notes: list[str]
+    bad_nodes: dict[str, str]
 
     @property
     def gpu_tested(self) -> bool:
@@ -97,7 +101,7 @@ class Judgement:
         if not self.run.end or any(fault.stack is None for fault in self.run.faults):
             return 3
         gating = {reason.verdict for stack in self.stacks for reason in stack.reasons if self.gates(stack, reason)}
-        return 1 if gating & set(FINDINGS) else 3 if "incomplete" in gating else int(bool(gating))
+        return 1 if gating & set(FINDINGS) or self.bad_nodes else 3 if "incomplete" in gating else int(bool(gating))
 
 
 def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
@@ -174,6 +178,28 @@ def _distrust(run: Run, comparisons: Sequence[Comparison]) -> list[str]:
     ]
 
 
+def _acquit(run: Run, stacks: Sequence[StackResult]) -> dict[str, str]:
+    """What a bad node does is not held against a stack. Returns the bad nodes."""
+    everywhere = {name: text for stack in stacks for name, text in nodes.blamed(run, stack.name, nodes.SURVEY).items()}
+    bad = dict(everywhere)
+    for stack in stacks:
+        for reason in (reason for reason in stack.reasons if reason.check and reason.verdict in FINDINGS):
+            result = stack.checks[reason.check or ""]
+            result.bad_nodes = result.bad_nodes or (everywhere if reason.comparative else {})
+            bad |= result.bad_nodes
+            # If another stack copes with that node, the two together are at fault, and the finding stands.
+            others = [run.of(other.name, result.check) for other in stacks if other is not stack]
+            copes = any(trials and all(trial.outcome == "ok" for trial in trials) for trials in others)
+            if result.bad_nodes and not (copes and not everywhere):
+                reason.verdict, result.acquitted = "inconclusive", True
+                reason.text = f"Node {', '.join(result.bad_nodes)} is at fault, and not the stack. {reason.text}"
+        if everywhere and not stack.baseline:
+            text = f"Node {', '.join(everywhere)} spoils the results across nodes. Run again without it."
+            stack.reasons.insert(0, Reason("inconclusive", text))
+        stack.reasons.sort(key=lambda reason: VERDICTS.index(reason.verdict))
+    return bad
+
+
 def _explain(run: Run, stacks: Sequence[StackResult]) -> None:
     results = [result for stack in stacks for result in stack.checks.values()]
     slower = [result for result in results if result.slower]
@@ -223,7 +249,8 @@ def judge(run: Run, today: date | None = None) -> Judgement:
             reasons += [*_gaps(run, entry.name, checks), *_doubts(run, entry.name, checks)]
         reasons.sort(key=lambda reason: VERDICTS.index(reason.verdict))
         stacks.append(StackResult(entry, run.baseline_of(entry.name) == entry.name, checks, reasons))
+    bad_nodes = _acquit(run, stacks)
     _explain(run, stacks)
     if run.manifest.accepted:
         notes += _accept(run, stacks, today or date.fromisoformat(run.manifest.started[:10]))
-    return Judgement(run, stacks, comparisons, notes)
+    return Judgement(run, stacks, comparisons, notes, bad_nodes)

@@ -40,15 +40,21 @@ class Why:
 
     @property
     def pairs_text(self) -> str | None:
-        tested = {pair.members for pair in self.pairs}
-        failing = sorted({pair.members for pair in self.pairs if pair.outcome != "ok"})
+        kind = "node" if any(pair.hosts for pair in self.pairs) else "GPU"
+        tried = [(tuple(map(str, pair.hosts or pair.members)), pair) for pair in self.pairs if not pair.time_us]
+        tested, failing = (
+            {names for names, _ in tried},
+            sorted({names for names, pair in tried if pair.outcome != "ok"}),
+        )
         if not failing:
-            return f"None of {len(tested)} pairs of GPUs shows it alone." if tested else None
+            return f"None of {len(tested)} pairs of {kind}s shows it alone." if tested else None
         if len(failing) == len(tested):
-            return f"All {len(tested)} pairs of GPUs that were tested show it."
+            return f"All {len(tested)} pairs of {kind}s that were tested show it."
         common = set.intersection(*map(set, failing)) if len(failing) > 1 else set()
-        text = f"{len(failing)} of {len(tested)} pairs of GPUs show it: " + ", ".join(f"{a}+{b}" for a, b in failing)
-        return text + (f". GPU {common.pop()} is in all of them." if common else ".")
+        text = f"{len(failing)} of {len(tested)} pairs of {kind}s show it: " + ", ".join(
+            f"{a}+{b}" for a, b in failing[:30]
+        )
+        return text + (f". {kind[0].upper() + kind[1:]} {common.pop()} is in all of them." if common else ".")
 
     def as_json(self) -> Json:
         return {
@@ -57,14 +63,17 @@ class Why:
             "remedy": self.remedy.as_json() if self.remedy else None,
             "experiments": [each.as_json() for each in self.experiments],
             "differences": [asdict(each) for each in self.differences],
-            "gpu_pairs": [{"gpus": list(pair.members), "outcome": pair.outcome} for pair in self.pairs],
+            "gpu_pairs": [{"gpus": list(p.members), "outcome": p.outcome} for p in self.pairs if not p.hosts],
+            "node_pairs": [
+                {"nodes": p.hosts, "outcome": p.outcome, "time_us": p.time_us} for p in self.pairs if p.hosts
+            ],
             "reproduce": self.reproduce,
         }
 
 
 NO_WHY: Json = {
     **dict.fromkeys(("cause", "diagnosis", "remedy", "reproduce")),
-    **{key: [] for key in ("experiments", "differences", "gpu_pairs")},
+    **{key: [] for key in ("experiments", "differences", "gpu_pairs", "node_pairs")},
 }
 
 
@@ -135,6 +144,10 @@ def of_check(run: Run, result: "CheckResult", slower: Sequence[str]) -> Why | No
         return None
     why = Why([], _reproduce(run, result), experiments=experiments.of(run, result.stack, result.check))
     why.pairs = run.pairs.get((result.stack, result.check), [])
+    if result.bad_nodes:
+        why.pointer = Pointer("node", " ".join(f"Node {name} {text}." for name, text in result.bad_nodes.items()))
+        why.causes = failure.candidates(result.example, result.blame) if result.example else []
+        return why
     if result.example:
         suspected = failure.candidates(result.example, result.blame)
         why.pointer = None if result.hazard else _failure_pointer(run, result)

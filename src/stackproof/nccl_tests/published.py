@@ -30,8 +30,8 @@ def beside(run: Run, measurements: Sequence[Json]) -> list[Json]:
         ]
         for figure in _figures() if gpus and not run.manifest.shared_gpu else ():
             same = all(re.search(figure["gpu"], gpu) for gpu in gpus or ())
-            matching = [m for m in own if m["ranks"] == figure["ranks"]]
-            if same and matching and facts.observed.get("hosts", 1) == figure.get("hosts", 1):
+            matching = [m for m in own if (m["ranks"], m["nodes"]) == (figure["ranks"], figure.get("hosts", 1))]
+            if same and matching:
                 size = figure.get("bytes", LARGE)
                 ours = min(matching, key=lambda m: (abs(math.log(m["bytes"] / size)), m["mode"] != "pipelined"))
                 theirs = {"published_bytes": figure.get("bytes"), "published_busbw_gb_s": figure["busbw_gb_s"]}

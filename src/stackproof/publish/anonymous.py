@@ -97,7 +97,9 @@ class Scrubber:
         if _OURS.fullmatch(key):
             return data
         if isinstance(data, dict):
-            return {self.text(k) if key == "left_out" else k: self.data(value, k) for k, value in data.items()}
+            return {
+                self.text(k) if key in ("left_out", "nodes") else k: self.data(value, k) for k, value in data.items()
+            }
         if isinstance(data, list | tuple):
             return [self.data(item) for item in data]
         return self.text(data) if isinstance(data, str) else data

@@ -31,7 +31,7 @@ def _figures(summary: Json, stack: str) -> Json:
         m for m in summary["measurements"] if (m["stack"], m["check"]) == (stack, "bench/all_reduce") and m["bytes"]
     ]
     rows = [m for m in rows if m["dtype"] == rows[0]["dtype"] and m["mode"] == rows[0]["mode"]]
-    rows = [m for m in rows if m["ranks"] == max(m["ranks"] for m in rows)]
+    rows = [m for m in rows if (m["nodes"], m["ranks"]) == max((m["nodes"], m["ranks"]) for m in rows)]
     start = next((c for c in summary["checks"] if (c["stack"], c["check"]) == (stack, "init/startup")), None)
     phases = start["phases_s"] if start else {}
     return {
@@ -43,13 +43,14 @@ def _figures(summary: Json, stack: str) -> Json:
 
 def _entry(run: Run, summary: Json, redacted: bool) -> Json:
     manifest, gpus = run.manifest, run.manifest.host.get("gpus")
+    nodes = f"{len(summary['nodes'])} nodes of " * bool(summary["nodes"])
     hardware = f"{len(gpus)} x {gpus[0]['name']}" if gpus else "CPU with Gloo" if manifest.device == "cpu" else "GPUs"
     return {
         "id": manifest.id,
         "started": manifest.started,
         "kind": "compare" if manifest.compared else manifest.source,
         "host": manifest.host.get("name"),
-        "hardware": hardware + ", shared" * manifest.shared_gpu,
+        "hardware": nodes + hardware + ", shared" * manifest.shared_gpu,
         "gpu_tested": summary["gpu_tested"],
         "redacted": redacted,
         "stacks": [

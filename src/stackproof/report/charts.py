@@ -15,7 +15,7 @@ from stackproof.report import drawing, palette
 from stackproof.store import Json
 
 MOST_LINES = 7  # more stacks than this are drawn faintly, and their ratios as a map
-KEYS = ["collective", "dtype", "mode", "ranks"]
+KEYS = ["collective", "dtype", "mode", "ranks", "nodes"]
 _RATIO_COLOURS = LinearSegmentedColormap.from_list("ratio", ["#1f83c6", "#e8e8e8", "#c62f1f"])
 _WIDEST_RATIO = 2.0
 
@@ -114,7 +114,11 @@ def curves(summary: Json, threshold: float) -> list[Chart]:
     compared = dict(iter(_with_ends(single, "interval").sort_values("bytes").groupby(KEYS))) if single else {}
     worse = {(row["stack"], row["check"]) for row in summary["comparisons"] if row["change"] == "worse"}
     found = []
-    for key, rows in frame.groupby(KEYS, sort=False):
+    # The widest launches first. Of the narrower ones only all-reduce is drawn; the CSV has the rest.
+    frame = frame[(frame["nodes"] == frame["nodes"].max()) | (frame["collective"] == "all_reduce")]
+    for key, rows in frame.sort_values("nodes", ascending=False, kind="stable").groupby(KEYS, sort=False):
+        if key[4] != frame["nodes"].max() and key[1:3] != tuple(frame.iloc[0][KEYS[1:3]]):
+            continue
         rows = rows.sort_values("bytes", kind="stable")
         bold = present = sorted(set(rows["stack"]), key=places.__getitem__)
         if len(present) > MOST_LINES:
@@ -128,9 +132,43 @@ def curves(summary: Json, threshold: float) -> list[Chart]:
             panels.append((_ratio_map if mapped else _ratio_lines)(compared[key], places, threshold))
         reference = bool((rows["check"] == REFERENCE).any())
         found.append(
-            Chart("{}, {}, {}, {} ranks".format(*key), panels, bold, len(present) - len(bold), reference, mapped)
+            Chart(
+                "{}, {}, {}, {} ranks".format(*key) + f" on {key[4]} nodes" * (key[4] != 1),
+                panels,
+                bold,
+                len(present) - len(bold),
+                reference,
+                mapped,
+            )
         )
     return found
+
+
+def scaling(summary: Json) -> list[Markup]:
+    """All-reduce against the number of nodes, at the smallest and the largest size that every count has."""
+    places = {stack["name"]: place for place, stack in enumerate(summary["stacks"])}
+    rows = [row for row in summary["measurements"] if row["check"] == "bench/all_reduce" and "launches" in row]
+    if len({row["nodes"] for row in rows}) < 2:
+        return []
+    frame = pd.DataFrame(rows)
+    frame = frame[(frame["dtype"] == rows[0]["dtype"]) & (frame["mode"] == rows[0]["mode"])]
+    frame = frame[frame["ranks"] == frame.groupby("nodes")["ranks"].transform("max")]
+    counts, panels = sorted(set(frame["nodes"])), []
+    ends = (
+        (frame.groupby("nodes")["bytes"].max().min(), "busbw_gb_s", "bus bandwidth (GB/s)"),
+        (frame["bytes"].min(), "time_us", "time (\u00b5s)"),
+    )
+    for size, column, label in ends:
+        axes = drawing.panel()
+        for stack, line in frame[frame["bytes"] == size].sort_values("nodes").groupby("stack"):
+            axes.plot(line["nodes"], line[column], **_style(places[str(stack)], True))
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(counts, list(map(str, counts)))
+        axes.minorticks_off()
+        axes.set(xlabel="nodes", ylabel=f"{label} at {units.show_bytes(size)}", ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.grid()
+        panels.append(drawing.svg(axes, f"{label} against the number of nodes"))
+    return panels
 
 
 def startups(summary: Json) -> Markup | None:

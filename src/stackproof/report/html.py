@@ -41,6 +41,8 @@ SIGNS = {
 def _tone(result: CheckResult) -> str:
     if result.skipped:
         return "skipped"
+    if result.acquitted:
+        return "doubt"
     if result.change == "worse" or (result.failed and not result.hazard):
         return "accepted" if result.accepted else "bad"
     if result.hazardous:
@@ -121,6 +123,7 @@ def render(judgement: Judgement, summary: Json, csv: str) -> str:
         figures[row["stack"], row["check"]].append(row)
     with drawing.styled():
         curves, startups = charts.curves(summary, run.manifest.threshold), charts.startups(summary)
+        scaling = charts.scaling(summary)
     groups = {title: [name for name in names if name.startswith(group)] for group, title in GROUP_TITLES.items()}
     return (
         environment()
@@ -146,5 +149,6 @@ def render(judgement: Judgement, summary: Json, csv: str) -> str:
             csv=base64.b64encode(csv.encode(errors="replace")).decode(),
             curves=curves,
             startups=startups,
+            scaling=scaling,
         )
     )

@@ -49,6 +49,8 @@ def rows(ranks: list[Json], told: Blame) -> tuple[list[Row], float, float]:
             (phase, ACTIVE_PERCENT * (end - t) / active_s) for (phase, t), (_, end) in itertools.pairwise(marks)
         ]
         label = blame.name(rank["rank"] for rank in alike) + " of job 2" * alike[0]["job"]
+        if len(nodes := {rank.get("node") for rank in alike}) == 1 and None not in nodes:
+            label += f" on {nodes.pop()}"
         found.append(Row(label, [each for each in segments if each[1] > 0], *_ending(alike[0], told)))
     if told.kind == "missing":
         found.append(Row(blame.name(told.ranks), [], "suspect: never started", "suspect"))

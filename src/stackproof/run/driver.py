@@ -1,5 +1,6 @@
 """Runs launches on one stack and records their trials."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -9,10 +10,11 @@ from typing import Any
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.nccl_tests import text as nccl_tests_text
 from stackproof.plan import Pace
+from stackproof.recorder import Recorder
 from stackproof.run import deadlines
 from stackproof.run.session import POLL_S, Job, Session
 from stackproof.settings import Settings
-from stackproof.store import Fault, Json, Recorder, Skip, StackFacts, Trial
+from stackproof.store import Fault, Json, Skip, StackFacts, Trial
 from stackproof_suites.registry import Check, all_checks
 
 HANGS_IN_A_ROW = 3
@@ -34,6 +36,15 @@ class Request:
     checks: Sequence[Check]
     ranks: int
     tags: Json = field(default_factory=dict)
+    nodes: Sequence[int] = (0,)
+
+
+def request_for(checks: Sequence[Check], settings: Settings, tags: Json, ranks: int = 0, nodes: int = 0) -> Request:
+    """On all ranks and nodes, unless fewer are given or the check is about one node."""
+    if checks[0].one_node and settings.nodes > 1:
+        ranks, nodes = settings.on_one_node, 1
+    ranks = ranks or settings.ranks
+    return Request(checks, ranks, tags, range(nodes or min(ranks, settings.nodes)))
 
 
 def _wait(jobs: Sequence[Job]) -> list[Json]:
@@ -94,7 +105,7 @@ class Driver:
             {
                 "checks": [each.name for each in request.checks],
                 "ranks": request.ranks,
-                "tags": request.tags,
+                "tags": request.tags | {"nodes": len(request.nodes)},
                 "params": overrides.get("params", self._params),
                 "seed": secrets.randbelow(1 << 30),
             }
@@ -113,32 +124,34 @@ class Driver:
         return job | overrides
 
     def submit(self, requests: Sequence[Request], **overrides: Any) -> Job:
-        return self.session.submit(self._job(requests, **overrides))
+        return self.session.submit(self._job(requests, **overrides), requests[0].nodes)
 
     def unjudged(self, request: Request, **overrides: object) -> Json:
         """One launch whose trials are returned and not recorded."""
         return _wait([self.submit([request], **({"grace": False, "timeout_s": PATIENT_TIMEOUT_S} | overrides))])[0]
 
-    def side_by_side(self, request: Request, envs: Sequence[dict[str, str]], params: Json | None = None) -> list[Trial]:
-        """One launch under each set of variables, all at once. The trials are returned and not recorded."""
+    def side_by_side(
+        self, launches: Sequence[tuple[Request, dict[str, str]]], params: Json | None = None
+    ) -> list[Trial]:
+        """These launches, each with more variables, all at once. The trials are returned and not recorded."""
         options: Json = {"grace": False, "native_stacks": False, "params": self._params | (params or {})}
-        results = _wait([self.submit([request], extra_env=env, **options) for env in envs])
+        results = _wait([self.submit([request], extra_env=env, **options) for request, env in launches])
         if any(result["survivors"] for result in results):
-            raise HarnessFault(f"processes of {request.checks[0].name} could not be killed")
+            raise HarnessFault("processes of an experiment could not be killed")
         trials = [result["trials"][0] for result in results]
         if any(trial["outcome"] != "ok" for trial in trials):
-            self.after_kill(self, f"an experiment on {request.checks[0].name}")
+            self.after_kill(self, f"an experiment on {trials[0]['check']}")
         # A setting under which the check cannot run is no cure.
         return [self._trial(t | {"outcome": "error"} if t["outcome"] == "skipped" else t) for t in trials]
 
     def experiment(self, request: Request, params: Json | None = None) -> Trial:
-        return self.side_by_side(request, [{}], params)[0]
+        return self.side_by_side([(request, {})], params)[0]
 
     def _trial(self, trial: Json) -> Trial:
         return Trial(stack=self.name, **{key: value for key, value in trial.items() if value not in ([], None)})
 
     def plain_start(self, **overrides: object) -> Json:
-        return self.unjudged(Request([all_checks()["init/startup"]], self._settings.ranks), **overrides)
+        return self.unjudged(request_for([all_checks()["init/startup"]], self._settings, {}), **overrides)
 
     def record(self, trial: Json) -> None:
         if trial["outcome"] == "skipped":
@@ -182,7 +195,10 @@ class Driver:
 
     def _run_once(self, requests: Sequence[Request], lanes: int) -> list[Request]:
         """Returns what is left: a failure stops its job, and the rest of the checks that shared its launch."""
-        shares = {self.submit(share): share for lane in range(lanes) if (share := requests[lane::lanes])}
+        now = list(
+            itertools.takewhile(lambda request: request.nodes == requests[0].nodes, requests)
+        )  # a job has one team
+        shares = {self.submit(share): share for lane in range(lanes) if (share := now[lane::lanes])}
         results: dict[Job, list[Json]] = {job: [] for job in shares}
         while running := [job for job in shares if not job.over]:
             time.sleep(POLL_S)
@@ -193,7 +209,7 @@ class Driver:
             for request, done in zip(share, results[job], strict=False):
                 left.append(replace(request, checks=[c for c in request.checks if c.name in done["unreached"]]))
             left += share[len(results[job]) :]
-        return left
+        return [*left, *requests[len(now) :]]
 
     def run(self, requests: Sequence[Request], lanes: int = 1) -> None:
         """Run these launches, `lanes` at a time."""

@@ -7,17 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
 from stackproof import redact
-from stackproof.diagnose import remedies
+from stackproof.diagnose import nodes, remedies
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.judge import experiments, launches
 from stackproof.judge.checks import CheckResult
+from stackproof.judge.compare import Series
 from stackproof.judge.experiments import Experiment
 from stackproof.judge.verdicts import StackResult
 from stackproof.progress import Progress
-from stackproof.run import pairs
-from stackproof.run.driver import Driver, Request
+from stackproof.recorder import Recorder
+from stackproof.run.driver import Driver, Request, request_for
+from stackproof.run.pairs import Narrower
 from stackproof.settings import MIB, Settings
-from stackproof.store import Attempt, Change, Json, Note, Recorder, Trial
+from stackproof.store import Attempt, Change, Json, Note, Trial
 from stackproof_suites.registry import all_checks
 
 MOST_TURNS = 300
@@ -43,6 +45,13 @@ def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
     yield from ((result, False) for alike in kinds.values() for result in alike[1:])
 
 
+def _slowest(result: CheckResult) -> tuple[Series, Json]:
+    """Where a check is slowest, and the parameters that time just that."""
+    worst = max(result.slower, key=lambda each: each.shift.estimate)
+    sweep = {"dtype": worst.series.dtype, "modes": [worst.series.mode], "sizes": list(worst.sizes)}
+    return worst.series, {"sweeps": {result.check: [sweep]}}
+
+
 class Experimenter:
     """The experiments on one stack, within their own budget."""
 
@@ -62,28 +71,31 @@ class Experimenter:
     def _unchanged(self) -> Driver:
         return self._held.enter_context(self._open(self._stack.name, None))
 
-    def _launch(self, driver: Driver, check: str, ranks: int, params: Json | None = None) -> Trial:
+    def _launch(self, driver: Driver, check: str, shape: Trial | Series, params: Json | None = None) -> Trial:
         if time.monotonic() > self._ends_at:
             raise OutOfTime
-        return driver.experiment(Request([all_checks()[check]], ranks), params)
+        return driver.experiment(Request([all_checks()[check]], shape.ranks, nodes=range(shape.nodes)), params)
 
     def _record(self, result: CheckResult, change: Change, side: str, trial: Trial, **figures: object) -> Experiment:
         stored = change.model_copy(update={"env": redact.masked(change.env)})
         cures = "failure" if result.example else "speed"
         fields: Json = {"change": stored, "cures": cures, "side": side, "outcome": trial.outcome, **figures}
         self._recorder.add(Attempt(stack=result.stack, check=result.check, **fields))
-        return experiments.of(self._recorder.run, result.stack, result.check)[-1]
+        return self._so_far(result)[stored.label]
+
+    def _so_far(self, result: CheckResult) -> dict[str, Experiment]:
+        return {each.change.label: each for each in experiments.of(self._recorder.run, result.stack, result.check)}
 
     def _sides(self, changed: Driver, turn: int) -> Iterator[tuple[str, Driver]]:
         # The changed side opens, so a setting that does not help costs one trial and no second supervisor.
         for side in ("changed", "unchanged")[:: -1 if turn % 2 else 1]:
             yield side, changed if side == "changed" else self._unchanged
 
-    def _against_failure(self, result: CheckResult, ranks: int, change: Change, changed: Driver) -> Experiment:
+    def _against_failure(self, result: CheckResult, example: Trial, change: Change, changed: Driver) -> Experiment:
         patience = max(PATIENCE * len(result.trials) / result.failed, 10)
         for turn in range(MOST_TURNS):
             for side, driver in self._sides(changed, turn):
-                found = self._record(result, change, side, self._launch(driver, result.check, ranks))
+                found = self._record(result, change, side, self._launch(driver, result.check, example))
                 if found.failed:
                     return found
             if found.verified or (turn > patience and not found.promising):
@@ -91,12 +103,10 @@ class Experimenter:
         return found
 
     def _against_slowdown(self, result: CheckResult, change: Change, changed: Driver) -> Experiment:
-        worst = max(result.slower, key=lambda each: each.shift.estimate)
-        series = worst.series
-        sweep = {"dtype": series.dtype, "modes": [series.mode], "sizes": list(worst.sizes)}
+        series, params = _slowest(result)
         for turn in range(1, SPEED_LOOKS[-1] + 1):
             for side, driver in self._sides(changed, turn - 1):
-                trial = self._launch(driver, result.check, series.ranks, {"sweeps": {result.check: [sweep]}})
+                trial = self._launch(driver, result.check, series, params)
                 times = [point.time_us for point in launches.points(trial)] or [launches.startup_s(trial) * 1e6]
                 time_us = statistics.geometric_mean(times) if trial.timed else None
                 found = self._record(result, change, side, trial, time_us=time_us)
@@ -112,7 +122,7 @@ class Experimenter:
         others = [("unchanged", self._unchanged), *([("baseline", baseline)] if baseline else [])]
         for turn in range(COST_LAUNCHES):
             for side, driver in [("changed", changed), *others[:1]][:: -1 if turn % 2 else 1]:
-                trial = driver.experiment(Request([all_checks()["bench/all_reduce"]], self._settings.ranks), params)
+                trial = driver.experiment(request_for([all_checks()["bench/all_reduce"]], self._settings, {}), params)
                 point = next(launches.points(trial), None) if trial.outcome == "ok" else None
                 busbw = point and point.size / point.time_us / 1e3 * point.extra["bus_factor"]
                 self._record(result, change, side, trial, cost=True, bytes=size, busbw_gb_s=busbw)
@@ -121,11 +131,14 @@ class Experimenter:
                 others = others if point else others[1:]
 
     def _try(self, result: CheckResult, change: Change, baseline: Driver | None) -> Experiment | None:
+        earlier = self._so_far(result).get(change.label)  # before the run was resumed
+        if earlier and earlier.result in ("verified", "no cure"):
+            return earlier
         self._progress.doing(f"{result.check} on {result.stack}, with {change.label}")
         try:
             with self._open(result.stack, change) as changed:
                 if result.example:
-                    found = self._against_failure(result, result.example.ranks, change, changed)
+                    found = self._against_failure(result, result.example, change, changed)
                 else:
                     found = self._against_slowdown(result, change, changed)
                 if found.verified and change not in self._cures:
@@ -143,10 +156,19 @@ class Experimenter:
         if first and result.why and (result.example or not self._settings.rehearsal):
             cures = "failure" if result.example else "speed"
             known += remedies.worth_trying(self._recorder.run, result.stack, result.why.causes, cures, larger_shm)
-        if first and result.worst == "hang":
-            left_s = self._ends_at - time.monotonic()
-            if pairs.worthwhile(result, self._settings):
-                pairs.narrow(self._unchanged, result, self._settings, self._recorder, PAIRS_SHARE * left_s)
+        run, many = self._recorder.run, max(len(self._settings.gpus), self._settings.nodes) > 2
+        if (
+            many
+            and (first or self._settings.nodes > 2)
+            and not result.bad_nodes
+            and (result.stack, result.check) not in run.pairs
+        ):
+            narrower = Narrower(
+                self._unchanged, self._settings, self._recorder, PAIRS_SHARE * (self._ends_at - time.monotonic())
+            )
+            narrower.narrow(result, None if result.example else _slowest(result)[1])
+        if result.bad_nodes or nodes.blamed(run, result.stack, result.check):
+            return  # no setting cures a node
         cured = False
         for change in {change.label: change for change in (*tries, *known)}.values():
             if change in tries or not cured:

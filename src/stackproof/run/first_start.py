@@ -1,17 +1,20 @@
 """What a stack must show before its checks begin: that it imports, is what was asked for, and starts."""
 
+from collections import Counter
+
 from packaging.version import Version
 
 from stackproof.diagnose import nccl_log
 from stackproof.diagnose.logs import causes_in
-from stackproof.errors import BrokenStack
+from stackproof.errors import BrokenStack, Halted
 from stackproof.plan import Pace
+from stackproof.recorder import Recorder
 from stackproof.run import deadlines
-from stackproof.run.driver import SURVEY_ENV, Driver, Request
+from stackproof.run.driver import SURVEY_ENV, Driver, request_for
 from stackproof.settings import Settings
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
-from stackproof.store import Json, Note, Recorder, StackFacts
+from stackproof.store import Json, Note, StackFacts
 from stackproof_suites.registry import why_not
 
 ATTEMPTS = 3
@@ -25,13 +28,30 @@ def check_swap(stack: Stack, observed: Json) -> None:
         raise BrokenStack(f"NCCL {swap} was installed, but {observed['nccl_loaded']} is loaded. Check LD_PRELOAD.")
 
 
+def _of_node(facts: Json) -> Json:
+    observed = facts["observed"]
+    gpus = ", ".join(f"{count} x {name}" for name, count in Counter(observed.get("gpu_names", [])).items())
+    return {key: observed[key] for key in ("driver", "nccl_loaded")} | {
+        "plugin": observed["fabric"]["plugin"],
+        "gpus": gpus,
+    }
+
+
 def admit(driver: Driver, stack: Stack, settings: Settings, recorder: Recorder) -> None:
     """Wait for the supervisor's probe, and skip the checks that the stack cannot run."""
     facts = driver.session.wait_until_ready()
-    recorder.add(StackFacts(stack=driver.name, observed=facts["observed"]))
+    recorder.add(
+        StackFacts(
+            stack=driver.name,
+            observed=facts["observed"],
+            nodes={n: _of_node(each) for n, each in facts["nodes"].items()},
+        )
+    )
     check_swap(stack, facts["observed"])
     driver.features = facts["features"]
     driver.pace = Pace(0, facts["import_s"], facts["can_fork"])
+    if short := [name for name, each in facts["nodes"].items() if each["features"]["gpus"] < len(settings.gpus)]:
+        raise Halted(f"Node {', '.join(short)} has fewer GPUs than the {len(settings.gpus)} of the first node")
     if driver.features["gpus"] != len(settings.gpus):
         raise BrokenStack(
             f"it sees {driver.features['gpus']} GPUs and was given {len(settings.gpus)}. "
@@ -41,7 +61,7 @@ def admit(driver: Driver, stack: Stack, settings: Settings, recorder: Recorder) 
         text = f"Importing {driver.name} starts CUDA, so its trials, and all timed start-ups, use fresh interpreters."
         recorder.add(Note(text=text))
     for check in settings.checks:
-        if reason := why_not(check, driver.features, settings.ranks):
+        if reason := why_not(check, driver.features, settings.on_one_node if check.one_node else settings.per_node):
             driver.skip(check.name, reason)
     if settings.shared_gpu and not driver.features["can_share_gpu"]:
         driver.retired = "needs a GPU per rank, as NCCL before 2.5.6 cannot share one"
@@ -80,7 +100,7 @@ def survey(driver: Driver, settings: Settings, recorder: Recorder) -> None:
     if not checks:
         return
     params["sweeps"] = {name: [sweeps[0] | {"modes": []}] for name, sweeps in params["sweeps"].items()}
-    result = driver.unjudged(Request(checks, settings.ranks), params=params, env=SURVEY_ENV, keep_nccl_log=True)
+    result = driver.unjudged(request_for(checks, settings, {}), params=params, env=SURVEY_ENV, keep_nccl_log=True)
     recorder.log(driver.name, "nccl", result["nccl_log"])
     causes = {"causes": [cause.as_json() for cause in causes_in([result["nccl_log"]])]}
     recorder.add(StackFacts(stack=driver.name, nccl_choices=nccl_log.choices(result["nccl_log"]) | causes))

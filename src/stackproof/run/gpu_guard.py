@@ -1,19 +1,15 @@
-"""After a kill, makes sure that the GPUs are fit before another stack is judged on them."""
+"""After a kill, makes sure that the GPUs are fit before another stack is judged on them. None is ever reset."""
 
 import time
 from collections.abc import Sequence
 
 from stackproof import hardware
-from stackproof.errors import HarnessFault
+from stackproof.errors import Halted, HarnessFault
 from stackproof.hardware import Gpu
 from stackproof.run.driver import Driver
 
 DRAIN_LIMIT_S = 60.0
 SLACK_MIB = 256
-
-
-class GpusUnfit(Exception):
-    """The run must stop. A GPU is never reset."""
 
 
 class GpuGuard:
@@ -38,10 +34,10 @@ class GpuGuard:
             while occupied := self._occupied():
                 if time.monotonic() > limit:
                     held = ", ".join(f"GPU {gpu.index} ({gpu.used_mib} MiB)" for gpu in occupied)
-                    raise GpusUnfit(f"{held} stayed in use {after}. See `nvidia-smi`.")
+                    raise Halted(f"{held} stayed in use {after}. See `nvidia-smi`.")
                 time.sleep(0.5)
         except hardware.SmiError as error:
-            raise GpusUnfit(f"The GPUs cannot be read {after}: {error}.") from None
+            raise Halted(f"The GPUs cannot be read {after}: {error}.") from None
         witnesses = [driver for driver in self._drivers if driver.healthy and driver.session.alive()]
         if not witnesses:
             return
@@ -51,10 +47,10 @@ class GpuGuard:
             try:
                 trial = witness.plain_start()["trials"][0]
             except HarnessFault as fault:
-                raise GpusUnfit(f"The GPUs could not be checked {after}: {fault}.") from None
+                raise Halted(f"The GPUs could not be checked {after}: {fault}.") from None
             if trial["outcome"] == "ok":
                 return
         failed = sorted(trial["evidence"]["ranks"], key=lambda rank: rank["failed_t"] or float("inf"))
         ranks = [rank["rank"] for rank in (failed[:1] if failed[0]["failed_t"] else failed)]
         named = ", ".join(dict.fromkeys(str(self._gpus[rank % len(self._gpus)].index) for rank in ranks))
-        raise GpusUnfit(f"An all-reduce that had worked ends in {trial['outcome']} on GPU {named} {after}.")
+        raise Halted(f"An all-reduce that had worked ends in {trial['outcome']} on GPU {named} {after}.")

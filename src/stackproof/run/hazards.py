@@ -11,7 +11,7 @@ from stackproof.judge import rates
 from stackproof.plan import Item
 from stackproof.progress import Progress
 from stackproof.run import deadlines
-from stackproof.run.driver import HANGS_IN_A_ROW, Driver, Request
+from stackproof.run.driver import HANGS_IN_A_ROW, Driver, request_for
 from stackproof.run.session import POLL_S, Job
 from stackproof.settings import Settings
 from stackproof.store import Run
@@ -43,6 +43,8 @@ class Pool:
 
     def _wanted(self, turn: Turn) -> bool:
         driver, check = turn.driver, turn.item.checks[0]
+        if self._run.resumed and any(trial.round == turn.number for trial in self._run.of(driver.name, check.name)):
+            return False
         if not driver.can_run(check) or (driver.always_hangs(check) and not turn.look):
             return False
         worst_s = deadlines.for_hazards(driver.deadlines_s, driver.hazard_timeout_s)["work"]
@@ -76,7 +78,7 @@ class Pool:
             if self._wanted(turn):
                 check = turn.item.checks[0]
                 self._progress.doing(f"hazards, {len(queue)} trials to go: {check.name} on {turn.driver.name}")
-                request = Request([check], self._settings.ranks, {"round": turn.number, "look": turn.look})
+                request = request_for([check], self._settings, {"round": turn.number, "look": turn.look})
                 self._running[turn.driver.submit([request])] = turn
                 calm_at = time.monotonic() + check.starts * turn.driver.pace.start_s
 
@@ -112,7 +114,7 @@ class Pool:
                     if d.name != baseline and rates.compare(self._run, d.name, name).looks_worse
                 ]
                 sides += [driver for driver in self._drivers if sides and driver.name == baseline]
-                have = {driver.name: len(self._run.of(driver.name, name)) for driver in sides}
+                have = {d.name: sum(trial.look < look for trial in self._run.of(d.name, name)) for d in sides}
                 target = max(FIRST_TOP_UP, 2 * min(have.values(), default=0))
                 turns += [
                     Turn(d, item, n, look)

@@ -40,7 +40,9 @@ def _versions(stack: Stack) -> dict[str, str]:
 
 def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
     return [
-        StackEntry(name=s.name, spec=s.spec, env=redact.masked(s.env), control=s.control, versions=_versions(s))
+        StackEntry(
+            name=s.name, spec=s.spec, env=redact.masked(s.env), ref=s.ref, control=s.control, versions=_versions(s)
+        )
         for s in stacks
     ]
 

@@ -6,13 +6,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from stackproof import interrupts, units
-from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.diagnose.nodes import SURVEY
+from stackproof.errors import BrokenStack, Halted, HarnessFault
 from stackproof.judge.verdicts import judge
 from stackproof.progress import Progress
+from stackproof.recorder import Recorder
 from stackproof.run import first_start
 from stackproof.run.driver import Driver
 from stackproof.run.experiments import Experimenter
-from stackproof.run.gpu_guard import GpuGuard, GpusUnfit
+from stackproof.run.gpu_guard import GpuGuard
+from stackproof.run.pairs import Narrower
 from stackproof.run.schedule import Schedule
 from stackproof.run.session import Session
 from stackproof.runtimes import images
@@ -21,7 +24,7 @@ from stackproof.runtimes.interface import Runtime
 from stackproof.settings import Settings
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
-from stackproof.store import Change, End, Fault, Note, Prepared, Recorder, StackFacts
+from stackproof.store import Change, End, Fault, Note, Prepared, StackFacts
 
 
 def prepare(
@@ -48,9 +51,16 @@ def prepare_and_log(stack: Stack, choice: Choice, recorder: Recorder, progress: 
     output: list[str] = []
     try:
         prepared = prepare(stack, choice.runtimes[stack.name], progress, output)
+    except (BrokenStack, HarnessFault):
+        if trouble := choice.runtimes[stack.name].trouble():
+            raise Halted(trouble) from None
+        raise
     finally:
         if output:
             recorder.log(stack.name, "build", "\n".join(output))
+    earlier = recorder.run.facts[stack.name].prepared
+    if earlier and (earlier.packages or earlier.image_id) != (prepared.packages or prepared.image_id):
+        raise HarnessFault("it has changed since the run began. Start a new run")
     recorder.add(StackFacts(stack=stack.name, prepared=prepared))
     return prepared
 
@@ -85,6 +95,8 @@ class Matrix:
             driver.session.stop()
 
     def _prepare(self, stack: Stack, cleanup: ExitStack) -> None:
+        if self._recorder.run.facts[stack.name].broken:  # before the run was resumed
+            return
         self._prepared[stack.name] = prepare_and_log(stack, self._choice, self._recorder, self._progress)
         driver = self._driver(stack)
         cleanup.callback(self._close, stack.name, driver.session)
@@ -146,6 +158,14 @@ class Matrix:
         if self._settings.gpus and driver.healthy:
             first_start.survey(driver, self._settings, self._recorder)
 
+    def _survey_the_nodes(self) -> None:
+        able = [driver for driver in self._drivers if not driver.retired]
+        if self._settings.nodes > 2 and able and not any(check == SURVEY for _, check in self._recorder.run.pairs):
+            self._progress.doing("testing pairs of nodes")
+            driver = max(able, key=lambda driver: driver.healthy)
+            with self._contained(driver.name):
+                Narrower(driver, self._settings, self._recorder, self._settings.budget_s / 2).survey()
+
     def _run(self, cleanup: ExitStack, allow_busy: bool) -> None:
         for stack in self._stacks.values():
             with self._contained(stack.name):
@@ -159,6 +179,7 @@ class Matrix:
             for driver in list(self._drivers):
                 with self._contained(driver.name):
                     step(driver)
+        self._survey_the_nodes()
         if self._drivers:
             Schedule(self._drivers, self._settings, self._recorder, self._progress, began).run()
         for driver in self._drivers:
@@ -181,6 +202,6 @@ class Matrix:
                     cleanup.close()
         except KeyboardInterrupt:
             self._recorder.add(Fault(reason="the run was interrupted"))
-        except GpusUnfit as error:
+        except (Halted, OSError) as error:
             self._recorder.add(Fault(reason=str(error)))
         self._recorder.add(End(seconds=round(time.monotonic() - began, 1)))

@@ -1,36 +1,85 @@
-"""Narrows a hang to the pairs of GPUs that show it. Pairs that share no GPU run side by side."""
+"""Runs a check on pairs of GPUs or of nodes, to tell where it goes wrong. Pairs that are apart run side by side."""
 
 import math
+import statistics
 import time
+from collections.abc import Iterator
 
 from stackproof import plan
+from stackproof.diagnose import nodes as node_words
+from stackproof.judge import launches
 from stackproof.judge.checks import CheckResult
+from stackproof.recorder import Recorder
 from stackproof.run.driver import Driver, Request
-from stackproof.settings import Settings
-from stackproof.store import Pair, Recorder
-from stackproof_suites.registry import all_checks, one_job
+from stackproof.settings import MIB, Settings
+from stackproof.store import Json, Pair
+from stackproof_suites.registry import Check, all_checks, one_job
 
 MOST_SWEEPS = 10
+TIMED_SWEEPS = 3
 
 
-def worthwhile(result: CheckResult, settings: Settings) -> bool:
-    check = all_checks()[result.check]
-    return len(settings.gpus) > 2 and check.layout is one_job and check.name != "init/gpu-subset"
-
-
-def narrow(driver: Driver, result: CheckResult, settings: Settings, recorder: Recorder, budget_s: float) -> None:
-    gpus, request = settings.gpus, Request([all_checks()[result.check]], 2)
-    ends_at = time.monotonic() + budget_s
-    failing: set[tuple[int, int]] = set()
-    # A hang that comes now and then needs several sweeps before a pair can be called clean.
+def _sweeps(result: CheckResult) -> int:
+    """A failure that comes now and then needs several before a pair can be called clean."""
+    if not result.example:
+        return TIMED_SWEEPS
     rate = result.failed / len(result.trials)
-    sweeps = 1 if rate == 1 else min(math.ceil(math.log(0.05) / math.log1p(-rate)), MOST_SWEEPS)
-    for chosen in plan.tournament(len(gpus)) * sweeps:
-        if time.monotonic() > ends_at:
-            return
-        chosen = [pair for pair in chosen if pair not in failing]
-        envs = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[place].uuid for place in pair)} for pair in chosen]
-        for pair, trial in zip(chosen, driver.side_by_side(request, envs), strict=True):
-            members = (gpus[pair[0]].index, gpus[pair[1]].index)
-            recorder.add(Pair(stack=result.stack, check=result.check, members=members, outcome=trial.outcome))
-            failing.update([pair] * (trial.outcome != "ok"))
+    return 1 if rate == 1 else min(math.ceil(math.log(0.05) / math.log1p(-rate)), MOST_SWEEPS)
+
+
+class Narrower:
+    def __init__(self, driver: Driver, settings: Settings, recorder: Recorder, budget_s: float) -> None:
+        self._driver = driver
+        self._settings = settings
+        self._recorder = recorder
+        self._ends_at = time.monotonic() + budget_s
+
+    def _rounds(self, name: str, rounds: list[list[tuple[int, int]]], across: bool) -> Iterator[list[tuple[int, int]]]:
+        """Leaves out the pairs that have already failed."""
+        gpus = self._settings.gpus
+        for chosen in rounds:
+            failed = {
+                p.members
+                for p in self._recorder.run.pairs.get((self._driver.name, name), [])
+                if p.outcome != "ok" and bool(p.hosts) == across
+            }
+            if time.monotonic() < self._ends_at:
+                yield [p for p in chosen if (p if across else (gpus[p[0]].index, gpus[p[1]].index)) not in failed]
+
+    def _on_gpus(self, check: Check, sweeps: int) -> None:
+        gpus = self._settings.gpus
+        for chosen in self._rounds(check.name, plan.tournament(len(gpus)) * sweeps, False):
+            visible = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[place].uuid for place in pair)} for pair in chosen]
+            trials = self._driver.side_by_side([(Request([check], 2, nodes=(0,)), env) for env in visible])
+            for pair, trial in zip(chosen, trials, strict=True):
+                members = (gpus[pair[0]].index, gpus[pair[1]].index)
+                self._recorder.add(
+                    Pair(stack=self._driver.name, check=check.name, members=members, outcome=trial.outcome)
+                )
+
+    def _on_nodes(self, name: str, check: Check, sweeps: int, params: Json | None) -> None:
+        """Each node meets about log2(N) others, which is enough to tell it from its partners."""
+        count, hosts = self._settings.nodes, self._driver.session.nodes
+        rounds = plan.tournament(count)[: math.ceil(math.log2(count)) + 1]
+        for chosen in self._rounds(name, rounds * sweeps, True):
+            requests = [(Request([check], 2 * self._settings.per_node, nodes=pair), {}) for pair in chosen]
+            for pair, trial in zip(chosen, self._driver.side_by_side(requests, params), strict=True):
+                times = [point.time_us for point in launches.points(trial)] if params else []
+                about: Json = {"members": pair, "hosts": [hosts[node].name for node in pair], "outcome": trial.outcome}
+                about["time_us"] = statistics.geometric_mean(times) if times else None
+                self._recorder.add(Pair(stack=self._driver.name, check=name, **about))
+
+    def survey(self) -> None:
+        """A slow node slows every stack alike, so no comparison of stacks would show it."""
+        size = 64 * MIB if self._settings.gpus else MIB
+        params = {"sweeps": {"bench/all_reduce": [{"dtype": "float32", "modes": ["pipelined"], "sizes": [size]}]}}
+        self._on_nodes(node_words.SURVEY, all_checks()["bench/all_reduce"], TIMED_SWEEPS, params)
+
+    def narrow(self, result: CheckResult, params: Json | None) -> None:
+        """`params` are given for a slowdown, and say what to time."""
+        check, settings = all_checks()[result.check], self._settings
+        across = (result.example.nodes if result.example else result.slower[0].series.nodes) > 1
+        if across and settings.nodes > 2:
+            self._on_nodes(check.name, check, _sweeps(result), params)
+        elif not across and result.worst == "hang" and len(settings.gpus) > 2 and check.layout is one_job:
+            self._on_gpus(check, _sweeps(result))

@@ -9,10 +9,11 @@ from stackproof import plan, units
 from stackproof.judge import compare, launches, rates, sequential
 from stackproof.plan import Item, Pace
 from stackproof.progress import Progress
-from stackproof.run import hazards
-from stackproof.run.driver import HAZARD_ENV, Driver, Request
+from stackproof.recorder import Recorder
+from stackproof.run import hazards, resume
+from stackproof.run.driver import HAZARD_ENV, Driver, Request, request_for
 from stackproof.settings import Settings, ladder
-from stackproof.store import Json, Note, Recorder
+from stackproof.store import Json, Note, Plan
 
 # Beyond these, a turn holds several trials.
 MOST_ROUNDS = 30
@@ -34,7 +35,6 @@ class Schedule:
         self._recorder = recorder
         self._progress = progress
         self._began = began
-        self._rounds: dict[str, int] = {}
         self._spare_s = 0 if settings.rehearsal else CPU_SPARE_S  # a rehearsal's comparisons decide nothing
         paces = [driver.pace for driver in drivers]
         self._pace = Pace(max(p.start_s for p in paces), max(p.import_s for p in paces), all(p.can_fork for p in paces))
@@ -43,6 +43,9 @@ class Schedule:
             driver.fork = self._pace.can_fork
         checks = [check for check in settings.checks if any(driver.can_run(check) for driver in drivers)]
         self._items = plan.make(checks, settings, self._pace, self._left_s())
+        for item in self._items:  # a resumed run keeps its plan
+            item.count = recorder.run.plan.get(item.checks[0].name, item.count)
+        recorder.add(Plan(trials={check.name: item.count for item in self._items for check in item.checks}))
 
     def _spent_s(self) -> float:
         """Per stack. One stack's hangs are left out, or the others' checks would be cut for them."""
@@ -52,35 +55,34 @@ class Schedule:
         return self._settings.budget_s - self._spent_s()
 
     def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Json) -> list[Request]:
-        checks = [check for check in item.checks if check.name in names]
-        everyone = self._settings.ranks
+        checks, settings = [check for check in item.checks if check.name in names], self._settings
         if item.group == "bench" and checks[0].joined:
-            return [Request(checks, ranks, tags) for _ in numbers for ranks in self._settings.rank_counts]
+            return [request_for(checks, settings, tags, *shape) for _ in numbers for shape in settings.shapes]
         if checks[0].name != "init/startup":
-            return [Request(checks, everyone, tags) for _ in numbers]
+            return [request_for(checks, settings, tags) for _ in numbers]
         # The first trial of a turn is the timed one on all ranks; the others go up from 2.
-        counts = ladder(2, everyone, 2)
+        counts = ladder(2, settings.ranks, 2)
         if len(numbers) == 1 and not tags["look"] and not tags["confirming"] and numbers[0] % 4 == 3:
-            return [Request(checks, counts[numbers[0] // 4 % len(counts)], tags)]
-        return [Request(checks, everyone if n == numbers[0] else counts[(n - 1) % len(counts)], tags) for n in numbers]
+            return [request_for(checks, settings, tags, counts[numbers[0] // 4 % len(counts)])]
+        return [
+            request_for(checks, settings, tags, 0 if n == numbers[0] else counts[(n - 1) % len(counts)])
+            for n in numbers
+        ]
 
-    def _round(
-        self, item: Item, names: Collection[str], numbers: range, look: int = 0, confirming: bool = False
-    ) -> None:
-        key = item.checks[0].name
-        number = self._rounds[key] = self._rounds.get(key, -1) + 1
-        before = self._spent_s()
-        tags = {"round": number, "look": look, "confirming": confirming}
-        for place in plan.turns(len(self._drivers), number):
+    def _round(self, item: Item, names: Collection[str], numbers: range, tags: Json) -> None:
+        before, whole = self._spent_s(), len(names) == len(item.checks)
+        for place in plan.turns(len(self._drivers), tags["round"]):
             driver = self._drivers[place]
-            self._progress.doing(f"{self._title(item)}, round {number + 1}: {driver.name}")
-            requests = self._requests(item, names, numbers, tags)
-            timed = (
-                TIMED_PER_TURN if item.checks[0].name == "init/startup" and not self._settings.gpus else len(requests)
-            )
-            driver.run(requests[:timed])
-            driver.run([replace(r, tags=tags | {"overlapped": True}) for r in requests[timed:]], UNTIMED_LANES)
-        if len(names) == len(item.checks):
+            self._progress.doing(f"{self._title(item)}, round {tags['round'] + 1}: {driver.name}")
+            wanted = self._requests(item, names, numbers, tags)
+            overlapping = item.checks[0].name == "init/startup" and not self._settings.gpus
+            timed = TIMED_PER_TURN if overlapping else len(wanted)
+            wanted[timed:] = [replace(request, tags=tags | {"overlapped": True}) for request in wanted[timed:]]
+            requests = resume.remaining(self._recorder.run, driver.name, wanted)
+            whole &= len(requests) == len(wanted)
+            driver.run([request for request in requests if "overlapped" not in request.tags])
+            driver.run([request for request in requests if "overlapped" in request.tags], UNTIMED_LANES)
+        if whole:
             item.cost_s = (self._spent_s() - before) / len(numbers)
 
     def _title(self, item: Item) -> str:
@@ -90,11 +92,16 @@ class Schedule:
         most = BRIEF_ROUNDS if self._settings.brief else MOST_ROUNDS
         rounds = min(item.count, most if item.group == "init" else item.count)
         edges = [item.count * n // rounds for n in range(rounds + 1)] if rounds else []
-        for first, last in itertools.pairwise(edges):
+        for number, (first, last) in enumerate(itertools.pairwise(edges)):
             must = item.fixed or (item.essential and first == 0)
             if not must and SAFETY * item.cost_s * (last - first) > self._left_s():
                 break
-            self._round(item, [check.name for check in item.checks], range(first, last))
+            self._round(
+                item,
+                [check.name for check in item.checks],
+                range(first, last),
+                {"round": number, "look": 0, "confirming": False},
+            )
         self._say(item)
 
     def _say(self, item: Item) -> None:
@@ -113,14 +120,19 @@ class Schedule:
         items = [item for item in self._items if any(check.name in step.checks for check in item.checks)]
         reserved_s = sum(item.cost_s * item.count for item in self._items if item.group == "hazard")
         added = False
-        for _ in range(step.rounds):
+        for number in range(step.first, step.first + step.rounds):
             for item in items:
                 names = [check.name for check in item.checks if check.name in step.checks]
                 urgent = any(name in step.urgent for name in names)
                 # A count that the user gave is raised only to settle what looks worse.
                 if (urgent or not item.fixed) and self._may_add(item.cost_s, urgent, reserved_s):
                     before = self._spent_s()
-                    self._round(item, names, range(1), step.look, step.confirming)
+                    tags = {
+                        "round": item.count + item.count % 2 + number,
+                        "look": step.look,
+                        "confirming": step.confirming,
+                    }
+                    self._round(item, names, range(1), tags)
                     self._spare_s -= self._spent_s() - before
                     added = True
         return added

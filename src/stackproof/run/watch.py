@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stackproof.diagnose.logs import Reader
-from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.errors import BrokenStack, Halted, HarnessFault
 from stackproof.hardware import Gpu
 from stackproof.progress import Progress
+from stackproof.recorder import Recorder
 from stackproof.run.matrix import prepare_and_log
 from stackproof.run.session import Session
 from stackproof.runtimes.choose import Choice
 from stackproof.stacks.spec import Stack
-from stackproof.store import End, Fault, Json, Note, Prepared, Recorder, StackFacts, Trial
+from stackproof.store import End, Fault, Json, Note, Prepared, StackFacts, Trial
 
 CHECK = "watch/command"
 POLL_S = 0.05
@@ -142,4 +143,6 @@ class Watch:
                 self._run(stack)
         except KeyboardInterrupt:
             self._recorder.add(Fault(reason="the run was interrupted"))
+        except Halted as error:
+            self._recorder.add(Fault(reason=str(error)))
         self._recorder.add(End(seconds=round(time.monotonic() - began, 1)))

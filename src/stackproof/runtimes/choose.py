@@ -11,6 +11,8 @@ from stackproof.errors import UsageError
 from stackproof.runtimes import images, indexes
 from stackproof.runtimes.docker import DockerRuntime
 from stackproof.runtimes.interface import Need, Runtime
+from stackproof.runtimes.slurm import allocation
+from stackproof.runtimes.slurm.runtime import SlurmRuntime
 from stackproof.runtimes.venv import VenvRuntime
 from stackproof.stacks import catalog
 from stackproof.stacks.config import Config, Container
@@ -24,6 +26,7 @@ class Choice:
     why: str
     needs: list[Need]
     container: Container
+    slurm: SlurmRuntime | None = None
 
 
 def _connect(config: Config, throwaway: bool) -> tuple[DockerRuntime | None, str]:
@@ -50,15 +53,46 @@ def _for_built(wanted: str, engine: DockerRuntime | None, trouble: str, venv: Ru
     return venv, f"Virtual environments, because the base image {no_base} {advice}"
 
 
+def _needs(
+    stacks: Sequence[Stack], runtimes: Mapping[str, Runtime], config: Config, locks: Mapping[str, Prepared]
+) -> list[Need]:
+    needs: dict[str, Need] = {}
+    for stack in stacks:
+        missing = runtimes[stack.name].needs(stack, locks.get(stack.name))
+        if missing and stack.kind == "built":
+            indexes.refuse_unpublished(catalog.resolve(stack), config.torch_index)
+        needs.update({need.key: need for need in missing})
+    return list(needs.values())
+
+
+def _on_slurm(stacks: Sequence[Stack], config: Config, minutes: int) -> Choice:
+    if not minutes:
+        raise UsageError("Only `matrix` runs on Slurm. Run this command on a node, with --runtime docker or venv.")
+    allocation.require_slurm()
+    with_images = config.slurm.container != "venv" and any(stack.kind != "python" for stack in stacks)
+    docker = _connect(config, False)[0] if with_images else None
+    slurm = SlurmRuntime(config, allocation.Allocation(config.slurm, minutes), docker)
+    runtimes: dict[str, Runtime] = dict.fromkeys((stack.name for stack in stacks), slurm)
+    ways = {
+        engine.name if (engine := slurm.engine(stack)) else "interpreters on the shared file system" for stack in stacks
+    }
+    why = f"Slurm, on {slurm.allocation.count()} nodes, through {' and '.join(sorted(ways))}."
+    return Choice(runtimes, why, _needs(stacks, runtimes, config, {}), config.container, slurm)
+
+
 def choose(
     stacks: Sequence[Stack],
     wanted: str,
     config: Config,
     locks: Mapping[str, Prepared] | None = None,
     throwaway: bool = False,
+    minutes: int = 0,
 ) -> Choice:
+    """`minutes` is how long an allocation on Slurm must last."""
     if wanted == "slurm":
-        raise UsageError("This release has no slurm runtime. Run it on the node with --runtime docker or venv.")
+        return _on_slurm(stacks, config, minutes)
+    for stack in (stack for stack in stacks if stack.is_file):
+        raise UsageError(f"{stack.name} is a file for pyxis or Apptainer. Add --runtime slurm.")
     kinds = {stack.kind for stack in stacks}
     engine, trouble = None, "--runtime is venv"
     if wanted != "venv" and kinds != {"python"}:
@@ -82,13 +116,7 @@ def choose(
     if "python" in kinds:
         why.append("Interpreters run in place.")
     runtimes = {stack.name: by_kind[stack.kind] for stack in stacks}
-    needs: dict[str, Need] = {}
-    for stack in stacks:
-        missing = runtimes[stack.name].needs(stack, (locks or {}).get(stack.name))
-        if missing and stack.kind == "built":
-            indexes.refuse_unpublished(catalog.resolve(stack), config.torch_index)
-        needs.update({need.key: need for need in missing})
-    return Choice(runtimes, " ".join(why), list(needs.values()), config.container)
+    return Choice(runtimes, " ".join(why), _needs(stacks, runtimes, config, locks or {}), config.container)
 
 
 def check_disk(needs: Sequence[Need]) -> None:

@@ -1,6 +1,7 @@
 """Starting a stack's one container, with what the engine allows of what NCCL wants."""
 
 import contextlib
+import os
 import threading
 import time
 import uuid
@@ -25,6 +26,7 @@ from stackproof_suites.procs import KILL_LIMIT_S
 LABEL = "stackproof"
 HOSTNAME = "stackproof"
 EXCHANGE = "/stackproof"
+INFINIBAND = "/dev/infiniband"
 SCRATCH = "/stackproof-scratch"
 LIMITS = {"memlock": -1, "stack": 64 << 20}  # as NGC recommends
 CAPABILITIES = ("SYS_NICE", "SYS_PTRACE")  # for NCCL's NUMA calls, and for py-spy
@@ -69,6 +71,8 @@ def _remove(container: DockerContainer) -> None:
         except NotFound:
             return
         except ENGINE_ERRORS as error:
+            if not isinstance(error, APIError):  # the engine is out of reach; the container ends and removes itself
+                return
             if time.monotonic() > limit:
                 raise HarnessFault(f"container {container.name} cannot be removed: {explain(error)}") from None
             time.sleep(0.1)  # the engine is removing it too
@@ -105,7 +109,7 @@ class Starter:
             "environment": ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | stack.env,
             "volumes": [f"{exchange}:{EXCHANGE}:rw,z", *settings.mounts],
             "tmpfs": {SCRATCH: "mode=1777"},
-            "devices": settings.devices,
+            "devices": list(dict.fromkeys([*settings.devices, *[INFINIBAND] * os.path.isdir(INFINIBAND)])),
             "ipc_mode": "private" if stack.shm_size else settings.ipc,
             "shm_size": units.parse_bytes(stack.shm_size or settings.shm_size),
             "network_mode": network,

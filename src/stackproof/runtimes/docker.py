@@ -11,7 +11,7 @@ from stackproof.errors import BrokenStack, UsageError
 from stackproof.hardware import Gpu
 from stackproof.runtimes import images, layers
 from stackproof.runtimes.containers import Starter
-from stackproof.runtimes.interface import Log, Need, Started
+from stackproof.runtimes.interface import Log, Need, Runtime, Started
 from stackproof.stacks import catalog
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
@@ -26,7 +26,7 @@ BASE_BYTES = 0.3e9
 PULL_BYTES_PER_S = 60e6
 
 
-class DockerRuntime:
+class DockerRuntime(Runtime):
     name = "docker"
 
     def __init__(self, config: Config, throwaway: bool = False) -> None:
@@ -38,6 +38,13 @@ class DockerRuntime:
         self._made: list[str] = []
         self._starter = Starter(self.client, config.container)
         self.base = config.base_image or (LOCAL_BASE if images.find(self.client, LOCAL_BASE) else PUBLIC_BASE)
+
+    def trouble(self) -> str | None:
+        try:
+            self.client.ping()
+        except images.ENGINE_ERRORS:
+            return "The connection to the Docker engine was lost"
+        return None
 
     def why_no_base(self) -> str | None:
         try:

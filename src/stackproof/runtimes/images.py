@@ -15,9 +15,9 @@ from docker.errors import DockerException, NotFound
 from docker.models.images import Image
 from docker.utils import parse_repository_tag
 
-from stackproof import interrupts, paths
+from stackproof import children, interrupts, paths
 from stackproof.errors import BrokenStack
-from stackproof.runtimes import indexes, layers
+from stackproof.runtimes import indexes
 from stackproof.runtimes.interface import Log
 from stackproof.runtimes.layers import Layer
 
@@ -67,9 +67,12 @@ def obtain(client: docker.DockerClient, ref: str, log: Log) -> Image:
         raise pull_failure(ref, explain(error)) from None
 
 
+def recipe() -> list[str]:
+    return [(paths.IMAGES / name).read_text(encoding="utf-8") for name in RECIPE]
+
+
 def tag_for(layer: Layer, parent: Image) -> str:
-    recipe = [(paths.IMAGES / name).read_text(encoding="utf-8") for name in RECIPE]
-    return f"{REPOSITORY}:{layer.digest(str(parent.id), *recipe)}"
+    return f"{REPOSITORY}:{layer.digest(str(parent.id), *recipe())}"
 
 
 def _context(layer: Layer, env: dict[str, str]) -> io.BytesIO:
@@ -127,13 +130,13 @@ def build(client: docker.DockerClient, layer: Layer, parent: Image, torch_index:
                 log(line)
             if "error" in event:
                 said = [line for line in output if not re.match(r"Step \d|\s*--->|Removing intermediate", line)]
-                raise BrokenStack("the build failed: " + (layers.failure(said) or event["error"]))
+                raise children.build_failure("the build failed: " + (children.failure(said) or event["error"]))
         return client.images.get(tag)
     except BaseException as error:
         with interrupts.deferred():
             _discard(client, output, parent)
         if isinstance(error, ENGINE_ERRORS):
-            raise BrokenStack(f"the build failed: {explain(error)}") from None
+            raise children.build_failure(f"the build failed: {explain(error)}") from None
         raise
 
 

@@ -32,8 +32,25 @@ class Started:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str
+    hostname: str
+
+
 class Runtime(Protocol):
     name: str
+    exchanges: Path | None = None  # where a supervisor can see its exchange folder, if not under TMPDIR
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """Empty where stacks run on this host."""
+        return ()
+
+    def trouble(self) -> str | None:
+        """Asked when a supervisor is lost: why nothing more can run here, if that is so."""
+        return None
 
     def needs(self, stack: Stack, lock: Prepared | None = None) -> list[Need]:
         """What `prepare` would fetch. Raises UsageError for what is sure to fail."""

@@ -46,10 +46,3 @@ def nccl_layer(build: Resolved, below: Layer, installed: Sequence[str]) -> Layer
     if not found:
         raise _static(build)
     return Layer(below.python, ("--no-deps", f"{found[0]}=={build.swap}"))
-
-
-def failure(output: Sequence[str]) -> str:
-    """The part of an installer's output that says what went wrong."""
-    lines = [line.strip() for line in output if line.strip()]
-    start = next((i for i, line in enumerate(lines) if line.startswith(("error", "\u00d7"))), max(len(lines) - 4, 0))
-    return " ".join(lines[start:])[:800]

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import uv
 
-from stackproof import paths
+from stackproof import children, paths
 from stackproof.errors import BrokenStack, UsageError
 from stackproof.hardware import Gpu
 from stackproof.runtimes import indexes, layers
-from stackproof.runtimes.interface import Log, Need, Started
+from stackproof.runtimes.interface import Log, Need, Runtime, Started
 from stackproof.runtimes.layers import Layer
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
@@ -26,21 +26,7 @@ FINISHED = "stackproof-packages.txt"  # written last, so an interrupted build is
 
 
 def _uv(arguments: Sequence[str], env: dict[str, str], log: Log) -> None:
-    output = []
-    command = [uv.find_uv_bin(), "--no-progress", "--color=never", *arguments]
-    with subprocess.Popen(
-        command, env=env, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
-        try:
-            for line in process.stdout or ():
-                output.append(line)
-                log(line.rstrip())
-        except BaseException:
-            process.kill()
-            process.wait()
-            raise
-    if process.returncode:
-        raise BrokenStack("the install failed: " + layers.failure(output))
+    children.follow([uv.find_uv_bin(), "--no-progress", "--color=never", *arguments], log, "the install", env)
 
 
 def _packages(python: str) -> list[str]:
@@ -64,7 +50,14 @@ def _interpreter(request: str) -> str:
     return found.stdout.strip()
 
 
-class VenvRuntime:
+def host_environment(env: dict[str, str], stack: Stack, python: str) -> dict[str, str]:
+    """Without what would put stackproof's own environment in front of the stack's."""
+    dropped = ("VIRTUAL_ENV", "PYTHONHOME", *["PYTHONPATH"] * (stack.kind == "built"))
+    path = os.pathsep.join([os.path.dirname(python), env.get("PATH", "")])
+    return {name: value for name, value in env.items() if name not in dropped} | {"PATH": path}
+
+
+class VenvRuntime(Runtime):
     name = "venv"
 
     def __init__(self, torch_index: str | None = None, throwaway: bool = False) -> None:
@@ -99,6 +92,15 @@ class VenvRuntime:
         if build.swap and (needs or not (self._folder(wanted) / FINISHED).exists()):
             needs.append(Need(torch.digest(build.swap), paths.cache(), layers.NCCL_BYTES, layers.NCCL_SECONDS))
         return needs
+
+    def interpreter(self, stack: Stack) -> Path:
+        """Where `prepare` will put it."""
+        if stack.kind == "python":
+            return Path(stack.ref)
+        build = catalog.resolve(stack)
+        wanted = [layers.torch_layer(build, None)]
+        package = f"nvidia-nccl-cu{(build.cuda or '12').partition('.')[0]}"
+        return self._folder(wanted + [layers.nccl_layer(build, wanted[0], [package])] * bool(build.swap)) / "bin/python"
 
     def _make(self, stack: Sequence[Layer], log: Log) -> tuple[Path, list[str]]:
         """Each stack has its own environment. uv links the files from its cache, so torch is stored once."""
@@ -141,30 +143,12 @@ class VenvRuntime:
         return Prepared(runtime=self.name, target=str(python), python=version, packages=packages, torch_packages=below)
 
     def start(self, stack: Stack, prepared: Prepared, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
-        # These would put stackproof's own environment in front of the stack's.
-        env = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "PYTHONHOME")}
-        if stack.kind == "built":
-            env.pop("PYTHONPATH", None)
-        env["PATH"] = os.pathsep.join([os.path.dirname(prepared.target), env.get("PATH", "")])
+        env = host_environment(dict(os.environ), stack, prepared.target)
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-        command = [
-            prepared.target,
-            f"{exchange}/stackproof_suites/__main__.py",
-            "supervise",
-            str(exchange),
-            str(exchange),
-        ]
+        entry = [f"{exchange}/stackproof_suites/__main__.py", "supervise", str(exchange), str(exchange)]
         with open(log, "ab") as out:
             try:
-                # In a session of its own, so that Ctrl-C reaches us and we end it in order.
-                process = subprocess.Popen(
-                    command,
-                    env=env | stack.env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=out,
-                    stderr=out,
-                    start_new_session=True,
-                )
+                process = children.start([prepared.target, *entry], env | stack.env, out)
             except OSError as error:
                 raise BrokenStack(f"{prepared.target} cannot be run: {error.strerror}") from None
 

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from stackproof import paths, units
 from stackproof.diagnose.catalogue import UNKNOWN, catalogue
@@ -48,6 +48,17 @@ class Container(_Section):
     entrypoint: Texts | None = None
 
 
+class Slurm(_Section):
+    nodes: int | None = Field(default=None, ge=1)
+    partition: Text | None = None
+    account: Text | None = None
+    time: Text | None = None
+    gpus_per_node: Text | None = None
+    options: Texts = []  # for salloc
+    container: Literal["auto", "pyxis", "apptainer", "venv"] = "auto"
+    container_options: Texts = []  # for pyxis or for Apptainer
+
+
 class Config(_Section):
     torch: Texts = []
     cuda: Texts = ["default"]
@@ -59,6 +70,7 @@ class Config(_Section):
     torch_index: str | None = None
     env: dict[str, Text] = {}
     container: Container = Container()
+    slurm: Slurm = Slurm()
     accept: Annotated[list[Acceptance], BeforeValidator(_listed)] = []
 
 
@@ -68,7 +80,12 @@ def _explain(error: ValidationError) -> str:
     key = ".".join(place)
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg']}."
-    sections: dict[str, type[BaseModel]] = {"container": Container, "exclude": Exclusion, "accept": Acceptance}
+    sections: dict[str, type[BaseModel]] = {
+        "container": Container,
+        "exclude": Exclusion,
+        "accept": Acceptance,
+        "slurm": Slurm,
+    }
     section = sections.get(place[0], Config) if len(place) > 1 else Config
     if section is not Config and place[-1] in Config.model_fields:
         return f"{key} is in the wrong place. Move {place[-1]} above the first [section]."

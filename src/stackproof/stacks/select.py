@@ -77,6 +77,10 @@ def _put_baseline_first(selection: Selection, baseline: str) -> None:
 def _checked(stack: Stack) -> Stack:
     if stack.kind == "built":
         catalog.resolve(stack)
+    if stack.is_file:
+        if not os.path.isfile(path := os.path.abspath(os.path.expanduser(stack.ref))):
+            raise UsageError(f"There is no image file at {stack.ref}. Check the path.")
+        return replace(stack, ref=path)
     if stack.kind != "python":
         return stack
     path = os.path.expanduser(stack.ref)

@@ -13,6 +13,7 @@ from stackproof.redact import masked
 FORMS = "Write torch=2.7.1[,cuda=12.6][,nccl=2.27.7], ngc:25.06, image:REF or python:PATH."
 VERSION_KEYS = ("torch", "cuda", "nccl", "python")
 UNSET = ("default", "bundled")
+IMAGE_FILES = (".sif", ".sqsh")
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*")
 
 
@@ -29,6 +30,10 @@ class Stack:
     env: dict[str, str] = field(default_factory=dict)
     control: bool = False
     shm_size: str | None = None  # in place of the config's, for an experiment
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind == "image" and self.ref.endswith(IMAGE_FILES)
 
     @property
     def name(self) -> str:
@@ -78,6 +83,8 @@ def _form(head: str) -> Stack:
         if not re.fullmatch(r"\d\d\.\d\d(-py3[\w.-]*)?", ref):
             raise UsageError(f"{head!r} is not an NGC release. Write it like ngc:25.06.")
         return Stack("image", "", ref=f"nvcr.io/nvidia/pytorch:{ref}{'' if '-' in ref else '-py3'}")
+    if head.endswith(IMAGE_FILES):
+        return Stack("image", "", ref=ref if form == "image" else head)
     if form == "image" and _IMAGE.fullmatch(ref):
         return Stack("image", "", ref=ref)
     if form == "python" and ref:

@@ -28,4 +28,5 @@ check(
     layout=nccl_tests.layout,
     needs=each(gpus(2), feature("nccl_tests", "this stack has no nccl-tests binaries")),
     starts=3,
+    one_node=True,
 )(nccl_tests.run)

@@ -28,7 +28,7 @@ def chunk_count(collective: Collective, size: int, width: int, ranks: int) -> in
 def room_bytes(rank: Rank) -> int:
     """The largest message that fits on every rank: two buffers, and a third for the backend."""
     rank.device.release()
-    sharers = sum(slot["gpu"] == rank.slot["gpu"] for slot in rank.plan["slots"])
+    sharers = sum((slot["node"], slot["gpu"]) == (rank.slot["node"], rank.slot["gpu"]) for slot in rank.plan["slots"])
     free = rank.device.free_bytes() * 0.9 / sharers
     return int(-rank.largest(-free) / 3)
 

@@ -26,14 +26,17 @@ for _name, _text in _STANDS_FOR.items():
 @check("conform/barrier", "A rank that reads a checkpoint before it is written", joined=True)
 def barrier(rank: Rank) -> None:
     for late in sorted({0, rank.size - 1}):
+        others = [other for other in range(rank.size) if other != late]
+        rank.signal(f"entering-{late}-{rank.rank}")
+        # The late rank does the looking, so a signal that is slow to cross nodes can raise no false alarm.
         if rank.rank == late:
-            time.sleep(0.05)
-        rank.signal(f"barrier-{late}-{rank.rank}")
+            rank.wait_for(*(f"entering-{late}-{other}" for other in others))
+            time.sleep(0.2 if rank.plan["team"]["names"][1:] else 0.05)
+            for other in (other for other in others if rank.signalled(f"left-{late}-{other}")):
+                rank.wrong(f"rank {other} left the barrier before this rank had entered it")
         with rank.collective("barrier"):
             dist.barrier(**rank.device.barrier_options())
-        for other in range(rank.size):
-            if not rank.signalled(f"barrier-{late}-{other}"):
-                rank.wrong(f"left the barrier before rank {other} had entered it")
+        rank.signal(f"left-{late}-{rank.rank}")
 
 
 @check("conform/bitwise", "Replicas that drift apart because ranks round a sum differently", joined=True)

@@ -47,7 +47,13 @@ check(
 check("hazard/duplicate-rank", "Two processes that are given one rank number", layout=_used_twice)(start_and_leave)
 
 
-@check("hazard/port-in-use", "A second job on the port of one that is running", layout=two_jobs, reuses_port=True)
+@check(
+    "hazard/port-in-use",
+    "A second job on the port of one that is running",
+    layout=two_jobs,
+    reuses_port=True,
+    one_node=True,
+)
 def port_in_use(rank: Rank) -> None:
     if rank.job == 0:
         rank.start()
@@ -62,14 +68,25 @@ def _crossed(ranks: int) -> List[Slot]:
     return [Slot(rank, ranks, job=min(rank, 1)) for rank in range(ranks)]
 
 
-@check("hazard/two-jobs-one-port", "Two jobs that start together on the default port and mix", layout=_crossed)
+@check(
+    "hazard/two-jobs-one-port",
+    "Two jobs that start together on the default port and mix",
+    layout=_crossed,
+    one_node=True,
+)
 def two_jobs_one_port(rank: Rank) -> None:
     if rank.job == 1:
         rank.wait_until(lambda: not network.is_free(rank.ports[0]))
     start_and_leave(rank)
 
 
-@check("hazard/stale-file-store", "A restart that finds the store file of a killed run", layout=two_jobs, starts=2)
+@check(
+    "hazard/stale-file-store",
+    "A restart that finds the store file of a killed run",
+    layout=two_jobs,
+    starts=2,
+    one_node=True,
+)
 def stale_file_store(rank: Rank) -> None:
     if rank.job == 0:
         rank.start(rank.file())
@@ -93,4 +110,5 @@ check(
     "A script that never selects its GPU, so that every rank takes the first",
     layout=lambda n: [Slot(rank, 2, gpu=0) for rank in range(2)],
     needs=gpus(1),
+    one_node=True,
 )(start_and_leave)

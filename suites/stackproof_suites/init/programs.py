@@ -40,7 +40,7 @@ check(
 
 
 def export_rendezvous(rank: Rank) -> None:
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(rank.ports[0]))
+    os.environ.update(MASTER_ADDR=rank.plan["team"]["address"], MASTER_PORT=str(rank.ports[0]))
     os.environ.update(RANK=str(rank.rank), WORLD_SIZE=str(rank.size))
 
 
@@ -53,11 +53,11 @@ def rendezvous_env(rank: Rank) -> None:
 
 @check("init/rendezvous-tcp", "A job that names its store's host in a tcp:// address", timed=True)
 def rendezvous_tcp(rank: Rank) -> None:
-    rank.start(f"tcp://localhost:{rank.ports[0]}")
+    rank.start("tcp://{}:{}".format(rank.plan["team"]["hostname"], rank.ports[0]))
     rank.leave()
 
 
-@check("init/rendezvous-file", "A job that meets in a shared file", timed=True)
+@check("init/rendezvous-file", "A job that meets in a shared file", timed=True, one_node=True)
 def rendezvous_file(rank: Rank) -> None:
     rank.start(rank.file())
     rank.leave()
@@ -148,6 +148,7 @@ def _upper_half(ranks: int) -> List[Slot]:
     layout=_upper_half,
     launcher="cold",
     needs=gpus(4),
+    one_node=True,
 )
 def gpu_subset(rank: Rank) -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -160,7 +161,13 @@ def _own_gpus(features: Json) -> Optional[str]:
     return gpus(4)(features) if features["gpus"] else None
 
 
-@check("init/two-jobs", "Two users' jobs on one machine that disturb each other", layout=two_jobs, needs=_own_gpus)
+@check(
+    "init/two-jobs",
+    "Two users' jobs on one machine that disturb each other",
+    layout=two_jobs,
+    needs=_own_gpus,
+    one_node=True,
+)
 def side_by_side(rank: Rank) -> None:
     rank.start(rank.tcp(rank.job))
     rank.signal(f"formed-{rank.job}")
@@ -173,7 +180,7 @@ def side_by_side(rank: Rank) -> None:
 @check("init/under-load", "A start-up race that shows only while data loaders hold the CPUs", starts=3)
 def under_load(rank: Rank) -> None:
     rank.device.synchronize()
-    if rank.rank == 0:
+    if rank.slot["local"] == 0:
         # The runner ends these with the rest of the trial.
         for _ in os.sched_getaffinity(0):
             subprocess.Popen(["/bin/sh", "-c", "while :; do :; done"])

@@ -10,7 +10,11 @@ from stackproof_suites.registry import check, each, feature
 needs_mpirun = feature("mpirun", "this stack has no mpirun")
 
 check(
-    "init/launch-subprocess", "A home-made launcher that starts a process per GPU", launcher="subprocess", timed=True
+    "init/launch-subprocess",
+    "A home-made launcher that starts a process per GPU",
+    launcher="subprocess",
+    timed=True,
+    one_node=True,
 )(start_and_leave)
 
 
@@ -26,9 +30,9 @@ def torchrun(rank: Rank) -> None:
     rank.leave()
 
 
-check("init/launch-mpirun", "A torch job under mpirun", launcher="mpirun", needs=needs_mpirun, timed=True)(
-    rendezvous_env
-)
+check(
+    "init/launch-mpirun", "A torch job under mpirun", launcher="mpirun", needs=needs_mpirun, timed=True, one_node=True
+)(rendezvous_env)
 
 
 @check(
@@ -36,6 +40,7 @@ check("init/launch-mpirun", "A torch job under mpirun", launcher="mpirun", needs
     "A Horovod job that stops in hvd.init() or its first collective",
     launcher="mpirun",
     needs=each(feature("horovod", "this stack has no Horovod"), needs_mpirun),
+    one_node=True,
 )
 def horovod(rank: Rank) -> None:
     hvd = importlib.import_module("horovod.torch")

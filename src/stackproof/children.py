@@ -1,0 +1,65 @@
+"""Other programs that stackproof starts. None of them may outlive it."""
+
+import ctypes
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+from stackproof.errors import BrokenStack, Halted
+
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
+
+
+def _die_with_parent() -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+
+
+def run(command: Sequence[str], limit_s: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    text: dict[str, Any] = {"capture_output": True, "text": True, "errors": "replace"}
+    return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, timeout=limit_s, **text)
+
+
+def start(
+    command: Sequence[str], env: dict[str, str], out: IO[bytes], lifeline: bool = False, dies_with_us: bool = False
+) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that Ctrl-C reaches us and we end it in order. A lifeline is a pipe as its input."""
+    stdin, setup = subprocess.PIPE if lifeline else subprocess.DEVNULL, _die_with_parent if dies_with_us else None
+    return subprocess.Popen(
+        command, env=env, stdin=stdin, stdout=out, stderr=out, start_new_session=True, preexec_fn=setup
+    )
+
+
+def failure(output: Sequence[str]) -> str:
+    """The part of an installer's output that says what went wrong."""
+    lines = [line.strip() for line in output if line.strip()]
+    start = next((i for i, line in enumerate(lines) if line.startswith(("error", "\u00d7"))), max(len(lines) - 4, 0))
+    return " ".join(lines[start:])[:800]
+
+
+def follow(command: Sequence[str], log: Callable[[str], None], what: str, env: dict[str, str] | None = None) -> None:
+    """Run a step of a build, and pass its output on."""
+    output = []
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        process = subprocess.Popen(
+            command, env=env, cwd="/", text=True, errors="replace", preexec_fn=_die_with_parent, **pipes
+        )
+    except OSError as error:
+        raise BrokenStack(f"{what} needs {command[0]}, which cannot be run: {error.strerror}") from None
+    with process:
+        try:
+            for line in process.stdout or ():
+                output.append(line)
+                log(line.rstrip())
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode:
+        raise build_failure(f"{what} failed: {failure(output)}")
+
+
+def build_failure(text: str) -> Exception:
+    """A full disk says nothing about the stack."""
+    return Halted(f"The disk is full: {text}") if "No space left on device" in text else BrokenStack(text)

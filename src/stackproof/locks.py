@@ -1,0 +1,44 @@
+"""One run at a time on a GPU, whoever starts it. A lock goes with its process, however that ends."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from stackproof.hardware import Gpu
+from stackproof.progress import Progress
+
+# Not TMPDIR, which differs between users and between jobs.
+FOLDER = "/tmp"
+
+
+def _open(path: str) -> int:
+    try:
+        made = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o444)
+    except FileExistsError:  # another user's file in /tmp may be opened, but not with O_CREAT
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    os.fchmod(made, 0o444)
+    return made
+
+
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def on_gpus(gpus: Sequence[Gpu], progress: Progress) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        # In one order, so that two runs never hold half each.
+        for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):
+            lock = _open(f"{FOLDER}/stackproof-{gpu.uuid}.lock")
+            held.callback(os.close, lock)
+            if not try_lock(lock):
+                progress.say(f"Another stackproof run has GPU {gpu.index}. Waiting for it; Ctrl-C gives up.", "yellow")
+                while not try_lock(lock):
+                    time.sleep(0.5)
+        yield

@@ -1,0 +1,62 @@
+"""What an interrupted run was asked to do, and which of its launches are done."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stackproof.errors import UsageError
+from stackproof.redact import MASK
+from stackproof.run.driver import Request
+from stackproof.stacks import spec
+from stackproof.stacks.select import Selection
+from stackproof.store import Manifest, Run, Trial
+
+
+def unmasked(env: dict[str, str]) -> dict[str, str]:
+    """Secrets are never stored, so they come from the environment."""
+    for name in (name for name, value in env.items() if MASK in value and name not in os.environ):
+        raise UsageError(f"The run did not store {name}, which is a secret. Export it, and resume again.")
+    return {name: os.environ[name] if MASK in value else value for name, value in env.items()}
+
+
+def selection(manifest: Manifest) -> Selection:
+    stacks = []
+    for entry in manifest.stacks:
+        stack = replace(spec.parse(entry.spec), label=entry.name, env=unmasked(entry.env), control=entry.control)
+        stacks.append(replace(stack, ref=entry.ref or stack.ref))
+    return Selection(stacks, dict(manifest.left_out))
+
+
+def refuse_other_hardware(before: Manifest, now: Manifest) -> None:
+    def kind(manifest: Manifest) -> str:
+        gpus = Counter(f"{gpu['name']} (driver {gpu['driver']})" for gpu in manifest.host.get("gpus", []))
+        where = f"{len(manifest.host['nodes'])} nodes" if manifest.host.get("nodes") else manifest.host.get("name")
+        return f"{where} with " + (", ".join(f"{count} x {name}" for name, count in gpus.items()) or "no GPU")
+
+    if kind(before) != kind(now):
+        raise UsageError(
+            f"The run began on {kind(before)}, and this is {kind(now)}. Start a new run, and use `compare`."
+        )
+
+
+def _in_round(trial: Trial, request: Request) -> bool:
+    return (trial.round, trial.look, trial.confirming) == tuple(
+        request.tags[k] for k in ("round", "look", "confirming")
+    )
+
+
+def remaining(run: Run, stack: str, requests: Sequence[Request]) -> list[Request]:
+    """One turn's launches, less the trials that the run already has of that turn."""
+    if not run.resumed or not requests:
+        return list(requests)
+    names = {check.name for request in requests for check in request.checks}
+    done = Counter(
+        (t.check, t.ranks, t.nodes) for name in names for t in run.of(stack, name) if _in_round(t, requests[0])
+    )
+    left = []
+    for request in requests:
+        keys = {check.name: (check.name, request.ranks, len(request.nodes)) for check in request.checks}
+        left.append(replace(request, checks=[check for check in request.checks if done[keys[check.name]] < 1]))
+        done.subtract(keys.values())
+    return [request for request in left if request.checks]

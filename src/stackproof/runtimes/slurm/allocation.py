@@ -1,0 +1,147 @@
+"""The nodes of a run: the allocation that we are in, or one that we ask for and give back."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from stackproof import children, interrupts
+from stackproof.errors import HarnessFault, UsageError
+from stackproof.progress import Progress
+from stackproof.runtimes.interface import Node
+from stackproof.stacks.config import Slurm
+
+QUERY_LIMIT_S = 60
+# salloc runs this here. It ends, and the allocation with it, when our end of its input closes, however we die.
+HOLD = ["sh", "-c", 'echo "$SLURM_JOB_ID"; exec cat']
+# The rest describe the step or the job that we were started in, and would shape ours.
+_KEPT = ("SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_ACCOUNT")
+_UNFIT = re.compile(r"DOWN|FAIL|NOT_RESPONDING|\*")
+
+
+def environment() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "SRUN_")) or k.startswith(_KEPT)}
+
+
+def query(*command: str, limit_s: float = QUERY_LIMIT_S) -> str:
+    try:
+        done = children.run(command, limit_s, environment())
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HarnessFault(f"{command[0]} does not answer: {error}") from None
+    if done.returncode:
+        raise HarnessFault(f"{command[0]} failed: {' '.join((done.stderr or done.stdout).split())[-400:]}")
+    return done.stdout
+
+
+class Allocation:
+    def __init__(self, settings: Slurm, minutes: int) -> None:
+        self.settings = settings
+        self.job = os.environ.get("SLURM_JOB_ID")
+        self.inside = bool(self.job)
+        self.nodes: list[Node] = []
+        self._minutes = minutes
+
+    def count(self) -> int:
+        return self.settings.nodes or int(os.environ.get("SLURM_JOB_NUM_NODES", 2) if self.inside else 2)
+
+    def salloc(self) -> list[str]:
+        settings = self.settings
+        values = {"nodes": self.count(), "partition": settings.partition, "account": settings.account}
+        values |= {"time": settings.time or self._minutes, "gpus-per-node": settings.gpus_per_node}
+        options = [f"--{name}={value}" for name, value in values.items() if value]
+        return ["salloc", "--job-name=stackproof", "--exclusive", *options, *settings.options, *HOLD]
+
+    def srun(self, name: str, nodes: Sequence[Node] = ()) -> list[str]:
+        """One task on each node. Steps overlap, since every stack's supervisors stay while the others take turns."""
+        names = [node.name for node in nodes or self.nodes]
+        count = len(names) or self.count()
+        place = [f"--jobid={self.job or 'JOB'}", f"--nodelist={','.join(names) or 'NODES'}", f"--nodes={count}"]
+        tasks = [f"--ntasks={count}", "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none"]
+        gpus = [f"--gpus-per-node={self.settings.gpus_per_node}"] if self.settings.gpus_per_node else []
+        return [
+            "srun",
+            f"--job-name={name}",
+            *place,
+            *tasks,
+            *gpus,
+            "--kill-on-bad-exit=1",
+            "--export=ALL",
+            "--chdir=/",
+        ]
+
+    def _read_nodes(self) -> None:
+        listed = query("squeue", "--noheader", f"--jobs={self.job}", "--format=%N").strip()
+        names = query("scontrol", "show", "hostnames", listed).split() if listed else []
+        if len(names) < self.count():
+            raise UsageError(f"Job {self.job} has {len(names)} nodes, not {self.count()}. Lower --nodes, or get more.")
+        for line in query("scontrol", "--oneliner", "show", "node", ",".join(names[: self.count()])).splitlines():
+            fields = dict(re.findall(r"\b(Node\w+)=(\S+)", line))
+            self.nodes.append(Node(fields["NodeName"], fields["NodeAddr"], fields["NodeHostName"]))
+
+    def _wait_for(self, process: subprocess.Popen[bytes], output: Path, progress: Progress) -> None:
+        while not (granted := re.search(r"^\d+$", said := output.read_text(errors="replace"), re.MULTILINE)):
+            if process.poll() is not None:
+                told = " ".join(output.read_text(errors="replace").split())
+                raise UsageError(f"Slurm gave no allocation: {told}. Check --partition, --account, --time and --nodes.")
+            progress.doing("waiting for Slurm: " + (said.strip().splitlines() or ["salloc"])[-1])
+            time.sleep(0.1)
+        self.job = granted[0]
+
+    def _give_back(self, process: subprocess.Popen[bytes], output: Path) -> None:
+        with interrupts.deferred():
+            if process.stdin:
+                process.stdin.close()
+            if not self.job:
+                process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+            process.wait()
+            for job in {*re.findall(r"job allocation (\d+)", output.read_text(errors="replace"))}:
+                with contextlib.suppress(HarnessFault):  # it has usually ended already
+                    query("scancel", job)
+
+    @contextlib.contextmanager
+    def held(self, progress: Progress) -> Iterator[None]:
+        with contextlib.ExitStack() as cleanup:
+            if not self.inside:
+                with interrupts.deferred():
+                    log = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="stackproof-"))
+                    process = children.start(self.salloc(), environment(), log, lifeline=True, dies_with_us=True)
+                    cleanup.callback(self._give_back, process, Path(log.name))
+                self._wait_for(process, Path(log.name), progress)
+            self._read_nodes()
+            yield
+
+    def trouble(self) -> str | None:
+        """Why nothing more can run here, if that is so."""
+        try:
+            state = query("squeue", "--noheader", "--states=all", f"--jobs={self.job}", "--format=%T").strip()
+            listed = query(
+                "sinfo", "--noheader", "--Node", "--format=%N %T", f"--nodes={','.join(n.name for n in self.nodes)}"
+            )
+        except HarnessFault as fault:
+            return f"Slurm job {self.job} cannot be found: {fault}"
+        if lost := sorted({line.split()[0] for line in listed.upper().splitlines() if _UNFIT.search(line.split()[-1])}):
+            names = [node.name for node in self.nodes if node.name.upper() in lost]
+            return f"Node {', '.join(names)} was lost"
+        return None if state == "RUNNING" else f"Slurm job {self.job} is {state.lower() or 'over'}"
+
+    def cancel_step(self, name: str) -> None:
+        """Only the step: the allocation stays."""
+        with contextlib.suppress(HarnessFault):
+            for line in query("squeue", "--noheader", "--steps", f"--jobs={self.job}", "--format=%i %j").splitlines():
+                if line.split()[1:] == [name]:
+                    query("scancel", "--signal=KILL", line.split()[0])
+
+
+def require_slurm() -> None:
+    if missing := [
+        name for name in ("srun", "salloc", "squeue", "sinfo", "scontrol", "scancel") if not shutil.which(name)
+    ]:
+        raise UsageError(f"--runtime slurm needs {missing[0]}, which is not on PATH. Run this on a login node.")
