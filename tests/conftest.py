@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,12 @@ def oldest():
 def horovod():
     path = os.environ.get("STACKPROOF_TEST_HOROVOD")
     return f"python:{path}" if path else unavailable("a Python with Horovod and mpirun in STACKPROOF_TEST_HOROVOD")
+
+
+@pytest.fixture(scope="session")
+def apptainer():
+    path = os.environ.get("STACKPROOF_TEST_APPTAINER")
+    return Path(path) if path else unavailable("Apptainer in STACKPROOF_TEST_APPTAINER")
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+import tarfile
 import time
 import uuid
 from pathlib import Path
@@ -59,6 +61,17 @@ def gpu_double(cli, count, **env):
     }
 
 
+def build_image(engine, tag, files):
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        for name, text in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(text)
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    context.seek(0)
+    return engine.images.build(fileobj=context, custom_context=True, tag=tag, rm=True)[0]
+
+
 def wait_until(condition, limit_s=90):
     limit = time.monotonic() + limit_s
     while not condition():
@@ -95,16 +108,17 @@ class Result:
 
 
 class Cli:
-    def __init__(self, folder):
+    def __init__(self, folder, prefix=()):
+        self.prefix = prefix
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
         self._running = set()
 
     def start(self, *arguments, env=None, network=False, stdin=False, impatient=False):
-        path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites"), os.environ.get("PYTHONPATH", "")])
+        path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites")])
         own = {"PYTHONPATH": path, "TEST_MARK": self.mark, "STACKPROOF_CACHE": str(self.folder / "cache")}
         entry = ("-c", _IMPATIENT) if impatient else ("-m", "stackproof")
-        command = [*([] if network else loopback_only()), sys.executable, *entry, *map(str, arguments)]
+        command = [*(self.prefix or ([] if network else loopback_only())), sys.executable, *entry, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         pipes["stdin"] = subprocess.PIPE if stdin else subprocess.DEVNULL
         process = subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)

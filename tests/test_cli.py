@@ -11,7 +11,7 @@ import pytest
 
 from harness import DOUBLES, HERE, ROOT
 from stackproof import hardware
-from stackproof.cli import options
+from stackproof.cli import reading
 from stackproof.errors import UsageError
 from stackproof.runtimes import choose
 from stackproof.runtimes.interface import Need
@@ -77,10 +77,10 @@ def test_a_gpu_without_a_driver_is_an_error_and_not_a_cpu_run(tmp_path, monkeypa
 
 
 def test_lists_as_people_type_them():
-    assert options.sizes("1k:4K, 1MiB,1.5m") == [1024, 2048, 4096, 1 << 20, 3 << 19]
-    assert options.dtypes("BF16,float32") == ["bfloat16", "float32"]
-    assert options.rank_counts("8,2", 8) == [2, 8]
-    assert options.threshold("5") == options.threshold("5%") == 0.05
+    assert reading.sizes("1k:4K, 1MiB,1.5m") == [1024, 2048, 4096, 1 << 20, 3 << 19]
+    assert reading.dtypes("BF16,float32") == ["bfloat16", "float32"]
+    assert reading.rank_counts("8,2", 8) == [2, 8]
+    assert reading.threshold("5") == reading.threshold("5%") == 0.05
 
 
 def test_the_stored_example_still_opens_whole(cli):

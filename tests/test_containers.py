@@ -1,14 +1,12 @@
 """Real images with real torch, built and run on a local base."""
 
-import io
 import os
 import signal
-import tarfile
 import uuid
 
 import pytest
 
-from harness import DOUBLES, ROOT, doubled, wait_until
+from harness import DOUBLES, ROOT, build_image, doubled, wait_until
 from stackproof.runtimes import containers, images
 from stackproof.stacks.config import Container
 
@@ -44,14 +42,7 @@ def vendor_image(engine, built):
         "entry.sh": '#!/bin/sh\necho "== BANNER =="\nexport NCCL_SET_BY_ENTRYPOINT=yes\nexec "$@"\n',
         "Dockerfile": f'FROM {base}\nCOPY entry.sh /\nUSER nobody\nENTRYPOINT ["sh", "/entry.sh"]\n',
     }
-    context = io.BytesIO()
-    with tarfile.open(fileobj=context, mode="w") as archive:
-        for name, text in files.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(text)
-            archive.addfile(entry, io.BytesIO(text.encode()))
-    context.seek(0)
-    engine.images.build(fileobj=context, custom_context=True, tag=tag, rm=True)[0].tag(NGC_DOUBLE)
+    build_image(engine, tag, files).tag(NGC_DOUBLE)
     yield tag
     for each in (NGC_DOUBLE, tag):
         engine.images.remove(each)

@@ -19,7 +19,7 @@ def on_gpus(cli):
 def test_benchmarks_and_conformance(on_gpus):
     options = ("--sizes", "1K,1M,1G", "--dtypes", "fp32", "--modes", "pipelined,graph")
     result = on_gpus(
-        4, *options, only=["bench/*", "conform/broadcast", "conform/barrier"], DOUBLE_FREE_BYTES=str(64 << 20)
+        4, *options, only=["bench/[!d]*", "conform/broadcast", "conform/barrier"], DOUBLE_FREE_BYTES=str(64 << 20)
     )
     assert (result.verdicts, result.json["backend"], result.json["shared_gpu"]) == ({"planted": "pass"}, "nccl", False)
     assert all(check["outcomes"]["ok"] == 1 for check in result.json["checks"])

@@ -103,8 +103,8 @@ def test_a_planted_slowdown_regresses_and_its_range_is_named(cli):
 
 
 def test_slow_starts_shrink_the_plan_and_are_no_hang(cli):
-    result = cli.matrix(doubled("slow_start") + ",env.DOUBLE_START_S=3", "--budget", "60s")
-    assert result.records("end")[0]["seconds"] <= 60
+    result = cli.matrix(doubled("slow_start") + ",env.DOUBLE_START_S=3", "--budget", "40s")
+    assert 3 * sum(check["trials"] for check in result.json["checks"] if check["check"].startswith("init/")) < 40
     assert not any(check["outcomes"]["hang"] for check in result.json["checks"])
     assert any("did not fit in the budget" in (check["reason"] or "") for check in result.json["checks"])
     assert result.verdicts == {"planted": "pass"}

@@ -1,11 +1,13 @@
-"""One run at a time on a GPU, whoever starts it. A lock goes with its process, however that ends."""
+"""One run at a time on a GPU, whoever starts it, and no cleaning during a run. A lock goes with its process, however that ends."""
 
 import contextlib
 import fcntl
+import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
 
+from stackproof import paths
 from stackproof.hardware import Gpu
 from stackproof.progress import Progress
 
@@ -42,3 +44,24 @@ def on_gpus(gpus: Sequence[Gpu], progress: Progress) -> Iterator[None]:
                 while not try_lock(lock):
                     time.sleep(0.5)
         yield
+
+
+def _cache_lock() -> int:
+    paths.cache().mkdir(parents=True, exist_ok=True)
+    return os.open(paths.cache() / "in-use.lock", os.O_RDWR | os.O_CREAT, 0o666)
+
+
+@functools.cache
+def use_cache() -> None:
+    """Keeps `clean` away until this process ends."""
+    with contextlib.suppress(OSError):  # a cache that cannot be locked cannot be told to be in use either
+        fcntl.flock(_cache_lock(), fcntl.LOCK_SH)
+
+
+@contextlib.contextmanager
+def cache_alone() -> Iterator[bool]:
+    if not paths.cache().exists():
+        yield True
+        return
+    with open(_cache_lock()) as lock:
+        yield try_lock(lock.fileno())

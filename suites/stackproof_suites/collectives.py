@@ -15,7 +15,7 @@ Sources = List[Tuple[int, int]]
 # How torch words "this backend cannot do that", as opposed to "it went wrong".
 _LACKING = re.compile(
     r"not (?:currently |yet )?support|unsupported|not implemented|invalid scalar type|cannot use reduceop"
-    r"|no support for|only works with|unhandled reduceop|has no attribute",
+    r"|no support for|only works with|unhandled reduceop|has no attribute|opts.elements > 0",
     re.IGNORECASE,
 )
 
@@ -187,13 +187,13 @@ def reduce_option(collective: Collective, op: str) -> Json:
     return {"op": getattr(dist.ReduceOp, op)} if collective.reduces and op != "SUM" else {}
 
 
-def lacks(rank: Rank, collective: Collective, form: str, dtype: str, op: str = "SUM") -> Optional[str]:
+def lacks(rank: Rank, collective: Collective, form: str, dtype: str, op: str = "SUM", count: int = 16) -> Optional[str]:
     """Try a tiny call. Returns torch's words if it cannot be made at all; any other failure is raised."""
     inputs, outputs = collective.chunks(rank.size)
     with rank.collective(collective.name):
         try:
-            source = patterns.fill(rank.empty(16 * inputs, dtype), [1])
-            target = source if collective.in_place else rank.empty(16 * outputs, dtype)
+            source = patterns.fill(rank.empty(count * inputs, dtype), [1])
+            target = source if collective.in_place else rank.empty(count * outputs, dtype)
             site = Site(source, target, rank.world.members, rank.rank, 0, reduce_option(collective, op))
             collective.forms[form](site)()
         except (RuntimeError, AttributeError, TypeError, ValueError) as error:

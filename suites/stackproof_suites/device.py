@@ -3,8 +3,11 @@
 import contextlib
 import gc
 import inspect
+import os
+import time
 from typing import Any, Callable, Iterator, Optional, Union
 
+from stackproof_suites import procs
 from stackproof_suites.lazy import dist, torch
 from stackproof_suites.registry import Json
 
@@ -43,7 +46,12 @@ class Cpu:
         return "graph mode needs a GPU"
 
     def release(self) -> None:
+        """Also lets Gloo's threads drop their last tensors. For that they need the GIL, which a destroy would hold."""
         gc.collect()
+        for _ in range(1000):
+            time.sleep(0.001)
+            if sum(procs.state(int(task)) == "running" for task in os.listdir("/proc/self/task")) <= 1:
+                break
 
 
 class Cuda:

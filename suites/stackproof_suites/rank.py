@@ -1,11 +1,12 @@
 """What a check is given: its place in the job, and calls that leave evidence before they block."""
 
+import collections
 import contextlib
 import datetime
 import functools
 import os
 import time
-from typing import Any, Callable, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Deque, Iterator, List, Optional, Sequence
 
 from stackproof_suites import device, events, network, patterns
 from stackproof_suites.lazy import dist, torch
@@ -53,6 +54,8 @@ class Rank:
         self.world = Group("world", [], {})
         self._device: Optional[device.Device] = None
         self._phase = "import"
+        # If a thread of Gloo's frees a tensor while its group is destroyed, older torch deadlocks on the GIL.
+        self._kept: Deque[object] = collections.deque(maxlen=8)
         self._began = time.monotonic()
         self._joins = self._groups = self._errors = 0
 
@@ -169,6 +172,7 @@ class Rank:
         group = group or self.world
         data = self.data(group, dtype)
         tensor = patterns.fill(self.empty(count, dtype), data.row(self.rank))
+        self._kept.append(tensor)
         with self.collective("all_reduce", group):
             dist.all_reduce(tensor, **group.options)
         sources, what = [(member, 0) for member in group.members], f"all_reduce #{group.count}"

@@ -9,6 +9,7 @@ from stackproof.bisection import lines
 from stackproof.bisection.lines import Stop
 from stackproof.stacks.spec import Stack
 
+TITLES = {"env": "A variable", "nccl": "NCCL", "cuda": "CUDA", "python": "Python", "torch": "torch", "ngc": "The image"}
 Answer = Literal["good", "bad", "skipped"]
 Probe = Callable[[Stack], Answer]
 
@@ -79,3 +80,23 @@ def search(good: Stack, bad: Stack, probe: Probe) -> Found:
             if probe(stop.stack) == unexpected:
                 found.contradictions.append(f"{stop.release} is {unexpected}")
     return found
+
+
+def conclusion(found: Found) -> list[str]:
+    if not (found.component and found.first_bad and found.last_good):
+        return ["No component is responsible alone: it takes several of the differences together."]
+    said = [
+        f"{TITLES[found.component]} is responsible: "
+        f"{found.first_bad.release} is bad, and {found.last_good.release} is good."
+    ]
+    if found.skipped:
+        said.append(f"Between them, {', '.join(found.skipped)} gave no answer, so the change may be there.")
+    if found.contradictions:
+        said.append(
+            f"The results are not monotonic: {' and '.join(found.contradictions)}. This is one boundary of several."
+        )
+    if found.cleared:
+        said.append(f"Changed alone, these made no difference: {', '.join(found.cleared)}.")
+    if found.untested:
+        said.append(f"These could not be changed alone, and may share the blame: {', '.join(found.untested)}.")
+    return said

@@ -1,4 +1,7 @@
-"""The command line. Exit codes: 0 nothing worse, 1 a finding, 2 bad usage or input, 3 could not finish."""
+"""The command line. Exit codes: 0 nothing worse, 1 a finding, 2 bad usage or input, 3 could not finish.
+
+Commands import what does the work only when they run, so that --help answers at once.
+"""
 
 import sys
 import traceback
@@ -6,29 +9,48 @@ import traceback
 import typer
 
 from stackproof import interrupts
-from stackproof.cli import bisect, build, doctor, explain, matrix, publish, stored, watch
+from stackproof.cli import bisect, build, doctor, explain, housekeeping, matrix, publish, stored, watch
 from stackproof.errors import Halted, HarnessFault, UsageError
-from stackproof.progress import Progress
+
+COMMANDS = {
+    "matrix": (matrix.matrix, "image:CURRENT ngc:25.06", "torch=2.7.1 torch=2.7.1,nccl=2.27.7 --only 'init/*'"),
+    "doctor": (doctor.doctor, "ngc:25.06"),
+    "watch": (watch.watch, "ngc:25.06 --mount . -- torchrun --nproc_per_node=8 train.py"),
+    "explain": (explain.explain, "job.log"),
+    "bisect": (bisect.bisect, "ngc:24.10 ngc:25.06 --only init/startup"),
+    "build": (build.build, "torch=2.7.1,cuda=12.6"),
+    "report": (stored.report, "--threshold 10%"),
+    "compare": (stored.compare, "results/BEFORE results/AFTER"),
+    "import": (stored.import_logs, "before.log after.log"),
+    "publish": (publish.publish, "origin --redact"),
+    "init": (housekeeping.init, "stackproof.toml"),
+    "clean": (housekeeping.clean, "--dry-run"),
+}
+_INTERRUPTED = 130  # what typer makes of Ctrl-C
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  stackproof {line}" for line in lines)
+
 
 app = typer.Typer(
     help="Is this torch, CUDA and NCCL stack safe to move to on this hardware, and if not, why?",
+    epilog=_examples("matrix", *(f"{name} {COMMANDS[name][1]}" for name in ("matrix", "watch", "explain"))),
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(matrix.matrix)
-app.command()(build.build)
-app.command()(stored.report)
-app.command()(stored.compare)
-app.command()(publish.publish)
-app.command("import")(stored.import_logs)
-app.command()(doctor.doctor)
-app.command()(explain.explain)
-app.command()(watch.watch)
-app.command()(bisect.bisect)
+for _name, (_command, *_arguments) in COMMANDS.items():
+    app.command(_name, epilog=_examples(*(f"{_name} {words}" for words in _arguments)))(_command)
 
-_INTERRUPTED = 130  # what typer makes of Ctrl-C
+
+def _fail(text: str, code: int) -> None:
+    from stackproof.progress import Progress
+
+    Progress().say(text, "red")
+    sys.exit(code)
 
 
 def main() -> None:
@@ -38,11 +60,9 @@ def main() -> None:
     except SystemExit as stop:
         sys.exit(3 if stop.code == _INTERRUPTED else stop.code)
     except UsageError as error:
-        Progress().say(f"Error: {error}", "red")
-        sys.exit(2)
+        _fail(f"Error: {error}", 2)
     except (Halted, HarnessFault, OSError) as error:
-        Progress().say(f"Could not finish: {error}", "red")
-        sys.exit(3)
+        _fail(f"Could not finish: {error}", 3)
     except Exception:
         # A bug keeps its traceback, but must not exit 1, which would read as a finding.
         traceback.print_exc()

@@ -1,17 +1,19 @@
 """`stackproof bisect`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from stackproof import hardware, interrupts, units
+from stackproof import hardware, interrupts, locks
 from stackproof.bisection import lines
 from stackproof.bisection.probe import Prober
-from stackproof.bisection.search import Found, search
-from stackproof.cli import options, output
+from stackproof.bisection.search import Found, conclusion, search
+from stackproof.cli import options, output, reading
+from stackproof.cli.order import Order
 from stackproof.judge import summary
 from stackproof.judge.verdicts import Judgement, judge
 from stackproof.progress import Progress, plain
@@ -20,31 +22,9 @@ from stackproof.redact import Redactor
 from stackproof.run import manifest as manifests
 from stackproof.run import matrix as run_matrix
 from stackproof.runtimes import choose
-from stackproof.settings import Settings, select_checks
+from stackproof.settings import Settings
 from stackproof.stacks.select import Selection, select
 from stackproof.stacks.spec import Stack, with_unique_names
-
-TITLES = {"env": "A variable", "nccl": "NCCL", "cuda": "CUDA", "python": "Python", "torch": "torch", "ngc": "The image"}
-
-
-def _conclusion(found: Found) -> list[str]:
-    if not (found.component and found.first_bad and found.last_good):
-        return ["No component is responsible alone: it takes several of the differences together."]
-    said = [
-        f"{TITLES[found.component]} is responsible: "
-        f"{found.first_bad.release} is bad, and {found.last_good.release} is good."
-    ]
-    if found.skipped:
-        said.append(f"Between them, {', '.join(found.skipped)} gave no answer, so the change may be there.")
-    if found.contradictions:
-        said.append(
-            f"The results are not monotonic: {' and '.join(found.contradictions)}. This is one boundary of several."
-        )
-    if found.cleared:
-        said.append(f"Changed alone, these made no difference: {', '.join(found.cleared)}.")
-    if found.untested:
-        said.append(f"These could not be changed alone, and may share the blame: {', '.join(found.untested)}.")
-    return said
 
 
 def bisect(
@@ -68,24 +48,16 @@ def bisect(
     as_json: options.AsJson = False,
 ) -> None:
     """Find the component, and then the release, that changed a check. Exits 1 when BAD is bad."""
-    config = options.load_config(config_file, base_image)
-    chosen = hardware.choose(device, gpus)
-    counts = options.rank_counts(ranks, len(chosen))
-    settings = Settings(
-        checks=select_checks(only or ["init/startup"]),
-        gpus=chosen[: counts[-1]],
-        rank_counts=counts,
-        profile_name=str(profile or ("standard" if chosen else "quick")),
-        trials=trials if only else 1,
-        timeout_s=units.parse_seconds(timeout) if timeout else None,
-        threshold=options.threshold(threshold or "5%"),
-        sizes=options.sizes(sizes),
-        experiment_budget=0,
+    config = reading.load_config(config_file, base_image)
+    typed = {"device": device, "ranks": ranks, "profile": profile, "timeout": timeout, "sizes": sizes}
+    order = Order(
+        only=only or ["init/startup"], trials=trials if only else 1, threshold=threshold, experiment_budget="0"
     )
+    settings = replace(order.model_copy(update=typed).settings(hardware.choose(device, gpus)), rehearsal=False)
     ends = select([good, bad], config, settings.gpus).stacks
     lines.differing(*ends)
-    options.check_writable(results, "--results")
-    options.check_writable(reports, "--reports")
+    reading.check_writable(results, "--results")
+    reading.check_writable(reports, "--reports")
     redactor = Redactor([{"index": config.torch_index or ""}, *(stack.env for stack in ends)])
     progress, folder = Progress(redactor), results / f"bisect-{new_id()}"
 
@@ -110,9 +82,10 @@ def bisect(
     if warning := summary.warning(manifests.for_matrix(Selection(ends), settings, False)):
         progress.say(warning, "bold yellow")
     prober = Prober(ends[0], settings, run, progress)
-    prober.compare_the_ends(ends[1], bool(only))
-    found = search(ends[0], ends[1], prober) if prober.symptom else Found()
-    said = _conclusion(found) if prober.symptom else [f"{ends[1].name} is no worse than {ends[0].name} here."]
+    with locks.on_gpus(settings.gpus, progress):
+        prober.compare_the_ends(ends[1], bool(only))
+        found = search(ends[0], ends[1], prober) if prober.symptom else Found()
+    said = conclusion(found) if prober.symptom else [f"{ends[1].name} is no worse than {ends[0].name} here."]
     stops = {"last_good": found.last_good, "first_bad": found.first_bad}
     document = redactor.data(
         {

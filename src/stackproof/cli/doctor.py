@@ -8,7 +8,7 @@ from rich.console import Console
 
 from stackproof import doctor as the_doctor
 from stackproof import hardware
-from stackproof.cli import options, output
+from stackproof.cli import options, output, reading
 from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor.line import Line
 from stackproof.redact import Redactor
@@ -23,7 +23,7 @@ def doctor(
     as_json: options.AsJson = False,
 ) -> None:
     """Check this host, and these stacks against it. It changes nothing, and exits 1 on a failure."""
-    config = options.load_config(config_file, None)
+    config = reading.load_config(config_file, None)
     selected = select(stacks or [], config, []).stacks
     try:
         chosen = hardware.choose(device, gpus)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stackproof.cli import options
+from stackproof.cli import options, reading
 from stackproof.errors import UsageError
 
 OWN_STACKS = "To compare your own stacks, with the one you use now first:\n  nox -s matrix -- image:CURRENT ngc:25.06"
@@ -54,7 +54,9 @@ def matrix(
     threshold: options.Threshold = None,
     control: Annotated[bool, typer.Option("--control", help="Also run the baseline against itself.")] = False,
     strict: options.Strict = False,
-    network: Annotated[Network | None, typer.Option(help="The containers' network; none is loopback only.")] = None,
+    network: Annotated[
+        Network | None, typer.Option(case_sensitive=False, help="The containers' network; none is loopback only.")
+    ] = None,
     base_image: options.BaseImage = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="Slurm: default 2, or all of the allocation.")] = None,
     gpus_per_node: Annotated[str | None, typer.Option(metavar="[TYPE:]N", help="Slurm: GPUs to ask for.")] = None,
@@ -66,7 +68,9 @@ def matrix(
     slurm_option: Annotated[
         list[str] | None, typer.Option(metavar="OPTION", help="Slurm: one more for salloc. Repeatable.")
     ] = None,
-    container: Annotated[Container | None, typer.Option(help="Slurm: how stacks run on the nodes.")] = None,
+    container: Annotated[
+        Container | None, typer.Option(case_sensitive=False, help="Slurm: how stacks run on the nodes.")
+    ] = None,
     resume: Annotated[str | None, typer.Option(metavar="RUN", help="Finish an incomplete run.")] = None,
     results: options.Results = Path("results"),
     reports: options.Reports = Path("reports"),
@@ -83,8 +87,8 @@ def matrix(
 
     given = {name: value for name, value in context.params.items() if name in Order.model_fields and value}
     order, earlier = Order(**(given | {"config": config and str(config)})), None
-    options.check_writable(results, "--results")
-    options.check_writable(reports, "--reports")
+    reading.check_writable(results, "--results")
+    reading.check_writable(reports, "--reports")
     if resume:
         earlier = store.load(store.find(results, resume))
         if not earlier.manifest.order or earlier.manifest.compared:
@@ -102,7 +106,7 @@ def matrix(
         order.tries = [
             f"{k}={v}" for text in stored.tries or [] for k, v in unmasked(dict([text.split("=", 1)])).items()
         ]
-    settings = Config.model_validate(earlier.manifest.config) if earlier else options.load_config(config, None)
+    settings = Config.model_validate(earlier.manifest.config) if earlier else reading.load_config(config, None)
     conductor = Conductor(stacks or [], order, settings, earlier)
     if dry_run:
         conductor.preview(as_json)

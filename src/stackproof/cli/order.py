@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from stackproof import units
-from stackproof.cli import options
+from stackproof.cli import reading
 from stackproof.hardware import Gpu
 from stackproof.settings import Settings, select_checks
 
@@ -49,11 +49,11 @@ class Order(BaseModel):
 
     def repeated(self, device: str) -> list[str]:
         given = self.model_dump() | {"device": device}
-        return options.repeated({"--" + name.replace("_", "-"): given[name] for name in _REPEATED.split()})
+        return reading.repeated({"--" + name.replace("_", "-"): given[name] for name in _REPEATED.split()})
 
     def settings(self, gpus: Sequence[Gpu], nodes: int = 1) -> Settings:
         """`gpus` are those of one node."""
-        counts = options.rank_counts(self.ranks, len(gpus), nodes)
+        counts = reading.rank_counts(self.ranks, len(gpus), nodes)
         return Settings(
             checks=select_checks(self.only or []),
             gpus=list(gpus if self.runtime == "slurm" else gpus[: counts[-1]]),
@@ -65,11 +65,11 @@ class Order(BaseModel):
             trials=self.trials,
             rounds=self.rounds,
             timeout_s=units.parse_seconds(self.timeout) if self.timeout else None,
-            threshold=options.threshold(self.threshold or "5%"),
-            sizes=options.sizes(self.sizes),
-            dtypes=options.dtypes(self.dtypes),
-            modes=options.modes(self.modes),
-            tries=options.tries(self.tries or []),
+            threshold=reading.threshold(self.threshold or "5%"),
+            sizes=reading.sizes(self.sizes),
+            dtypes=reading.dtypes(self.dtypes),
+            modes=reading.modes(self.modes),
+            tries=reading.tries(self.tries or []),
             experiment_budget=units.parse_seconds(self.experiment_budget, or_zero=True)
             if self.experiment_budget
             else None,

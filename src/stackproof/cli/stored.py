@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from stackproof import merge, store
-from stackproof.cli import options, output
+from stackproof.cli import options, output, reading
 from stackproof.errors import UsageError, suggest
 from stackproof.nccl_tests import importer, infer
 from stackproof.nccl_tests.table import collective_of
@@ -20,14 +20,14 @@ Accepting = Annotated[Path | None, typer.Option("--config", metavar="FILE", help
 def _rejudge(manifest: store.Manifest, config_file: Path | None, threshold: str | None, strict: bool) -> None:
     manifest.strict |= strict
     if threshold:
-        manifest.threshold = options.threshold(threshold)
+        manifest.threshold = reading.threshold(threshold)
     if config_file:
-        manifest.accepted = options.load_config(config_file, None).accept
+        manifest.accepted = reading.load_config(config_file, None).accept
 
 
 def _store(manifest: store.Manifest, records: list[store.Record], results: Path, reports: Path, as_json: bool) -> None:
-    options.check_writable(results, "--results")
-    options.check_writable(reports, "--reports")
+    reading.check_writable(results, "--results")
+    reading.check_writable(reports, "--reports")
     recorder = Recorder.new(results, manifest, Redactor())
     for record in records:
         recorder.add(record)
@@ -46,7 +46,7 @@ def report(
     """Judge and render a stored run again."""
     stored = store.load(store.find(results, run))
     _rejudge(stored.manifest, config_file, threshold, strict)
-    options.check_writable(reports, "--reports")
+    reading.check_writable(reports, "--reports")
     output.finish(stored, reports, as_json, today=date.today() if config_file else None)
 
 

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from stackproof import hardware, redact, units
-from stackproof.cli import options, output
+from stackproof import hardware, locks, redact, units
+from stackproof.cli import options, output, reading
 from stackproof.errors import UsageError
 from stackproof.progress import Progress
 from stackproof.recorder import Recorder
@@ -30,18 +30,6 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
             "nox takes the first -- for itself, so there write `nox -s watch -- -- python train.py`."
         )
     return words[:-count], words[-count:]
-
-
-def _mount(text: str) -> str:
-    source, *rest = text.split(":")
-    source = os.path.abspath(os.path.expanduser(source))
-    if rest in ([], ["ro"], ["rw"]):
-        rest.insert(0, source)
-    if not os.path.exists(source):
-        raise UsageError(f"--mount {text}: there is no {source} on this host.")
-    if not rest[0].startswith("/") or rest[1:] not in ([], ["ro"], ["rw"]):
-        raise UsageError(f"--mount {text} is not of the form PATH[:/path/in/container][:ro].")
-    return ":".join([source, *rest])
 
 
 def watch(
@@ -66,8 +54,8 @@ def watch(
 ) -> None:
     """Run your own job, unedited, under the watchdog."""
     named, command = _split(words or [])
-    config = options.load_config(config_file, base_image)
-    mounts = [*config.container.mounts, *map(_mount, mount or [])]
+    config = reading.load_config(config_file, base_image)
+    mounts = [*config.container.mounts, *map(reading.mount, mount or [])]
     config.container = config.container.model_copy(update={"mounts": mounts, "network": "host"})
     chosen = hardware.choose(device, gpus)
     # Launchers read numbers from this variable, so it stays as the user has it unless an option says otherwise.
@@ -83,8 +71,8 @@ def watch(
         stacks = [Stack("python", "", label="current", ref=sys.executable, env=config.env)]
     else:
         raise UsageError(f"There is no program {command[0]!r} on PATH. Activate its environment, or name a stack.")
-    options.check_writable(results, "--results")
-    options.check_writable(reports, "--reports")
+    reading.check_writable(results, "--results")
+    reading.check_writable(reports, "--reports")
     choice = choose.choose(stacks, runtime, config)
     choose.check_disk(choice.needs)
     given = {"--stall": stall, "--for": duration, "--config": config_file, "--runtime": runtime, "--device": device}
@@ -97,7 +85,7 @@ def watch(
         checks={CHECK: "Your own job"},
         accepted=config.accept,
         command=redact.masked_command(command),
-        options=options.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),
+        options=reading.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),
     )
     redactor = redact.Redactor([redact.in_command(command), *(stack.env for stack in stacks)])
     recorder, progress = Recorder.new(results, manifest, redactor), Progress(redactor)
@@ -109,5 +97,6 @@ def watch(
         output.interim(recorder.run, reports, progress)
         progress.say("The job is left running, as --no-kill asks. Ctrl-C ends it.", "yellow")
 
-    Watch(order, choice, recorder, progress, on_stall).run(stacks)
+    with locks.on_gpus(chosen, progress):
+        Watch(order, choice, recorder, progress, on_stall).run(stacks)
     output.finish(recorder.run, reports, as_json)

@@ -48,7 +48,8 @@ def _odd_nodes(run: Run) -> Iterator[str]:
                 usual = counts.most_common(1)[0][0]
                 odd = [f"{name} has {value}" for name, value in values.items() if value != usual]
                 where = f" in {stack}" * (key in ("nccl_loaded", "plugin"))
-                yield f"The nodes differ in {title}{where}: {', '.join(odd[:6])}{', and more' * (len(odd) > 6)}; the others have {usual}."
+                listed = ", ".join(odd[:6]) + ", and more" * (len(odd) > 6)
+                yield f"The nodes differ in {title}{where}: {listed}; the others have {usual}."
 
 
 def _without_fabric(run: Run) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from stackproof import interrupts, units
+from stackproof import interrupts, locks, units
 from stackproof.diagnose.nodes import SURVEY
 from stackproof.errors import BrokenStack, Halted, HarnessFault
 from stackproof.judge.verdicts import judge
@@ -37,6 +37,8 @@ def prepare(
         progress.doing(f"{stack.name}: {line.strip()}")
 
     began = time.monotonic()
+    if stack.kind != "python":
+        locks.use_cache()
     progress.doing(f"preparing {stack.name}")
     try:
         prepared = runtime.prepare(stack, log, lock)

@@ -87,9 +87,12 @@ def run(collective: Collective, rank: Rank) -> None:
         rank.note(f"{form} left out: this stack lacks it on {rank.device.backend}")
     # Without rank 0 where possible, so that places in the group differ from ranks in the world.
     subgroup = rank.new_group(range(1 if rank.size > 2 else 0, rank.size))
+    no_empty = collectives.lacks(rank, collectives.COLLECTIVES["all_reduce"], "all_reduce", "float32", count=0)
+    if no_empty:
+        rank.note(f"empty tensors left out: {no_empty}")
     for form in forms:
         lacking: Dict[Tuple[str, str], Optional[str]] = {}
-        for case in _cases(rank, collective):
+        for case in (case for case in _cases(rank, collective) if case.elements or not no_empty):
             key = (case.dtype, case.op)
             if key not in lacking:
                 lacking[key] = lacking.get((case.dtype, "SUM")) or collectives.lacks(rank, collective, form, *key)
@@ -99,4 +102,5 @@ def run(collective: Collective, rank: Rank) -> None:
             elif rank.rank in group.members:
                 _run_case(rank, collective, form, case, group)
     rank.largest(0)
+    rank.device.release()
     rank.drop_group(subgroup)
