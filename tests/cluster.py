@@ -65,7 +65,8 @@ class Cluster:
     def _node(self, name):
         clock = ["--time", "--monotonic=86400", "--fork"] * (name == "node2")
         mark = self.folder / f"{name}.holder"
-        script = f"hostname {name}; mount --bind {self.folder}/hosts /etc/hosts; ip link set lo up; echo $$ > {mark}; exec cat"
+        script = f"hostname {name}; mount --bind {self.folder}/hosts /etc/hosts; "
+        script += f"ip link set lo up; echo $$ > {mark}; exec cat"
         self._start("unshare", "--net", "--uts", "--mount", *clock, "sh", "-ec", script)
         wait_until(lambda: mark.exists() and mark.read_text())
         self._holders[name] = int(mark.read_text())

@@ -6,13 +6,13 @@ import pytest
 
 from stackproof.errors import UsageError
 from stackproof.hardware import Gpu
-from stackproof.stacks import catalog, config, spec
+from stackproof.stacks import catalog, config, config_file, spec
 from stackproof.stacks.select import select
 
 
 def load(tmp_path, text, encoding="utf-8"):
     (tmp_path / "m.toml").write_bytes(text.encode(encoding))
-    return config.load(tmp_path / "m.toml")
+    return config_file.load(tmp_path / "m.toml")
 
 
 def names(selection):
@@ -76,7 +76,7 @@ def test_resolution():
 
 
 def test_the_default_matrix_spans_what_it_promises():
-    builds = [catalog.resolve(stack) for stack in select([], config.load(None), []).stacks]
+    builds = [catalog.resolve(stack) for stack in select([], config_file.load(None), []).stacks]
     assert 3 <= len(builds) <= 4
     assert len({b.torch for b in builds}) == len({b.cuda for b in builds}) == 2
     assert {b.index for b in builds} == {"pypi"}
@@ -87,7 +87,7 @@ def test_the_default_matrix_spans_what_it_promises():
     ("driver", "capability", "said"), [("550.54.15", (9, 0), "driver 580"), ("580.65.06", (7, 0), "no longer")]
 )
 def test_stacks_that_the_host_cannot_run_are_left_out(driver, capability, said):
-    selection = select([], config.load(None), [Gpu(0, "GPU-0", "card", driver, 1, 0, capability)])
+    selection = select([], config_file.load(None), [Gpu(0, "GPU-0", "card", driver, 1, 0, capability)])
     assert names(selection) == ["torch=2.10.0", "torch=2.10.0,nccl=2.28.9"]
     assert said in selection.left_out["torch=2.13.0"]
 

@@ -20,9 +20,11 @@ class Halted(Exception):
     """Nothing more can run: a GPU, a node, the engine or the disk has failed. The run can be resumed."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
     """The likely intent behind a misspelt word, or else the choices."""
     known = list(choices)
-    close = difflib.get_close_matches(word.lower(), known, n=1)
+    close = difflib.get_close_matches(word.lower()[:200], known, n=1)
     close = close or [choice for choice in known if word and choice.startswith(word.lower())]
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(known)}." if otherwise is None else otherwise

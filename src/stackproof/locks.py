@@ -1,4 +1,4 @@
-"""One run at a time on a GPU, whoever starts it, and no cleaning during a run. A lock goes with its process, however that ends."""
+"""One run at a time on a GPU, and no cleaning during a run. A lock goes with its process, however that ends."""
 
 import contextlib
 import fcntl

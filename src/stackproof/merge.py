@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from stackproof.errors import UsageError
-from stackproof.store import End, Fault, Manifest, Note, Record, Run, Skip, StackEntry
+from stackproof.store import End, Fault, Json, Manifest, Note, Record, Run, Skip, StackEntry
 
 WEAKER = (
     "These runs did not take turns, so this is weaker evidence than one matrix: whatever else changed on the host "
@@ -24,7 +24,7 @@ def _circumstances(manifest: Manifest) -> dict[str, dict[str, object]]:
     }
     settings = {"source": manifest.source, "ranks": manifest.ranks, "profile": manifest.profile}
     others = {name: value for name, value in options.items() if name not in ("--ranks", "--profile", "--device")}
-    return {"Hardware": hardware, "Settings": settings | others}
+    return {"Hardware": hardware, "Settings": {**settings, **others}}
 
 
 def _caveats(runs: Sequence[Run]) -> Iterator[str]:
@@ -56,7 +56,7 @@ def _entries(runs: Sequence[Run]) -> Iterator[StackEntry]:
 
 
 def _records(run: Run, stack: str, checks: Sequence[str]) -> Iterator[Record]:
-    name = {"stack": _name(run, stack)}
+    name: Json = {"stack": _name(run, stack)}
     yield run.facts[stack].model_copy(update=name)
     for check in dict.fromkeys([*checks, "init/startup"] if run.facts[stack].broken else checks):
         # The launches were all made before this comparison, so none of them is a later look or a confirmation.

@@ -46,8 +46,8 @@ QUICK_ON_CPU = replace(PROFILES["quick"], forked=1, seconds_per_size=0.01)
 
 def select_checks(patterns: Sequence[str]) -> list[Check]:
     known = all_checks()
-    chosen = set() if patterns else set(known)
-    for pattern in patterns:
+    chosen = set() if any(text.strip(", ") for text in patterns) else set(known)
+    for pattern in (word.strip().lower() for text in patterns for word in text.split(",") if word.strip()):
         matches = fnmatch.filter(known, pattern) or fnmatch.filter(known, pattern.rstrip("/") + "/*")
         if not matches:
             hint = next((f"Did you mean {name!r}?" for name in known if name.endswith("/" + pattern)), None)

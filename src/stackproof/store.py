@@ -246,7 +246,9 @@ class Run:
         for kept in (self.trials, self.attempts, self.pairs):
             yield from (record for records in kept.values() for record in records)
         yield from (Skip(stack=stack, check=check, reason=reason) for (stack, check), reason in self.skips.items())
-        yield from (*(Note(text=text) for text in self.notes), *self.faults, *([self.end] if self.end else []))
+        yield from (Note(text=text) for text in self.notes)
+        yield from self.faults
+        yield from filter(None, [self.end])
 
     def add(self, record: Record) -> None:
         if isinstance(record, StackFacts):

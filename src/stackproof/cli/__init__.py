@@ -5,6 +5,7 @@ Commands import what does the work only when they run, so that --help answers at
 
 import sys
 import traceback
+from typing import Any
 
 import typer
 
@@ -12,7 +13,7 @@ from stackproof import interrupts
 from stackproof.cli import bisect, build, doctor, explain, housekeeping, matrix, publish, stored, watch
 from stackproof.errors import Halted, HarnessFault, UsageError
 
-COMMANDS = {
+COMMANDS: dict[str, tuple[Any, ...]] = {
     "matrix": (matrix.matrix, "image:CURRENT ngc:25.06", "torch=2.7.1 torch=2.7.1,nccl=2.27.7 --only 'init/*'"),
     "doctor": (doctor.doctor, "ngc:25.06"),
     "watch": (watch.watch, "ngc:25.06 --mount . -- torchrun --nproc_per_node=8 train.py"),

@@ -6,25 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from stackproof import hardware, interrupts, locks
-from stackproof.bisection import lines
-from stackproof.bisection.probe import Prober
-from stackproof.bisection.search import Found, conclusion, search
-from stackproof.cli import options, output, reading
-from stackproof.cli.order import Order
-from stackproof.judge import summary
-from stackproof.judge.verdicts import Judgement, judge
-from stackproof.progress import Progress, plain
-from stackproof.recorder import Recorder, new_id
-from stackproof.redact import Redactor
-from stackproof.run import manifest as manifests
-from stackproof.run import matrix as run_matrix
-from stackproof.runtimes import choose
-from stackproof.settings import Settings
-from stackproof.stacks.select import Selection, select
-from stackproof.stacks.spec import Stack, with_unique_names
+from stackproof.cli import options
 
 
 def bisect(
@@ -48,6 +31,26 @@ def bisect(
     as_json: options.AsJson = False,
 ) -> None:
     """Find the component, and then the release, that changed a check. Exits 1 when BAD is bad."""
+    from rich.console import Console
+
+    from stackproof import hardware, interrupts, locks
+    from stackproof.bisection import lines
+    from stackproof.bisection.probe import Prober
+    from stackproof.bisection.search import Found, conclusion, search
+    from stackproof.cli import output, reading
+    from stackproof.cli.order import Order
+    from stackproof.judge import summary
+    from stackproof.judge.verdicts import Judgement, judge
+    from stackproof.progress import Progress, plain
+    from stackproof.recorder import Recorder, new_id
+    from stackproof.redact import Redactor
+    from stackproof.run import manifest as manifests
+    from stackproof.run import matrix as run_matrix
+    from stackproof.runtimes import choose
+    from stackproof.settings import Settings
+    from stackproof.stacks.select import Selection, select
+    from stackproof.stacks.spec import Stack, with_unique_names
+
     config = reading.load_config(config_file, base_image)
     typed = {"device": device, "ranks": ranks, "profile": profile, "timeout": timeout, "sizes": sizes}
     order = Order(

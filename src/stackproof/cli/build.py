@@ -6,14 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stackproof import store
-from stackproof.cli import dry_run as preview
-from stackproof.cli import options, output, reading
-from stackproof.progress import Progress
-from stackproof.redact import Redactor
-from stackproof.run.build import build_one, from_run
-from stackproof.runtimes import choose
-from stackproof.stacks.select import select
+from stackproof.cli import options
 
 
 def build(
@@ -27,6 +20,15 @@ def build(
     as_json: options.AsJson = False,
 ) -> None:
     """Only build the stacks, and check that each imports torch."""
+    from stackproof import store
+    from stackproof.cli import dry_run as preview
+    from stackproof.cli import output, reading
+    from stackproof.progress import Progress
+    from stackproof.redact import Redactor
+    from stackproof.run.build import build_one, from_run
+    from stackproof.runtimes import choose
+    from stackproof.stacks.select import select
+
     config = reading.load_config(config_file, base_image)
     if locked:
         selection, locks = from_run(store.load(store.find(results, locked)), stacks or [])

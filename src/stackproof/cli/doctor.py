@@ -4,15 +4,8 @@ import json
 from dataclasses import asdict
 
 import typer
-from rich.console import Console
 
-from stackproof import doctor as the_doctor
-from stackproof import hardware
-from stackproof.cli import options, output, reading
-from stackproof.doctor import gpus as on_gpus
-from stackproof.doctor.line import Line
-from stackproof.redact import Redactor
-from stackproof.stacks.select import select
+from stackproof.cli import options
 
 
 def doctor(
@@ -23,6 +16,16 @@ def doctor(
     as_json: options.AsJson = False,
 ) -> None:
     """Check this host, and these stacks against it. It changes nothing, and exits 1 on a failure."""
+    from rich.console import Console
+
+    from stackproof import doctor as the_doctor
+    from stackproof import hardware
+    from stackproof.cli import output, reading
+    from stackproof.doctor import gpus as on_gpus
+    from stackproof.doctor.line import Line
+    from stackproof.redact import Redactor
+    from stackproof.stacks.select import select
+
     config = reading.load_config(config_file, None)
     selected = select(stacks or [], config, []).stacks
     try:

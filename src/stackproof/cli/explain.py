@@ -1,6 +1,5 @@
 """`stackproof explain`."""
 
-import gzip
 import io
 import json
 import sys
@@ -8,22 +7,14 @@ import zlib
 from typing import Annotated, cast
 
 import typer
-from rich.console import Console
 
-from stackproof.cli import options, output
-from stackproof.diagnose.logs import Reader
+from stackproof.cli import options
 from stackproof.errors import UsageError
-from stackproof.progress import plain
-from stackproof.redact import Redactor
 
 NOTHING_FOUND = (
     "No known cause shows in these {lines:,} lines, which does not prove the job healthy: most hangs print nothing. "
     "Run it again with NCCL_DEBUG=INFO, or under `stackproof watch`."
 )
-
-
-def _read(reader: Reader, stream: io.BufferedReader, name: str) -> None:
-    reader.read(gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream, name)
 
 
 def explain(
@@ -33,16 +24,24 @@ def explain(
     as_json: options.AsJson = False,
 ) -> None:
     """Name the cause in the logs of any job. Exits 1 if it finds one."""
+    from rich.console import Console
+
+    from stackproof.cli import output
+    from stackproof.diagnose.log_text import unzipped
+    from stackproof.diagnose.logs import Reader
+    from stackproof.progress import plain
+    from stackproof.redact import Redactor
+
     if not logs and sys.stdin.isatty():
         raise UsageError("There is nothing to read. Name a log file, or pipe a job's output in.")
     reader = Reader()
     for path in logs or ["-"]:
         try:
             if path == "-":
-                _read(reader, cast(io.BufferedReader, sys.stdin.buffer), "stdin")
+                reader.read(unzipped(cast(io.BufferedReader, sys.stdin.buffer)), "stdin")
             else:
                 with open(path, "rb") as stream:
-                    _read(reader, stream, path)
+                    reader.read(unzipped(stream), path)
         except (OSError, EOFError, zlib.error) as error:
             raise UsageError(
                 f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the file."

@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from stackproof import leftovers, paths, units
 from stackproof.cli import options
 from stackproof.errors import UsageError
 
 
 def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("stackproof.toml")) -> None:
     """Write a commented config file."""
+    from stackproof import paths
+
     try:
         with open(file, "x", encoding="utf-8") as stream:
             stream.write((paths.IMAGES / "matrix.toml").read_text(encoding="utf-8"))
@@ -26,6 +27,8 @@ def clean(
     as_json: options.AsJson = False,
 ) -> None:
     """List and remove stackproof's own images, environments and containers. Never results."""
+    from stackproof import leftovers, units
+
     with leftovers.found(only_looking=dry_run) as found:
         listed = []
         for each in found:

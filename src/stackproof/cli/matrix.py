@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stackproof.cli import options, reading
+from stackproof.cli import options
 from stackproof.errors import UsageError
 
 OWN_STACKS = "To compare your own stacks, with the one you use now first:\n  nox -s matrix -- image:CURRENT ngc:25.06"
@@ -79,14 +79,14 @@ def matrix(
 ) -> None:
     """Build the stacks, run the checks, judge them and write the report."""
     from stackproof import store
-    from stackproof.cli import output
+    from stackproof.cli import output, reading
     from stackproof.cli.conduct import Conductor
     from stackproof.cli.order import Order
     from stackproof.run.resume import unmasked
     from stackproof.stacks.config import Config
 
     given = {name: value for name, value in context.params.items() if name in Order.model_fields and value}
-    order, earlier = Order(**(given | {"config": config and str(config)})), None
+    order, earlier = Order.model_validate(given | {"config": config and str(config)}), None
     reading.check_writable(results, "--results")
     reading.check_writable(reports, "--reports")
     if resume:

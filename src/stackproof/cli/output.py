@@ -1,6 +1,7 @@
 """How a command ends: the report, summary.json, the closing table and the exit code."""
 
 import json
+import shlex
 from datetime import date
 from pathlib import Path
 from typing import NoReturn
@@ -66,7 +67,9 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
     lapsed = [note for note in summary["notes"] if note.startswith("An acceptance expired")]
     for text in filter(None, (summary["warning"], *summary["caveats"], *lapsed)):
         console.print(plain(text, "bold yellow"), soft_wrap=True)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    if not console.is_terminal:  # a name must stay on one line for grep
+        console.width = 1000
+    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False)
     for title in ("Stack", "Verdict", "torch", "NCCL loaded", "Checks run"):
         table.add_column(title, overflow="fold", no_wrap=title == "Verdict")
     for stack, entry in zip(judgement.stacks, summary["stacks"], strict=True):
@@ -81,6 +84,8 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
             ran,
         )
     console.print(table)
+    if not console.is_terminal:
+        console.print()
     for stack, entry in zip(judgement.stacks, summary["stacks"], strict=True):
         lines = [" ".join(filter(None, (r["text"], r["accepted"]))) for r in entry["findings"][:REASONS_SHOWN]]
         if len(stack.reasons) > REASONS_SHOWN:
@@ -126,6 +131,8 @@ def interim(run: Run, reports: Path, progress: Progress) -> None:
 def finish(run: Run, reports: Path, as_json: bool, last_words: str = "", today: date | None = None) -> NoReturn:
     judgement, console = judge(run, today), Console(stderr=as_json, highlight=False)
     summary = _show(console, judgement, reports)
+    if judgement.exit_code == 3 and run.manifest.order and not run.manifest.compared:
+        last_words = f"To finish it: stackproof matrix --resume {shlex.quote(str(run.folder))}"
     if last_words:
         console.print(plain(f"\n{last_words}"), soft_wrap=True)
     if as_json:

@@ -6,10 +6,8 @@ from typing import Annotated
 
 import typer
 
-from stackproof import store
 from stackproof.cli import options
 from stackproof.errors import UsageError
-from stackproof.progress import Progress
 
 
 def publish(
@@ -24,11 +22,13 @@ def publish(
     as_json: options.AsJson = False,
 ) -> None:
     """Add runs to a static site with an index and trends."""
+    from stackproof import store
+    from stackproof.progress import Progress
+    from stackproof.publish import destinations, site
+
     if folder.is_absolute() or {"..", ".git"} & set(folder.parts):
         raise UsageError(f"--folder {folder} must lie inside the destination, like reports/gpu.")
     stored = [store.load(store.find(results, wanted)) for wanted in runs or [""]]
-    from stackproof.publish import destinations, site  # slow to import, and bad input should fail fast
-
     remote = destinations.remote_of(destination, branch)
     pages = [site.page(run, redact) for run in stored]
     progress = Progress()

@@ -7,14 +7,15 @@ from pathlib import Path
 from stackproof import paths, units
 from stackproof.errors import UsageError, suggest
 from stackproof.settings import DTYPES, MODES, ladder
-from stackproof.stacks import config as config_file
+from stackproof.stacks import config_file
+from stackproof.stacks.config import Config
 from stackproof.stacks.spec import check_variable
 from stackproof.store import Change
 
 MOST_RANKS_PER_NODE = 256
 
 
-def load_config(path: Path | None, base_image: str | None) -> config_file.Config:
+def load_config(path: Path | None, base_image: str | None) -> Config:
     config = config_file.load(path)
     config.base_image = base_image or config.base_image
     return config

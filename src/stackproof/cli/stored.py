@@ -2,22 +2,22 @@
 
 from datetime import date
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stackproof import merge, store
-from stackproof.cli import options, output, reading
+from stackproof.cli import options
 from stackproof.errors import UsageError, suggest
-from stackproof.nccl_tests import importer, infer
-from stackproof.nccl_tests.table import collective_of
-from stackproof.recorder import Recorder
-from stackproof.redact import Redactor
+
+if TYPE_CHECKING:
+    from stackproof.store import Manifest, Record
 
 Accepting = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Take its accepted findings.")]
 
 
-def _rejudge(manifest: store.Manifest, config_file: Path | None, threshold: str | None, strict: bool) -> None:
+def _rejudge(manifest: "Manifest", config_file: Path | None, threshold: str | None, strict: bool) -> None:
+    from stackproof.cli import reading
+
     manifest.strict |= strict
     if threshold:
         manifest.threshold = reading.threshold(threshold)
@@ -25,7 +25,11 @@ def _rejudge(manifest: store.Manifest, config_file: Path | None, threshold: str 
         manifest.accepted = reading.load_config(config_file, None).accept
 
 
-def _store(manifest: store.Manifest, records: list[store.Record], results: Path, reports: Path, as_json: bool) -> None:
+def _store(manifest: "Manifest", records: list["Record"], results: Path, reports: Path, as_json: bool) -> None:
+    from stackproof.cli import output, reading
+    from stackproof.recorder import Recorder
+    from stackproof.redact import Redactor
+
     reading.check_writable(results, "--results")
     reading.check_writable(reports, "--reports")
     recorder = Recorder.new(results, manifest, Redactor())
@@ -44,6 +48,9 @@ def report(
     as_json: options.AsJson = False,
 ) -> None:
     """Judge and render a stored run again."""
+    from stackproof import store
+    from stackproof.cli import output, reading
+
     stored = store.load(store.find(results, run))
     _rejudge(stored.manifest, config_file, threshold, strict)
     reading.check_writable(reports, "--reports")
@@ -60,6 +67,8 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Compare stored runs, such as those before and after a driver upgrade."""
+    from stackproof import merge, store
+
     manifest, records = merge.merged([store.load(store.find(results, run)) for run in runs])
     _rejudge(manifest, config_file, threshold, strict)
     _store(manifest, records, results, reports, as_json)
@@ -76,6 +85,10 @@ def import_logs(
     as_json: options.AsJson = False,
 ) -> None:
     """Store nccl-tests output as a run, with one stack per log."""
+    from stackproof import store
+    from stackproof.nccl_tests import importer, infer
+    from stackproof.nccl_tests.table import collective_of
+
     name = collective and collective_of(collective.removeprefix("bench/") + "_perf")
     if name and name not in infer.COLLECTIVES:
         raise UsageError(f"--collective {collective!r} is not one of nccl-tests'. {suggest(name, infer.COLLECTIVES)}")

@@ -8,17 +8,8 @@ from typing import Annotated
 
 import typer
 
-from stackproof import hardware, locks, redact, units
-from stackproof.cli import options, output, reading
+from stackproof.cli import options
 from stackproof.errors import UsageError
-from stackproof.progress import Progress
-from stackproof.recorder import Recorder
-from stackproof.run import manifest as manifests
-from stackproof.run.watch import CHECK, Order, Watch
-from stackproof.runtimes import choose
-from stackproof.stacks.select import select
-from stackproof.stacks.spec import Stack
-from stackproof.store import Manifest, Note
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -53,6 +44,17 @@ def watch(
     as_json: options.AsJson = False,
 ) -> None:
     """Run your own job, unedited, under the watchdog."""
+    from stackproof import hardware, locks, redact, units
+    from stackproof.cli import output, reading
+    from stackproof.progress import Progress
+    from stackproof.recorder import Recorder
+    from stackproof.run import manifest as manifests
+    from stackproof.run.watch import CHECK, Order, Watch
+    from stackproof.runtimes import choose
+    from stackproof.stacks.select import select
+    from stackproof.stacks.spec import Stack
+    from stackproof.store import Manifest, Note
+
     named, command = _split(words or [])
     config = reading.load_config(config_file, base_image)
     mounts = [*config.container.mounts, *map(reading.mount, mount or [])]

@@ -52,7 +52,7 @@ def differences(run: Run, first: str, second: str) -> list[Difference]:
         run.derived[name] = _traits(run, name)
     before, after = run.derived[first], run.derived[second]
     unequal = [key for key in before | after if (before.get(key) or None) != (after.get(key) or None)]
-    found = [Difference(*key, before.get(key), after.get(key)) for key in unequal]
+    found = [Difference(key[0], key[1], before.get(key), after.get(key)) for key in unequal]
     # What one stack's log does not show is unknown, not different.
     logged = run.facts[first].nccl_choices and run.facts[second].nccl_choices
     return [

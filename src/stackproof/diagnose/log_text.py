@@ -3,6 +3,7 @@
 import bisect
 import codecs
 import functools
+import gzip
 import io
 import itertools
 import re
@@ -65,6 +66,10 @@ class Piece:
         text = " ".join(b" ".join(self.lines[first : self.line_at(end - 1) + 1]).decode(errors="replace").split())
         skip = max(start - (self._ends[first - 1] if first else 0) - 100, 0) if len(text) > SHOWN_CHARACTERS else 0
         return "..." * bool(skip) + text[skip : skip + SHOWN_CHARACTERS] + "..." * (len(text) > skip + SHOWN_CHARACTERS)
+
+
+def unzipped(stream: io.BufferedReader) -> io.BufferedIOBase:
+    return gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
 
 
 def _utf16(head: bytes) -> str | None:

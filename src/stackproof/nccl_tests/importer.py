@@ -12,6 +12,8 @@ from stackproof.store import Json, Manifest, Note, Record, StackEntry, StackFact
 from stackproof.textfile import read_text
 from stackproof_suites.registry import all_checks
 
+LARGEST_LOG = 256 << 20
+
 
 def _tables(path: Path, content: str) -> list[Table]:
     if content.lstrip().startswith("{"):
@@ -70,7 +72,7 @@ def read(paths: Sequence[Path], collective: str | None, ranks: int | None) -> tu
     names = _names(paths)
     shared = False
     for path, name in zip(paths, names, strict=True):
-        content = read_text(path)
+        content = read_text(path, LARGEST_LOG, "Take NCCL's own lines out first: grep -v 'NCCL INFO'.")
         tables = _tables(path, content)
         for number, table in enumerate(tables):
             found, count = infer.resolve(table, str(path), collective, ranks)

@@ -37,7 +37,7 @@ def _host(title: str, runs: pd.DataFrame, places: dict[str, int]) -> Json:
     columns = {"start-up (s)": runs["startup_s"]}
     # Only like is drawn with like: the latest setting, at the sizes that the most runs have.
     if setting := next(filter(None, runs["setting"][::-1]), None):
-        curves = [
+        curves: list[Json] = [
             curve if own == setting else {} for curve, own in zip(runs["all_reduce"], runs["setting"], strict=True)
         ]
         seen = Counter(size for curve in curves for size in curve)

@@ -47,7 +47,7 @@ def _curves(rows: pd.DataFrame, places: dict[str, int], bold: Sequence[str], col
                 line[end] if column == "time_us" else line[column] * line["time_us"] / line[end]
                 for end in ("low", "high")
             ]
-            axes.fill_between(line["bytes"], *ends, color=style["color"], alpha=0.16, linewidth=0)
+            axes.fill_between(line["bytes"], ends[0], ends[1], color=style["color"], alpha=0.16, linewidth=0)
     drawing.sizes_across(axes, sorted(set(rows["bytes"])))
     if column == "time_us":
         drawing.log_upward(axes)
@@ -92,7 +92,7 @@ def _ratio_map(ratios: pd.DataFrame, places: dict[str, int], threshold: float) -
 
 
 def _with_ends(rows: Sequence[Json], key: str) -> pd.DataFrame:
-    ends = [row.get(key) or (row.get("fastest_us"), row.get("slowest_us")) for row in rows]
+    ends: list[Any] = [row.get(key) or (row.get("fastest_us"), row.get("slowest_us")) for row in rows]
     frame = pd.DataFrame(rows).assign(low=[end[0] for end in ends], high=[end[1] for end in ends])
     named = frame["check"].str.removeprefix("bench/")
     frame["collective"] = frame["collective"].fillna(named) if "collective" in frame else named
@@ -181,7 +181,7 @@ def startups(summary: Json) -> Markup | None:
     axes = drawing.panel(0.7 + min(0.3, 4.5 / len(table)) * len(table), left=0.13)
     starts = table.cumsum(axis=1) - table
     for phase in table:
-        bars = {"left": starts[phase] * scale, "color": palette.PHASES[str(phase)], "edgecolor": drawing.INK}
+        bars: Json = {"left": starts[phase] * scale, "color": palette.PHASES[str(phase)], "edgecolor": drawing.INK}
         axes.barh(range(len(table)), table[phase] * scale, height=0.7, linewidth=0.3, **bars)
     axes.set_yticks(range(len(table)), [str(places[name] + 1) for name in table.index], fontsize=8)
     axes.set_ylim(len(table) - 0.4, -0.6)

@@ -3,6 +3,7 @@
 import io
 import re
 from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import matplotlib
 from markupsafe import Markup
@@ -13,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 from stackproof import units
 
 INK = "#010203"  # a stand-in that becomes currentColor, so that one chart serves light mode, dark mode and print
-STYLE = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "stackproof",
     "text.parse_math": False,
@@ -58,7 +59,7 @@ def log_upward(axes: Axes) -> None:
 
 def svg(axes: Axes, label: str) -> Markup:
     text = io.StringIO()
-    axes.figure.savefig(
+    cast(Figure, axes.figure).savefig(
         text, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
     )
     body = text.getvalue().partition("<svg")[2]

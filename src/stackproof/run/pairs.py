@@ -62,8 +62,9 @@ class Narrower:
         count, hosts = self._settings.nodes, self._driver.session.nodes
         rounds = plan.tournament(count)[: math.ceil(math.log2(count)) + 1]
         for chosen in self._rounds(name, rounds * sweeps, True):
-            requests = [(Request([check], 2 * self._settings.per_node, nodes=pair), {}) for pair in chosen]
-            for pair, trial in zip(chosen, self._driver.side_by_side(requests, params), strict=True):
+            requests = [Request([check], 2 * self._settings.per_node, nodes=pair) for pair in chosen]
+            trials = self._driver.side_by_side([(request, {}) for request in requests], params)
+            for pair, trial in zip(chosen, trials, strict=True):
                 times = [point.time_us for point in launches.points(trial)] if params else []
                 about: Json = {"members": pair, "hosts": [hosts[node].name for node in pair], "outcome": trial.outcome}
                 about["time_us"] = statistics.geometric_mean(times) if times else None

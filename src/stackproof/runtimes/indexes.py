@@ -12,8 +12,9 @@ from pathlib import Path
 
 import uv
 
+from stackproof.children import failure
 from stackproof.errors import UsageError
-from stackproof.runtimes.layers import Layer, failure
+from stackproof.runtimes.layers import Layer
 from stackproof.stacks import catalog
 
 _PIP_TO_UV = {"index-url": "UV_DEFAULT_INDEX", "extra-index-url": "UV_INDEX", "trusted-host": "UV_INSECURE_HOST"}

@@ -60,6 +60,7 @@ class Runtime(Protocol):
 
     def discard(self) -> None:
         """In a runtime that was made for throwaways, remove what it has built or pulled."""
+        return None
 
     def start(self, stack: Stack, prepared: Prepared, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
         """Start the suites that lie in `exchange`, with their output in `log`."""

@@ -12,6 +12,9 @@ from stackproof.stacks import catalog, compat, spec
 from stackproof.stacks.config import Config, Exclusion
 from stackproof.stacks.spec import Stack
 
+MOST_COMBINATIONS = 5000
+MOST_STACKS = 200
+
 
 @dataclass
 class Selection:
@@ -34,11 +37,15 @@ def _excludes(rule: Exclusion, stack: Stack) -> bool:
 
 
 def _cross(config: Config, gpus: Sequence[Gpu]) -> Selection:
+    if (count := len(config.torch) * len(config.cuda or [0]) * len(config.nccl or [0])) > MOST_COMBINATIONS:
+        raise UsageError(
+            f"The matrix has {count:,} combinations, and the limit is {MOST_COMBINATIONS:,}. Shorten its lists."
+        )
     selection = Selection()
     seen: dict[catalog.Resolved, str] = {}
     for versions in itertools.product(config.torch, config.cuda or ["default"], config.nccl or ["bundled"]):
         pairs = zip(spec.VERSION_KEYS, versions, strict=False)
-        stack = spec.parse(",".join(f"{key}={text}" for key, text in pairs if spec.version(key, text)))
+        stack = spec.parse(",".join(f"{key}={text.strip()}" for key, text in pairs if spec.version(key, text)))
         if any(_excludes(rule, stack) for rule in config.exclude):
             continue
         try:
@@ -96,13 +103,15 @@ def _checked(stack: Stack) -> Stack:
 def select(named: Sequence[str], config: Config, gpus: Sequence[Gpu], control: bool = False) -> Selection:
     selection = Selection() if named else _cross(config, gpus)
     selection.stacks += [spec.parse(text) for text in named or config.stacks]
+    if len(selection.stacks) > MOST_STACKS:
+        raise UsageError(f"That is {len(selection.stacks):,} stacks, and the limit is {MOST_STACKS}. Split the run.")
     if not selection.stacks:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in selection.left_out.items())
         raise UsageError(
             f"There is no stack to run. Name one, or list some under torch or stacks in the config.{reasons}"
         )
     if config.baseline and not named:
-        _put_baseline_first(selection, config.baseline)
+        _put_baseline_first(selection, config.baseline.strip())
     stacks = [replace(_checked(stack), env=config.env | stack.env) for stack in selection.stacks]
     if control:
         stacks.append(replace(stacks[0], label=f"{stacks[0].name} (control)", control=True))

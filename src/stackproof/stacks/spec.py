@@ -14,6 +14,8 @@ FORMS = "Write torch=2.7.1[,cuda=12.6][,nccl=2.27.7], ngc:25.06, image:REF or py
 VERSION_KEYS = ("torch", "cuda", "nccl", "python")
 UNSET = ("default", "bundled")
 IMAGE_FILES = (".sif", ".sqsh")
+_BUILD = re.compile(r"\+(cu\d+|cpu)$", re.IGNORECASE)
+LONGEST_STACK = 10_000
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*")
 
 
@@ -47,28 +49,30 @@ def check_variable(name: str) -> None:
 
 def version(key: str, text: str) -> str | None:
     """A version in its normal form, or None for the default."""
-    text = text.strip().lower()
+    text = text.strip().strip("=\"'").lower()
     if text in UNSET and key != "torch":
         return None
     if key == "cuda" and text == "cpu":
         return text
-    if key == "cuda" and (short := re.fullmatch(r"cu(\d+)(\d)", text)):
+    if key == "cuda" and len(text) > 2 and (short := re.fullmatch(r"(?:cu(?:da)?[ -]?)?(\d\d?)\.?(\d)", text)):
         text = f"{short[1]}.{short[2]}"
     try:
         parsed = Version(text)
     except InvalidVersion:
         example = {"torch": "2.7.1", "cuda": "12.6", "nccl": "2.27.7", "python": "3.11"}[key]
         raise UsageError(f"{text!r} is not a {key} version. Write it like {key}={example}.") from None
-    if parsed.local:
-        raise UsageError(f"{key}={text} names a build. Write {key}={parsed.public},cuda={parsed.local} instead.")
-    return f"{parsed.major}.{parsed.minor}" if key == "cuda" else str(parsed)
+    if parsed.local and not (key == "torch" and _BUILD.search(text)):
+        raise UsageError(f"{key}={text} names a build that cannot be installed. Write {key}={parsed.base_version}.")
+    if key == "nccl" and parsed.post is not None and "post" not in text:  # 2.27.7-1, as NVIDIA's packages have it
+        return parsed.base_version
+    return f"{parsed.major}.{parsed.minor}" if key == "cuda" else parsed.public
 
 
 def _fields(text: str) -> list[str]:
     """Split at commas, except those inside a value, as in env.NCCL_IB_HCA=mlx5_0,mlx5_1."""
     parts: list[str] = []
     for piece in text.split(","):
-        inside = parts and parts[-1].startswith(("env.", "python:")) and not re.match(r"\s*[\w.-]+=", piece)
+        inside = parts and parts[-1].lower().startswith(("env.", "python:")) and not re.match(r"\s*[\w.-]+\s*=", piece)
         if inside:
             parts[-1] += "," + piece
         elif piece.strip():
@@ -78,8 +82,9 @@ def _fields(text: str) -> list[str]:
 
 def _form(head: str) -> Stack:
     form, _, ref = head.partition(":")
-    ref = ref.strip()
+    form, ref = form.strip().lower(), ref.strip()
     if form == "ngc":
+        ref = ref.lower().removeprefix("pytorch:").removeprefix("v")
         if not re.fullmatch(r"\d\d\.\d\d(-py3[\w.-]*)?", ref):
             raise UsageError(f"{head!r} is not an NGC release. Write it like ngc:25.06.")
         return Stack("image", "", ref=f"nvcr.io/nvidia/pytorch:{ref}{'' if '-' in ref else '-py3'}")
@@ -89,10 +94,16 @@ def _form(head: str) -> Stack:
         return Stack("image", "", ref=ref)
     if form == "python" and ref:
         return Stack("python", "", ref=ref)
-    raise UsageError(f"{head!r} is not a stack. {FORMS}")
+    hint = suggest(form, ["ngc", "image", "python", "torch"], "") if ref else ""
+    hint = f"If it is an image, write image:{head}." if "/" in form and _IMAGE.fullmatch(head) else hint
+    raise UsageError(" ".join(filter(None, (f"{head!r} is not a stack.", hint, FORMS))))
 
 
 def parse(text: str) -> Stack:
+    if len(text) > LONGEST_STACK or "\0" in text:
+        raise UsageError(
+            f"A stack is at most {LONGEST_STACK:,} characters, without NUL. Put its variables under [env]."
+        )
     parts = _fields(text) or [""]
     built = re.match(r"[\w.]+\s*=", parts[0])
     stack = Stack("built", "") if built else _form(parts[0])
@@ -103,7 +114,9 @@ def parse(text: str) -> Stack:
     for part in parts:
         key, equals, value = part.partition("=")
         key = key.strip()
+        key = "env." + key[4:] if key.lower().startswith("env.") else key.lower()
         if key.startswith("env.") and equals:
+            value = value.strip()
             check_variable(key[4:])
             env[key[4:]] = value
             shown.append(f"{key}={masked(env)[key[4:]]}")
@@ -118,6 +131,10 @@ def parse(text: str) -> Stack:
     if built and "torch" not in values:
         raise UsageError(f"{','.join(shown)!r} names no torch release. {FORMS}")
     torch, cuda, nccl, python = (version(key, values[key]) if key in values else None for key in VERSION_KEYS)
+    if local := _BUILD.search(values.get("torch", "")):
+        if cuda not in (None, version("cuda", local[1])):
+            raise UsageError(f"torch={values['torch']} and cuda={values['cuda']} disagree. Leave out one of them.")
+        cuda = version("cuda", local[1])
     stack = replace(stack, torch=torch or "", cuda=cuda, nccl=nccl, python=python)
     return replace(stack, spec=",".join(shown), label=masked(values).get("name"), env=env)
 

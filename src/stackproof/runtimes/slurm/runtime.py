@@ -27,6 +27,7 @@ from stackproof_suites.procs import KILL_LIMIT_S
 
 class SlurmRuntime(Runtime):
     name = "slurm"
+    exchanges: Path
 
     def __init__(self, config: Config, held: Allocation, docker: DockerRuntime | None) -> None:
         self.allocation = held

@@ -1,0 +1,145 @@
+"""Reads a config file, and names the line of any mistake."""
+
+import contextlib
+import fnmatch
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from stackproof import paths, units
+from stackproof.diagnose.catalogue import UNKNOWN, catalogue
+from stackproof.errors import UsageError, suggest
+from stackproof.stacks import spec
+from stackproof.stacks.config import Config, Container, Exclusion, Slurm
+from stackproof.store import Acceptance
+from stackproof.textfile import read_text
+from stackproof_suites.registry import all_checks
+
+LARGEST_BYTES = 1 << 20
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "container": Container,
+    "exclude": Exclusion,
+    "accept": Acceptance,
+    "slurm": Slurm,
+}
+_CHOICES = ("ipc", "network", "gpus", "container", "verdict")
+
+
+def _lowered(table: Any, section: type[BaseModel]) -> Any:
+    """Keys in any letter case, and with hyphens. The names of variables stay as they are."""
+    if isinstance(table, list):
+        return [_lowered(each, section) for each in table]
+    if not isinstance(table, dict):
+        return table
+    found = {}
+    for key, value in table.items():
+        plain = key.strip().lower().replace("-", "_")
+        name = plain if plain in section.model_fields and plain not in table and plain not in found else key
+        chosen = isinstance(value, str) and name in _CHOICES
+        found[name] = (
+            _lowered(value, _SECTIONS[name])
+            if section is Config and name in _SECTIONS
+            else value.strip().lower()
+            if chosen
+            else value
+        )
+    return found
+
+
+class _Mistake(Exception):
+    def __init__(self, text: str, *words: object) -> None:
+        super().__init__(text)
+        self.words = [str(word) for word in words]  # what leads to its line, in the order of the file
+
+
+def _explain(error: ValidationError) -> _Mistake:
+    problem = error.errors()[0]
+    place = [str(part) for part in problem["loc"] if not isinstance(part, int)]
+    key, section = ".".join(place), _SECTIONS.get(place[0], Config) if len(place) > 1 else Config
+    if problem["type"] != "extra_forbidden":
+        return _Mistake(f"{key}: {problem['msg']}.", *place)
+    if section is not Config and place[-1] in Config.model_fields:
+        return _Mistake(f"{key} is in the wrong place. Move {place[-1]} above the first [section].", *place)
+    if section is Config and (owner := next((n for n, s in _SECTIONS.items() if place[-1] in s.model_fields), None)):
+        return _Mistake(f"{key} is in the wrong place. Move it under [{owner}].", *place)
+    return _Mistake(f"unknown key {key!r}. {suggest(place[-1], section.model_fields)}", *place)
+
+
+@contextlib.contextmanager
+def _at(*words: object) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise _Mistake(str(error), *words) from None
+
+
+def _check_acceptance(rule: Acceptance) -> None:
+    checks, causes = [*all_checks(), "watch/command"], [*catalogue().causes, UNKNOWN]
+    if not (rule.check or rule.cause or (rule.stack and rule.verdict)):
+        raise UsageError("an [[accept]] this wide would hide new findings. Give its check, or its stack and verdict.")
+    if rule.check and not fnmatch.filter(checks, rule.check):
+        raise UsageError(f"accept.check {rule.check!r} matches no check. {suggest(rule.check, checks)}")
+    if rule.cause and rule.cause not in causes:
+        raise UsageError(f"accept.cause {rule.cause!r} is no cause. {suggest(rule.cause, causes)}")
+
+
+def _check_variable(name: str, value: str) -> None:
+    spec.check_variable(name)
+    if name in Config.model_fields:
+        raise UsageError(f"{name} is under [env], so it would be a variable. Move it above the first [section].")
+    if "\0" in value:
+        raise UsageError(f"env.{name} holds a NUL character. Remove it.")
+
+
+def _check(config: Config) -> None:
+    for key in ("torch", "cuda", "nccl"):
+        for text in (text for table in (config, *config.exclude) for text in getattr(table, key)):
+            with _at(key, text):
+                spec.version(key, text)
+    for text in config.stacks:
+        with _at("stacks", text):
+            spec.parse(text)
+    for rule in config.accept:
+        with _at("accept", rule.check or rule.cause or rule.reason):
+            _check_acceptance(rule)
+    for name, value in config.env.items():
+        with _at("env", name):
+            _check_variable(name, value)
+    with _at("shm_size"):
+        units.parse_bytes(config.container.shm_size)
+    for mount in config.container.mounts:
+        source, *rest = mount.split(":")
+        if len(rest) not in (1, 2) or not rest[0].startswith("/") or not source.startswith("/"):
+            raise _Mistake(f"the mount {mount!r} is not of the form /host/path:/container/path[:ro].", "mounts", mount)
+
+
+def _line(text: str, words: list[str]) -> int:
+    """tomllib keeps no positions, so the line is looked for: each word in turn, outside comments."""
+    lines, number = [line.lower() for line in text.split("\n")], 0
+    for word in words:
+        holds = re.compile(rf"^[^#]*(?<![\w.]){re.escape(word.lower()).replace('_', '[-_]')}(?!\w)")
+        number = next((n for n in range(number, len(lines)) if holds.search(lines[n])), number)
+    return number + 1
+
+
+def load(path: Path | None) -> Config:
+    path = path or paths.IMAGES / "matrix.toml"
+    text = read_text(path, LARGEST_BYTES, "Is it the config file?")
+    try:
+        # Numbers keep their spelling, or torch 2.10 would become 2.1.
+        document = tomllib.loads(text, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Put versions and text in straight quotes: "2.7.1".'
+        ) from None
+    try:
+        config = Config.model_validate(_lowered(document, Config))
+        _check(config)
+    except (ValidationError, _Mistake) as error:
+        mistake = _explain(error) if isinstance(error, ValidationError) else error
+        raise UsageError(f"{path}, line {_line(text, mistake.words)}: {mistake}") from None
+    return config
