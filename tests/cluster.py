@@ -59,7 +59,13 @@ class Cluster:
     def _start(self, *command):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._daemons.append(
-            subprocess.Popen(command, env=os.environ | self.env, stdin=subprocess.PIPE, start_new_session=True, **quiet)
+            subprocess.Popen(
+                ["setpriv", "--pdeathsig=KILL", *command],
+                env=os.environ | self.env,
+                stdin=subprocess.PIPE,
+                start_new_session=True,
+                **quiet,
+            )
         )
 
     def _node(self, name):

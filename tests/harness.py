@@ -79,6 +79,17 @@ def wait_until(condition, limit_s=90):
         time.sleep(0.1)
 
 
+def assert_resumes(cli, trials, **options):
+    """The latest run opens as incomplete, and --resume adds just the trials that it lacks."""
+    before, opened = cli.recorded(), cli("report", "--json")
+    assert (opened.code, set(opened.verdicts.values())) == (3, {"incomplete"})
+    resumed = cli("matrix", "--resume", opened.json["run"], "--json", **options)
+    assert (resumed.code, cli.recorded().startswith(before)) == (0, True), resumed.err
+    assert sum(check["trials"] for check in resumed.json["checks"]) == trials
+    assert cli("report", "--json").json == resumed.json
+    return resumed
+
+
 class Result:
     def __init__(self, code, out, err):
         self.code, self.out, self.err = code, out, err
@@ -100,7 +111,11 @@ class Result:
 
     def records(self, kind="trial"):
         lines = Path(self.json["path"], "records.jsonl").read_text().splitlines()
-        return [record for record in map(json.loads, lines) if record["kind"] == kind]
+        return [
+            record
+            for record in map(json.loads, filter(lambda line: line.endswith("}"), lines))
+            if record["kind"] == kind
+        ]
 
     @property
     def page(self):
@@ -114,12 +129,12 @@ class Cli:
         self.mark = uuid.uuid4().hex
         self._running = set()
 
-    def start(self, *arguments, env=None, network=False, stdin=False, impatient=False):
+    def start(self, *arguments, env=None, network=False, stdin=False, impatient=False, out=subprocess.PIPE):
         path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites")])
         own = {"PYTHONPATH": path, "TEST_MARK": self.mark, "STACKPROOF_CACHE": str(self.folder / "cache")}
         entry = ("-c", _IMPATIENT) if impatient else ("-m", "stackproof")
         command = [*(self.prefix or ([] if network else loopback_only())), sys.executable, *entry, *map(str, arguments)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes = {"stdout": out, "stderr": out, "text": True}
         pipes["stdin"] = subprocess.PIPE if stdin else subprocess.DEVNULL
         process = subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)
         self._running.add(process)
@@ -131,7 +146,7 @@ class Cli:
         finally:
             process.kill()
         assert not re.search(r'File ".*/src/stackproof/', err), err  # a traceback of ours, not of a job
-        self._running.discard(process)
+        self._running = {other for other in self._running if other is not process and other.returncode is None}
         assert self._running or not self.processes(), "processes outlived the command"
         return Result(process.returncode, out, err)
 

@@ -1,6 +1,7 @@
 """A stored run whose every figure is invented, and which says so. It is the size of a real one on 8 GPUs."""
 
 import itertools
+import math
 import random
 
 from stackproof.hardware import Gpu
@@ -11,6 +12,8 @@ from stackproof.settings import Settings, select_checks
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Attempt, Change, End, Skip, StackFacts, Trial
+from stackproof_suites import evidence as the_evidence
+from stackproof_suites.outcome import RAW_RANKS
 
 LABEL = "Synthetic: every figure in this run is invented."
 TORCH = ("2.7.1", "2.8.0", "2.9.1", "2.10.0", "2.12.1", "2.13.0")
@@ -32,7 +35,8 @@ def rank_evidence(number, world, suspect):
         "outcome": "hang",
         "phase": "first-collective",
         "state": "running",
-        "groups": {"world": {"members": list(range(world)), "op": "all_reduce", **counts}},
+        "groups": {"world": {"members": list(range(world)) if world <= 16 else None, "op": "all_reduce", **counts}},
+        "node": f"node{number // 8}" if world > 8 else None,
         "timeline": {"marks": marks, "last_s": 4.5, "now_s": 35},
         "stack": ["load (/job/data.py:31)"] if stuck else ["synchronize (/env/torch/cuda/__init__.py:9)"],
         "native": ["cuStreamSynchronize (libcuda.so.1)"] * 30,
@@ -43,16 +47,21 @@ def rank_evidence(number, world, suspect):
 
 
 def _samples(rng, sweeps, ranks, slowdown):
+    """As a run stores them: of many ranks, one sample for all."""
     for sweep in sweeps:
         for mode, size in itertools.product(sweep["modes"], sweep["sizes"]):
-            time_us = (18 + size / 230e3) * rng.lognormvariate(0, 0.01) * (slowdown if size >= 1 << 25 else 1)
+            time_us = (
+                (10 * math.log2(ranks) + size / (230e3 if ranks <= 8 else 180e3))
+                * rng.lognormvariate(0, 0.01)
+                * (slowdown if size >= 1 << 25 else 1)
+            )
             labels = {"dtype": sweep["dtype"], "mode": mode, "api": "x", "bus_factor": 1.75, "calls_per_batch": 20}
-            for rank in range(ranks):
+            for rank in range(ranks if ranks <= RAW_RANKS else 1):
                 yield {"bytes": size, "rank": rank, "times_us": [round(time_us, 3)] * 10, **labels}
 
 
-def _trials(rng, name, check, settings, fault):
-    ranks, sweeps = settings.ranks, settings.params()["sweeps"].get(check.name)
+def _trials(rng, name, check, settings, fault, ranks, nodes):
+    sweeps = settings.params()["sweeps"].get(check.name)
     count = 30 if check.name == "init/startup" else {"bench": 12, "conform": 2, "init": 10, "hazard": 6}[check.group]
     for number in range(count):
         phases = {
@@ -67,20 +76,32 @@ def _trials(rng, name, check, settings, fault):
         hangs = (fault, check.name) == ("hang", "init/startup") and number % 10 < 3
         if hangs or check.name in ("hazard/rank-stopped", "hazard/group-order"):
             evidence = {"ranks": [rank_evidence(rank, ranks, 5) for rank in range(ranks)]}
+            the_evidence.thin(evidence["ranks"])
             own = {"outcome": "hang", "phase": "first-collective", "failed_after_s": 30.5, "evidence": evidence}
         elif check.group == "hazard":
             own = {"outcome": "error", "phase": "rendezvous", "failed_after_s": 10.2, "message": "Timed out"}
-        yield Trial(stack=name, check=check.name, ranks=ranks, round=number, **own)
+            gone = {
+                "outcome": "error",
+                "state": "gone",
+                "stack": [],
+                "native": [],
+                "failed_t": 1.0,
+                "message": "Timed out",
+            }
+            own["evidence"] = {"ranks": [rank_evidence(rank, ranks, None) | gone for rank in range(ranks)]}
+            the_evidence.thin(own["evidence"]["ranks"])
+        yield Trial(stack=name, check=check.name, ranks=ranks, nodes=nodes, round=number, **own)
 
 
-def store(results, count, names=(), only=(), driver=None):
+def store(results, count, names=(), only=(), driver=None, nodes=1):
     """NCCL 2.30.7 hangs, 2.30.4 is slow, and one stack is broken."""
     versions = list(itertools.product(TORCH, NCCL))[:count]
     stacks = [parse(f"torch={torch},cuda=12.6,nccl={nccl}") for torch, nccl in versions]
-    settings = Settings(select_checks(only), GPUS, [8], "standard")
+    settings = Settings(select_checks(only), GPUS, [8 * nodes], "standard", nodes)
     manifest = manifests.for_matrix(Selection(stacks), settings, False)
     manifest.caveats = [LABEL]
     manifest.host = {"name": "node7", "user": "someone", "kernel": "6.8", "cpus": 96, "gpus": manifest.host["gpus"]}
+    manifest.host["nodes"] = [f"node{number}" for number in range(nodes)] * (nodes > 1)
     manifest.host["gpus"][0]["driver"] = driver or GPUS[0].driver
     for entry, name in zip(manifest.stacks, names, strict=False):
         entry.name = name
@@ -93,13 +114,15 @@ def store(results, count, names=(), only=(), driver=None):
         fault = {"2.30.4": "slow", "2.30.7": "hang"}.get(nccl) if not driver else "slow"
         observed = {"torch": torch, "cuda": "12.6", "nccl_loaded": nccl, "python": "3.11.7"}
         choices = {"transports": ["SHM" if fault == "slow" else "P2P/CUMEM"], "network": "Socket", "algorithms": []}
-        recorder.add(StackFacts(stack=name, observed=observed, nccl_choices=choices, network="loopback only"))
+        each = dict.fromkeys(manifest.host["nodes"], observed)
+        recorder.add(StackFacts(stack=name, observed=observed, nccl_choices=choices, network="host", nodes=each))
         for check in settings.checks:
             if check.name in ("init/horovod", "bench/nccl_tests", "bench/ddp_step"):
                 recorder.add(Skip(stack=name, check=check.name, reason="not invented"))
                 continue
-            for trial in _trials(rng, name, check, settings, fault):
-                recorder.add(trial)
+            for shape in settings.shapes if check.group == "bench" else settings.shapes[-1:]:
+                for trial in _trials(rng, name, check, settings, fault, *shape):
+                    recorder.add(trial)
         cure = {
             "stack": name,
             "check": "init/startup",

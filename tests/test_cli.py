@@ -36,6 +36,10 @@ NO_DOCKER = {"DOCKER_HOST": "unix:///no/such/socket"}
         (["watch", "python", "train.py"], "Put it after --"),
         (["watch", "--mount", "/no/such", "--", "true"], "no /no/such on this host"),
         (["bisect", "image:a", "image:b"], "Nothing lies between"),
+        (["matrix", HERE, "--nodes", "2"], "Add --runtime slurm"),
+        (["matrix", *[HERE] * 201], "the limit is 200"),
+        (["matrix", HERE, "--config", "/dev/zero"], "over the limit of 1 MiB"),
+        (["matrix", "nvcr.io/nvidia/pytorch:25.06-py3"], "write image:nvcr.io"),
         (["report"], "no run in results"),
         (["build", "--locked", "nothing"], "no run 'nothing'"),
         (["import", ROOT / "pyproject.toml"], "no nccl-tests table"),
@@ -46,6 +50,14 @@ def test_bad_input_gets_one_message_and_stores_nothing(cli, arguments, said):
     assert (result.code, result.out, len(result.err.splitlines())) == (2, "", 1)
     assert said in result.err
     assert not (cli.folder / "results").exists()
+
+
+def test_a_misspelt_option_or_key_gets_the_nearest_and_its_line(cli):
+    assert "--profile" in cli("matrix", "--profle", "quick").err
+    (cli.folder / "c.toml").write_text('# shm_sise\ntorch = "2.7"\n[container]\nshm_sise = "1G"\n')
+    assert (
+        "line 4: unknown key 'container.shm_sise'. Did you mean 'shm_size'?" in cli("build", "--config", "c.toml").err
+    )
 
 
 def test_dry_run_lists_and_estimates_and_builds_nothing(cli):

@@ -6,7 +6,8 @@ import uuid
 
 import pytest
 
-from harness import DOUBLES, ROOT, build_image, doubled, wait_until
+from harness import DOUBLES, ROOT, assert_resumes, build_image, doubled, wait_until
+from relay import Relay
 from stackproof.runtimes import containers, images
 from stackproof.stacks.config import Container
 
@@ -55,6 +56,7 @@ def test_the_nccl_swap_is_real_and_a_broken_stack_names_its_reason(built):
     assert "undefined symbol: ncclCommRegister" in built.stack(STACKS[2])["reasons"][0]
     assert built.stack(STACKS[2])["cause"] == "nccl-symbol-missing"
     assert "linked statically" in built.stack(STACKS[3])["reasons"][0]
+    assert observed["fabric"]["verbs"]
     assert built.check("bench/all_reduce", STACKS[1])["outcomes"]["ok"] >= 2
     assert (built.code, built.stack(STACKS[0])["network"]) == (1, "loopback only")
 
@@ -119,6 +121,50 @@ def test_config_reaches_the_container_and_no_container_outlives_the_command(buil
         "none",
         "/dev/extra",
     )
+
+
+def start_in_a_container(cli, **env):
+    options = ("--device", "cpu", "--only", "init/late-rank", "--trials", 4, "--json")
+    process = cli.start("matrix", STACKS[0], *options, env={"TMPDIR": str(cli.folder), **env})
+    wait_until(lambda: '"kind":"trial"' in cli.recorded())
+    return process
+
+
+def test_a_killed_container_costs_no_finished_trial(built, engine, cli):
+    process = start_in_a_container(cli)
+    running(engine, cli)[0].kill()
+    assert (cli.finish(process).code, running(engine, cli)) == (3, [])
+    assert_resumes(cli, 4)
+
+
+def test_a_lost_connection_to_the_engine(built, engine, cli):
+    with Relay(engine.api._custom_adapter.socket_path) as relay:
+        process = start_in_a_container(cli, DOCKER_HOST=f"unix://{relay.path}")
+    result = cli.finish(process)
+    assert (result.code, "engine was lost" in result.json["stacks"][0]["reasons"][0]) == (3, True)
+    wait_until(lambda: not running(engine, cli), 20)
+    assert_resumes(cli, 4)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_during_a_build(built, engine, cli, number):
+    def steps():
+        return [
+            c
+            for c in engine.containers.list(all=True, ignore_removed=True)
+            if "stackproof-build" in str(c.attrs["Args"])
+        ]
+
+    before = len(steps())
+    options = ("--device", "cpu", "--only", "init/startup", "--trials", 1, "--json")
+    process = cli.start("matrix", "torch=2.5.1,nccl=2.22.3", *options)
+    wait_until(lambda: len(steps()) > before)
+    process.send_signal(number)
+    cli.finish(process)
+    wait_until(lambda: len(steps()) == before, 60)
+    assert (cli("report").code, '"broken"' in cli.recorded()) == (3, False)
+    if number == signal.SIGKILL:
+        assert_resumes(cli, 1)
 
 
 def test_images_that_cannot_be_had_or_have_no_torch_are_broken(engine, cli):

@@ -1,10 +1,6 @@
 """Faults planted in real torch by the doubles in tests/doubles: each must be caught, and blamed on the right rank."""
 
-import signal
-
-import pytest
-
-from harness import HERE, doubled, wait_until
+from harness import HERE, doubled
 
 
 def planted(cli, double):
@@ -127,20 +123,3 @@ def test_secrets_and_markup_from_a_stack_reach_nothing(cli):
     assert "&lt;script&gt;" in result.page
     assert not any(markup in result.page for markup in ("<script", "<i>x"))
     assert "[red]<i>x" in result.err
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_an_interrupted_command(cli, number):
-    blocked = cli.folder / "blocked"
-    stack = doubled("stall") + f",env.DOUBLE_BLOCKED={blocked}"
-    process = cli.start(
-        "matrix", stack, "--device", "cpu", "--only", "init/reinit", "--json", env={"TMPDIR": str(cli.folder)}
-    )
-    wait_until(blocked.exists)
-    process.send_signal(number)
-    if number == signal.SIGKILL:
-        wait_until(lambda: not cli.processes(), 10)
-    result = cli.finish(process)
-    if number != signal.SIGKILL:
-        assert (result.code, result.verdicts) == (3, {"planted": "incomplete"})
-        assert not list(cli.folder.glob("stackproof-*"))

@@ -1,6 +1,6 @@
 import sys
 
-from benchmark import explain, report, simulation, speed
+from benchmark import endurance, explain, report, simulation, speed
 
 PARTS = {
     "startup": speed.startup_rate,
@@ -10,17 +10,20 @@ PARTS = {
     "gpu": speed.against_nccl_tests,
     "explain": explain.figures,
     "report": report.many_stacks,
+    "ranks": report.many_ranks,
+    "help": report.help_text,
     "statistics": simulation.figures,
 }
+ON_REQUEST = {"soak": endurance.soak, "control": endurance.against_itself}  # each takes half an hour or so
 
 
 def main():
-    chosen = sys.argv[1:] or list(PARTS)
-    if unknown := set(chosen) - set(PARTS):
-        sys.exit(f"There is no part {unknown.pop()!r}. Choose from: {', '.join(PARTS)}.")
+    chosen, parts = sys.argv[1:] or list(PARTS), PARTS | ON_REQUEST
+    if unknown := set(chosen) - set(parts):
+        sys.exit(f"There is no part {unknown.pop()!r}. Choose from: {', '.join(parts)}.")
     missed = False
     for part in chosen:
-        for figure in PARTS[part]():
+        for figure in parts[part]():
             mark = {True: "met", False: "MISSED", None: "not measured"}[figure.met]
             print(f"{mark:<13}{figure.what}: {figure.measured} (target: {figure.target})", flush=True)
             missed |= figure.met is False

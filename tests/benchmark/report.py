@@ -23,3 +23,16 @@ def many_stacks():
     growth = [large / small for large, small in zip(many, few, strict=True)]
     text = "{:.1f}x the time, {:.1f}x the memory, {:.1f}x the size".format(*growth)
     yield Figure("30 stacks against 10", text, "3x or less", max(growth) <= 3)
+
+
+def many_ranks():
+    seconds, megabytes, _ = _rendered(lambda results: synthetic.store(results, 3, nodes=128))
+    text = f"{seconds:.0f} s, {megabytes:.0f} MB"
+    yield Figure(
+        "report on 3 synthetic stacks of 1,024 ranks", text, "under 60 s and 2 GB", seconds < 60 and megabytes < 2000
+    )
+
+
+def help_text():
+    seconds = min(measured(".", "--help")[0] for _ in range(5))
+    yield Figure("--help", f"{seconds:.2f} s", "under 0.5 s", seconds < 0.5)

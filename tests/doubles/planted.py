@@ -51,6 +51,21 @@ def stall():
     _before_fourth_all_reduce(block)
 
 
+def stall_once():
+    _before_fourth_all_reduce(lambda: once("stall") and block())
+
+
+def unruly():
+    def misbehave():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.system("setsid sh -c 'trap \"\" TERM; sleep 9999' &")
+        while True:
+            os.write(2, b"flood " * 100000)
+            time.sleep(0.005)
+
+    _before_fourth_all_reduce(misbehave)
+
+
 def stop():
     _before_fourth_all_reduce(lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
