@@ -17,11 +17,13 @@ from harness import HERE, ROOT, loopback_only
 from stackproof.cli import COMMANDS
 from stackproof.runtimes import indexes
 
-# Root's own folders, which may hold the interpreters, are opened to the user within a private mount namespace.
+# The interpreters may lie in root's own folder. A private mount namespace shows the user just those.
 AS_NOBODY = """
 for path in $CLOSED; do
   copy=$(mktemp -d -p "$HOME"); mount -t tmpfs -o mode=755 tmpfs "$copy"
-  for entry in $(ls -A "$path"); do [ -d "$path/$entry" ] && mkdir "$copy/$entry" && mount --rbind "$path/$entry" "$copy/$entry"; done
+  for entry in $NEEDED; do
+    case $entry in "$path"/*) mkdir -p "$copy${entry#"$path"}"; mount --rbind "$entry" "$copy${entry#"$path"}" ;; esac
+  done
   mount --rbind "$copy" "$path"
 done
 exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"
@@ -46,7 +48,13 @@ def as_a_user(home, *command):
     needed = {Path(path).resolve() for path in (sys.base_prefix, sys.prefix)}
     closed = sorted({str(folder) for path in needed for folder in path.parents if not folder.stat().st_mode & 1})
     user = ["unshare", "--mount", "sh", "-c", AS_NOBODY, "sh"] if os.geteuid() == 0 else []
-    return run(*loopback_only(), *user, *command, cwd=home, env=env | {"CLOSED": " ".join(closed)})
+    return run(
+        *loopback_only(),
+        *user,
+        *command,
+        cwd=home,
+        env=env | {"CLOSED": " ".join(closed), "NEEDED": " ".join(map(str, needed))},
+    )
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

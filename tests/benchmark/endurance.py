@@ -46,7 +46,7 @@ def soak():
         )
     correct = [check for check in summary["checks"] if not check["check"].startswith("hazard/")]
     trials, hangs = sum(check["trials"] for check in correct), sum(check["outcomes"]["hang"] for check in correct)
-    text = f"{hangs} hangs in {trials} trials of correct programs over {len(samples) / 12:.0f} min, {len(left)} processes left"
+    text = f"{hangs} hangs in {trials} correct trials over {len(samples) / 12:.0f} min, {len(left)} processes left"
     yield Figure("the soak", text, "none", not hangs and not left)
 
 

@@ -52,7 +52,9 @@ def prepare(
 def prepare_and_log(stack: Stack, choice: Choice, recorder: Recorder, progress: Progress) -> Prepared:
     output: list[str] = []
     try:
-        prepared = prepare(stack, choice.runtimes[stack.name], progress, output)
+        runtime = choice.runtimes[stack.name]
+        # On Slurm it was prepared, with progress, before the allocation.
+        prepared = runtime.prepare(stack, output.append) if choice.slurm else prepare(stack, runtime, progress, output)
     except (BrokenStack, HarnessFault):
         if trouble := choice.runtimes[stack.name].trouble():
             raise Halted(trouble) from None
