@@ -63,7 +63,9 @@ def _install_with_torch(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests that need no GPU."""
     _install_with_torch(session)
-    session.run("pytest", *session.posargs, interrupt_timeout=CLEAN_UP_S)
+    # Most tests wait for a rank or a deadline, so three keep two cores busy.
+    parallel = ["--numprocesses=3", "--dist=loadgroup", "--no-loadscope-reorder"]
+    session.run("pytest", *parallel, *session.posargs, interrupt_timeout=CLEAN_UP_S)
 
 
 @nox.session(reuse_venv=True)

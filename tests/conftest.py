@@ -1,10 +1,22 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from harness import ROOT, Cli
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests stay in one process, and so do those that share Docker's tags or the doubles' GPUs."""
+    for item in items:
+        on_gpus = "on_gpus" in item.fixturenames or "gpu_double" in item.function.__code__.co_names
+        group = "gpus" if on_gpus else item.path.stem.replace("test_clean", "test_containers")
+        item.add_marker(pytest.mark.xdist_group(group))
+    # The longest first, so that none is left to run alone at the end.
+    items.sort(key=lambda item: item.path.stem not in ("test_containers", "test_slurm"))
 
 
 def unavailable(what):
@@ -36,6 +48,12 @@ def shared():
 def oldest():
     path = os.environ.get("STACKPROOF_TEST_OLDEST")
     return f"python:{path}" if path else unavailable("Python 3.6 with torch 1.2.0 in STACKPROOF_TEST_OLDEST")
+
+
+@pytest.fixture(scope="session")
+def quickest():
+    """For tests that any torch serves: 1.2 imports in a tenth of the time."""
+    return f"python:{os.environ.get('STACKPROOF_TEST_OLDEST', sys.executable)}"
 
 
 @pytest.fixture(scope="session")

@@ -56,9 +56,9 @@ def test_ends_with_nothing_between_them_are_refused(ends):
         lines.differing(*map(parse, ends))
 
 
-def test_a_flaky_failure_is_traced_to_its_variable(cli):
-    good = doubled("flaky", "good")
-    bad = doubled("flaky", "bad") + ",env.A=1,env.FLAKY=1,env.Z=1"
+def test_a_flaky_failure_is_traced_to_its_variable(cli, quickest):
+    good = doubled("flaky", "good", quickest)
+    bad = doubled("flaky", "bad", quickest) + ",env.A=1,env.FLAKY=1,env.Z=1"
     result = cli("bisect", good, bad, "--only", "init/rendezvous-file", "--device", "cpu", "--json")
     assert (result.code, result.json["component"], result.json["first_bad"]) == (1, "env", "FLAKY=1")
     assert [step["result"] for step in result.json["steps"]] == ["good", "bad", "good", "bad"]

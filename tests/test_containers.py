@@ -73,11 +73,11 @@ def test_stacks_share_the_torch_layer_and_a_second_run_builds_nothing(built, eng
 
 def test_bisect_blames_nccl_finds_the_boundary_and_cleans_up(built, engine, cli):
     before = {image.id for image in engine.images.list(images.REPOSITORY)}
-    result = cli("bisect", STACKS[0], "torch=2.5.1,nccl=2.16.2", "--device", "cpu", "--json")
+    result = cli("bisect", STACKS[0], STACKS[2], "--device", "cpu", "--json")
     found = result.json
     assert (found["component"], found["first_bad"], found["last_good"]) == ("nccl", "2.18.3", "2.19.3")
     assert (found["monotonic"], found["diagnosis"]["id"], result.code) == (True, "nccl-symbol-missing", 1)
-    assert len({image.id for image in engine.images.list(images.REPOSITORY)} - before) <= 1  # the one that was named
+    assert {image.id for image in engine.images.list(images.REPOSITORY)} == before
 
 
 def test_watch_runs_a_job_from_a_mount_in_a_container(vendor_image, cli):

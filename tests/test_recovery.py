@@ -30,8 +30,8 @@ def strike(cli, process, number):
 
 
 @pytest.mark.parametrize("number", SIGNALS)
-def test_during_a_benchmark(cli, number):
-    process = start(cli, HERE, *BENCHMARK)
+def test_during_a_benchmark(cli, quickest, number):
+    process = start(cli, quickest, *BENCHMARK)
     wait_until(lambda: cli.recorded().count('"kind":"trial"') >= 2)
     strike(cli, process, number)
     if number == signal.SIGKILL:
@@ -41,17 +41,17 @@ def test_during_a_benchmark(cli, number):
 
 
 @pytest.mark.parametrize("number", SIGNALS)
-def test_during_a_hang(cli, number):
+def test_during_a_hang(cli, quickest, number):
     blocked = cli.folder / "blocked"
-    stack = doubled("stall_once") + f",env.DOUBLE_BLOCKED={blocked},env.DOUBLE_DIR={cli.folder}"
+    stack = doubled("stall_once", stack=quickest) + f",env.DOUBLE_BLOCKED={blocked},env.DOUBLE_DIR={cli.folder}"
     process = start(cli, stack, "--only", "init/reinit", "--trials", 2)
     wait_until(blocked.exists)
     strike(cli, process, number)
     assert_resumes(cli, 2)
 
 
-def test_a_resumed_run_repeats_no_hazard_and_keeps_its_options_and_secrets(cli):
-    stack = HERE + ",env.HF_TOKEN=planted-token"
+def test_a_resumed_run_repeats_no_hazard_and_keeps_its_options_and_secrets(cli, quickest):
+    stack = quickest + ",env.HF_TOKEN=planted-token"
     process = start(cli, stack, "--only", "init/startup", "--only", "hazard/rank-killed", "--trials", 24)
     wait_until(lambda: '"check":"hazard/rank-killed"' in cli.recorded())
     (run,) = cli.folder.glob("results/*")
@@ -65,14 +65,14 @@ def test_a_resumed_run_repeats_no_hazard_and_keeps_its_options_and_secrets(cli):
     assert (cli("matrix", "--resume", run).code, cli.recorded()) == (0, before)
 
 
-def test_a_full_disk(tmp_path):
+def test_a_full_disk(tmp_path, quickest):
     disk = tmp_path / "results"
     disk.mkdir()
     if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24k", "tmpfs", disk]).returncode:
         pytest.skip("needs root, to mount a small disk")
     try:
         cli = Cli(tmp_path)
-        full = cli.finish(start(cli, HERE, *BENCHMARK[:3], "8:1K", *BENCHMARK[4:]))
+        full = cli.finish(start(cli, quickest, *BENCHMARK[:3], "8:1K", *BENCHMARK[4:]))
         assert (full.code, "No space left" in full.err, '"kind":"trial"' in cli.recorded()) == (3, True, True)
         subprocess.run(["mount", "-o", "remount,size=8m", disk], check=True)
         assert_resumes(cli, 12)

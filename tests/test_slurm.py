@@ -125,11 +125,11 @@ def test_a_stalled_rank_is_named_with_its_node_and_the_allocation_survives(login
     assert result.records()[-1]["evidence"]["ranks"][1]["stack"][0].startswith("block")
 
 
-def test_a_slow_node_is_blamed_and_not_the_stack(login, cluster):
+def test_a_slow_node_is_blamed_and_not_the_stack(login, cluster, quickest):
     cluster.sh("tc qdisc add dev eth0 root tbf rate 100mbit burst 64k latency 500ms", "node3")
     try:
         options = ("--ranks", 3, "--rounds", 1, "--sizes", "1K")
-        result = across(login, HERE + ",name=a", HERE + ",name=b", *options, nodes=3, only=["bench/all_reduce"])
+        result = across(login, quickest + ",name=a", quickest + ",name=b", *options, nodes=3, only=["bench/all_reduce"])
     finally:
         cluster.sh("tc qdisc del dev eth0 root", "node3")
     assert [node["node"] for node in result.json["bad_nodes"]] == ["node3"]
@@ -137,14 +137,14 @@ def test_a_slow_node_is_blamed_and_not_the_stack(login, cluster):
     assert {m["nodes"] for m in result.json["measurements"]} == {1, 2, 3}
 
 
-def start_long_run(login):
+def start_long_run(login, stack):
     options = ("--runtime", "slurm", "--nodes", 2, "--ranks", 2, "--device", "cpu", "--json")
-    return login.start("matrix", HERE, *options, "--only", "init/late-rank", "--trials", 6)
+    return login.start("matrix", stack, *options, "--only", "init/late-rank", "--trials", 6)
 
 
 @pytest.mark.parametrize("blow", ["scancel --partition=test", "scontrol update nodename=node2 state=down reason=test"])
-def test_a_preempted_job_or_a_lost_node_is_incomplete_and_resumes(login, cluster, blow):
-    process = start_long_run(login)
+def test_a_preempted_job_or_a_lost_node_is_incomplete_and_resumes(login, cluster, quickest, blow):
+    process = start_long_run(login, quickest)
     wait_until(lambda: '"kind":"trial"' in login.recorded())
     cluster.sh(blow)
     process.wait(120)
@@ -158,9 +158,9 @@ def test_a_preempted_job_or_a_lost_node_is_incomplete_and_resumes(login, cluster
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("queued", [True, False], ids=["queued", "running"])
-def test_no_job_stays_in_the_queue(login, cluster, number, queued):
+def test_no_job_stays_in_the_queue(login, cluster, quickest, number, queued):
     others = [cluster.sh("salloc --no-shell --exclusive --nodes=3 2>&1").split()[-1]] if queued else []
-    process = start_long_run(login)
+    process = start_long_run(login, quickest)
     wait_until(lambda: len(cluster.jobs()) == 2 if queued else '"kind":"trial"' in login.recorded())
     process.send_signal(number)
     process.wait(120)

@@ -42,7 +42,7 @@ def test_a_secret_is_not_part_of_the_name():
     [
         ("torch=2.7.1,ncl=2.27.7", "Did you mean 'nccl'"),
         ("torch=latest", "not a torch version"),
-        ("torch=2.7.1+cu126", "torch=2.7.1,cuda=cu126"),
+        ("torch=2.7.1+cu126,cuda=12.8", "disagree"),
         ("cuda=12.6", "names no torch"),
         ("ngc:latest", "ngc:25.06"),
         ("ngc:25.06,nccl=2.27.7", "no setting 'nccl'"),

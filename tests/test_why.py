@@ -33,8 +33,8 @@ def test_a_wrong_interface_is_named_and_its_remedy_verified_without_help(cli):
     assert again.check("init/startup")["cause"] == "interface-not-found"
 
 
-def test_the_users_settings_go_first_and_a_slowdown_is_cured(cli):
-    stacks = (HERE + ",name=old", doubled("slow_unless_cured"))
+def test_the_users_settings_go_first_and_a_slowdown_is_cured(cli, quickest):
+    stacks = (quickest + ",name=old", doubled("slow_unless_cured", stack=quickest))
     options = ("--sizes", "1K", "--modes", "pipelined", "--try", "USELESS=1", "--try", "CURED=1")
     result = cli.matrix(*stacks, *options, only=["bench/all_reduce"], experiments=True)
     check = result.check("bench/all_reduce", "planted")
