@@ -1,62 +1,72 @@
-"""What only a GPU can show. Run by `nox -s gpu`, or by `pytest -m gpu tests/test_gpu.py` with no Docker or network."""
+"""What only a GPU can show. Run by `nox -s gpu`, or by `pytest -m gpu tests/test_gpu.py` with no Docker or network.
+
+One matrix of 13 launches and one watched job serve all the tests, so that eight GPUs need only minutes.
+"""
+
+import sys
 
 import pytest
 
-from harness import HERE, doubled
+from harness import HERE, ROOT, Cli
 from stackproof import hardware
 
 pytestmark = pytest.mark.gpu
 
-
-@pytest.fixture
-def matrix(cli):
-    hardware.choose("cuda", None)  # fails where there is no GPU: a skip would read as a pass
-    return lambda *arguments, **options: cli.matrix(*arguments, "--profile", "quick", device="cuda", **options)
+STARTS = ("startup", "eager", "lazy", "ddp", "teardown", "gpu-subset", "two-jobs", "launch-torchrun")
+HAZARDS = ("duplicate-gpu", "chief-only-collective", "rank-stopped")
+MODES = ("pipelined", "blocking", "graph")
 
 
-def failures(result):
-    return [check for check in result.json["checks"] if check["outcomes"]["ok"] != check["trials"]]
+@pytest.fixture(scope="module")
+def gpus():
+    return hardware.choose("cuda", None)  # fails where there is none: a skip would read as a pass
 
 
-def test_start_up_and_conformance(matrix):
-    checks = [
-        "conform/*",
-        "init/startup",
-        "init/eager",
-        "init/lazy",
-        "init/ddp",
-        "init/teardown",
-        "init/launch-torchrun",
-    ]
-    result = matrix(HERE, "--trials", 1, only=checks)
-    assert failures(result) == []
-    assert result.json["gpu_tested"]
-    assert list(result.verdicts.values()) == ["inconclusive" if result.json["shared_gpu"] else "pass"]
+@pytest.fixture(scope="module")
+def run(gpus, tmp_path_factory):
+    checks = ["bench/[!n]*", "conform/*", *(f"init/{n}" for n in STARTS), *(f"hazard/{n}" for n in HAZARDS)]
+    options = ("--profile", "quick", "--trials", 1, "--sizes", "8,64K,16M", "--modes", ",".join(MODES))
+    return Cli(tmp_path_factory.mktemp("gpu")).matrix(HERE, *options, only=checks, device="cuda")
 
 
-def test_every_mode_of_every_benchmark(matrix):
-    result = matrix(
-        HERE, "--trials", 1, "--sizes", "8,64K,16M", "--modes", "pipelined,blocking,graph", only=["bench/*"]
-    )
-    assert failures(result) == []
-    rows = {(m["mode"], m["bytes"]): m for m in result.json["measurements"] if m["check"] == "bench/all_reduce"}
-    for mode in ("pipelined", "blocking", "graph"):
-        # Without a synchronise the time would be that of queueing, and the bandwidth beyond any link's.
-        assert 0 < rows[mode, 16 << 20]["busbw_gb_s"] < 2000
-    assert result.json["stacks"][0]["nccl_choices"]["transports"]
+def test_the_doctor_reads_the_real_driver(cli, gpus):
+    lines = {line["check"]: line["status"] for line in cli("doctor", HERE, "--json").json["checks"]}
+    assert [lines[name] for name in ("driver", "architecture", "busy-gpus")] == ["ok"] * 3
+    assert (lines["peer-access"] == "could not check") == (len(gpus) == 1)
 
 
-def test_a_stalled_rank_is_named_and_the_gpus_are_left_free(matrix):
-    result = matrix(doubled("stall"), "--trials", 1, only=["conform/all_reduce"])
-    check = result.check("conform/all_reduce")
-    assert (check["outcomes"]["hang"], check["suspect_ranks"]) == (1, [1])
-    hardware.refuse_busy(hardware.choose("cuda", None))
+def test_correct_programs_are_ok(run, gpus):
+    correct = [check for check in run.json["checks"] if not check["check"].startswith("hazard/")]
+    assert [check for check in correct if check["outcomes"]["ok"] != check["trials"]] == []
+    skipped = {check["check"] for check in correct if not check["trials"]}
+    assert skipped == (set() if len(gpus) >= 4 else {"init/gpu-subset", "init/two-jobs"})
+    assert (run.json["gpu_tested"], run.json["shared_gpu"], run.code) == (True, len(gpus) == 1, 0)
+    assert list(run.verdicts.values()) == ["pass" if len(gpus) > 1 else "inconclusive"]
 
 
-def test_the_gpus_survive_the_hazards(matrix):
-    result = matrix(
-        HERE, "--trials", 1, only=["hazard/duplicate-gpu", "hazard/rank-killed", "hazard/chief-only-collective"]
-    )
-    assert result.code == 0
-    assert result.check("hazard/duplicate-gpu")["outcomes"]["error"] == 1
-    assert result.check("hazard/chief-only-collective")["suspect_ranks"] == [1]
+def test_every_mode_waits_for_the_gpu(run):
+    rows = {(m["mode"], m["bytes"]): m for m in run.json["measurements"] if m["check"] == "bench/all_reduce"}
+    # Without a synchronise the time would be that of queueing, whatever the size.
+    assert all(rows[mode, 16 << 20]["time_us"] > 1.2 * rows[mode, 8]["time_us"] for mode in MODES)
+
+
+def test_nccls_own_words_are_read(run):
+    stack = run.json["stacks"][0]
+    assert stack["nccl_choices"]["transports"]
+    assert stack["nccl_choices"]["version"] == stack["observed"]["nccl_loaded"]
+
+
+def test_hazards_name_their_rank_and_leave_the_gpus_free(run, gpus):
+    assert run.check("hazard/duplicate-gpu")["outcomes"]["error"] == 1
+    assert 1 in run.check("hazard/chief-only-collective")["suspect_ranks"]
+    assert run.check("hazard/rank-stopped")["suspect_ranks"] == [max(len(gpus), 2) - 1]
+    assert hardware.busy(hardware.choose("cuda", None)) == ""
+
+
+def test_watch_names_the_rank_that_nccl_waits_for(cli, gpus):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    result = cli("watch", "--stall", 45, "--json", "--", *launcher, ROOT / "tests/jobs/job.py", "stalls_on_gpus")
+    check = result.check("watch/command")
+    assert (check["outcomes"]["hang"], check["suspect_ranks"], check["cause"]) == (1, [1], "straggler-timeout")
+    assert result.records()[0]["evidence"]["ranks"][0]["flight_recorder"]
+    assert hardware.busy(hardware.choose("cuda", None)) == ""

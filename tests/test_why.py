@@ -123,6 +123,7 @@ def test_settings_that_mean_nothing_to_a_stack_are_skipped():
         return [change.label for change in remedies.worth_trying(run, "new", [], "failure", None)]
 
     assert tried("cpu") == ["GLOO_SOCKET_IFNAME=lo", "USE_LIBUV=0"]
+    assert tried("cpu", torch="2.16.0") == ["GLOO_SOCKET_IFNAME=lo"]
     assert tried("cpu", torch="2.3.1", env={"GLOO_SOCKET_IFNAME": "lo"}) == []
     assert tried("cuda", torch="1.2.0", nccl="2.4.7") == [
         f"NCCL_{name}"

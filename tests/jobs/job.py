@@ -48,8 +48,17 @@ def spins():
     train(callback)
 
 
-def pauses():
-    train(lambda step: step == 2 and dist.get_rank() == 1 and time.sleep(float(sys.argv[2])))
+def stalls_on_gpus():
+    rank = int(os.environ["RANK"])
+    if torch.cuda.device_count() == 1:
+        os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    for step in range(5):
+        time.sleep(9999 * (step == 3 and rank == 1))
+        dist.all_reduce(torch.ones(8, device=device))
+        torch.cuda.synchronize()
 
 
 def silent_ddp():

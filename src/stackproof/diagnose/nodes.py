@@ -4,6 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from stackproof.diagnose.across import SOCKETS
 from stackproof.store import Pair, Run
 
 SURVEY = "nodes/survey"
@@ -56,7 +57,9 @@ def _without_fabric(run: Run) -> Iterator[str]:
     lacking: dict[str, list[str]] = defaultdict(list)
     for stack, facts in run.facts.items():
         fabric = facts.observed.get("fabric")
-        if not fabric or fabric["plugin"]:
+        # What NCCL says it used beats what the probe found.
+        used = [name for name in facts.nccl_choices.get("transports", []) if name.startswith("NET/")]
+        if not fabric or (SOCKETS not in used if used else fabric["plugin"]):
             continue
         if not fabric["adapters"]:
             lacking["the nodes have no RDMA adapter"].append(stack)
@@ -64,6 +67,8 @@ def _without_fabric(run: Run) -> Iterator[str]:
             lacking["EFA needs the aws-ofi-nccl plugin"].append(stack)
         elif not (fabric["verbs"] and fabric["devices"]):
             lacking["/dev/infiniband is missing" if fabric["verbs"] else "libibverbs is missing"].append(stack)
+        elif used:
+            lacking["NCCL did not take the adapters"].append(stack)
     for reason, stacks in lacking.items():
         whose = "No stack had a" if len(stacks) == len(run.facts) else f"{', '.join(stacks)} had no"
         yield f"{whose} fabric plugin or usable InfiniBand ({reason}), so traffic between nodes went over sockets."

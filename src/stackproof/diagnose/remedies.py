@@ -25,6 +25,7 @@ class Setting(BaseModel):
     backend: str | None = None
     nccl: str = "0"
     torch: str = "0"
+    torch_before: str | None = None
     cures: list[str] = ["failure", "speed"]
     route: str = ""
     only_for: str | None = None
@@ -38,7 +39,8 @@ def settings() -> list[Setting]:
 
 def _at_least(version: str | None, first: str) -> bool:
     # NGC's torch is an alpha of its release, and has that release's settings.
-    return Version(re.match(r"(?:\d+(?:\.\d+)*)?", version or "")[0] or "0") >= Version(first)  # type: ignore[index]
+    release = re.match(r"\d+(?:\.\d+)*", version or "")
+    return Version(release[0] if release else "0") >= Version(first)
 
 
 def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
@@ -46,6 +48,8 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
     if setting.backend not in (None, backend):
         return False
     if not (_at_least(observed.get("nccl_loaded"), setting.nccl) and _at_least(observed.get("torch"), setting.torch)):
+        return False
+    if setting.torch_before and _at_least(observed.get("torch"), setting.torch_before):
         return False
     transports = facts.nccl_choices.get("transports")
     if transports and not any(name.startswith(setting.route) for name in transports):
