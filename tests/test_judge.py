@@ -137,3 +137,10 @@ def test_figures_combine_ranks_as_each_mode_says():
 def test_rates_say_what_they_rule_out():
     assert rates.describe(0, 30) == "0 of 30: under 10%"
     assert rates.describe(3, 30) == "3 of 30 (2% to 27%)"
+
+
+def test_a_noisy_stack_beyond_the_primary_family_is_no_pass():
+    names = [f"stack {number}" for number in range(30)]
+    judgement = judged(*(bench(name, sd=0.3 if name == names[-1] else 0.005) for name in names), stacks=names)
+    assert not any(each.primary for each in judgement.stacks[-1].checks["bench/all_reduce"].comparisons)
+    assert outcome(judgement)[0][-2:] == ["pass", "inconclusive"]

@@ -132,7 +132,7 @@ class CheckResult:
 
 
 def _timed_change(comparisons: Sequence[Comparison]) -> str:
-    gated = {each.change for each in comparisons if each.primary or each.suspect}
+    gated = {each.change for each in comparisons if each.primary or each.suspect or each.open}
     if "worse" in gated:
         return "worse"
     if "better" in gated and not any(each.open for each in comparisons):

@@ -94,7 +94,7 @@ def _of_series(stack: str, series: Series, sides: Sequence[Sequence[Launch]], de
         yield Comparison(stack, series, name, inside, before, after, look, (fresh_before, fresh_after))
 
 
-def _choose_primary(comparisons: Sequence[Comparison]) -> list[Comparison]:
+def _eligible(comparisons: Sequence[Comparison]) -> list[Comparison]:
     """By what was measured and never by how it came out: each benchmark's ranges, and the start-up time."""
 
     def preference(series: Series) -> tuple[object, ...]:
@@ -107,7 +107,7 @@ def _choose_primary(comparisons: Sequence[Comparison]) -> list[Comparison]:
             lead[series.check] = min(lead.get(series.check, series), series, key=preference)
     eligible = [each for each in comparisons if lead.get(each.series.check) == each.series and each.range != "one size"]
     eligible.sort(key=lambda each: (each.series.check not in ESSENTIAL, each.series.check))
-    return eligible[:PRIMARY_LIMIT]
+    return eligible
 
 
 def _by_interval(shift: stats.Shift, limit: float) -> str:
@@ -156,7 +156,10 @@ def compare(launches: Launches, baselines: Mapping[str, str], device: str, thres
     ]
     for each in comparisons:
         each.change = _by_interval(each.shift, limit)
-    primary = _choose_primary(comparisons)
+    eligible = _eligible(comparisons)
+    primary = eligible[:PRIMARY_LIMIT]
+    for each in eligible[PRIMARY_LIMIT:]:  # with many stacks these are only screened, which must not make them a pass
+        each.open = each.shift.high >= limit
     for each in primary:
         _judge_primary(each, LOOK_ALPHAS[min(each.look, len(LOOK_ALPHAS) - 1)] / len(primary), limit)
     found = {(each.stack, each.series.check) for each in primary if each.change == "worse"}

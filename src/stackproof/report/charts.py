@@ -16,7 +16,7 @@ from stackproof.store import Json
 
 MOST_LINES = 7  # more stacks than this are drawn faintly, and their ratios as a map
 KEYS = ["collective", "dtype", "mode", "ranks", "nodes"]
-_RATIO_COLOURS = LinearSegmentedColormap.from_list("ratio", ["#1f83c6", "#e8e8e8", "#c62f1f"])
+_RATIO_COLOURS = LinearSegmentedColormap.from_list("ratio", ["#1f83c6", "#80808026", "#c62f1f"])
 _WIDEST_RATIO = 2.0
 
 
