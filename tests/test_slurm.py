@@ -176,7 +176,12 @@ def test_a_refused_allocation_says_why(login):
     assert (result.code, "nowhere" in result.err, (login.folder / "results").exists()) == (2, True, False)
 
 
-def test_the_commands_for_pyxis():
+def test_the_commands_for_pyxis(cli):
+    options = ("--runtime", "slurm", "--nodes", 4, "--gpus-per-node", 8, "--account", "a b", "--container", "pyxis")
+    told = cli("matrix", "ngc:25.06", *options, "--dry-run", "--json", env={"DOCKER_HOST": "unix:///no/such/socket"})
+    enroot, salloc, srun = map(shlex.split, told.json["commands"])
+    assert {"--nodes=4", "--account=a b", "--gpus-per-node=8"} <= set(salloc)
+    assert f"--container-image={enroot[3].replace('.part', '')}" in srun
     pyxis = Pyxis(Config())
     assert (
         pyxis.convert("nvcr.io/nvidia/pytorch:25.06-py3", False, Path("x.sqsh"))[-1]

@@ -52,7 +52,10 @@ class Recorder:
         _claim(folder)
         recorder = cls(store.load(folder), redactor)
         (folder / "logs").mkdir(exist_ok=True)
-        recorder._append(folder / "records.jsonl", "\n")  # ends a half-written line
+        with open(folder / "records.jsonl", "rb") as stream:
+            stream.seek(max(os.fstat(stream.fileno()).st_size - 1, 0))
+            half_written = stream.read() not in (b"", b"\n")
+        recorder._append(folder / "records.jsonl", "\n" * half_written)
         recorder.add(Resume())
         return recorder
 

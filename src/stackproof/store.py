@@ -236,6 +236,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.facts = {entry.name: StackFacts(stack=entry.name) for entry in self.manifest.stacks}
+        self._outcomes: set[tuple[str, str, str]] = set()
         self.entries = {entry.name: entry for entry in self.manifest.stacks}
 
     def baseline_of(self, stack: str) -> str:
@@ -256,6 +257,10 @@ class Run:
             given = {name: getattr(record, name) for name in record.model_fields_set}
             self.facts[record.stack] = self.facts[record.stack].model_copy(update=given)
         elif isinstance(record, Trial):
+            # Only the first trial of each outcome is ever shown, and a night's evidence would fill the memory.
+            if (kind := (record.stack, record.check, record.outcome)) in self._outcomes:
+                record.evidence = {}
+            self._outcomes.add(kind)
             self.trials.setdefault((record.stack, record.check), []).append(record)
         elif isinstance(record, Attempt):
             self.attempts.setdefault((record.stack, record.check), []).append(record)

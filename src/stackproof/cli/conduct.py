@@ -18,7 +18,7 @@ from stackproof.redact import Redactor
 from stackproof.run import manifest as manifests
 from stackproof.run import matrix, resume
 from stackproof.runtimes import choose
-from stackproof.runtimes.slurm import survey
+from stackproof.runtimes.slurm import allocation, engines, survey
 from stackproof.settings import Settings
 from stackproof.stacks.config import Config
 from stackproof.stacks.select import select
@@ -87,6 +87,8 @@ class Conductor:
             if self._settings.gpus and not self._order.allow_busy:
                 hardware.refuse_busy(self._settings.gpus)
             return self._settings
+        allocation.require_slurm()
+        engines.require(self._config.slurm.container)
         with self._progress.live():
             for stack in self._selection.stacks:
                 with suppress(BrokenStack):  # the run records it

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stackproof.diagnose import nccl_log
+from stackproof.diagnose.logs import causes_in
 from stackproof.errors import UsageError
 from stackproof.nccl_tests import infer, json_file, text
 from stackproof.nccl_tests.table import Table
@@ -74,12 +75,15 @@ def read(paths: Sequence[Path], collective: str | None, ranks: int | None) -> tu
     for path, name in zip(paths, names, strict=True):
         content = read_text(path, LARGEST_LOG, "Take NCCL's own lines out first: grep -v 'NCCL INFO'.")
         tables = _tables(path, content)
+        causes = [cause.as_json() for cause in causes_in([content])]
         for number, table in enumerate(tables):
             found, count = infer.resolve(table, str(path), collective, ranks)
             outcome = _outcome(table, count)
             rows = [row | {"mode": table.mode} for row in table.rows]
             notes = list(dict.fromkeys(table.notes))
             trial = {"launcher": "nccl-tests", "round": number, "rows": rows, "notes": notes, **outcome}
+            if outcome["outcome"] != "ok":
+                trial["evidence"] = {"log_causes": causes}
             records.append(Trial(stack=name, check=f"bench/{found}", ranks=count, **trial))
             records += [Note(text=f"{name}: {note}.") for note in notes]
             shared |= _shares_a_gpu(table)

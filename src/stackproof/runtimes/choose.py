@@ -68,7 +68,6 @@ def _needs(
 def _on_slurm(stacks: Sequence[Stack], config: Config, minutes: int) -> Choice:
     if not minutes:
         raise UsageError("Only `matrix` runs on Slurm. Run this command on a node, with --runtime docker or venv.")
-    allocation.require_slurm()
     with_images = config.slurm.container != "venv" and any(stack.kind != "python" for stack in stacks)
     docker = _connect(config, False)[0] if with_images else None
     slurm = SlurmRuntime(config, allocation.Allocation(config.slurm, minutes), docker)

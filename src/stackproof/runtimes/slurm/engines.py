@@ -86,10 +86,15 @@ def _has_pyxis() -> bool:
 
 
 def available(config: Config) -> list[Engine]:
-    """What the site has, the preferred one first."""
+    """What was asked for, or else what the site has, the preferred one first."""
     wanted, program = config.slurm.container, shutil.which("apptainer") or shutil.which("singularity")
-    found: list[Engine] = [Pyxis(config)] if wanted in ("auto", "pyxis") and _has_pyxis() else []
-    found += [Apptainer(config, program)] if wanted in ("auto", "apptainer") and program else []
-    if not found and wanted not in ("auto", "venv"):
+    if wanted != "auto":
+        both: list[Engine] = [Pyxis(config), Apptainer(config, program or "apptainer")]
+        return [engine for engine in both if engine.name == wanted]
+    found: list[Engine] = [Pyxis(config)] if _has_pyxis() else []
+    return found + ([Apptainer(config, program)] if program else [])
+
+
+def require(wanted: str) -> None:
+    if wanted not in ("auto", "venv", *(engine.name for engine in available(Config()))):
         raise UsageError(f"--container is {wanted}, which this site does not have. Load its module, or pass auto.")
-    return found
