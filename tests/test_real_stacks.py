@@ -42,7 +42,7 @@ def test_a_recent_stack(recent):
     assert_healthy(recent, RECENT)
     skipped = {check["check"] for check in recent.json["checks"] if check["change"] == "skipped"}
     needs_gpus = {"bench/nccl_tests", "init/eager", "init/lazy", "init/gpu-subset", "hazard/duplicate-gpu"}
-    two_nodes = {name for name, check in all_checks().items() if check.body.__module__.endswith("between_nodes")}
+    two_nodes = {name for name, check in all_checks().items() if check.body.__module__.endswith("across_nodes")}
     assert skipped - {"init/launch-mpirun", "init/horovod"} == needs_gpus | two_nodes
     assert [check["check"] for check in recent.json["checks"]] == list(all_checks())
 

@@ -124,7 +124,9 @@ class Settings:
 
     @property
     def budget_s(self) -> float:
-        return self.budget or self.profile.budget_s
+        # Each further width of launch repeats the benchmarks, which take about half of a budget.
+        widths = len({nodes for _, nodes in self.shapes})
+        return self.budget or self.profile.budget_s * (widths + 1) / 2
 
     @property
     def experiment_budget_s(self) -> float:

@@ -12,7 +12,7 @@ from typing import Any, Dict, List, Optional
 
 from stackproof_suites import device, events, fabric, network
 from stackproof_suites.bench.nccl_tests import find_binaries
-from stackproof_suites.hazard.between_nodes import TEST_LINK
+from stackproof_suites.hazard.across_nodes import TEST_LINK
 from stackproof_suites.lazy import dist, torch
 from stackproof_suites.registry import Json
 

@@ -54,15 +54,13 @@ class Conductor:
         self._order, self._config, self._earlier = order, configured(order, config), earlier
         self._on_slurm = order.runtime == "slurm"
         gpus = _expected_gpus(order, config) if self._on_slurm else hardware.choose(order.device, order.gpus)
-        # On Slurm the nodes are not known yet, so --ranks is checked against them later.
-        self._settings = (order.model_copy(update={"ranks": None}) if self._on_slurm else order).settings(gpus)
+        nodes = allocation.node_count(config.slurm) if self._on_slurm else 1
+        self._settings = order.settings(gpus, nodes)
         known = [] if self._on_slurm else self._settings.gpus
         self._selection = resume.selection(earlier.manifest) if earlier else select(named, config, known, order.control)
         seconds = len(self._selection.stacks) * (self._settings.budget_s + self._settings.experiment_budget_s)
         minutes = math.ceil(seconds / 60) + SPARE_MINUTES
         self._choice = choose.choose(self._selection.stacks, order.runtime, config, minutes=minutes)
-        if slurm := self._choice.slurm:
-            self._settings = order.settings(gpus, slurm.allocation.count())
         envs = [each.env for each in self._selection.stacks] + [each.env for each in self._settings.tries]
         self._redactor = Redactor([{"index": config.torch_index or ""}, *envs])
         self._progress = Progress(self._redactor)

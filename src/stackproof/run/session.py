@@ -150,7 +150,7 @@ class Session:
             raise BrokenStack(
                 f"on node {', '.join(only)} and not on the others, {broken}" if len(only) < len(by_node) else broken
             )
-        return facts[0] | {"nodes": by_node, "can_fork": all(each["can_fork"] for each in facts)}
+        return facts[0] | {"nodes": by_node, "can_fork": all(each.get("can_fork") for each in facts)}
 
     def submit(self, job: Json, nodes: Sequence[int] = (0,)) -> Job:
         """Each of the nodes gets the job, and the first of them answers."""

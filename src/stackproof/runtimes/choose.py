@@ -75,7 +75,7 @@ def _on_slurm(stacks: Sequence[Stack], config: Config, minutes: int) -> Choice:
     ways = {
         engine.name if (engine := slurm.engine(stack)) else "interpreters on the shared file system" for stack in stacks
     }
-    why = f"Slurm, on {slurm.allocation.count()} nodes, through {' and '.join(sorted(ways))}."
+    why = f"Slurm, on {slurm.allocation.count} nodes, through {' and '.join(sorted(ways))}."
     return Choice(runtimes, why, _needs(stacks, runtimes, config, {}), config.container, slurm)
 
 

@@ -38,20 +38,22 @@ def query(*command: str, limit_s: float = QUERY_LIMIT_S) -> str:
     return done.stdout
 
 
+def node_count(settings: Slurm) -> int:
+    return settings.nodes or int(os.environ.get("SLURM_JOB_NUM_NODES", 2))
+
+
 class Allocation:
     def __init__(self, settings: Slurm, minutes: int) -> None:
         self.settings = settings
         self.job = os.environ.get("SLURM_JOB_ID")
+        self.count = node_count(settings)
         self.inside = bool(self.job)
         self.nodes: list[Node] = []
         self._minutes = minutes
 
-    def count(self) -> int:
-        return self.settings.nodes or int(os.environ.get("SLURM_JOB_NUM_NODES", 2) if self.inside else 2)
-
     def salloc(self) -> list[str]:
         settings = self.settings
-        values = {"nodes": self.count(), "partition": settings.partition, "account": settings.account}
+        values = {"nodes": self.count, "partition": settings.partition, "account": settings.account}
         values |= {"time": settings.time or self._minutes, "gpus-per-node": settings.gpus_per_node}
         options = [f"--{name}={value}" for name, value in values.items() if value]
         return ["salloc", "--job-name=stackproof", "--exclusive", *options, *settings.options, *HOLD]
@@ -59,7 +61,7 @@ class Allocation:
     def srun(self, name: str, nodes: Sequence[Node] = ()) -> list[str]:
         """One task on each node. Steps overlap, since every stack's supervisors stay while the others take turns."""
         names = [node.name for node in nodes or self.nodes]
-        count = len(names) or self.count()
+        count = len(names) or self.count
         place = [f"--jobid={self.job or 'JOB'}", f"--nodelist={','.join(names) or 'NODES'}", f"--nodes={count}"]
         tasks = [f"--ntasks={count}", "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none"]
         gpus = [f"--gpus-per-node={self.settings.gpus_per_node}"] if self.settings.gpus_per_node else []
@@ -77,9 +79,9 @@ class Allocation:
     def _read_nodes(self) -> None:
         listed = query("squeue", "--noheader", f"--jobs={self.job}", "--format=%N").strip()
         names = query("scontrol", "show", "hostnames", listed).split() if listed else []
-        if len(names) < self.count():
-            raise UsageError(f"Job {self.job} has {len(names)} nodes, not {self.count()}. Lower --nodes, or get more.")
-        for line in query("scontrol", "--oneliner", "show", "node", ",".join(names[: self.count()])).splitlines():
+        if len(names) < self.count:
+            raise UsageError(f"Job {self.job} has {len(names)} nodes, not {self.count}. Lower --nodes, or get more.")
+        for line in query("scontrol", "--oneliner", "show", "node", ",".join(names[: self.count])).splitlines():
             fields = dict(re.findall(r"\b(Node\w+)=(\S+)", line))
             self.nodes.append(Node(fields["NodeName"], fields["NodeAddr"], fields["NodeHostName"]))
 
