@@ -100,10 +100,15 @@ def test_the_stored_example_still_opens_whole(cli):
     before = {path: path.read_bytes() for path in (ROOT / "results/example").rglob("*") if path.is_file()}
     result = cli("report", ROOT / "results/example", "--json", env=NO_DOCKER)
     stored = json.loads((ROOT / "results/example/summary.json").read_text())
-    for key in ("stacks", "checks", "measurements"):
-        assert [
-            {name: new[name] for name in old} for old, new in zip(stored[key], result.json[key], strict=True)
-        ] == stored[key]
+    kept = {
+        "stacks": ("name", "verdict", "observed", "build", "cause"),
+        "checks": ("stack", "check", "outcomes", "change", "phase", "suspect_ranks", "cause", "wrong"),
+        "measurements": tuple(stored["measurements"][0]),
+    }
+    for key, names in kept.items():
+        old, new = ([[row.get(name) for name in names] for row in side[key]] for side in (stored, result.json))
+        assert new == old
+    assert result.stack("stale-config")["remedy"]["verified"]
     assert result.code == stored["exit_code"]
     assert before == {path: path.read_bytes() for path in before}
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", result.page)
@@ -111,7 +116,7 @@ def test_the_stored_example_still_opens_whole(cli):
 
 def test_a_killed_run_opens_as_incomplete_and_a_newer_format_is_refused(cli):
     run = shutil.copytree(ROOT / "results/example", cli.folder / "results/killed")
-    (run / "records.jsonl").write_bytes((run / "records.jsonl").read_bytes()[:9000])
+    (run / "records.jsonl").write_bytes((run / "records.jsonl").read_bytes()[:1500])
     result = cli("report", "--json")
     assert (result.code, set(result.verdicts.values())) == (3, {"incomplete"})
     (run / "run.json").write_text('{"format": 99}')

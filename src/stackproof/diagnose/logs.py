@@ -149,7 +149,7 @@ class Reader:
             if explained and not any(not sign.likely for sign in signs):
                 continue
             lines = {hit.line: hit.text for hit in sorted(h for sign in signs for h in self._hits[sign][:2])}
-            evidence = list(lines.values())[:SHOWN_LINES]
+            evidence = list(dict.fromkeys(lines.values()))[:SHOWN_LINES]
             evidence += [f"Another failure may be behind it: {hit.text}" for hit in crash if explained]
             order = (not definite, follows[name], first[name].clock if timed else 0, first[name])
             found[order, name] = Diagnosis(name, definite, tuple(evidence))

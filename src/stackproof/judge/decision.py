@@ -22,6 +22,8 @@ def _what_it_does(result: CheckResult) -> str:
     if result.example:
         count = sum(trial.outcome == result.worst for trial in result.trials)
         trials = "start-ups" if result.check == "init/startup" else f"trials of {result.check}"
+        if len(result.trials) == 1:
+            return f"it {_DOES[result.worst]} in {result.check}"
         return f"it {_DOES[result.worst]} in {count} of {len(result.trials)} {trials}"
     if not result.slower:
         return "NCCL sends its data over sockets"
@@ -31,7 +33,8 @@ def _what_it_does(result: CheckResult) -> str:
 
 
 def _trouble(stack: StackResult) -> str:
-    text = "it does not build or start" if stack.verdict == "broken" else _what_it_does(stack.findings[0])
+    broken = "it does not start" if stack.findings else "it does not build or import"
+    text = broken if stack.verdict == "broken" else _what_it_does(stack.findings[0])
     why = stack.why
     if why and why.cause.known:
         text += f", {'because of' if why.cause.definite else 'likely because of'} {why.cause.id}"

@@ -91,7 +91,11 @@ class Experiment:
         if cost := self.bandwidth:
             text += f"; {cost['busbw_gb_s']:g} GB/s at {units.show_bytes(cost['bytes'])}"
             whose = "the baseline's" if cost["against"] == "baseline" else "the unchanged stack's"
-            text += f", {cost['ratio']:.2f}x {whose}" if cost["ratio"] else ", with no stack to compare it with"
+            text += (
+                f", {cost['ratio']:.2f}x {whose} over {cost['launches']} launches"
+                if cost["ratio"]
+                else ", with no stack to compare it with"
+            )
         return text
 
     def as_json(self) -> Json:

@@ -1,0 +1,78 @@
+<?xml version="1.0" encoding="utf-8"?>
+<testsuites name="stackproof" tests="24" failures="2" errors="0" skipped="9">
+  <testsuite name="torch=2.13.0 (no GPU tested)" tests="8" failures="0" errors="0" skipped="1">
+    <properties>
+      <property name="run" value="20261225-095849-e0f3" />
+      <property name="device" value="cpu" />
+      <property name="backend" value="gloo" />
+      <property name="gpu_tested" value="False" />
+    </properties>
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="verdict" />
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="bench/all_reduce" />
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="conform/all_reduce" />
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="conform/reduce_scatter" />
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="init/startup" />
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="hazard/missing-rank" />
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="hazard/two-jobs-one-port">
+      <skipped message="A known hazard: 2 of 2 (15% to 100%)." />
+    </testcase>
+    <testcase classname="torch=2.13.0 (no GPU tested)" name="hazard/rank-stopped" />
+  </testsuite>
+  <testsuite name="torch=2.5.1 (no GPU tested)" tests="8" failures="1" errors="0" skipped="2">
+    <properties>
+      <property name="run" value="20261225-095849-e0f3" />
+      <property name="device" value="cpu" />
+      <property name="backend" value="gloo" />
+      <property name="gpu_tested" value="False" />
+    </properties>
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="verdict">
+      <skipped message="Too noisy to tell: a 5% slowdown is not ruled out in 4 comparisons. The nearest to one: init/startup takes 1.20x the time (1.05 to 1.35), 2 ranks, forked." />
+    </testcase>
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="bench/all_reduce" />
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="conform/all_reduce" />
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="conform/reduce_scatter">
+      <failure message="conform/reduce_scatter: 1 wrong of 1, in work: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data." type="wrong">conform/reduce_scatter: 1 wrong of 1, in work: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data.
+The evidence fits no known cause.
+stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu --modes pipelined</failure>
+    </testcase>
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="init/startup" />
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="hazard/missing-rank" />
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="hazard/two-jobs-one-port">
+      <skipped message="A known hazard: 2 of 2 (15% to 100%)." />
+    </testcase>
+    <testcase classname="torch=2.5.1 (no GPU tested)" name="hazard/rank-stopped" />
+  </testsuite>
+  <testsuite name="stale-config (no GPU tested)" tests="8" failures="1" errors="0" skipped="6">
+    <properties>
+      <property name="run" value="20261225-095849-e0f3" />
+      <property name="device" value="cpu" />
+      <property name="backend" value="gloo" />
+      <property name="gpu_tested" value="False" />
+    </properties>
+    <testcase classname="stale-config (no GPU tested)" name="verdict">
+      <failure message="a plain start fails in rendezvous: RuntimeError: [enforce fail at /__w/pytorch/pytorch/third_party/gloo/gloo/transport/tcp/device.cc:84] ifa != nullptr. Unable to find address for: ib0" type="broken">a plain start fails in rendezvous: RuntimeError: [enforce fail at /__w/pytorch/pytorch/third_party/gloo/gloo/transport/tcp/device.cc:84] ifa != nullptr. Unable to find address for: ib0
+NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names a network interface that does not exist where the job runs.
+Unset the variable, or give it a name from `ls /sys/class/net` inside the container. `lo` does for one host. Gloo takes exact names only, with no ^.
+stackproof matrix torch=2.13.0,env.GLOO_SOCKET_IFNAME=ib0 --only init/startup --trials 3 --device cpu --modes pipelined</failure>
+    </testcase>
+    <testcase classname="stale-config (no GPU tested)" name="bench/all_reduce">
+      <skipped message="the stack is broken" />
+    </testcase>
+    <testcase classname="stale-config (no GPU tested)" name="conform/all_reduce">
+      <skipped message="the stack is broken" />
+    </testcase>
+    <testcase classname="stale-config (no GPU tested)" name="conform/reduce_scatter">
+      <skipped message="the stack is broken" />
+    </testcase>
+    <testcase classname="stale-config (no GPU tested)" name="init/startup" />
+    <testcase classname="stale-config (no GPU tested)" name="hazard/missing-rank">
+      <skipped message="the stack is broken" />
+    </testcase>
+    <testcase classname="stale-config (no GPU tested)" name="hazard/two-jobs-one-port">
+      <skipped message="the stack is broken" />
+    </testcase>
+    <testcase classname="stale-config (no GPU tested)" name="hazard/rank-stopped">
+      <skipped message="the stack is broken" />
+    </testcase>
+  </testsuite>
+</testsuites>
