@@ -9,7 +9,7 @@ from stackproof.bisection import lines
 from stackproof.bisection.lines import Stop
 from stackproof.stacks.spec import Stack
 
-TITLES = {"env": "A variable", "nccl": "NCCL", "cuda": "CUDA", "python": "Python", "torch": "torch", "ngc": "The image"}
+TITLES = {"nccl": "NCCL", "cuda": "CUDA", "python": "Python", "torch": "torch", "ngc": "The image"}
 Answer = Literal["good", "bad", "skipped"]
 Probe = Callable[[Stack], Answer]
 
@@ -86,9 +86,11 @@ def conclusion(found: Found) -> list[str]:
     if not (found.component and found.first_bad and found.last_good):
         return ["No component is responsible alone: it takes several of the differences together."]
     said = [
-        f"{TITLES[found.component]} is responsible: "
+        f"{TITLES.get(found.component)} is responsible: "
         f"{found.first_bad.release} is bad, and {found.last_good.release} is good."
     ]
+    if found.component == "env":
+        said = [f"A variable is responsible: the stack turns bad with {found.first_bad.release}."]
     if found.skipped:
         said.append(f"Between them, {', '.join(found.skipped)} gave no answer, so the change may be there.")
     if found.contradictions:
