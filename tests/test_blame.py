@@ -77,6 +77,22 @@ def test_an_error_on_one_rank_explains_the_hang_of_the_others():
     )
 
 
+@pytest.mark.parametrize(
+    ("outcome", "message", "noticed_t", "suspects"),
+    [
+        ("crash", "killed by signal 11", 5.002, [1]),
+        ("error", "exit status 3", 5.002, [1]),
+        ("crash", "killed by signal 6: what(): Connection reset by peer", 5.002, []),
+        ("crash", "killed by signal 11", 60.0, []),
+    ],
+    ids=["a crash", "an exit", "a victim", "long after"],
+)
+def test_a_death_that_is_noticed_after_the_errors_that_it_caused(outcome, message, noticed_t, suspects):
+    cut_off = {"outcome": "error", "state": "gone", "failed_t": 5.0, "message": "Connection closed by peer"}
+    dead = rank(1, (7, 6, 6), 3, outcome=outcome, state="gone", failed_t=noticed_t, message=message)
+    assert told(rank(0, (7, 6, 6), 3, **cut_off), dead, rank(2, (7, 6, 6), 3, **cut_off))[0] == suspects
+
+
 def test_in_the_rendezvous_the_rank_outside_torch_is_named():
     late = rank(1, world=2, phase="rendezvous", stack=["load (/job/data.py:3)"])
     assert told(rank(0, world=2, phase="rendezvous"), late)[0] == [1]

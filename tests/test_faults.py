@@ -48,7 +48,7 @@ def test_blame_is_right_for_a_stopped_rank_a_crash_and_asynchronous_collectives(
     assert [check["suspect_ranks"] for check in result.json["checks"]] == [[1]] * 3
     stopped, crashed, stalled = result.json["checks"]
     assert "rank 1 is stopped" in stopped["blame"]
-    assert crashed["outcomes"]["crash"] == 1
+    assert crashed["message"] == "killed by signal 11: Fatal Python error: Segmentation fault"
     assert "rank 1 never entered it" in stalled["blame"]
     counts = result.records()[-1]["evidence"]["ranks"][0]["groups"]["world 4"]
     assert (counts["queued"], counts["done"]) == (1, 0)

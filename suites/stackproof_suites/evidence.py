@@ -11,7 +11,7 @@ import subprocess
 import time
 from typing import Callable, List, Optional, Tuple
 
-from stackproof_suites import events, procs
+from stackproof_suites import events, first_failure, procs
 from stackproof_suites.member import Member
 from stackproof_suites.registry import Json
 
@@ -53,9 +53,7 @@ def trim(path: str) -> None:
 def thin(ranks: List[Json]) -> None:
     """Of many ranks, only the first to fail and those in the rarest places keep their logs."""
     places = collections.Counter((rank["phase"], rank["state"], *rank["stack"]) for rank in ranks)
-    telling = sorted(
-        ranks, key=lambda r: (r["failed_t"] or float("inf"), places[(r["phase"], r["state"], *r["stack"])])
-    )
+    telling = first_failure.in_order(sorted(ranks, key=lambda r: places[(r["phase"], r["state"], *r["stack"])]))
     first_of_each = {(rank["phase"], rank["state"], *rank["stack"]): id(rank) for rank in reversed(ranks)}
     kept = {id(rank) for rank in telling[:DETAILED_RANKS]} | set(list(first_of_each.values())[:DETAILED_RANKS])
     for rank in (rank for rank in ranks if id(rank) not in kept):

@@ -86,7 +86,9 @@ class Member:
             return str(failure["message"])[:2000]
         if self.outcome() not in ("error", "crash"):
             return None
-        said = [line.strip() for line in self.log if "what():" in line] or list(self.log)[-1:]
+        # After a fatal signal the last lines are faulthandler's dump.
+        said = [line.strip() for line in self.log if "what():" in line or line.startswith("Fatal Python error")]
+        said += list(self.log)[-1:]
         if self.code is None:
             how = "ended before it finished"
         else:

@@ -3,6 +3,7 @@
 import time
 from typing import TYPE_CHECKING, Dict, List, Optional
 
+from stackproof_suites import first_failure
 from stackproof_suites.events import PHASES
 from stackproof_suites.member import Member
 from stackproof_suites.registry import Json
@@ -66,7 +67,8 @@ def _failure(launch: "Launch", quiet_s: float) -> Optional[Json]:
             signalled = (launch.starter_code or 0) < 0 or "SIGSEGV" in log or "SIGABRT" in log
             said = f"the launcher ended with status {launch.starter_code}: {log[-400:]}"
             return {"outcome": "crash" if signalled else "error", "phase": phase, "message": said}
-    failed = sorted((m for m in members if m.failed_t()), key=lambda m: m.failed_t() or 0)
+    ends = [{"failed_t": m.failed_t(), "outcome": m.outcome(), "message": m.message(), "member": m} for m in members]
+    failed: List[Member] = [end["member"] for end in first_failure.in_order(ends) if end["failed_t"]]
     message = failed[0].message() if failed else None
     if launch.hung:
         phase = min([m.history.phase for m in launch.waiting()] or ["teardown"], key=PHASES.index)

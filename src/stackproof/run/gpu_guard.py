@@ -7,6 +7,7 @@ from stackproof import hardware
 from stackproof.errors import Halted, HarnessFault
 from stackproof.hardware import Gpu
 from stackproof.run.driver import Driver
+from stackproof_suites import first_failure
 
 DRAIN_LIMIT_S = 60.0
 SLACK_MIB = 256
@@ -50,7 +51,7 @@ class GpuGuard:
                 raise Halted(f"The GPUs could not be checked {after}: {fault}.") from None
             if trial["outcome"] == "ok":
                 return
-        failed = sorted(trial["evidence"]["ranks"], key=lambda rank: rank["failed_t"] or float("inf"))
+        failed = first_failure.in_order(trial["evidence"]["ranks"])
         ranks = [rank["rank"] for rank in (failed[:1] if failed[0]["failed_t"] else failed)]
         named = ", ".join(dict.fromkeys(str(self._gpus[rank % len(self._gpus)].index) for rank in ranks))
         raise Halted(f"An all-reduce that had worked ends in {trial['outcome']} on GPU {named} {after}.")
