@@ -59,10 +59,21 @@ def test_a_resumed_run_repeats_no_hazard_and_keeps_its_options_and_secrets(cli, 
     strike(cli, process, signal.SIGINT)
     assert "Export it" in cli("matrix", "--resume", run).err
     assert "Leave out --trials" in cli("matrix", "--resume", run, "--trials", 5, env=secret).err
-    resumed = cli("matrix", "--resume", run, "--json", env=secret)
+    assert "Leave out the stacks" in cli("matrix", quickest + ",env.OTHER=1", "--resume", run, env=secret).err
+    resumed = cli("matrix", stack, "--trials", 24, "--resume", run, "--json", env=secret)
     assert (resumed.code, set(collections.Counter(t["check"] for t in resumed.records()).values())) == (0, {24})
     before = cli.recorded()
     assert (cli("matrix", "--resume", run).code, cli.recorded()) == (0, before)
+
+
+def test_a_stack_that_failed_to_start_gets_its_experiments_after_a_resume(cli, quickest):
+    process = start(cli, quickest + ",name=old", quickest + ",name=new,env.GLOO_SOCKET_IFNAME=nope0", *BENCHMARK)
+    wait_until(lambda: '"broken":"a plain start' in cli.recorded())
+    process.send_signal(signal.SIGINT)
+    stopped = cli.finish(process)
+    resumed = cli("matrix", "--resume", stopped.json["run"], "--json")
+    assert (stopped.stack("new")["remedy"], resumed.stack("new")["remedy"]["verified"]) == (None, True)
+    assert resumed.check("init/startup", "new")["trials"] == stopped.check("init/startup", "new")["trials"]
 
 
 def test_a_full_disk(tmp_path, quickest):

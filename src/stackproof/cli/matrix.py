@@ -7,11 +7,8 @@ from typing import Annotated
 import typer
 
 from stackproof.cli import options
-from stackproof.errors import UsageError
 
 OWN_STACKS = "To compare your own stacks, with the one you use now first:\n  nox -s matrix -- image:CURRENT ngc:25.06"
-# A resumed run keeps its options, but may need another place in the queue.
-FREE_ON_RESUME = {"partition", "account", "time", "slurm_option", "allow_busy"}
 
 
 class Network(StrEnum):
@@ -79,10 +76,9 @@ def matrix(
 ) -> None:
     """Build the stacks, run the checks, judge them and write the report."""
     from stackproof import store
-    from stackproof.cli import output, reading
+    from stackproof.cli import output, reading, resuming
     from stackproof.cli.conduct import Conductor
     from stackproof.cli.order import Order
-    from stackproof.run.resume import unmasked
     from stackproof.stacks.config import Config
 
     given = {name: value for name, value in context.params.items() if name in Order.model_fields and value}
@@ -91,21 +87,10 @@ def matrix(
     reading.check_writable(reports, "--reports")
     if resume:
         earlier = store.load(store.find(results, resume))
-        if not earlier.manifest.order or earlier.manifest.compared:
-            raise UsageError(f"Run {earlier.manifest.id} is no matrix, so it cannot be resumed. Run it again.")
-        stored, typed = Order(**earlier.manifest.order), order.model_dump(exclude_defaults=True)
-        changed = [
-            name for name, value in typed.items() if name not in FREE_ON_RESUME and value != getattr(stored, name)
-        ]
-        if changed or (stacks and len(stacks) != sum(not entry.control for entry in earlier.manifest.stacks)):
-            what = f"--{changed[0].replace('_', '-')}" if changed else "the stacks"
-            raise UsageError(f"A resumed run keeps its own stacks and options. Leave out {what}, or start a new run.")
+        order = resuming.stored_order(earlier.manifest, stacks or [], order)
         if earlier.end and not earlier.faults and not dry_run:
             output.finish(earlier, reports, as_json, "That run was complete already.")
-        order = stored.model_copy(update=typed)
-        order.tries = [
-            f"{k}={v}" for text in stored.tries or [] for k, v in unmasked(dict([text.split("=", 1)])).items()
-        ]
+        order = resuming.with_secrets(order)
     settings = Config.model_validate(earlier.manifest.config) if earlier else reading.load_config(config, None)
     conductor = Conductor(stacks or [], order, settings, earlier)
     if dry_run:

@@ -99,7 +99,9 @@ class Matrix:
             driver.session.stop()
 
     def _prepare(self, stack: Stack, cleanup: ExitStack) -> None:
-        if self._recorder.run.facts[stack.name].broken:  # before the run was resumed
+        run = self._recorder.run
+        # Broken before the run was resumed. One that got as far as its first start still has experiments to come.
+        if run.facts[stack.name].broken and not run.of(stack.name, "init/startup"):
             return
         self._prepared[stack.name] = prepare_and_log(stack, self._choice, self._recorder, self._progress)
         driver = self._driver(stack)
@@ -156,6 +158,8 @@ class Matrix:
         self._admitted[driver.name] = driver
 
     def _first_start(self, driver: Driver) -> None:
+        if reason := self._recorder.run.facts[driver.name].broken:
+            raise BrokenStack(reason)
         if not driver.retired:
             self._progress.doing(f"first start of {driver.name}")
             first_start.calibrate(driver, self._settings, self._recorder)
