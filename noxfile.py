@@ -56,7 +56,8 @@ def _install_with_torch(session: nox.Session) -> None:
     # uv links torch from its cache, where pip would copy 5 GB into each session.
     session.install("-e", ".")
     session.run_install("python", "-c", UV_WITH_PIP_SETTINGS, "pip", "install", "--quiet", "-e", ".[dev]", log=False)
-    session.run_install("python", "-W", "ignore", "images/warm.py")
+    # uv installs no bytecode, and without it each of the tests' commands would compile pandas and torch again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
 
 
 @nox.session(reuse_venv=True)

@@ -13,7 +13,8 @@ def pytest_collection_modifyitems(items):
     """A file's tests stay in one process, and so do those that share Docker's tags or the doubles' GPUs."""
     for item in items:
         on_gpus = "on_gpus" in item.fixturenames or "gpu_double" in item.function.__code__.co_names
-        group = "gpus" if on_gpus else item.path.stem.replace("test_clean", "test_containers")
+        on_tags = item.path.stem == "test_clean" or item.name.endswith("[docker]")
+        group = "gpus" if on_gpus else "test_containers" if on_tags else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
     # The longest first, so that none is left to run alone at the end.
     items.sort(key=lambda item: item.path.stem not in ("test_containers", "test_slurm"))

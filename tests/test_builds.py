@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from harness import wait_until
+from harness import build_image, wait_until
 from stackproof.runtimes import images
 
 PASSWORD = "planted-index-password"
@@ -126,11 +126,18 @@ def test_a_failed_build_is_broken_with_the_installers_reason(cli, index, runtime
 
 def test_an_interrupted_build_leaves_nothing(cli, index, engine):
     def present():
-        return {each.id for each in (*engine.containers.list(all=True), *engine.images.list(all=True))}
+        """All that descends from the base has its label."""
+        ours = {"all": True, "filters": {"label": cli.mark}}
+        return {each.id for each in (*engine.containers.list(**ours), *engine.images.list(**ours))}
 
-    before = present()
-    index.open.clear()
-    process = cli.start("build", "torch=2.4.0", "--runtime", "docker", **index.options)
-    wait_until(lambda: index.asked)
-    process.send_signal(signal.SIGINT)
-    assert (cli.finish(process).code, present() - before) == (3, set())
+    tag = f"stackproof-test/base:{cli.mark}"
+    base = build_image(engine, tag, {"Dockerfile": f"FROM stackproof/base:local\nLABEL {cli.mark}=yes\n"})
+    try:
+        index.open.clear()
+        process = cli.start("build", "torch=2.4.0", "--runtime", "docker", "--base-image", tag, **index.options)
+        wait_until(lambda: index.asked)
+        during = present()
+        process.send_signal(signal.SIGINT)
+        assert (cli.finish(process).code, len(during) > 2, present()) == (3, True, {base.id})
+    finally:
+        engine.images.remove(tag)

@@ -91,7 +91,7 @@ def test_two_stacks_through_apptainer_converting_once(login, engine, apptainer, 
         result = across(login, *stacks, "--config", "c.toml", "--trials", 2, "--ranks", 2, only=["init/startup"])
     finally:
         engine.images.remove(tag)
-    assert [check["outcomes"]["ok"] for check in result.json["checks"]] == [2, 2]
+    assert [outcomes(result, "init/startup", name) for name in "01"] == [{"ok"}] * 2
     observed = [stack["observed"] for stack in result.json["stacks"]]
     assert observed[1]["torch"] == "1.2.0" != observed[0]["torch"]
     assert [(each["env"]["NCCL_FROM_ENTRYPOINT"], each["env"]["NCCL_WHOSE"]) for each in observed] == [

@@ -42,7 +42,8 @@ def test_the_shares_of_the_false_alarm_rate_add_up_to_one_percent():
 
 def test_the_primary_family_is_capped_and_keeps_the_essentials():
     side = {series: [compare.Launch(dict.fromkeys(sizes, 0.0))] for series, sizes in simulation.measured().items()}
-    primary = [c for c in compare.compare(dict.fromkeys("abcd", side), "a", "cuda", 0.05) if c.primary]
+    comparisons = compare.compare(dict.fromkeys("abcd", side), dict.fromkeys("abcd", "a"), "cuda", 0.05)
+    primary = [each for each in comparisons if each.primary]
     by_check = collections.Counter(each.series.check for each in primary)
     assert (len(primary), by_check["bench/all_reduce"], by_check["init/startup"]) == (50, 9, 3)
 
