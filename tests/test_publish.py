@@ -32,6 +32,13 @@ def test_a_folder_gains_runs_and_a_second_time_changes_nothing(cli, runs):
     assert all(f"runs/{run}/index.html" in (site / "index.html").read_text() for run in runs)
 
 
+def test_every_stack_has_its_trend(cli):
+    synthetic.store(cli.folder / "results", 14, only=["init/startup"])
+    assert cli("publish", "site").code == 0
+    trends = (cli.folder / "site/index.html").read_text().partition('id="trends"')[2]
+    assert (trends.count('class="name"'), trends.count("<svg")) == (14, 2)
+
+
 def test_two_people_at_once_both_land_on_a_branch_and_the_checkout_is_untouched(cli, runs):
     remote = cli.folder.parent / f"{cli.folder.name}.git"
     git(cli.folder, "init", "--bare", remote)

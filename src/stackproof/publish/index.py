@@ -1,7 +1,7 @@
 """The site's front page: every run with its verdicts, and trends per host and stack."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 from markupsafe import Markup
@@ -11,7 +11,7 @@ from stackproof import units
 from stackproof.report import drawing, html, palette
 from stackproof.store import Json
 
-MOST_STACKS = 12  # the most recently run, per host
+STACKS_PER_CHART = 12
 
 
 def _trend(points: pd.DataFrame, column: str, label: str, places: dict[str, int]) -> Markup:
@@ -20,8 +20,9 @@ def _trend(points: pd.DataFrame, column: str, label: str, places: dict[str, int]
         place = places[str(name)]
         marker = palette.MARKERS[place % len(palette.MARKERS)]
         axes.plot(line["started"], line[column], color=palette.colour(place), marker=marker, markersize=4)
-    if points["started"].nunique() == 1:
-        axes.set_xlim(*(points["started"].iloc[0] + pd.Timedelta(days=days) for days in (-2, 2)))
+    first, last = points["started"].min(), points["started"].max()
+    margin = (last - first) / 20 if last > first else pd.Timedelta(days=2)
+    axes.set_xlim(first - margin, last + margin)
     locator = dates.AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
@@ -31,9 +32,7 @@ def _trend(points: pd.DataFrame, column: str, label: str, places: dict[str, int]
     return drawing.svg(axes, f"{label} over time")
 
 
-def _host(title: str, runs: pd.DataFrame, places: dict[str, int]) -> Json:
-    names = list(dict.fromkeys(runs["name"][::-1]))[:MOST_STACKS]
-    runs = runs[runs["name"].isin(names)]
+def _charts(title: str, runs: pd.DataFrame, places: dict[str, int]) -> Json:
     columns = {"start-up (s)": runs["startup_s"]}
     # Only like is drawn with like: the latest setting, at the sizes that the most runs have.
     if setting := next(filter(None, runs["setting"][::-1]), None):
@@ -48,7 +47,15 @@ def _host(title: str, runs: pd.DataFrame, places: dict[str, int]) -> Json:
         title += f"; all-reduce on {setting}"
     points = runs.assign(**{label: values.astype(float) for label, values in columns.items()})
     panels = [_trend(points, label, label, places) for label in columns if points[label].notna().any()]
-    return {"title": title, "stacks": sorted(names, key=places.__getitem__), "panels": panels}
+    return {"title": title, "stacks": sorted(set(runs["name"]), key=places.__getitem__), "panels": panels}
+
+
+def _host(title: str, runs: pd.DataFrame, places: dict[str, int]) -> Iterator[Json]:
+    """The stacks that ran most recently come first."""
+    names = list(dict.fromkeys(runs["name"][::-1]))
+    for start in range(0, len(names), STACKS_PER_CHART):
+        own = runs[runs["name"].isin(names[start : start + STACKS_PER_CHART])]
+        yield _charts(title + ", more stacks" * bool(start), own, places)
 
 
 def render(entries: Sequence[Json]) -> str:
@@ -63,6 +70,6 @@ def render(entries: Sequence[Json]) -> str:
     if rows:
         frame = pd.DataFrame(rows).assign(started=lambda f: pd.to_datetime(f["started"], utc=True, format="ISO8601"))
         with drawing.styled():
-            hosts = [_host(str(title), runs, places) for title, runs in frame.groupby("where")]
+            hosts = [each for title, runs in frame.groupby("where") for each in _host(str(title), runs, places)]
     hosts = [host for host in hosts if host["panels"]]
     return html.environment().get_template("site.html").render(entries=entries[::-1], hosts=hosts, places=places)
