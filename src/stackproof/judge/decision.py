@@ -60,13 +60,16 @@ def sentence(judgement: Judgement, stack: StackResult) -> str:
     if stack.verdict == "inconclusive" and judgement.bad_nodes:
         return f"No decision on {name}: node {', '.join(judgement.bad_nodes)} is at fault, so run again without it."
     if stack.verdict == "inconclusive":
-        return f"No decision on {name} yet: nothing failed, but it is not shown to be as fast as the baseline."
+        return (
+            f"No decision on {name} yet: no required check failed, but it is not shown to be as fast as the baseline."
+        )
     compared = "" if stack.baseline else ", and nothing is worse than on the baseline"
     if judgement.run.manifest.source == "watch":
         return f"The job ran without a stall in {name}."
     if not judgement.gpu_tested:
-        return f"On CPU, nothing failed on {name}{compared}. That does not show it safe on GPUs."
-    return f"{name} is safe {'to keep' if stack.baseline else 'to move to'} as far as tested: nothing failed{compared}."
+        return f"On CPU, no required check failed on {name}{compared}. That does not show it safe on GPUs."
+    use = "to keep" if stack.baseline else "to move to"
+    return f"{name} is safe {use} as far as tested: no required check failed{compared}."
 
 
 def newest_safe(judgement: Judgement) -> str | None:

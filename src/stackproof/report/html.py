@@ -66,6 +66,12 @@ def _breakable(name: str) -> Markup:
     return Markup(",<wbr>").join(name.split(","))
 
 
+def _with_code(text: str) -> Markup:
+    """The catalogue marks commands with backticks."""
+    parts = re.split(r"`([^`]+)`", text)
+    return Markup().join(Markup("<code>%s</code>") % part if n % 2 else part for n, part in enumerate(parts))
+
+
 def _by_number(text: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", text)]
 
@@ -109,7 +115,9 @@ def environment() -> jinja2.Environment:
     )
     made.filters.update(bytes=units.show_bytes, seconds=units.show_seconds, tally=rates.tally, tone=_tone)
     made.filters.update(ratio=checks.ratio, where=checks.where, ranks=blame.name, alike=blame.group_stacks)
-    made.filters.update(spans=_algorithm_spans, accepted=acceptance.describe, breakable=_breakable)
+    made.filters.update(
+        spans=_algorithm_spans, accepted=acceptance.describe, breakable=_breakable, with_code=_with_code
+    )
     made.globals.update(signs=SIGNS, phase_colours=palette.PHASES, timeline=timeline.rows, colour=palette.colour)
     return made
 
