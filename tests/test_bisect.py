@@ -62,3 +62,9 @@ def test_a_flaky_failure_is_traced_to_its_variable(cli, quickest):
     result = cli("bisect", good, bad, "--only", "init/rendezvous-file", "--device", "cpu", "--json")
     assert (result.code, result.json["component"], result.json["first_bad"]) == (1, "env", "FLAKY=1")
     assert [step["result"] for step in result.json["steps"]] == ["good", "bad", "good", "bad"]
+
+
+def test_dry_run_lists_the_releases_and_runs_nothing(cli, quickest):
+    told = cli("bisect", quickest, quickest + ",env.A=1,env.HF_TOKEN=planted", "--device", "cpu", "--dry-run", "--json")
+    assert (told.code, told.json["releases"]["env"][1:]) == (0, ["A=1", "HF_TOKEN=***"])
+    assert not (cli.folder / "results").exists()

@@ -28,6 +28,7 @@ def bisect(
     base_image: options.BaseImage = None,
     results: options.Results = Path("results"),
     reports: options.Reports = Path("reports"),
+    dry_run: options.DryRun = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Find the component, and then the release, that changed a check. Exits 1 when BAD is bad."""
@@ -37,6 +38,7 @@ def bisect(
     from stackproof.bisection import lines
     from stackproof.bisection.probe import Prober
     from stackproof.bisection.search import Found, conclusion, search
+    from stackproof.cli import dry_run as preview
     from stackproof.cli import output, reading
     from stackproof.cli.order import Order
     from stackproof.judge import summary
@@ -58,7 +60,7 @@ def bisect(
     )
     settings = replace(order.model_copy(update=typed).settings(hardware.choose(device, gpus)), rehearsal=False)
     ends = select([good, bad], config, settings.gpus).stacks
-    lines.differing(*ends)
+    components = lines.differing(*ends)
     reading.check_writable(results, "--results")
     reading.check_writable(reports, "--reports")
     redactor = Redactor([{"index": config.torch_index or ""}, *(stack.env for stack in ends)])
@@ -82,7 +84,14 @@ def bisect(
             progress.say(f"The report on these two: {output.write(judge(recorder.run), reports)['report']}")
         return judge(recorder.run)
 
-    if warning := summary.warning(manifests.for_matrix(Selection(ends), settings, False)):
+    warning = summary.warning(manifests.for_matrix(Selection(ends), settings, False))
+    if dry_run:
+        releases = {each: [stop.release for stop in lines.line(ends[0], ends[1], each)] for each in components}
+        choice = choose.choose(ends, runtime, config)
+        preview.show(Selection(ends), choice, settings, warning, redactor, as_json, releases)
+        choose.check_disk(choice.needs)
+        return
+    if warning:
         progress.say(warning, "bold yellow")
     prober = Prober(ends[0], settings, run, progress)
     with locks.on_gpus(settings.gpus, progress):

@@ -59,7 +59,9 @@ def show(
     warning: str | None,
     redactor: Redactor,
     as_json: bool,
+    releases: dict[str, list[str]] | None = None,
 ) -> None:
+    """`releases` are those that `bisect` may try, by component."""
     checks, run_s = _checks(settings, len(selection.stacks)) if settings else ([], 0)
     document = redactor.data(
         {
@@ -70,6 +72,7 @@ def show(
             "stacks": [_stack(stack, choice) for stack in selection.stacks],
             "left_out": [{"name": name, "reason": reason} for name, reason in selection.left_out.items()],
             "checks": checks,
+            **({"releases": releases} if releases else {}),
             "commands": _commands(selection, choice, bool(settings and settings.gpus)),
             "estimated_disk_bytes": int(sum(need.disk_bytes for need in choice.needs)),
             "estimated_build_s": round(sum(need.seconds for need in choice.needs)),
@@ -93,6 +96,9 @@ def show(
             lines += textwrap.wrap(
                 str(text), width, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
             )
+    if releases:
+        lines += ["", "Releases to halve, from good to bad. The estimates below are for the two ends alone:"]
+        lines += [f"  {component}: {', '.join(own)}" for component, own in document["releases"].items()]
     if document["commands"]:
         lines += ["", "Commands, with capitals for what is known only once they run:", *document["commands"]]
     building = f"{units.show_seconds(document['estimated_build_s'])} to build" if choice.needs else "nothing to build"
