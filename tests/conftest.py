@@ -7,6 +7,8 @@ import pytest
 
 from harness import ROOT, Cli
 
+LONGEST = "containers slurm faults cuda_double watch recovery real_stacks why"
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -17,7 +19,8 @@ def pytest_collection_modifyitems(items):
         group = "gpus" if on_gpus else "test_containers" if on_tags else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
     # The longest first, so that none is left to run alone at the end.
-    items.sort(key=lambda item: item.path.stem not in ("test_containers", "test_slurm"))
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def unavailable(what):

@@ -61,6 +61,6 @@ def test_dark_mode_reaches_the_charts_and_print_stays_light(page, reports):
 def test_a_published_site_leads_to_a_report(page, reports, module_cli):
     assert module_cli("publish", "site", *(report.parent.name for report in reports.values())).code == 0
     page.goto((module_cli.folder / "site/index.html").as_uri())
-    assert page.locator("svg").count() == 1  # start-up times; these runs have no all-reduce
+    assert page.locator("svg").count() == 3  # start-up times, of twelve stacks each; there is no all-reduce
     page.locator("a[href^='runs/']").last.click()
     follow_the_last_red_cell(page)

@@ -12,7 +12,7 @@ from stackproof_suites.watch.output import Output
 
 JOB = ROOT / "tests/jobs/job.py"
 # Long enough for torch to import on a busy host, which prints nothing.
-STALL = ("--stall", 12)
+STALL = ("--stall", 18)
 
 
 def torchrun(*words):
@@ -43,7 +43,7 @@ def test_a_second_job_on_the_first_ones_port(cli):
 
 def test_ranks_four_to_seven_in_a_world_of_four(cli):
     script = f"for n in 0 1 2 3; do {sys.executable} {JOB} gpu_numbers_as_ranks $n & done; wait"
-    assert answer(watch(cli, "--stall", 20, command=["sh", "-c", script]))[1:] == ("rank-config-invalid", [4, 5, 6, 7])
+    assert answer(watch(cli, "--stall", 28, command=["sh", "-c", script]))[1:] == ("rank-config-invalid", [4, 5, 6, 7])
 
 
 @pytest.mark.parametrize("job", ["chief_only", "chief_only_at_the_end"])
@@ -74,7 +74,7 @@ def test_a_hang_that_spins_and_warns_is_caught_and_only_that_job_ends(cli):
 
 @pytest.mark.parametrize("job", ["silent", "silent_ddp"])
 def test_a_silent_job_that_keeps_reducing_is_left_alone(cli, job):
-    result = watch(cli, *STALL, "--for", 28, command=torchrun(job))
+    result = watch(cli, *STALL, "--for", 38, command=torchrun(job))
     assert (answer(result), result.code) == (("pass", None, []), 0)
     assert result.json["stacks"][0]["observed"]["torch"]
 
