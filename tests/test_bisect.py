@@ -64,6 +64,12 @@ def test_a_flaky_failure_is_traced_to_its_variable(cli, quickest):
     assert [step["result"] for step in result.json["steps"]] == ["good", "bad", "good", "bad"]
 
 
+def test_a_step_that_always_shows_the_symptom_is_bad_and_not_skipped(cli, quickest):
+    ends = (doubled("flaky", "good", quickest), doubled("flaky", "bad", quickest) + ",env.ALWAYS=1,env.FLAKY=1")
+    result = cli("bisect", *ends, "--only", "init/rendezvous-file", "--device", "cpu", "--json")
+    assert (result.json["first_bad"], result.json["skipped"]) == ("ALWAYS=1", [])
+
+
 def test_dry_run_lists_the_releases_and_runs_nothing(cli, quickest):
     told = cli("bisect", quickest, quickest + ",env.A=1,env.HF_TOKEN=planted", "--device", "cpu", "--dry-run", "--json")
     assert (told.code, told.json["releases"]["env"][1:]) == (0, ["A=1", "HF_TOKEN=***"])

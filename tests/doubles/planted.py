@@ -147,11 +147,13 @@ def slow_unless_cured():
 
 
 def flaky():
-    """About every third start fails where FLAKY is set."""
+    """With FLAKY, about every third start through a file fails. With ALWAYS alone, every start does."""
 
     @around("init_process_group")
     def _(real, *args, **options):
-        if os.environ.get("FLAKY") and zlib.crc32(options["init_method"].encode()) % 3 == 0:
+        method = options["init_method"]
+        unlucky = method.startswith("file:") and zlib.crc32(method.encode()) % 3 == 0
+        if unlucky if os.environ.get("FLAKY") else os.environ.get("ALWAYS"):
             raise RuntimeError("planted: a flaky start")
         real(*args, **options)
 

@@ -1,6 +1,7 @@
 """Runs one stack of a bisection as a small matrix, says whether it is bad, and removes what was built for it."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,14 @@ def _trials_to_meet(result: CheckResult) -> int:
     """Judged by the low end of the bad stack's rate, so that a flaky release is not called good by luck."""
     low = rates.interval(result.failed, len(result.trials))[0]
     return min(max(math.ceil(math.log(MISS_CHANCE) / math.log1p(-low)), 3), MOST_TRIALS)
+
+
+def _fail_alike(start: CheckResult | None, known: CheckResult | None) -> bool:
+    """A failure at start-up that comes often enough makes a stack `broken`, and is still the same symptom."""
+    if not (start and start.example and known and known.example):
+        return False
+    ways = {(t.outcome, t.phase, re.sub(r"\d+", "", t.message or "")) for t in (start.example, known.example)}
+    return len(ways) == 1
 
 
 def _symptom(good: StackResult, bad: StackResult) -> Symptom | None:
@@ -107,7 +116,8 @@ class Prober:
         stack, known = judgement.stacks[-1], symptom.check
         if stack.verdict == "broken":
             built = judgement.run.facts[stack.name].prepared
-            return "bad" if built and symptom.kind == "broken" else "skipped", stack.reasons[0].text
+            same = symptom.kind == "broken" or _fail_alike(stack.checks.get("init/startup"), known)
+            return "bad" if built and same else "skipped", stack.reasons[0].text
         if not known:
             return ("skipped", stack.reasons[0].text) if stack.verdict == "incomplete" else ("good", "it starts")
         result = stack.checks.get(known.check)
