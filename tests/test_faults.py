@@ -18,6 +18,7 @@ def test_wrong_data_is_caught_with_rank_index_and_values(cli):
         wrong = check["wrong"][0]
         assert (check["suspect_ranks"], wrong["rank"], wrong["index"]) == ([2], 2, 777)
         assert float(wrong["actual"]) == float(wrong["expected"]) + 1
+    assert f"More on {result.stack(one)['findings'][0]['check']}:\n  Cause:" in result.err
     assert result.check("conform/bitwise", other)["suspect_ranks"] == [0]
     assert result.check("conform/all_gather", other)["wrong"][0]["actual"] == "nan"
     assert result.check("conform/barrier", other)["outcomes"]["wrong"] == 1
@@ -96,6 +97,13 @@ def test_a_planted_slowdown_regresses_and_its_range_is_named(cli):
     assert (result.verdicts["planted"], result.code) == ("regresses", 1)
     assert "in the bandwidth range (1 MiB to 16 MiB)" in result.stack("planted")["reasons"][0]
     assert [trial["stack"] for trial in result.records()][:4] == ["old", "planted", "planted", "old"]
+
+
+def test_a_slowdown_is_confirmed_even_where_the_given_trials_use_up_the_budget(cli):
+    stacks = (HERE + ",name=old", doubled("slow_start") + ",env.DOUBLE_START_S=1")
+    result = cli.matrix(*stacks, "--trials", 6, "--budget", "1s", only=["init/rendezvous-file"])
+    assert (result.verdicts["planted"], result.code) == ("regresses", 1)
+    assert [each["confirmed"] for each in result.json["comparisons"]] == [True]
 
 
 def test_slow_starts_shrink_the_plan_and_are_no_hang(cli):

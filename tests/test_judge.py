@@ -68,7 +68,10 @@ def test_noise_and_too_few_rounds_are_inconclusive():
     assert outcome(judged(*noisy)) == (["pass", "inconclusive"], 0)
     assert judged(*noisy, strict=True).exit_code == 1
     assert judged(*noisy).comparisons[0].flags(0.05) == ["noisy"]
-    assert outcome(judged(bench("old", rounds=2), bench("new", 3, rounds=2))) == (["pass", "inconclusive"], 0)
+    assert judged(*noisy).stacks[1].reasons[0].text.startswith("Too noisy")
+    few = judged(bench("old", rounds=2), bench("new", 3, rounds=2))
+    assert outcome(few) == (["pass", "inconclusive"], 0)
+    assert few.stacks[1].reasons[0].text.startswith("Too few launches")
 
 
 def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
@@ -81,6 +84,7 @@ def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
     first = bench("old", sizes=sizes) + cliff(bench("new", sizes=sizes), 1.3)
     fresh = {"sizes": sizes, "confirming": True}
     assert outcome(judged(first))[0][1] == "inconclusive"
+    assert "was not rerun to confirm it" in judged(first).stacks[1].reasons[0].text
     assert outcome(judged(first, bench("old", **fresh), bench("new", **fresh)))[0][1] == "pass"
     confirmed = judged(first, bench("old", **fresh), cliff(bench("new", **fresh), 1.3))
     assert confirmed.stacks[1].verdict == "regresses"

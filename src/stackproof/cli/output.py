@@ -90,6 +90,8 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
         lines = [" ".join(filter(None, (r["text"], r["accepted"]))) for r in entry["findings"][:REASONS_SHOWN]]
         if len(stack.reasons) > REASONS_SHOWN:
             lines.append(f"And {len(stack.reasons) - REASONS_SHOWN} more in the report.")
+        if stack.why and len(lines) > 1 and not stack.broken_why:
+            lines.append(f"More on {stack.findings[0].check}:")
         lines += _why_lines(stack.why) if stack.why else []
         if stack.known_hazards:
             known = (

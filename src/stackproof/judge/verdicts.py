@@ -1,5 +1,6 @@
 """The verdict on each stack, and the exit code of the run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -133,6 +134,15 @@ def _gaps(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Reaso
                 yield Reason("incomplete", f"{result.check} was skipped: {result.skipped}.")
 
 
+def _why_unsettled(run: Run, comparison: Comparison) -> str:
+    if comparison.suspect and not all(comparison.fresh):
+        return "What looks slower was not rerun to confirm it"
+    launched = min(len(comparison.before), len(comparison.after))
+    if launched == 1 and run.manifest.source == "import":
+        return "One log per side cannot show significance"
+    return "Too few launches to tell" if math.isinf(comparison.shift.high) else "Too noisy to tell"
+
+
 def _doubts(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Reason]:
     """What was run and still cannot be called a pass."""
     manifest = run.manifest
@@ -159,8 +169,7 @@ def _doubts(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Rea
     unsettled = [each for result in checks.values() for each in result.comparisons if each.open]
     if unsettled:
         worst = max(unsettled, key=lambda each: (each.looks_worse, each.shift.estimate))
-        single = min(len(worst.before), len(worst.after)) == 1 and manifest.source == "import"
-        why = "One log per side cannot show significance" if single else "Too noisy to tell"
+        why = _why_unsettled(run, worst)
         count = f"{len(unsettled)} comparison{'s' * (len(unsettled) > 1)}"
         text = f"{why}: a {manifest.threshold * 100:g}% slowdown is not ruled out in {count}."
         yield Reason("inconclusive", f"{text} The nearest to one: {describe(worst)}", True)

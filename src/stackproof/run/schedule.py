@@ -116,16 +116,23 @@ class Schedule:
             return False
         return not self._settings.brief or (urgent and not self._settings.rehearsal) or cost_s < self._spare_s
 
+    def _budget_overruled(self) -> bool:
+        """The counts that the user gave leave no room for added rounds."""
+        given_s = sum(item.cost_s * item.count for item in self._items if item.fixed)
+        return given_s > plan.PLANNED_SHARE * self._settings.budget_s
+
     def _add_rounds(self, step: sequential.Step) -> bool:
         items = [item for item in self._items if any(check.name in step.checks for check in item.checks)]
         reserved_s = sum(item.cost_s * item.count for item in self._items if item.group == "hazard")
+        # Otherwise, asking for more trials would hide a slowdown that fewer find.
+        owed = step.confirming and self._budget_overruled() and not self._settings.rehearsal
         added = False
         for number in range(step.first, step.first + step.rounds):
             for item in items:
                 names = [check.name for check in item.checks if check.name in step.checks]
                 urgent = any(name in step.urgent for name in names)
                 # A count that the user gave is raised only to settle what looks worse.
-                if (urgent or not item.fixed) and self._may_add(item.cost_s, urgent, reserved_s):
+                if owed or ((urgent or not item.fixed) and self._may_add(item.cost_s, urgent, reserved_s)):
                     before = self._spent_s()
                     tags = {
                         "round": item.count + item.count % 2 + number,
