@@ -61,6 +61,11 @@ class Comparison:
     def __post_init__(self) -> None:
         self.shift = stats.shift(self.before, self.after)
 
+    @property
+    def retested(self) -> bool:
+        """It is a suspect, and both sides have had confirming launches."""
+        return self.suspect and all(self.fresh)
+
     def flags(self, threshold: float) -> list[str]:
         sides = (self.before, self.after)
         two_modes = any(stats.has_two_modes(side, math.log1p(threshold)) for side in sides)
@@ -135,7 +140,7 @@ def _is_suspect(shift: stats.Shift, limit: float) -> bool:
 def _judge_suspect(each: Comparison, alpha: float, limit: float) -> None:
     """Only the fresh launches count: the first ones were picked for looking bad."""
     each.suspect = each.open = each.looks_worse = True
-    if not all(each.fresh):
+    if not each.retested:
         return
     each.before, each.after = each.fresh
     each.shift = shift = stats.shift(*each.fresh)

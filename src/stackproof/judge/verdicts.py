@@ -135,7 +135,7 @@ def _gaps(run: Run, name: str, checks: dict[str, CheckResult]) -> Iterator[Reaso
 
 
 def _why_unsettled(run: Run, comparison: Comparison) -> str:
-    if comparison.suspect and not all(comparison.fresh):
+    if comparison.suspect and not comparison.retested:
         return "What looks slower was not rerun to confirm it"
     launched = min(len(comparison.before), len(comparison.after))
     if launched == 1 and run.manifest.source == "import":
