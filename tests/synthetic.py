@@ -11,7 +11,7 @@ from stackproof.run import manifest as manifests
 from stackproof.settings import Settings, select_checks
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
-from stackproof.store import Attempt, Change, End, Skip, StackFacts, Trial
+from stackproof.store import Attempt, Change, End, Skip, StackFacts, Start, Trial
 from stackproof_suites import evidence as the_evidence
 from stackproof_suites.outcome import RAW_RANKS
 
@@ -123,6 +123,8 @@ def store(results, count, names=(), only=(), driver=None, nodes=1):
             for shape in settings.shapes if check.group == "bench" else settings.shapes[-1:]:
                 for trial in _trials(rng, name, check, settings, fault, *shape):
                     recorder.add(trial)
+                    if check.name == "init/startup":
+                        recorder.add(Start(stack=name, check=check.name, failed=trial.outcome != "ok"))
         cure = {
             "stack": name,
             "check": "init/startup",

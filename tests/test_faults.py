@@ -1,5 +1,8 @@
 """Faults planted in real torch by the doubles in tests/doubles: each must be caught, and blamed on the right rank."""
 
+from pathlib import Path
+from xml.etree import ElementTree
+
 from harness import HERE, doubled
 
 
@@ -111,7 +114,18 @@ def test_slow_starts_shrink_the_plan_and_are_no_hang(cli):
     assert 3 * sum(check["trials"] for check in result.json["checks"] if check["check"].startswith("init/")) < 40
     assert not any(check["outcomes"]["hang"] for check in result.json["checks"])
     assert any("did not fit in the budget" in (check["reason"] or "") for check in result.json["checks"])
-    assert result.verdicts == {"planted": "pass"}
+    assert (result.verdicts, result.code) == ({"planted": "incomplete"}, 3)
+    assert f"--budget {result.json['enough_budget_s'] / 60:.0f}m" in result.err.splitlines()[-1]
+
+
+def test_a_candidate_without_a_collective_regresses(cli):
+    result = cli.matrix(HERE + ",name=old", doubled("no_reduce"), only=["conform/reduce", "conform/barrier"])
+    assert (result.verdicts, result.code) == ({"old": "pass", "planted": "regresses"}, 1)
+    check = result.check("conform/reduce", "planted")
+    assert (check["skip_cause"], check["change"]) == ("missing", "worse")
+    assert "The baseline runs it, but this stack has no reduce on gloo" in result.page
+    cases = ElementTree.parse(Path(result.json["report"]).with_name("junit.xml")).iter("testcase")
+    assert [case.get("name") for case in cases if case.find("failure") is not None] == ["verdict", "conform/reduce"]
 
 
 def test_broken_stacks_and_harness_faults_leave_the_others_alone(cli):

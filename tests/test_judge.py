@@ -33,7 +33,7 @@ def test_a_bad_baseline_with_a_good_candidate_exits_0():
     ("check", "old", "new", "verdict", "change"),
     [
         (REINIT, {"ok": 29, "error": 1}, {"ok": 7, "error": 23}, "regresses", "worse"),
-        (REINIT, {"ok": 2}, {"hang": 2}, "pass", "inconclusive"),
+        (REINIT, {"ok": 2}, {"hang": 2}, "inconclusive", "inconclusive"),
         (MISTAKE, {"ok": 30}, {"error": 30}, "pass", "same"),
         (MISTAKE, {"error": 30}, {"crash": 30}, "pass", "same"),
         (MISTAKE, {"error": 10}, {"hang": 10}, "hangs", "worse"),
@@ -45,9 +45,23 @@ def test_a_bad_baseline_with_a_good_candidate_exits_0():
 def test_a_hazard_counts_only_when_significantly_worse(check, old, new, verdict, change):
     records = trials("old", check, **old) + trials("new", check, **new)
     judgement = judged(records)
-    assert outcome(judgement) == (["pass", verdict], int(verdict != "pass"))
+    assert outcome(judgement) == (["pass", verdict], int(verdict not in ("pass", "inconclusive")))
     assert judgement.stacks[1].checks[check].change == change
     assert judged(records, rehearsal=True).exit_code == 0
+
+
+def test_a_hazard_is_confirmed_by_fresh_trials_alone_whatever_else_was_run():
+    def fresh(stack, look, check=MISTAKE, **outcomes):
+        return [t.model_copy(update={"confirming": True, "look": look}) for t in trials(stack, check, **outcomes)]
+
+    others = [trials(stack, f"hazard/other-{n}", error=1) for n in range(20) for stack in ("old", "new")]
+    first = [*others, trials("old", MISTAKE, error=1), trials("new", MISTAKE, hang=1)]
+    assert outcome(judged(*first, fresh("old", 1, error=4), fresh("new", 1, hang=4))) == (["pass", "inconclusive"], 0)
+    confirmed = [*first, fresh("old", 1, error=5), fresh("new", 1, hang=5)]
+    assert outcome(judged(*confirmed)) == (["pass", "hangs"], 1)
+    later = [fresh("old", 2, "hazard/other-0", error=6), fresh("new", 2, "hazard/other-0", hang=1, error=5)]
+    assert outcome(judged(*confirmed, *later)) == (["pass", "hangs"], 1)
+    assert outcome(judged(*first, fresh("old", 1, error=4), fresh("new", 1, error=4))) == (["pass", "pass"], 0)
 
 
 def test_timing_verdicts():
@@ -82,7 +96,7 @@ def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
 
     sizes = [MIB << n for n in range(10)]
     first = bench("old", sizes=sizes) + cliff(bench("new", sizes=sizes), 1.3)
-    fresh = {"sizes": sizes, "confirming": True}
+    fresh = {"sizes": sizes, "confirming": True, "look": 1}
     assert outcome(judged(first))[0][1] == "inconclusive"
     assert "was not rerun to confirm it" in judged(first).stacks[1].reasons[0].text
     assert outcome(judged(first, bench("old", **fresh), bench("new", **fresh)))[0][1] == "pass"

@@ -7,8 +7,8 @@ from harness import ROOT
 
 # A package or module may import those before it.
 ORDER = (
-    "errors units paths interrupts redact textfile progress children hardware locks store recorder merge settings plan "
-    "diagnose nccl_tests stacks runtimes leftovers doctor judge report publish run bisection cli __main__"
+    "errors units paths interrupts redact textfile progress children hardware locks migrations store recorder settings "
+    "plan diagnose nccl_tests stacks runtimes leftovers doctor judge report publish run bisection cli __main__"
 )
 
 

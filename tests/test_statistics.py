@@ -1,4 +1,4 @@
-"""The rank statistics against SciPy, the planner, and a short run of the simulation in `nox -s benchmark`."""
+"""The rank statistics against SciPy, the order of turns, and a short run of the simulation in `nox -s benchmark`."""
 
 import collections
 import random
@@ -8,9 +8,7 @@ import scipy.stats
 
 from benchmark import simulation
 from stackproof import plan
-from stackproof.hardware import Gpu
 from stackproof.judge import compare, stats
-from stackproof.settings import PROFILES, Settings, select_checks
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (4, 4), (6, 9), (26, 26), (60, 70)])
@@ -71,21 +69,3 @@ def test_turns_are_balanced(count):
     for position in range(count):
         assert collections.Counter(order[position] for order in orders) == dict.fromkeys(range(count), 2)
     assert orders[1] == orders[0][::-1]
-
-
-@pytest.mark.parametrize("profile", PROFILES)
-@pytest.mark.parametrize("gpus", [0, 8])
-def test_plans_fit_their_budget_at_ten_seconds_a_start(profile, gpus):
-    settings = Settings(select_checks([]), [Gpu(i, "", "", "", 0, 0) for i in range(gpus)], [gpus or 2], profile)
-    items = plan.make(settings.checks, settings, plan.Pace(10, 5), settings.budget_s)
-    assert settings.budget_s / 2 < sum(item.cost_s * item.count for item in items) <= settings.budget_s
-    assert all(item.count >= 3 for item in items if item.essential)
-    groups = [item.group == "hazard" for item in items]
-    assert groups == sorted(groups)
-
-
-def test_a_given_trial_count_is_not_cut():
-    settings = Settings(select_checks([]), trials=30, rounds=5)
-    counts = {item.checks[0].name: item.count for item in plan.make(settings.checks, settings, plan.Pace(10, 5), 1)}
-    assert counts.pop("bench/all_reduce") == 5
-    assert set(counts.values()) == {30}

@@ -35,7 +35,7 @@ class Recorder:
 
     @classmethod
     def new(cls, results: Path, manifest: Manifest, redactor: Redactor) -> "Recorder":
-        manifest.id, manifest.started = new_id(), datetime.now(UTC).isoformat()
+        manifest.format, manifest.id, manifest.started = store.FORMAT, new_id(), datetime.now(UTC).isoformat()
         stored = redactor.data(manifest.model_dump(mode="json"))
         # Names are keys, and were masked when they were made.
         for entry, original in zip(stored["stacks"], manifest.stacks, strict=True):
@@ -56,7 +56,7 @@ class Recorder:
             stream.seek(max(os.fstat(stream.fileno()).st_size - 1, 0))
             half_written = stream.read() not in (b"", b"\n")
         recorder._append(folder / "records.jsonl", "\n" * half_written)
-        recorder.add(Resume())
+        recorder.add(Resume(format=store.FORMAT))
         return recorder
 
     def _append(self, path: Path, text: str) -> None:

@@ -13,13 +13,13 @@ from stackproof_suites.registry import Check, all_checks
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MODES = ("pipelined", "blocking", "graph")
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-# Without these two a run says nothing, so skipping one makes it incomplete.
+# Without these two a run says nothing, so a skip of one makes it incomplete whatever its cause.
 ESSENTIAL = ("bench/all_reduce", "init/startup")
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A time budget per stack, and the trials that are wanted if they fit."""
+    """The time that it aims at per stack, and the trials that are wanted if they fit."""
 
     budget_s: float
     rounds: int
@@ -29,13 +29,46 @@ class Profile:
     hazards: int
     conform: int
     seconds_per_size: float
+    timed_startups: int  # the rounds of init/startup that its verdict needs
+    call_limit_s: float  # on GPUs, sizes stop where one call would take longer
 
 
 PROFILES = {
-    "quick": Profile(300, rounds=6, startups=30, forked=3, cold=1, hazards=2, conform=1, seconds_per_size=0.02),
-    "standard": Profile(1200, rounds=8, startups=60, forked=10, cold=3, hazards=6, conform=2, seconds_per_size=0.05),
+    "quick": Profile(
+        300,
+        rounds=6,
+        startups=30,
+        forked=3,
+        cold=1,
+        hazards=2,
+        conform=1,
+        seconds_per_size=0.02,
+        timed_startups=8,
+        call_limit_s=0.05,
+    ),
+    "standard": Profile(
+        1200,
+        rounds=8,
+        startups=60,
+        forked=10,
+        cold=3,
+        hazards=6,
+        conform=2,
+        seconds_per_size=0.05,
+        timed_startups=16,
+        call_limit_s=0.1,
+    ),
     "soak": Profile(
-        3600, rounds=40, startups=20000, forked=2000, cold=200, hazards=200, conform=50, seconds_per_size=0.1
+        3600,
+        rounds=40,
+        startups=20000,
+        forked=2000,
+        cold=200,
+        hazards=200,
+        conform=50,
+        seconds_per_size=0.1,
+        timed_startups=16,
+        call_limit_s=0.5,
     ),
 }
 
@@ -81,6 +114,8 @@ class Settings:
     sizes: list[int] = field(default_factory=list)
     dtypes: list[str] = field(default_factory=list)
     modes: list[str] = field(default_factory=list)
+    chosen: bool = False  # by --only
+    largest_bytes: int | None = None  # once a measured bandwidth has capped the profile's sizes
     tries: list[Change] = field(default_factory=list)
     experiment_budget: float | None = None
 
@@ -123,6 +158,18 @@ class Settings:
         return QUICK_ON_CPU if self.brief else PROFILES[self.profile_name]
 
     @property
+    def promised(self) -> list[str]:
+        """The checks without which no stack passes."""
+        if self.profile_name == "quick" and not self.chosen:
+            return [check.name for check in self.checks if check.group == "conform" or check.name in ESSENTIAL]
+        return [check.name for check in self.checks]
+
+    @property
+    def swept(self) -> list[str]:
+        """The chosen benchmarks that go through a range of sizes."""
+        return [check.name for check in self.checks if check.name.removeprefix("bench/") in KERNELS]
+
+    @property
     def budget_s(self) -> float:
         # Each further width of launch repeats the benchmarks, which take about half of a budget.
         widths = len({nodes for _, nodes in self.shapes})
@@ -137,6 +184,11 @@ class Settings:
             return 8 * GIB
         return 16 * MIB if self.profile_name == "quick" else 64 * MIB
 
+    def _capped(self, sizes: list[int]) -> list[int]:
+        if not self.largest_bytes or sizes[-1] <= self.largest_bytes:
+            return sizes
+        return [*(size for size in sizes if size < self.largest_bytes), self.largest_bytes]
+
     def sweeps(self, kernel: str) -> list[Json]:
         """The sizes, types and modes for one collective. Only fp32 all-reduce is swept in full by default."""
         largest, quick, soak = self._largest(), self.profile_name == "quick", self.profile_name == "soak"
@@ -150,13 +202,13 @@ class Settings:
         for dtype in dtypes:
             first = lead and dtype == dtypes[0]
             modes = ["pipelined", *(["blocking"] if first or soak else []), *(["graph"] if soak and self.gpus else [])]
-            sizes = self.sizes or (full if first or soak else sparse)
+            sizes = self.sizes or self._capped(full if first or soak else sparse)
             sweeps.append({"dtype": dtype, "modes": self.modes or modes, "sizes": sizes})
         return sweeps
 
     def params(self) -> Json:
         """What the checks are told."""
-        chosen = [kernel for kernel in KERNELS if any(check.name == f"bench/{kernel}" for check in self.checks)]
+        chosen = [name.removeprefix("bench/") for name in self.swept]
         reference = chosen if chosen and (self.profile_name == "soak" or "all_reduce" not in chosen) else ["all_reduce"]
         return {
             "sweeps": {f"bench/{kernel}": self.sweeps(kernel) for kernel in chosen},

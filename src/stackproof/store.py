@@ -10,12 +10,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from stackproof import migrations
 from stackproof.errors import UsageError
 
-FORMAT = 1
-NOT_RUN = "not run: "  # starts the reason for a skip that is no trait of the stack
+FORMAT = 2
 Json = dict[str, Any]
 Outcome = Literal["ok", "error", "crash", "hang", "wrong"]
+# The host or the stack cannot run it; the stack lacks that collective; and three ways in which a run cuts a check.
+SkipCause = Literal["unsupported", "missing", "budget", "hung", "fault"]
 
 
 class Model(BaseModel):
@@ -60,6 +62,7 @@ class Manifest(Model):
     host: Json = {}
     stacks: list[StackEntry]  # the baseline first
     checks: dict[str, str]  # each with the failure that it stands for
+    optional: list[str] = []  # those that the profile runs only if there is time
     should_work: list[str] = []  # hazards in which an error is worse than finishing
     timed: list[str] = []  # init checks whose time is compared
     left_out: dict[str, str] = {}
@@ -72,6 +75,11 @@ class Manifest(Model):
     caveats: list[str] = []
     order: Json = {}  # the options and the config, for --resume
     config: Json = {}
+
+    @property
+    def promised(self) -> list[str]:
+        """The checks without which no stack passes."""
+        return [name for name in self.checks if name not in self.optional]
 
 
 class Prepared(Model):
@@ -109,7 +117,7 @@ class Trial(Model):
     ranks: int
     nodes: int = 1
     round: int = 0
-    look: int = 0  # how many times rounds had been added before this one
+    look: int = 0  # how many times rounds had been added before this one; if confirming, that confirmation's number
     confirming: bool = False
     launcher: str = "fork"
     phase: str | None = None
@@ -173,11 +181,41 @@ class Pair(Model):
     time_us: float | None = None
 
 
+class Start(Model):
+    """One launch of a correct program on all ranks, whichever checks it ran."""
+
+    kind: Literal["start"] = "start"
+    stack: str
+    check: str
+    failed: bool  # before its first collective was done
+
+
 class Skip(Model):
     kind: Literal["skip"] = "skip"
     stack: str
     check: str
     reason: str
+    cause: SkipCause = "unsupported"
+    enough_budget_s: float | None = None
+
+    @property
+    def cut(self) -> bool:
+        """The stack could have run it."""
+        return self.cause in ("budget", "hung", "fault")
+
+
+class Earlier(Model):
+    """In a comparison of runs, one reason for the verdict that a stack's own run gave it."""
+
+    kind: Literal["earlier"] = "earlier"
+    stack: str
+    run: str
+    verdict: str
+    text: str
+    check: str | None = None
+    cause: str | None = None
+    comparative: bool = False
+    after_hang: bool = False
 
 
 class Note(Model):
@@ -195,13 +233,15 @@ class Fault(Model):
 
 class Plan(Model):
     kind: Literal["plan"] = "plan"
-    trials: dict[str, int]  # by check
+    trials: dict[str, int]  # by check, as foreseen at the start
+    largest_bytes: int | None = None  # where the measured bandwidth capped the sizes
 
 
 class Resume(Model):
     """The run goes on from here, so what had stopped it no longer counts."""
 
     kind: Literal["resume"] = "resume"
+    format: int | None = None  # of the records that follow
 
 
 class End(Model):
@@ -209,7 +249,7 @@ class End(Model):
     seconds: float
 
 
-Record = StackFacts | Trial | Attempt | Pair | Skip | Note | Fault | Plan | Resume | End
+Record = StackFacts | Trial | Attempt | Pair | Start | Skip | Earlier | Note | Fault | Plan | Resume | End
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 
@@ -226,27 +266,37 @@ class Run:
     trials: dict[tuple[str, str], list[Trial]] = field(default_factory=dict)  # by stack and check
     attempts: dict[tuple[str, str], list[Attempt]] = field(default_factory=dict)
     pairs: dict[tuple[str, str], list[Pair]] = field(default_factory=dict)
-    skips: dict[tuple[str, str], str] = field(default_factory=dict)
+    starts: dict[str, list[Start]] = field(default_factory=dict)  # by stack
+    skips: dict[tuple[str, str], Skip] = field(default_factory=dict)
+    earlier: list[Earlier] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    plan: dict[str, int] = field(default_factory=dict)
+    plan: Plan | None = None
     resumed: bool = False
     end: End | None = None
     derived: dict[object, Any] = field(default_factory=dict)  # what is worked out from the facts, until they change
 
     def __post_init__(self) -> None:
         self.facts = {entry.name: StackFacts(stack=entry.name) for entry in self.manifest.stacks}
+        self.starts = {entry.name: [] for entry in self.manifest.stacks}
         self._outcomes: set[tuple[str, str, str]] = set()
         self.entries = {entry.name: entry for entry in self.manifest.stacks}
 
     def baseline_of(self, stack: str) -> str:
         return self.entries[stack].against or self.manifest.stacks[0].name
 
+    @property
+    def unfinished(self) -> bool:
+        """Whether resuming it would add something that was promised."""
+        cut = any(skip.cause == "budget" and skip.check in self.manifest.promised for skip in self.skips.values())
+        return cut or bool(self.faults) or not self.end
+
     def records(self) -> Iterator[Record]:
         yield from self.facts.values()
-        for kept in (self.trials, self.attempts, self.pairs):
+        for kept in (self.trials, self.attempts, self.pairs, self.starts):
             yield from (record for records in kept.values() for record in records)
-        yield from (Skip(stack=stack, check=check, reason=reason) for (stack, check), reason in self.skips.items())
+        yield from self.skips.values()
+        yield from self.earlier
         yield from (Note(text=text) for text in self.notes)
         yield from self.faults
         yield from filter(None, [self.end])
@@ -266,17 +316,21 @@ class Run:
             self.attempts.setdefault((record.stack, record.check), []).append(record)
         elif isinstance(record, Pair):
             self.pairs.setdefault((record.stack, record.check), []).append(record)
+        elif isinstance(record, Start):
+            self.starts[record.stack].append(record)
         elif isinstance(record, Skip):
-            self.skips.setdefault((record.stack, record.check), record.reason)
+            self.skips.setdefault((record.stack, record.check), record)
+        elif isinstance(record, Earlier):
+            self.earlier.append(record)
         elif isinstance(record, Note):
             self.notes += [] if record.text in self.notes else [record.text]
         elif isinstance(record, Fault):
             self.faults.append(record)
         elif isinstance(record, Plan):
-            self.plan = record.trials
+            self.plan = record
         elif isinstance(record, Resume):
             self.resumed, self.end, self.faults = True, None, []
-            self.skips = {key: reason for key, reason in self.skips.items() if not reason.startswith(NOT_RUN)}
+            self.skips = {key: skip for key, skip in self.skips.items() if not skip.cut}
         else:
             self.end = record
 
@@ -308,10 +362,10 @@ def load(folder: Path) -> Run:
             raise UsageError(
                 f"{folder} was stored by a newer stackproof (format {document['format']}). Upgrade to read it."
             )
-        run = Run(folder.absolute(), Manifest.model_validate(document))
+        run = Run(folder.absolute(), Manifest.model_validate(migrations.manifest(document)))
         place = folder / "records.jsonl"
-        for document in _documents(place) if place.exists() else ():
-            run.add(parse_record(document))
+        for record in migrations.records(document, _documents(place) if place.exists() else ()):
+            run.add(parse_record(record))
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
         raise UsageError(f"{place} is damaged ({detail}). Restore it from a copy, or run again.") from None

@@ -20,6 +20,10 @@ _LACKING = re.compile(
 )
 
 
+class Missing(Unsupported):
+    """The stack has no form of a collective at all."""
+
+
 class Site(NamedTuple):
     """Everything that one call needs."""
 
@@ -207,5 +211,5 @@ def working_forms(rank: Rank, collective: Collective) -> List[str]:
     reasons = {form: lacks(rank, collective, form, "float32") for form in collective.forms}
     forms = [form for form, reason in reasons.items() if not reason]
     if not forms:
-        raise Unsupported(f"no {collective.name} on {rank.device.backend} here: {list(reasons.values())[-1]}")
+        raise Missing(f"no {collective.name} on {rank.device.backend} here: {list(reasons.values())[-1]}")
     return forms

@@ -8,6 +8,7 @@ from typing import Any, Dict, List, Optional
 from stackproof_suites.registry import Json
 
 PHASES = ("import", "rendezvous", "first-collective", "work", "teardown")
+START_PHASES = PHASES[:3]
 TIMELINE_MARKS = 50
 FLOOD_BYTES = 1 << 16
 

@@ -105,9 +105,10 @@ def summarise(launch: "Launch", quiet_s: float) -> Json:
         if failure and name == last:
             trial.update(failure)
         elif skips:
-            trial.update(outcome="skipped", message=skips[0]["reason"])
+            trial.update(outcome="skipped", message=skips[0]["reason"], skip_cause=skips[0]["cause"])
         if trial["wrong"]:
             first = trial["wrong"][0]
+            trial.pop("skip_cause", None)
             trial.update(outcome="wrong", phase=first["phase"], message=None, failed_after_s=first["after_s"])
         trials.append(trial)
     return {"trials": trials, "unreached": names[len(reached) :], "hung": launch.hung}

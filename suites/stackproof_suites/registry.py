@@ -46,6 +46,9 @@ class Check(NamedTuple):
     one_node: bool = False  # it is about one host, so in a run across nodes it takes the first
     undo: Optional[Callable[[], None]] = None  # restores what it did to the node; such a trial runs alone
     trains: bool = False  # it uses DDP, which imports torch's compiler
+    meets_dead_peer: bool = False  # NCCL may be given the address of a process that is gone, and retry it
+    least_ranks: int = 2  # a hazard on GPUs gets no more than these
+    priority: int = 0  # within its group, a higher one runs sooner: real jobs meet it more often
     starts: int = 1  # communicators that one trial builds, for the planner
     pause_s: float = 0.0  # time that one trial waits on purpose, for the planner
 
@@ -70,7 +73,7 @@ def check(name: str, stands_for: str, **options: Any) -> Callable[[Body], Body]:
 
 
 def all_checks() -> Dict[str, Check]:
-    """Every check, by group and then in the order of definition, which is the order of priority."""
+    """Every check, by group and then in the order of definition."""
     for group in GROUPS:
         importlib.import_module("stackproof_suites." + group)
     return {c.name: c for c in sorted(_CHECKS.values(), key=lambda c: GROUPS.index(c.group))}

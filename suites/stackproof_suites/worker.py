@@ -7,6 +7,7 @@ import traceback
 from typing import List
 
 from stackproof_suites import events, evidence, launchers, member, procs, recorder
+from stackproof_suites.collectives import Missing
 from stackproof_suites.lazy import load, torch
 from stackproof_suites.rank import Abandoned, Rank, Unsupported
 from stackproof_suites.registry import Json, all_checks
@@ -35,7 +36,9 @@ def _run_checks(rank: Rank, names: List[str]) -> None:
         try:
             check.body(rank)
         except Unsupported as reason:
-            rank.events.emit("skip", reason=str(reason))
+            rank.events.emit(
+                "skip", reason=str(reason), cause="missing" if isinstance(reason, Missing) else "unsupported"
+            )
         rank.events.emit("end", check=check.name)
     if checks[0].joined:
         rank.device.release()

@@ -1,6 +1,6 @@
 import sys
 
-from benchmark import endurance, explain, report, simulation, speed
+from benchmark import endurance, explain, planner, report, simulation, speed
 
 PARTS = {
     "startup": speed.startup_rate,
@@ -13,6 +13,8 @@ PARTS = {
     "ranks": report.many_ranks,
     "help": report.help_text,
     "statistics": simulation.figures,
+    "budget": planner.spending,
+    "decisions": planner.decisions,
 }
 ON_REQUEST = {"soak": endurance.soak, "control": endurance.against_itself}  # each takes half an hour or so
 

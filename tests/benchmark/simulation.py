@@ -12,6 +12,7 @@ from stackproof import plan
 from stackproof.hardware import Gpu
 from stackproof.judge import compare, rates, sequential
 from stackproof.judge.compare import Launch, Series
+from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
 from stackproof.settings import Settings, select_checks
 
 STACKS = ("baseline", "a", "b", "c")
@@ -54,20 +55,28 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
         return Launch(times, step.look, step.confirming)
 
     def add_rounds(step):
-        for _ in range(step.rounds):
-            for place in plan.turns(len(STACKS), clock[0] // len(STACKS)):
+        stacks = [stack for stack in STACKS if stack in step.stacks]
+        for number in range(step.rounds):
+            for place in plan.turns(len(stacks), number):
                 clock[0] += 1
                 for series in measured():
                     if series.check in step.checks:
-                        launches[STACKS[place]][series].append(launch(STACKS[place], series, step))
-        return True
+                        launches[stacks[place]][series].append(launch(stacks[place], series, step))
+        comparisons[:] = compare.compare(launches, dict.fromkeys(STACKS, STACKS[0]), "cuda", 0.05)
 
-    def comparisons():
-        return compare.compare(launches, dict.fromkeys(STACKS, STACKS[0]), "cuda", 0.05)
+    def confirm():
+        for _ in range(CONFIRMATIONS_AT_ONCE):
+            if step := sequential.confirmation(comparisons, checks, lambda stack: STACKS[0]):
+                add_rounds(step)
 
-    add_rounds(sequential.Step(frozenset(series.check for series in measured()), frozenset(), rounds))
-    sequential.settle(comparisons, add_rounds)
-    return [(each.stack, each.series, each.range, each.sizes) for each in comparisons() if each.change == "worse"]
+    checks, comparisons = frozenset(series.check for series in measured()), []
+    add_rounds(sequential.Step(checks, frozenset(STACKS), rounds))
+    confirm()
+    for look in range(1, len(sequential.ADDED_ROUNDS) + 1):
+        if step := sequential.next_look(comparisons, checks, look, lambda stack: STACKS[0]):
+            add_rounds(step)
+            confirm()
+    return [(each.stack, each.series, each.range, each.sizes) for each in comparisons if each.change == "worse"]
 
 
 def found(worse):

@@ -114,6 +114,10 @@ def no_op():
     dist.all_reduce = lambda tensor: None
 
 
+def no_reduce():
+    del dist.reduce
+
+
 def never_starts():
     @around("init_process_group")
     def _(real, *args, **options):

@@ -37,9 +37,10 @@ def _checks(settings: Settings, stacks: int) -> tuple[list[Json], float]:
     features = _LIKELY_FEATURES | {"gpus": len(settings.gpus), "across_nodes": settings.nodes > 1}
     likely = [check for check in settings.checks if not why_not(check, features, settings.on_one_node)]
     pace = plan.TYPICAL_PACE[settings.device]
-    items = plan.make(likely, settings, pace, settings.budget_s)
-    trials = {check.name: item.count for item in items for check in item.checks}
-    seconds = stacks * (sum(item.cost_s * item.count for item in items) + pace.start_s + pace.import_s)
+    items = plan.forecast(likely, settings, pace, settings.budget_s)
+    trials = {check.name: item.trials for item in items for check in item.checks}
+    checks_s = sum(plan.round_s(item, settings, pace) * item.rounds for item in items)
+    seconds = stacks * (checks_s + pace.start_s + pace.import_s)
     return [{"check": check.name, "trials": trials.get(check.name)} for check in settings.checks], seconds
 
 

@@ -34,7 +34,7 @@ def matrix(
     gpus: options.Gpus = None,
     allow_busy: options.AllowBusy = False,
     profile: options.Profile = None,
-    budget: Annotated[str | None, typer.Option("--budget", metavar="TIME", help="Per stack, like 20m or 2h.")] = None,
+    budget: Annotated[str | None, typer.Option("--budget", metavar="TIME", help="A limit per stack, like 20m.")] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Run only these checks. Repeatable.")] = None,
     trials: options.Trials = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="Launches of the benchmarks, in place of --trials.")] = None,
@@ -88,7 +88,7 @@ def matrix(
     if resume:
         earlier = store.load(store.find(results, resume))
         order = resuming.stored_order(earlier.manifest, stacks or [], order)
-        if earlier.end and not earlier.faults and not dry_run:
+        if not earlier.unfinished and not dry_run:
             output.finish(earlier, reports, as_json, "That run was complete already.")
         order = resuming.with_secrets(order)
     settings = Config.model_validate(earlier.manifest.config) if earlier else reading.load_config(config, None)

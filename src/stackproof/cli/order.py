@@ -56,6 +56,7 @@ class Order(BaseModel):
         counts = reading.rank_counts(self.ranks, len(gpus), nodes)
         return Settings(
             checks=select_checks(self.only or []),
+            chosen=bool(self.only),
             gpus=list(gpus if self.runtime == "slurm" else gpus[: counts[-1]]),
             rank_counts=counts,
             nodes=nodes,

@@ -62,6 +62,21 @@ def _why_lines(why: Why) -> list[str]:
     return lines + [f"Reproduce: {why.reproduce}"] * bool(why.reproduce)
 
 
+def _reason_lines(findings: list[Json]) -> list[str]:
+    lines = []
+    for reason in findings[:REASONS_SHOWN]:
+        lines.append(" ".join(filter(None, (reason["text"], reason["accepted"]))))
+        if reason["settle"]:
+            lines.append(f"To settle it: {reason['settle']}")
+    if len(findings) > REASONS_SHOWN:
+        lines.append(f"And {len(findings) - REASONS_SHOWN} more in the report.")
+    return lines
+
+
+def _starts_cell(starts: Json) -> str:
+    return rates.describe(starts["failures"], starts["trials"]) if starts["trials"] else "-"
+
+
 def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> None:
     console.print()
     lapsed = [note for note in summary["notes"] if note.startswith("An acceptance expired")]
@@ -70,7 +85,7 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
     if not console.is_terminal:  # a name must stay on one line for grep
         console.width = 1000
     table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False)
-    for title in ("Stack", "Verdict", "torch", "NCCL loaded", "Checks run"):
+    for title in ("Stack", "Verdict", "torch", "NCCL loaded", "Checks run", "Failed starts"):
         table.add_column(title, overflow="fold", no_wrap=title == "Verdict")
     for stack, entry in zip(judgement.stacks, summary["stacks"], strict=True):
         passed = "green" if summary["gpu_tested"] else ""
@@ -82,15 +97,14 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
             plain(words.verdict_label(summary, stack.verdict) + ", accepted" * stack.accepted, style),
             *versions,
             ran,
+            _starts_cell(entry["starts"]),
         )
     console.print(table)
     if not console.is_terminal:
         console.print()
     for stack, entry in zip(judgement.stacks, summary["stacks"], strict=True):
-        lines = [" ".join(filter(None, (r["text"], r["accepted"]))) for r in entry["findings"][:REASONS_SHOWN]]
-        if len(stack.reasons) > REASONS_SHOWN:
-            lines.append(f"And {len(stack.reasons) - REASONS_SHOWN} more in the report.")
-        if stack.why and len(lines) > 1 and not stack.broken_why:
+        lines = _reason_lines(entry["findings"])
+        if stack.findings and len(lines) > 1 and not stack.broken_why:
             lines.append(f"More on {stack.findings[0].check}:")
         lines += _why_lines(stack.why) if stack.why else []
         if stack.known_hazards:
@@ -133,8 +147,10 @@ def interim(run: Run, reports: Path, progress: Progress) -> None:
 def finish(run: Run, reports: Path, as_json: bool, last_words: str = "", today: date | None = None) -> NoReturn:
     judgement, console = judge(run, today), Console(stderr=as_json, highlight=False)
     summary = _show(console, judgement, reports)
-    if judgement.exit_code == 3 and run.manifest.order and not run.manifest.compared:
+    if run.manifest.order and not run.manifest.compared and run.unfinished and judgement.exit_code != 0:
         last_words = f"To finish it: stackproof matrix --resume {shlex.quote(str(run.folder))}"
+        if enough_s := summary["enough_budget_s"]:
+            last_words += f" --budget {enough_s / 60:.0f}m"
     if last_words:
         console.print(plain(f"\n{last_words}"), soft_wrap=True)
     if as_json:

@@ -6,8 +6,8 @@ from stackproof.run.resume import unmasked
 from stackproof.stacks import spec
 from stackproof.store import Manifest
 
-# A resumed run may need another place in the queue.
-_FREE = {"partition", "account", "time", "slurm_option", "allow_busy"}
+# A resumed run may need another place in the queue, or more time.
+_FREE = {"partition", "account", "time", "slurm_option", "allow_busy", "budget"}
 
 
 def stored_order(manifest: Manifest, named: list[str], order: Order) -> Order:

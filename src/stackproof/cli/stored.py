@@ -67,7 +67,8 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Compare stored runs, such as those before and after a driver upgrade."""
-    from stackproof import merge, store
+    from stackproof import store
+    from stackproof.judge import merge
 
     manifest, records = merge.merged([store.load(store.find(results, run)) for run in runs])
     _rejudge(manifest, config_file, threshold, strict)

@@ -12,7 +12,7 @@ from stackproof.diagnose.blame import Blame, blame
 from stackproof.judge import rates
 from stackproof.judge.compare import Comparison
 from stackproof.judge.why import NO_WHY, Why
-from stackproof.store import Acceptance, Json, Run, Trial
+from stackproof.store import Acceptance, Json, Run, SkipCause, Trial
 from stackproof_suites.events import PHASES
 from stackproof_suites.outcome import OUTCOMES
 
@@ -45,7 +45,10 @@ class CheckResult:
     check: str
     trials: list[Trial]
     skipped: str | None = None
+    skip_cause: SkipCause | None = None
+    lost: bool = False  # the baseline has this collective, and this stack has not
     change: str = "skipped"
+    looks_worse: bool = False  # a hazard that is not shown to be
     severity: int = 0  # of the hazard outcome that is worse than on the baseline
     comparisons: list[Comparison] = field(default_factory=list)
     example: Trial | None = None  # the first trial with the worst outcome
@@ -118,6 +121,7 @@ class CheckResult:
             **(self.why.as_json() if self.why else NO_WHY),
             "accepted": self.accepted.model_dump(mode="json") if self.accepted else None,
             "reason": self.skipped,
+            "skip_cause": self.skip_cause,
             "blame": self.blame.text or None,
             "message": self.example.message if self.example else None,
             "wrong": self.example.wrong if self.example else [],
@@ -144,7 +148,7 @@ def _change(run: Run, result: CheckResult) -> None:
     baseline = run.of(run.baseline_of(result.stack), result.check)
     by_rate = rates.compare(run, result.stack, result.check)
     if result.hazard:
-        result.change, result.severity = by_rate.change, by_rate.severity
+        result.change, result.severity, result.looks_worse = by_rate.change, by_rate.severity, by_rate.looks_worse
     elif result.failed:
         # One failure is a finding. It is no change only if the baseline fails as badly.
         as_bad = any(rates.SEVERITY[trial.outcome] >= rates.SEVERITY[result.worst] for trial in baseline)
@@ -157,12 +161,20 @@ def _change(run: Run, result: CheckResult) -> None:
         result.change = _timed_change(result.comparisons)
 
 
+def _skipped(run: Run, result: CheckResult) -> None:
+    skip = run.skips.get((result.stack, result.check))
+    if not skip:
+        result.skipped = "the stack is broken" if run.facts[result.stack].broken else "not run"
+        return
+    result.skipped, result.skip_cause = skip.reason, skip.cause
+    if skip.cause == "missing" and run.of(run.baseline_of(result.stack), result.check):
+        result.lost, result.change = True, "worse"
+
+
 def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparison]) -> CheckResult:
     result = CheckResult(stack, check, run.of(stack, check), should_work=check in run.manifest.should_work)
     if not result.trials:
-        result.skipped = run.skips.get((stack, check)) or (
-            "the stack is broken" if run.facts[stack].broken else "not run"
-        )
+        _skipped(run, result)
         return result
     result.comparisons, result.bad_nodes = list(comparisons), nodes.blamed(run, stack, check)
     worst = max(result.trials, key=lambda trial: OUTCOMES.index(trial.outcome))
@@ -172,7 +184,8 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
         result.change = "baseline"
     else:
         _change(run, result)
-        if check == next((name for name in run.manifest.checks if name.startswith("bench/")), None):
+        benchmarks = [name for name in run.manifest.checks if name.startswith("bench/") and run.of(stack, name)]
+        if [check] == benchmarks[:1]:
             result.fallback = across.socket_fallback(run, stack)
             result.change = "worse" if result.fallback else result.change
     return result

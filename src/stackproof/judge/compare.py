@@ -1,6 +1,7 @@
 """Compares each candidate's times with the baseline's. docs/method.md gives the reasoning."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,9 +13,18 @@ PRIMARY_LIMIT = 50
 # The run's 1% chance of a false alarm, shared between the looks at the primary family and the confirmation.
 LOOK_ALPHAS = (0.004, 0.0015, 0.0015, 0.0015)
 CONFIRMATION_ALPHA = 0.0015
+# How unlikely by chance a slowdown must be to look worse: in the primary family, outside it, and after fresh rounds.
+PRIMARY_SUSPECT_P = 0.05
 SUSPECT_P = 0.01
-# With too few rounds to reach SUSPECT_P, only a slowdown this large, in every pair of rounds, is followed up.
+RETESTED_P = 0.1
+LEAST_FRESH = 4  # fewer fresh launches a side clear no suspect
+# With too few rounds to reach those, only a slowdown this large, in every pair of rounds, is followed up.
+FEW_ROUNDS_PRIMARY_RATIO = 1.2
 FEW_ROUNDS_RATIO = 1.5
+FEW_ROUNDS_START_RATIO = 2.0
+# A job starts once, and its start varies far more than a collective does. So a slower one must pass both floors.
+START_THRESHOLD = 0.2
+START_FLOOR_S = {"cuda": 1.0, "cpu": 0.02}
 NOISY = 0.10
 # Where the middle range and the bandwidth range begin.
 RANGE_EDGES = {"cuda": (128 * KIB, 32 * MIB), "cpu": (32 * KIB, MIB)}
@@ -28,6 +38,10 @@ class Series(NamedTuple):
     mode: str
     nodes: int = 1
 
+    @property
+    def is_startup(self) -> bool:
+        return self.mode in ("forked", "cold")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -38,10 +52,11 @@ class Launch:
     confirming: bool = False
 
 
+Sides = tuple[list[float], list[float]]  # the baseline's log times, and the candidate's
 Launches = Mapping[str, Mapping[Series, Sequence[Launch]]]  # by stack
 
 
-@dataclass
+@dataclass(eq=False)
 class Comparison:
     stack: str
     series: Series
@@ -50,21 +65,25 @@ class Comparison:
     before: list[float]
     after: list[float]
     look: int
-    fresh: tuple[list[float], list[float]]  # the confirming launches, which take no part in `shift`
+    batches: dict[int, Sides]  # the launches of each confirmation of its check, by that confirmation's number
+    limit: float  # the log of the smallest ratio that counts
     primary: bool = False
     change: str = "inconclusive"
-    suspect: bool = False  # outside the primary family, and looks worse
+    suspect: bool = False  # it looked worse, and is to be judged by fresh launches
     open: bool = False  # a slowdown that counts is neither shown nor ruled out
     looks_worse: bool = False
+    fresh: Sides = field(default_factory=lambda: ([], []))  # since it became a suspect
+    confirmations: int = 0
+    retested: bool = False  # `before` and `after` are those fresh launches
     shift: stats.Shift = field(init=False)
 
     def __post_init__(self) -> None:
+        self.planned: Sides = (self.before, self.after)
         self.shift = stats.shift(self.before, self.after)
 
-    @property
-    def retested(self) -> bool:
-        """It is a suspect, and both sides have had confirming launches."""
-        return self.suspect and all(self.fresh)
+    def rest_on(self, sides: Sides, fresh: bool) -> None:
+        self.before, self.after = sides
+        self.shift, self.retested = stats.shift(*sides), fresh
 
     def flags(self, threshold: float) -> list[str]:
         sides = (self.before, self.after)
@@ -83,20 +102,37 @@ def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[str, tuple[int,
             yield from (("one size", (size,)) for size in inside)
 
 
-def _of_series(stack: str, series: Series, sides: Sequence[Sequence[Launch]], device: str) -> Iterator[Comparison]:
+def _start_limit(before: Sequence[float], ratio: float, floor_s: float) -> float:
+    return max(math.log(ratio), math.log1p(floor_s / math.exp(statistics.median(before))))
+
+
+def _figures(sides: Sequence[Sequence[Launch]], sizes: Sequence[int]) -> Sides:
+    before, after = ([sum(each.log_times[size] for size in sizes) / len(sizes) for each in side] for side in sides)
+    return before, after
+
+
+def _of_series(
+    stack: str, series: Series, sides: Sequence[Sequence[Launch]], device: str, threshold: float
+) -> Iterator[Comparison]:
     planned = [[launch for launch in side if not launch.confirming] for side in sides]
-    confirming = [[launch for launch in side if launch.confirming] for side in sides]
     if not all(planned):
         return
+    batches = {
+        number: [[launch for launch in side if launch.confirming and launch.look == number] for side in sides]
+        for number in sorted({launch.look for launch in sides[1] if launch.confirming})
+    }
     sizes = sorted(set.intersection(*(set(launch.log_times) for side in sides for launch in side)))
-    look = max(launch.look for side in planned for launch in side)
+    if not sizes:
+        return
+    look = max(launch.look for launch in planned[1])
     swept = series.check.startswith("bench/") and series.check != "bench/ddp_step"
-    for name, inside in _ranges(sizes, device) if swept else [("whole", tuple(sizes))] if sizes else []:
-        before, after, fresh_before, fresh_after = (
-            [sum(launch.log_times[size] for size in inside) / len(inside) for launch in side]
-            for side in planned + confirming
-        )
-        yield Comparison(stack, series, name, inside, before, after, look, (fresh_before, fresh_after))
+    for name, inside in _ranges(sizes, device) if swept else [("whole", tuple(sizes))]:
+        before, after = _figures(planned, inside)
+        fresh = {number: _figures(batch, inside) for number, batch in batches.items() if all(batch)}
+        limit = math.log1p(threshold)
+        if series.is_startup:
+            limit = _start_limit(before, 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
+        yield Comparison(stack, series, name, inside, before, after, look, fresh, limit)
 
 
 def _eligible(comparisons: Sequence[Comparison]) -> list[Comparison]:
@@ -115,61 +151,107 @@ def _eligible(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return eligible
 
 
-def _by_interval(shift: stats.Shift, limit: float) -> str:
-    return "same" if -limit < shift.low and shift.high < limit else "inconclusive"
+def _by_interval(each: Comparison) -> str:
+    return "same" if -each.limit < each.shift.low and each.shift.high < each.limit else "inconclusive"
 
 
-def _judge_primary(each: Comparison, alpha: float, limit: float) -> None:
+def _looks_worse(each: Comparison) -> bool:
+    shift = each.shift
+    if shift.estimate <= each.limit:
+        return False
+    if shift.p_larger <= (PRIMARY_SUSPECT_P if each.primary else SUSPECT_P):
+        return True
+    if shift.p_larger > shift.p_least:  # some launch was no slower
+        return False
+    if each.series.is_startup:
+        return shift.estimate > _start_limit(each.before, FEW_ROUNDS_START_RATIO, START_FLOOR_S["cuda"])
+    if each.primary:
+        return shift.estimate > math.log(FEW_ROUNDS_PRIMARY_RATIO)
+    return shift.p_least <= PRIMARY_SUSPECT_P and shift.estimate > math.log(FEW_ROUNDS_RATIO)
+
+
+def _judge_primary(each: Comparison, alpha: float) -> None:
     shift = each.shift
     each.primary = True
-    if shift.p_larger <= alpha and shift.estimate > limit:
+    if shift.p_larger <= alpha and shift.estimate > each.limit:
         each.change = "worse"
-    elif shift.p_smaller <= alpha and shift.estimate < -limit:
+    elif shift.p_smaller <= alpha and shift.estimate < -each.limit:
         each.change = "better"
-    elif shift.high >= limit:
-        each.open = True
-        each.looks_worse = shift.estimate > limit and shift.p_larger <= max(0.05, shift.p_least)
+    else:
+        each.open = shift.high >= each.limit
 
 
-def _is_suspect(shift: stats.Shift, limit: float) -> bool:
-    if shift.p_larger <= SUSPECT_P:
-        return shift.estimate > limit
-    return shift.p_larger == shift.p_least <= 0.05 and shift.estimate > max(limit, math.log(FEW_ROUNDS_RATIO))
+def found_worse(comparisons: Sequence[Comparison]) -> set[tuple[str, str]]:
+    """The stacks and checks in which a slowdown is shown."""
+    return {(each.stack, each.series.check) for each in comparisons if each.change == "worse"}
 
 
-def _judge_suspect(each: Comparison, alpha: float, limit: float) -> None:
-    """Only the fresh launches count: the first ones were picked for looking bad."""
-    each.suspect = each.open = each.looks_worse = True
-    if not each.retested:
+def suspects(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """What is to be confirmed. Where a whole range looks worse, its single sizes and other modes wait."""
+    found = found_worse(comparisons)
+    looking = [each for each in comparisons if each.looks_worse and (each.stack, each.series.check) not in found]
+    led = {(each.stack, each.series.check) for each in looking if each.primary}
+    return [each for each in looking if each.primary or (each.stack, each.series.check) not in led]
+
+
+def confirmation_alpha(batch: int) -> float:
+    """The shares of the first, second and later confirmations add up to 1, so a later one never undoes an earlier."""
+    if batch == 0:  # the only one of a run in format 1
+        return CONFIRMATION_ALPHA
+    return CONFIRMATION_ALPHA / (batch * (batch + 1))
+
+
+def _retest(each: Comparison, batch: int, alpha: float) -> None:
+    """Only fresh launches count: the first ones were picked for looking bad."""
+    each.suspect = each.open = True
+    each.confirmations += 1
+    each.fresh = (each.fresh[0] + each.batches[batch][0], each.fresh[1] + each.batches[batch][1])
+    if min(map(len, each.fresh)) < LEAST_FRESH:
         return
-    each.before, each.after = each.fresh
-    each.shift = shift = stats.shift(*each.fresh)
-    worse = shift.p_larger <= alpha and shift.estimate > limit
-    each.change = "worse" if worse else _by_interval(shift, limit)
-    each.looks_worse = False
-    each.open = not worse and shift.high >= limit
+    each.rest_on(each.fresh, fresh=True)
+    slower = each.shift.estimate > each.limit
+    if slower and each.shift.p_larger <= alpha:
+        each.change, each.open, each.looks_worse = "worse", False, False
+    else:
+        each.change, each.open = _by_interval(each), slower
+        each.looks_worse = slower and each.shift.p_larger <= RETESTED_P
 
 
-def compare(launches: Launches, baselines: Mapping[str, str], device: str, threshold: float) -> list[Comparison]:
-    limit = math.log1p(threshold)
+def _rule_out(each: Comparison) -> None:
+    """To rule a slowdown out, every launch counts: one that was picked for looking bad only makes that harder."""
+    parts = [each.planned, *each.batches.values()]
+    each.rest_on(([time for part in parts for time in part[0]], [time for part in parts for time in part[1]]), False)
+    each.change, each.open = _by_interval(each), each.shift.high >= each.limit
+
+
+def compare(
+    launches: Launches, baselines: Mapping[str, str], device: str, threshold: float, least_family: int = 0
+) -> list[Comparison]:
+    """`least_family` corrects as if the primary family had that many members already."""
     comparisons = [
         each
         for stack, by_series in launches.items()
         if stack != baselines[stack]
         for series, after in by_series.items()
-        for each in _of_series(stack, series, (launches[baselines[stack]].get(series, ()), after), device)
+        for each in _of_series(stack, series, (launches[baselines[stack]].get(series, ()), after), device, threshold)
     ]
     for each in comparisons:
-        each.change = _by_interval(each.shift, limit)
+        each.change = _by_interval(each)
     eligible = _eligible(comparisons)
     primary = eligible[:PRIMARY_LIMIT]
     for each in eligible[PRIMARY_LIMIT:]:  # with many stacks these are only screened, which must not make them a pass
-        each.open = each.shift.high >= limit
+        each.open = each.shift.high >= each.limit
     for each in primary:
-        _judge_primary(each, LOOK_ALPHAS[min(each.look, len(LOOK_ALPHAS) - 1)] / len(primary), limit)
-    found = {(each.stack, each.series.check) for each in primary if each.change == "worse"}
-    others = [each for each in comparisons if not each.primary and (each.stack, each.series.check) not in found]
-    suspects = [each for each in others if _is_suspect(each.shift, limit)]
-    for each in suspects:
-        _judge_suspect(each, CONFIRMATION_ALPHA / len(suspects), limit)
+        _judge_primary(each, LOOK_ALPHAS[min(each.look, len(LOOK_ALPHAS) - 1)] / max(len(primary), least_family))
+    for each in comparisons:
+        each.looks_worse = each.change != "worse" and _looks_worse(each)
+    for batch in sorted({number for each in comparisons for number in each.batches}):
+        tested = [each for each in suspects(comparisons) if batch in each.batches]
+        for each in tested:
+            _retest(each, batch, confirmation_alpha(batch) / len(tested))
+    for each in eligible:
+        if each.batches and (each.open or each.suspect) and each.change != "worse" and not each.looks_worse:
+            _rule_out(each)
+    for each in suspects(comparisons):
+        each.suspect = each.open = True
     return comparisons

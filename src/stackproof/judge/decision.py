@@ -5,6 +5,7 @@ import re
 
 from stackproof import units
 from stackproof.judge import checks as check_words
+from stackproof.judge import rates, reasons
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.verdicts import FINDINGS, Judgement, StackResult
 
@@ -17,6 +18,8 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _what_it_does(result: CheckResult) -> str:
+    if result.lost:
+        return f"it lacks {result.check.partition('/')[2]}, which the baseline has"
     if result.example and result.check.startswith("watch/"):
         return f"the job {_DOES[result.worst]}"
     if result.example:
@@ -33,6 +36,8 @@ def _what_it_does(result: CheckResult) -> str:
 
 
 def _trouble(stack: StackResult) -> str:
+    if stack.reasons[0].earlier:
+        return f"its own run rejected it. {stack.reasons[0].earlier.text}"
     broken = "it does not start" if stack.findings else "it does not build or import"
     text = broken if stack.verdict == "broken" else _what_it_does(stack.findings[0])
     why = stack.why
@@ -47,6 +52,8 @@ def _trouble(stack: StackResult) -> str:
 def sentence(judgement: Judgement, stack: StackResult) -> str:
     name, alone = stack.name, len(judgement.stacks) == 1
     if stack.verdict in FINDINGS:
+        if stack.accepted and any(reason.verdict == "incomplete" for reason in stack.reasons):
+            return f"No decision on {name}: its tests did not finish. Its findings are accepted: {_trouble(stack)}"
         if stack.accepted:
             return f"{name} has only accepted findings: {_trouble(stack)}"
         if stack.entry.control:
@@ -59,6 +66,8 @@ def sentence(judgement: Judgement, stack: StackResult) -> str:
         return f"No decision on {name}: its tests did not finish."
     if stack.verdict == "inconclusive" and judgement.bad_nodes:
         return f"No decision on {name}: node {', '.join(judgement.bad_nodes)} is at fault, so run again without it."
+    if stack.verdict == "inconclusive" and stack.reasons[0].check:
+        return f"No decision on {name} yet: {stack.reasons[0].check} looks worse than on the baseline."
     if stack.verdict == "inconclusive":
         return (
             f"No decision on {name} yet: no required check failed, but it is not shown to be as fast as the baseline."
@@ -72,8 +81,32 @@ def sentence(judgement: Judgement, stack: StackResult) -> str:
     return f"{name} is safe {use} as far as tested: no required check failed{compared}."
 
 
+def _identity(stack: StackResult) -> str:
+    """What makes a stack the same in two runs, whatever it was called."""
+    return stack.entry.spec or stack.name
+
+
+def starts(judgement: Judgement, stack: StackResult) -> tuple[int, int]:
+    """The failures and the trials, pooled over every launch of a correct program on all ranks."""
+    own = judgement.run.starts[stack.name]
+    return sum(start.failed for start in own), len(own)
+
+
+def _starts_lines(judgement: Judgement) -> list[str]:
+    counts = [starts(judgement, stack) for stack in judgement.stacks]
+    clean = [trials for failures, trials in counts if trials and not failures]
+    if not clean:
+        return []
+    whose = "It had" if len(counts) == 1 else "Each stack whose starts were all clean had"
+    least = "" if min(clean) == max(clean) else "at least "
+    bound = rates.describe(0, min(clean)).partition("under ")[2]
+    return [
+        f"{whose} {least}{_counted(min(clean), 'clean start')} on all ranks: a failure rate over {bound} is ruled out."
+    ]
+
+
 def newest_safe(judgement: Judgement) -> str | None:
-    """Among equal versions, the one listed last."""
+    """Among equal versions, the one listed last. Of compared runs, never a stack that any of them rejected."""
 
     def age(stack: StackResult) -> list[list[int]]:
         observed = judgement.run.facts[stack.name].observed
@@ -81,6 +114,9 @@ def newest_safe(judgement: Judgement) -> str | None:
         return [[int(part) for part in text.split(".") if part] for text in texts]
 
     passed = [stack for stack in judgement.stacks if stack.verdict == "pass" and not stack.entry.control]
+    if judgement.run.manifest.compared:
+        rejected = {_identity(stack) for stack in judgement.stacks if stack.rejected}
+        passed = [stack for stack in passed if _identity(stack) not in rejected]
     return max(reversed(passed), key=age).name if passed else None
 
 
@@ -102,10 +138,7 @@ def tested(judgement: Judgement) -> list[str]:
         lines.append(f"Within one node, and across up to {len(nodes)}.")
     if sizes:
         lines.append(f"Messages of {units.show_bytes(min(sizes))} to {units.show_bytes(max(sizes))}.")
-    starts = [stack.checks.get("init/startup") for stack in judgement.stacks]
-    if clean := [result for result in starts if result and result.trials and not result.failed]:
-        lines.append(f"A clean stack's start-up failures: {min(clean, key=lambda result: len(result.trials)).rate}.")
-    return lines or ["Nothing."]
+    return [*lines, *_starts_lines(judgement)] or ["Nothing."]
 
 
 def not_tested(judgement: Judgement) -> list[str]:
@@ -123,6 +156,10 @@ def not_tested(judgement: Judgement) -> list[str]:
         lines.append(f"{_counted(manifest.unselected, 'check')} that --only left out.")
     usable = [stack for stack in judgement.stacks if stack.verdict != "broken"]
     if skipped := list(dict.fromkeys(check.check for stack in usable for check in stack.skipped)):
-        listed = ", ".join(skipped[:4]) + f" and {len(skipped) - 4} more" * (len(skipped) > 4)
-        lines.append(f"Skipped on some or all stacks: {listed}.")
+        lines.append(f"Skipped on some or all stacks: {reasons.listed(skipped)}.")
+    unsettled = [each.series.check for each in judgement.comparisons if each.open and not each.looks_worse]
+    if extras := [check for check in dict.fromkeys(unsettled) if check in manifest.optional]:
+        lines.append(
+            f"A small slowdown in {reasons.listed(extras)}, which {manifest.profile} does not promise to find."
+        )
     return [*lines, "Your own model, and hours of load."]

@@ -75,12 +75,35 @@ def _by_stack(run: Run) -> dict[str, list[Trial]]:
     return found
 
 
+class Timings:
+    """Compares the times of a run that is still growing, and reads only the checks that have gained trials."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._read: dict[tuple[str, str], int] = {}
+        self._launches: dict[str, dict[Series, list[Launch]]] = {name: {} for name in run.facts}
+        self._compared: dict[int, list[Comparison]] = {}
+
+    def comparisons(self, least_family: int = 0) -> list[Comparison]:
+        run = self._run
+        if run.manifest.shared_gpu:
+            return []
+        for (stack, check), trials in run.trials.items():
+            if self._read.get((stack, check)) != len(trials):
+                self._read[stack, check] = len(trials)
+                if found := _launches(run, [trial for trial in trials if trial.outcome == "ok"]):
+                    self._launches[stack].update(found)
+                    self._compared.clear()
+        if least_family not in self._compared:
+            baselines = {name: run.baseline_of(name) for name in self._launches}
+            self._compared[least_family] = compare.compare(
+                self._launches, baselines, run.manifest.device, run.manifest.threshold, least_family
+            )
+        return self._compared[least_family]
+
+
 def comparisons(run: Run) -> list[Comparison]:
-    if run.manifest.shared_gpu:
-        return []
-    launches = {stack: _launches(run, [t for t in own if t.outcome == "ok"]) for stack, own in _by_stack(run).items()}
-    baselines = {name: run.baseline_of(name) for name in launches}
-    return compare.compare(launches, baselines, run.manifest.device, run.manifest.threshold)
+    return Timings(run).comparisons()
 
 
 def _figures(group: list[Point]) -> Json:

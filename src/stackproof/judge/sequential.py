@@ -1,38 +1,54 @@
-"""When to add rounds. A real run and the simulation both go through `settle`."""
+"""Which rounds would settle a timing. A real run and the simulations both ask here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from stackproof.judge import compare, stats
 from stackproof.judge.compare import Comparison
 
 ADDED_ROUNDS = (4, 6, 8)  # before each of the later looks
-CONFIRMING_ROUNDS = 12
+MOST_CONFIRMATIONS = 2  # of one comparison
+BaselineOf = Callable[[str], str]
 
 
 @dataclass(frozen=True)
 class Step:
     checks: frozenset[str]
-    urgent: frozenset[str]  # those of them that look worse
+    stacks: frozenset[str]
     rounds: int
-    look: int = 0
+    look: int = 0  # of a confirmation: its number in the run
     confirming: bool = False
 
-    @property
-    def first(self) -> int:
-        """How many rounds the steps before it may have added."""
-        return sum(ADDED_ROUNDS if self.confirming else ADDED_ROUNDS[: max(self.look - 1, 0)])
+
+def _step(chosen: Sequence[Comparison], baseline_of: BaselineOf, rounds: int, look: int, confirming: bool) -> Step:
+    stacks = {name for each in chosen for name in (each.stack, baseline_of(each.stack))}
+    return Step(frozenset(each.series.check for each in chosen), frozenset(stacks), rounds, look, confirming)
 
 
-def _checks(comparisons: list[Comparison]) -> frozenset[str]:
-    return frozenset(each.series.check for each in comparisons)
+def confirmation(comparisons: Sequence[Comparison], checks: Collection[str], baseline_of: BaselineOf) -> Step | None:
+    """Fresh rounds for what looks worse in these checks: enough to be significant, and at least as many as so far."""
+    suspects = [each for each in compare.suspects(comparisons) if each.series.check in checks]
+    if all(each.confirmations >= MOST_CONFIRMATIONS for each in suspects):
+        return None
+    batch = 1 + max((number for each in comparisons for number in each.batches), default=0)
+    enough = stats.least_launches(compare.confirmation_alpha(batch) / len(suspects))
+    fresh = [len(each.fresh[1]) for each in suspects]
+    return _step(suspects, baseline_of, max(enough - min(fresh), max(fresh)), batch, True)
 
 
-def settle(compare: Callable[[], list[Comparison]], add_rounds: Callable[[Step], bool]) -> None:
-    """`add_rounds` runs as much of a step as it can afford, and says whether that was anything."""
-    for look, rounds in enumerate(ADDED_ROUNDS, start=1):
-        unsettled = [each for each in compare() if each.primary and each.open]
-        urgent = _checks([each for each in unsettled if each.looks_worse])
-        if not unsettled or not add_rounds(Step(_checks(unsettled), urgent, rounds, look)):
-            break
-    if suspects := _checks([each for each in compare() if each.suspect]):
-        add_rounds(Step(suspects, suspects, CONFIRMING_ROUNDS, confirming=True))
+def looks_worse(comparisons: Sequence[Comparison], step: Step) -> bool:
+    """Whether a confirmation that is under way may still end in a finding."""
+    own = [each for each in comparisons if each.series.check in step.checks and each.stack in step.stacks]
+    return any(each.looks_worse or each.change == "worse" for each in own)
+
+
+def next_look(
+    comparisons: Sequence[Comparison], checks: Collection[str], look: int, baseline_of: BaselineOf
+) -> Step | None:
+    """More rounds for the primary comparisons of these checks that are neither worse nor shown to be as fast."""
+    found = compare.found_worse(comparisons)
+    own = [each for each in comparisons if each.series.check in checks and (each.stack, each.series.check) not in found]
+    unsettled = [each for each in own if each.primary and each.open]
+    if not unsettled or look > len(ADDED_ROUNDS):
+        return None
+    return _step(unsettled, baseline_of, ADDED_ROUNDS[look - 1], look, False)

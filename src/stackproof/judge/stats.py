@@ -56,6 +56,11 @@ def shift(first: Sequence[float], second: Sequence[float]) -> Shift:
     )
 
 
+def least_launches(alpha: float) -> int:
+    """The fewest on each side with which a rank test, or Fisher's, can be significant at `alpha`."""
+    return next(count for count in itertools.count(1) if 1 / math.comb(2 * count, count) <= alpha)
+
+
 def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
     """From the order of the values alone, which takes six of them."""
     count, ordered = len(values), sorted(values)

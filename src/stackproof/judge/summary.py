@@ -9,7 +9,7 @@ from stackproof.judge.compare import Comparison
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.judge.why import NO_WHY
 from stackproof.nccl_tests import published
-from stackproof.store import Json, Manifest
+from stackproof.store import Json, Manifest, Run
 
 SCHEMA = 1
 EXPLAINED = ("cause", "diagnosis", "remedy", "reproduce")
@@ -38,21 +38,28 @@ def judged_warning(judgement: Judgement) -> str | None:
     return warning(judgement.run.manifest)
 
 
+def enough_budget_s(run: Run) -> float | None:
+    """The --budget that would do, where the one given cut a promised check."""
+    return max((skip.enough_budget_s for skip in run.skips.values() if skip.enough_budget_s), default=None)
+
+
 def _stack(judgement: Judgement, result: StackResult) -> Json:
     facts = judgement.run.facts[result.name]
+    failures, trials = decision.starts(judgement, result)
     return {
         "name": result.name,
         "verdict": result.verdict,
         "observed": dict.fromkeys(OBSERVED) | facts.observed,
+        "starts": {"trials": trials, "failures": failures},
         "spec": result.entry.spec,
         "baseline": result.baseline,
         "control": result.entry.control,
-        "reasons": [reason.text for reason in result.reasons],
+        "reasons": [reason.in_full for reason in result.reasons],
         "decision": decision.sentence(judgement, result),
         "accepted": result.accepted,
         "findings": [
             {"verdict": r.verdict, "check": r.check, "text": r.text, "gates": judgement.gates(result, r)}
-            | {"accepted": acceptance.describe(r.accepted) if r.accepted else None}
+            | {"accepted": acceptance.describe(r.accepted) if r.accepted else None, "settle": r.settle}
             for r in result.reasons
         ],
         "known_hazards": [check.check for check in result.known_hazards],
@@ -104,6 +111,7 @@ def summarise(judgement: Judgement, report: Path) -> Json:
         ],
         "nodes": manifest.host.get("nodes", []),
         "bad_nodes": [{"node": name, "reason": text} for name, text in judgement.bad_nodes.items()],
+        "enough_budget_s": enough_budget_s(run),
         "newest_safe": decision.newest_safe(judgement),
         "tested": decision.tested(judgement),
         "not_tested": decision.not_tested(judgement),

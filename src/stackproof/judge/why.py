@@ -140,6 +140,8 @@ def _failure_pointer(run: Run, result: "CheckResult") -> Pointer | None:
 def of_check(run: Run, result: "CheckResult", slower: Sequence[str]) -> Why | None:
     """`slower` names the stacks on which this check is slower than on the baseline."""
     baseline = run.baseline_of(result.stack)
+    if result.lost:
+        return Why([], _reproduce(run, result), differences=across.differences(run, baseline, result.stack))
     if not (result.example or result.slower or result.fallback):
         return None
     why = Why([], _reproduce(run, result), experiments=experiments.of(run, result.stack, result.check))

@@ -104,7 +104,7 @@ def junit(summary: Json) -> str:
         properties = _add(suite, "properties")
         for key in ("run", "device", "backend", "gpu_tested"):
             _add(properties, "property", name=key, value=summary[key])
-        _case(suite, "verdict", [reason for reason in stack["findings"] if not reason["check"]], stack, None)
+        _case(suite, "verdict", stack["findings"], stack, None)
         for check in checks[stack["name"]]:
             known = f"A known hazard: {check['failure_rate']}." if check["check"] in stack["known_hazards"] else None
             own = [reason for reason in stack["findings"] if reason["check"] == check["check"]]

@@ -39,9 +39,9 @@ SIGNS = {
 
 
 def _tone(result: CheckResult) -> str:
-    if result.skipped:
+    if result.skipped and not result.lost:
         return "skipped"
-    if result.acquitted:
+    if result.acquitted or result.looks_worse:
         return "doubt"
     if result.change == "worse" or (result.failed and not result.hazard):
         return "accepted" if result.accepted else "bad"
@@ -118,7 +118,9 @@ def environment() -> jinja2.Environment:
     made.filters.update(
         spans=_algorithm_spans, accepted=acceptance.describe, breakable=_breakable, with_code=_with_code
     )
-    made.globals.update(signs=SIGNS, phase_colours=palette.PHASES, timeline=timeline.rows, colour=palette.colour)
+    made.globals.update(
+        signs=SIGNS, phase_colours=palette.PHASES, timeline=timeline.rows, rate=rates.describe, colour=palette.colour
+    )
     return made
 
 

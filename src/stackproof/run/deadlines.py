@@ -8,6 +8,8 @@ FLOOR_S = {"cuda": 30.0, "cpu": 10.0}
 IMPORT_FLOOR_S = 60.0
 # torch retries, so its own error can come as late as 2.5 times its timeout.
 TIMEOUTS_PER_DEADLINE = 3
+# From 2.24, NCCL retries a refused connection for this long by default, and only then raises.
+NCCL_RETRIES_S = 60.0
 
 
 def for_first_start(device: str) -> dict[str, float]:
@@ -23,5 +25,8 @@ def derive(device: str, phases_s: dict[str, float], import_s: float) -> dict[str
     return {phase: round(max(floors[phase], FACTOR * seconds[phase]), 1) for phase in PHASES}
 
 
-def for_hazards(deadlines: dict[str, float], timeout_s: float) -> dict[str, float]:
-    return {phase: max(limit, TIMEOUTS_PER_DEADLINE * timeout_s + 1) for phase, limit in deadlines.items()}
+def for_hazards(deadlines: dict[str, float], timeout_s: float, nccl_retries: bool) -> dict[str, float]:
+    least_s = TIMEOUTS_PER_DEADLINE * timeout_s + 1
+    if nccl_retries:
+        least_s = max(least_s, NCCL_RETRIES_S + timeout_s)
+    return {phase: max(limit, least_s) for phase, limit in deadlines.items()}

@@ -3,18 +3,22 @@
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stackproof import plan
 from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.hardware import Gpu
+from stackproof.judge import acceptance
 from stackproof.nccl_tests import text as nccl_tests_text
 from stackproof.plan import Pace
 from stackproof.recorder import Recorder
 from stackproof.run import deadlines
 from stackproof.run.session import POLL_S, Job, Session
 from stackproof.settings import Settings
-from stackproof.store import Fault, Json, Skip, StackFacts, Trial
+from stackproof.store import Fault, Json, Skip, SkipCause, StackFacts, Start, Trial
+from stackproof_suites.events import START_PHASES
 from stackproof_suites.registry import Check, all_checks
 
 HANGS_IN_A_ROW = 3
@@ -23,9 +27,11 @@ FAULTS_ALLOWED = 2
 WRECK_SHARE = 0.5
 PATIENT_TIMEOUT_S = 1800.0
 
-_TIMED_ENV = {"NCCL_DEBUG": "WARN"}
+# Before 2.28.7, NCCL leaks a multicast object whenever it fails to register torch's memory for a graph.
+_TIMED_ENV = {"NCCL_DEBUG": "WARN", "NCCL_GRAPH_REGISTER": "0"}
 _EVIDENCE_ENV = {"NCCL_DEBUG": "INFO", "TORCH_NCCL_TRACE_BUFFER_SIZE": "200", "TORCH_FR_BUFFER_SIZE": "200"}
-HAZARD_ENV = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
+# These shorten two waits that come before an error: torch's for a dump, and NCCL's for a refused connection.
+HAZARD_ENV = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000", "NCCL_SOCKET_RETRY_CNT": "10"}
 SURVEY_ENV = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,TUNING"}
 
 
@@ -45,6 +51,18 @@ def request_for(checks: Sequence[Check], settings: Settings, tags: Json, ranks: 
         ranks, nodes = settings.on_one_node, 1
     ranks = ranks or settings.ranks
     return Request(checks, ranks, tags, range(nodes or min(ranks, settings.nodes)))
+
+
+def only_these(gpus: Sequence[Gpu], settings: Settings) -> dict[str, str]:
+    """The variable that hides the run's other GPUs from a launch, if there are others."""
+    if len(gpus) == len(settings.gpus):
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
+
+
+def left_a_wreck(result: Json) -> bool:
+    """Whether a launch ended in a way after which its GPUs must be proved again."""
+    return bool(result["killed"]) or any(trial["outcome"] in ("error", "crash") for trial in result["trials"])
 
 
 def _wait(jobs: Sequence[Job]) -> list[Json]:
@@ -71,18 +89,28 @@ class Driver:
         self.grace = True
         self.healthy = False  # its first start was ok, so it can show that the GPUs still work
         self.wreck_s = 0.0
-        self.retired: str | None = None
+        self.retired: tuple[SkipCause, str] | None = None  # why it runs no more checks
         self.unfit: set[str] = set()  # checks that it cannot run
-        self.after_kill: Callable[[Driver, str], None] = lambda driver, check: None
+        self.prove_gpus: Callable[[Driver, str, Sequence[Gpu]], Iterator[None]] = lambda *_: iter(())
         self._env = env
         self._settings = settings
-        self._params = settings.params()
         self._recorder = recorder
         self._faults = 0
 
-    def skip(self, check: str, reason: str) -> None:
+    def skip(self, check: str, cause: SkipCause, reason: str) -> None:
         self.unfit.add(check)
-        self._recorder.add(Skip(stack=self.name, check=check, reason=reason))
+        self._recorder.add(Skip(stack=self.name, check=check, cause=cause, reason=reason))
+
+    def after_kill(self, check: str) -> None:
+        """Wait until all the run's GPUs are proved again."""
+        for _ in self.prove_gpus(self, check, self._settings.gpus):
+            time.sleep(POLL_S)
+
+    def accepts(self, check: str, verdict: str) -> bool:
+        """Whether the team may have accepted this finding. Its cause is not known until the run is judged."""
+        run = self._recorder.run
+        rules = [rule.model_copy(update={"cause": None}) for rule in run.manifest.accepted]
+        return bool(acceptance.covering(rules, run.entries[self.name], check, verdict, None))
 
     def always_hangs(self, check: Check) -> bool:
         trials = self._recorder.run.of(self.name, check.name)
@@ -99,14 +127,16 @@ class Driver:
             timeout_s = self._settings.timeout_s or timeout_s
         elif check.group == "hazard":
             env, timeout_s = env | HAZARD_ENV, self.hazard_timeout_s
-            limits = deadlines.for_hazards(limits, timeout_s)
+            retries = check.meets_dead_peer and bool(self._settings.gpus)
+            limits = deadlines.for_hazards(limits, timeout_s, retries)
         earlier = self._recorder.run.of(self.name, check.name)
+        params = overrides.get("params") or self._settings.params()
         launches = [
             {
                 "checks": [each.name for each in request.checks],
                 "ranks": request.ranks,
                 "tags": request.tags | {"nodes": len(request.nodes)},
-                "params": overrides.get("params", self._params),
+                "params": params,
                 "seed": secrets.randbelow(1 << 30),
             }
             for request in requests
@@ -134,13 +164,13 @@ class Driver:
         self, launches: Sequence[tuple[Request, dict[str, str]]], params: Json | None = None
     ) -> list[Trial]:
         """These launches, each with more variables, all at once. The trials are returned and not recorded."""
-        options: Json = {"grace": False, "native_stacks": False, "params": self._params | (params or {})}
+        options: Json = {"grace": False, "native_stacks": False, "params": self._settings.params() | (params or {})}
         results = _wait([self.submit([request], extra_env=env, **options) for request, env in launches])
         if any(result["survivors"] for result in results):
             raise HarnessFault("processes of an experiment could not be killed")
         trials = [result["trials"][0] for result in results]
         if any(trial["outcome"] != "ok" for trial in trials):
-            self.after_kill(self, f"an experiment on {trials[0]['check']}")
+            self.after_kill(f"an experiment on {trials[0]['check']}")
         # A setting under which the check cannot run is no cure.
         return [self._trial(t | {"outcome": "error"} if t["outcome"] == "skipped" else t) for t in trials]
 
@@ -155,12 +185,19 @@ class Driver:
 
     def record(self, trial: Json) -> None:
         if trial["outcome"] == "skipped":
-            self.skip(trial["check"], trial["message"])
+            self.skip(trial["check"], trial["skip_cause"], trial["message"])
             return
         if output := trial.pop("output", None):
             trial["rows"] = nccl_tests_text.rows_of_output(output)
             self._recorder.log(self.name, "nccl-tests", "\n".join(entry["line"] for entry in output))
         self._recorder.add(self._trial(trial))
+
+    def record_start(self, result: Json) -> None:
+        """Count a launch as one start, if it was that of a correct program on all ranks."""
+        first = result["trials"][0]
+        if plan.is_a_start(all_checks()[first["check"]]) and first["ranks"] == self._settings.ranks:
+            failed = any(trial.get("phase") in START_PHASES for trial in result["trials"])
+            self._recorder.add(Start(stack=self.name, check=first["check"], failed=failed))
 
     def collect(self, job: Job) -> list[Json]:
         """Record the launches of a job that have ended since the last call."""
@@ -168,24 +205,24 @@ class Driver:
         for result in results:
             for trial in result["trials"]:
                 self.record(trial)
+            self.record_start(result)
             check = all_checks()[result["trials"][-1]["check"]]
             if check.must_be_ok:
-                self._learn(result)
+                self._learn(check, result)
             if result["survivors"]:
                 raise HarnessFault(f"{len(result['survivors'])} processes of {check.name} could not be killed")
-            if result["killed"] or any(trial["outcome"] in ("error", "crash") for trial in result["trials"]):
-                self.after_kill(self, check.name)
         return results
 
-    def _learn(self, result: Json) -> None:
+    def _learn(self, check: Check, result: Json) -> None:
         if result["deadlines_s"] != self.deadlines_s:
             self.deadlines_s = result["deadlines_s"]
             self._recorder.add(StackFacts(stack=self.name, deadlines_s=self.deadlines_s))
         if result["hung"]:
             self.grace = False
             self.wreck_s += result["seconds"]
-            if self.wreck_s > WRECK_SHARE * self._settings.budget_s:
-                self.retired = f"not run: the stack had already hung for {self.wreck_s:.0f} s"
+            # An accepted hang decides nothing, so the other checks are still needed.
+            if self.wreck_s > WRECK_SHARE * self._settings.budget_s and not self.accepts(check.name, "hangs"):
+                self.retired = ("hung", f"not run: the stack had already hung for {self.wreck_s:.0f} s")
 
     def _runnable(self, requests: Sequence[Request]) -> list[Request]:
         trimmed = [
@@ -203,7 +240,10 @@ class Driver:
         while running := [job for job in shares if not job.over]:
             time.sleep(POLL_S)
             for job in running:
-                results[job] += self.collect(job)
+                ended = self.collect(job)
+                results[job] += ended
+                for result in filter(left_a_wreck, ended):
+                    self.after_kill(result["trials"][-1]["check"])
         left = []
         for job, share in shares.items():
             for request, done in zip(share, results[job], strict=False):
@@ -225,7 +265,7 @@ class Driver:
         self._recorder.add(Fault(stack=self.name, reason=f"during {check}, {fault}"))
         self._faults += 1
         self.session.stop()
-        self.retired = "not run: the harness failed on this stack"
+        self.retired = ("fault", "not run: the harness failed on this stack")
         if self._faults <= FAULTS_ALLOWED:
             try:
                 self.session.start()
@@ -233,4 +273,4 @@ class Driver:
                 self.retired = None
             except (BrokenStack, HarnessFault):
                 self.session.stop()
-        self.after_kill(self, check)
+        self.after_kill(check)

@@ -1,9 +1,12 @@
 """What a stack must show before its checks begin: that it imports, is what was asked for, and starts."""
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
 from packaging.version import Version
 
+from stackproof import units
 from stackproof.diagnose import nccl_log
 from stackproof.diagnose.logs import causes_in
 from stackproof.errors import BrokenStack, Halted
@@ -11,13 +14,15 @@ from stackproof.plan import Pace
 from stackproof.recorder import Recorder
 from stackproof.run import deadlines
 from stackproof.run.driver import SURVEY_ENV, Driver, request_for
-from stackproof.settings import Settings
+from stackproof.settings import MIB, Settings
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Note, StackFacts
-from stackproof_suites.registry import why_not
+from stackproof_suites.registry import all_checks, why_not
 
 ATTEMPTS = 3
+# Sizes are never capped below this, where the bandwidth range begins.
+LEAST_CAP_BYTES = 32 * MIB
 
 
 def check_swap(stack: Stack, observed: Json) -> None:
@@ -62,9 +67,9 @@ def admit(driver: Driver, stack: Stack, settings: Settings, recorder: Recorder) 
         recorder.add(Note(text=text))
     for check in settings.checks:
         if reason := why_not(check, driver.features, settings.on_one_node if check.one_node else settings.per_node):
-            driver.skip(check.name, reason)
+            driver.skip(check.name, "unsupported", reason)
     if settings.shared_gpu and not driver.features["can_share_gpu"]:
-        driver.retired = "needs a GPU per rank, as NCCL before 2.5.6 cannot share one"
+        driver.retired = ("unsupported", "needs a GPU per rank, as NCCL before 2.5.6 cannot share one")
 
 
 def calibrate(driver: Driver, settings: Settings, recorder: Recorder) -> None:
@@ -73,11 +78,12 @@ def calibrate(driver: Driver, settings: Settings, recorder: Recorder) -> None:
     while True:
         result = driver.plain_start()
         trial = result["trials"][0]
+        driver.record_start(result)
         if trial["outcome"] != "ok":
             # A failure counts even here: it may be the one start in ten that goes wrong.
             driver.record(trial | {"round": -1, "notes": [*trial["notes"], "this was the stack's first start"]})
             failures += 1
-            driver.after_kill(driver, "the first start")
+            driver.after_kill("the first start")
         if trial["outcome"] not in ("error", "crash"):
             break
         if failures == ATTEMPTS:
@@ -89,22 +95,58 @@ def calibrate(driver: Driver, settings: Settings, recorder: Recorder) -> None:
     phases_s = {} if result["hung"] else trial["phases_s"]
     driver.deadlines_s = deadlines.derive(settings.device, phases_s, driver.pace.import_s)
     start_s = sum(seconds for phase, seconds in phases_s.items() if driver.pace.can_fork or phase != "import")
-    driver.pace = Pace(start_s, driver.pace.import_s, driver.pace.can_fork)
+    context_s = phases_s.get("import", 0) if driver.pace.can_fork else 0  # a forked rank has nothing to import
+    driver.pace = replace(driver.pace, start_s=start_s, context_s=context_s)
     recorder.add(StackFacts(stack=driver.name, deadlines_s=driver.deadlines_s))
 
 
+def _bytes_per_s(trials: Sequence[Json]) -> float | None:
+    """That of the slowest collective, each at the largest size that it reached."""
+    rates = []
+    for samples in (trial["samples"] for trial in trials if trial["samples"]):
+        size = max(sample["bytes"] for sample in samples)
+        time_us = max(min(sample["times_us"]) for sample in samples if sample["bytes"] == size)
+        rates.append(size / max(time_us, 1e-3) * 1e6)
+    return min(rates, default=None)
+
+
 def survey(driver: Driver, settings: Settings, recorder: Recorder) -> None:
-    """One call per size with NCCL's logging on, which would spoil a timed launch."""
-    params = settings.params()
-    checks = [check for check in settings.checks if check.name in params["sweeps"] and driver.can_run(check)]
+    """A few calls per size with NCCL's logging on, which would spoil a timed launch. They also give the bandwidth."""
+    checks = [check for check in settings.checks if check.name in settings.swept and driver.can_run(check)]
+    if not checks and any(check.name == "bench/nccl_tests" and driver.can_run(check) for check in settings.checks):
+        checks = [all_checks()["bench/all_reduce"]]
     if not checks:
         return
-    params["sweeps"] = {name: [sweeps[0] | {"modes": []}] for name, sweeps in params["sweeps"].items()}
+    params = settings.params()
+    params["sweeps"] = {c.name: [settings.sweeps(c.name.removeprefix("bench/"))[0] | {"modes": []}] for c in checks}
+    if not settings.sizes:
+        params["stop"] = {"from_bytes": LEAST_CAP_BYTES, "call_s": settings.profile.call_limit_s}
     result = driver.unjudged(request_for(checks, settings, {}), params=params, env=SURVEY_ENV, keep_nccl_log=True)
+    driver.record_start(result)
     recorder.log(driver.name, "nccl", result["nccl_log"])
     causes = {"causes": [cause.as_json() for cause in causes_in([result["nccl_log"]])]}
     recorder.add(StackFacts(stack=driver.name, nccl_choices=nccl_log.choices(result["nccl_log"]) | causes))
+    driver.pace = replace(driver.pace, bytes_per_s=_bytes_per_s(result["trials"]))
     for trial in result["trials"]:
         if trial["outcome"] not in ("ok", "skipped"):
-            driver.record(trial | {"round": -1})
-            driver.after_kill(driver, trial["check"])
+            driver.record(trial | {"round": -1, "samples": []})
+            driver.after_kill(trial["check"])
+
+
+def cap_sizes(drivers: Sequence[Driver], settings: Settings, recorder: Recorder) -> None:
+    """End the profile's sizes where one call would take too long on the slowest stack. --sizes is left as it is."""
+    if recorder.run.plan:  # a resumed run keeps its sizes
+        settings.largest_bytes = recorder.run.plan.largest_bytes
+        return
+    rates = [driver.pace.bytes_per_s for driver in drivers if driver.pace.bytes_per_s]
+    if settings.sizes or not rates:
+        return
+    fits = int(min(rates) * settings.profile.call_limit_s)
+    largest = max(1 << max(fits.bit_length() - 1, 0), LEAST_CAP_BYTES)
+    if largest < settings.sweeps("all_reduce")[0]["sizes"][-1]:
+        settings.largest_bytes = largest
+        text = (
+            f"Sizes stop at {units.show_bytes(largest)}, as a larger call would take over "
+            f"{units.show_seconds(settings.profile.call_limit_s)} on this host. --sizes goes further."
+        )
+        recorder.add(Note(text=text))

@@ -1,57 +1,111 @@
-"""After a kill, makes sure that the GPUs are fit before another stack is judged on them. None is ever reset."""
+"""After a kill, makes sure that the GPUs are fit before another check is judged on them. None is ever reset."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from stackproof import hardware
 from stackproof.errors import Halted, HarnessFault
 from stackproof.hardware import Gpu
-from stackproof.run.driver import Driver
+from stackproof.run.driver import PATIENT_TIMEOUT_S, Driver, only_these, request_for
+from stackproof.settings import Settings
+from stackproof.store import Json
 from stackproof_suites import first_failure
+from stackproof_suites.registry import all_checks
 
-DRAIN_LIMIT_S = 60.0
+# The driver frees a killed process's memory within seconds. What stays longer is someone else's, such as a browser's.
+DRAIN_LIMIT_S = 15.0
+# Unless it is most of what was free: then no check could be trusted to fit, and the run stops.
+FULL_LIMIT_S = 60.0
 SLACK_MIB = 256
+LOOK_EVERY_S = 0.5
+
+
+@dataclass(frozen=True)
+class Use:
+    memory_mib: int
+    processes: frozenset[str]
+
+
+def _read_use() -> dict[str, Use]:
+    running = hardware.processes()
+    return {gpu.uuid: Use(gpu.used_mib, frozenset(running.get(gpu.uuid, ()))) for gpu in hardware.list_gpus()}
 
 
 class GpuGuard:
-    def __init__(self, gpus: Sequence[Gpu], drivers: Sequence[Driver], allow_busy: bool) -> None:
-        self._gpus = gpus
+    def __init__(
+        self, settings: Settings, drivers: Sequence[Driver], allow_busy: bool, note: Callable[[str], None]
+    ) -> None:
+        self._settings = settings
         self._drivers = drivers
-        self._allow_busy = allow_busy
-        self._before = {gpu.uuid: gpu.used_mib for gpu in gpus}
-
-    def _occupied(self) -> list[Gpu]:
+        self._note = note
         # Beside other users' jobs, memory in use says nothing about ours, which the runner has seen exit.
-        if self._allow_busy:
-            return []
-        running = hardware.processes()
-        ours = [gpu for gpu in hardware.list_gpus() if gpu.uuid in self._before]
-        return [gpu for gpu in ours if gpu.uuid in running or gpu.used_mib > self._before[gpu.uuid] + SLACK_MIB]
+        self._at_start = {} if allow_busy else self._read(settings.gpus, "at the start")
+        self._usual = dict(self._at_start)
 
-    def after_kill(self, culprit: Driver, check: str) -> None:
+    def prove(self, culprit: Driver, check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
+        """Yields whenever it waits, so that trials on the other GPUs can go on."""
         after = f"after {check} on {culprit.name}"
-        limit = time.monotonic() + DRAIN_LIMIT_S
-        try:
-            while occupied := self._occupied():
-                if time.monotonic() > limit:
-                    held = ", ".join(f"GPU {gpu.index} ({gpu.used_mib} MiB)" for gpu in occupied)
-                    raise Halted(f"{held} stayed in use {after}. See `nvidia-smi`.")
-                time.sleep(0.5)
-        except hardware.SmiError as error:
-            raise Halted(f"The GPUs cannot be read {after}: {error}.") from None
+        if self._at_start:
+            yield from self._drain(gpus, after)
         witnesses = [driver for driver in self._drivers if driver.healthy and driver.session.alive()]
         if not witnesses:
             return
         # Twice, and by another stack where there is one, so that a stack's own race is not put down to the GPUs.
         witnesses.sort(key=lambda driver: driver is culprit)
+        trials: list[Json] = []
         for witness in (witnesses * 2)[:2]:
             try:
-                trial = witness.plain_start()["trials"][0]
+                yield from self._all_reduce(witness, gpus, trials)
             except HarnessFault as fault:
                 raise Halted(f"The GPUs could not be checked {after}: {fault}.") from None
-            if trial["outcome"] == "ok":
+            if trials[-1]["outcome"] == "ok":
                 return
-        failed = first_failure.in_order(trial["evidence"]["ranks"])
+        failed = first_failure.in_order(trials[-1]["evidence"]["ranks"])
         ranks = [rank["rank"] for rank in (failed[:1] if failed[0]["failed_t"] else failed)]
-        named = ", ".join(dict.fromkeys(str(self._gpus[rank % len(self._gpus)].index) for rank in ranks))
-        raise Halted(f"An all-reduce that had worked ends in {trial['outcome']} on GPU {named} {after}.")
+        named = ", ".join(dict.fromkeys(str(gpus[rank % len(gpus)].index) for rank in ranks))
+        raise Halted(f"An all-reduce that had worked ends in {trials[-1]['outcome']} on GPU {named} {after}.")
+
+    def _all_reduce(self, witness: Driver, gpus: Sequence[Gpu], trials: list[Json]) -> Iterator[None]:
+        visible = only_these(gpus, self._settings)
+        request = request_for([all_checks()["init/startup"]], self._settings, {}, len(gpus) if visible else 0)
+        job = witness.submit([request], extra_env=visible, grace=False, timeout_s=PATIENT_TIMEOUT_S)
+        while not job.over:
+            yield
+            trials += [result["trials"][0] for result in job.poll()]
+
+    def _read(self, gpus: Sequence[Gpu], when: str) -> dict[str, Use]:
+        try:
+            use = _read_use()
+        except hardware.SmiError as error:
+            raise Halted(f"The GPUs cannot be read {when}: {error}.") from None
+        if lost := [str(gpu.index) for gpu in gpus if gpu.uuid not in use]:
+            raise Halted(f"nvidia-smi no longer lists GPU {', '.join(lost)} {when}.")
+        return use
+
+    def _grew(self, gpu: Gpu, now: Use) -> bool:
+        usual = self._usual[gpu.uuid]
+        return now.memory_mib > usual.memory_mib + SLACK_MIB or not now.processes <= usual.processes
+
+    def _full(self, gpu: Gpu, now: Use) -> bool:
+        at_start = self._at_start[gpu.uuid].memory_mib
+        return now.memory_mib - at_start > (gpu.memory_mib - at_start) / 2
+
+    def _drain(self, gpus: Sequence[Gpu], after: str) -> Iterator[None]:
+        began = time.monotonic()
+        while True:
+            use = self._read(gpus, after)
+            occupied = [gpu for gpu in gpus if self._grew(gpu, use[gpu.uuid])]
+            if not occupied:
+                return
+            held = ", ".join(f"GPU {gpu.index} ({use[gpu.uuid].memory_mib} MiB)" for gpu in occupied)
+            waited_s = time.monotonic() - began
+            if waited_s > DRAIN_LIMIT_S and not any(self._full(gpu, use[gpu.uuid]) for gpu in occupied):
+                self._usual.update({gpu.uuid: use[gpu.uuid] for gpu in occupied})
+                self._note(f"Something else began to use {held} during the run, which may have disturbed timings.")
+                return
+            if waited_s > FULL_LIMIT_S:
+                raise Halted(f"{held} stayed in use {after}. See `nvidia-smi`.")
+            next_look = time.monotonic() + LOOK_EVERY_S
+            while time.monotonic() < next_look:
+                yield

@@ -1,125 +1,173 @@
-"""Runs the hazards, which overlap on CPU because they mostly wait."""
+"""Which hazard trials to run, and in which order. One that looks worse than on the baseline goes to the front."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 from stackproof import plan
-from stackproof.errors import HarnessFault
 from stackproof.judge import rates
-from stackproof.plan import Item
+from stackproof.plan import Item, Pace
 from stackproof.progress import Progress
-from stackproof.run import deadlines
-from stackproof.run.driver import HANGS_IN_A_ROW, Driver, request_for
-from stackproof.run.session import POLL_S, Job
+from stackproof.run.budget import Budget
+from stackproof.run.driver import Driver
+from stackproof.run.pool import Pool, Turn
 from stackproof.settings import Settings
-from stackproof.store import Run
+from stackproof.store import Run, Trial
 
-FIRST_TOP_UP = 10
-
-
-@dataclass(frozen=True)
-class Turn:
-    driver: Driver
-    item: Item
-    number: int
-    look: int = 0
+# Fresh trials a side of one hazard: those that may run over a profile's aim, and the most that it ever gets.
+PROMISED_FRESH = 12
+MOST_FRESH = 40
+# On CPU, trials overlap and cost little, so a confirmation brings each side to this many at least.
+LEAST_ON_CPU = 10
+# For the time that is held back: a confirmation takes about this many trials, each of which may be a hang.
+CONFIRMATION_LAUNCHES = 12
 
 
-class Pool:
+class Hazards:
     def __init__(
-        self, drivers: Sequence[Driver], settings: Settings, run: Run, progress: Progress, left_s: Callable[[], float]
+        self,
+        items: Sequence[Item],
+        drivers: Sequence[Driver],
+        settings: Settings,
+        run: Run,
+        progress: Progress,
+        budget: Budget,
+        pace: Pace,
     ) -> None:
+        self.items = items
         self._drivers = drivers
         self._settings = settings
         self._run = run
-        self._progress = progress
-        self._left_s = left_s
-        self._running: dict[Job, Turn] = {}
+        self._budget = budget
+        self._pace = pace
+        self._pool = Pool(settings, progress, self._wanted, self._when_done)
+        self._fresh_when_begun: dict[Item, int] = {}
+        self._batch = max((trial.look for trial in self._confirming_trials()), default=0)
 
-    def _share(self, turn: Turn) -> float:
-        return 1 / plan.overlap(self._settings, turn.item.checks[0])
+    def _confirming_trials(self) -> Iterable[Trial]:
+        for item in self.items:
+            for driver in self._drivers:
+                yield from (trial for trial in self._run.of(driver.name, item.names[0]) if trial.confirming)
+
+    def _round_s(self, item: Item) -> float:
+        return plan.round_s(item, self._settings, self._pace)
+
+    def first_trials_s(self) -> float:
+        """The time to hold back so that every hazard runs. It ends with the last, when the others have left."""
+        last_s = max((self._launch_s(item) for item in self.items), default=0)
+        return sum(self._round_s(item) * item.needed for item in self.items) + last_s
+
+    def confirmation_s(self) -> float:
+        """The same for confirming one hazard."""
+        return CONFIRMATION_LAUNCHES * max(map(self._round_s, self.items), default=0)
+
+    def all_trials_s(self) -> float:
+        return sum(self._round_s(item) * item.wanted for item in self.items) + self.confirmation_s()
+
+    def _launch_s(self, item: Item) -> float:
+        """Per stack, though it is the whole run that waits for the launch."""
+        return plan.launch_s(item.checks, self._settings, self._pace) / len(self._drivers)
+
+    def _turns(self, item: Item, numbers: range, drivers: Sequence[Driver], batch: int = 0) -> list[Turn]:
+        return [
+            Turn(drivers[place], item, number, batch)
+            for number in numbers
+            for place in plan.turns(len(drivers), number)
+        ]
+
+    def _bring_to(self, rounds: dict[Item, int]) -> None:
+        turns = []
+        for item, count in rounds.items():
+            turns += self._turns(item, range(item.rounds, count), self._drivers)
+            item.rounds = count
+        self._pool.run(sorted(turns, key=lambda turn: turn.number))
+
+    def run_needed(self) -> None:
+        # On CPU the trials overlap, so a few more take little longer than one.
+        on_cpu = not self._settings.gpus
+        self._bring_to({item: max(item.needed, min(item.wanted, 2) if on_cpu else 1) for item in self.items})
+        for item in self.items:
+            if not any(self._run.of(driver.name, item.names[0]) for driver in self._drivers):
+                item.rounds = 0
+
+    def repeat(self, behind: Item) -> None:
+        """More trials of this hazard and of all that have had as few, so that they can still run side by side."""
+        alike = [item for item in self.items if item.rounds <= behind.rounds]
+        more = 1 if self._settings.gpus else LEAST_ON_CPU
+        self._bring_to({item: min(item.rounds + more, item.wanted) for item in alike})
+
+    def confirm_the_rest(self) -> None:
+        """What looks worse on a stack that already has a worse hazard, as far as the time allows."""
+        for item in self.items:
+            turns = self._confirmation(item, self._suspects(item))
+            cost_s = len(turns) * self._round_s(item) / len(self._drivers)
+            if turns and (item.fixed or self._budget.allows(cost_s)):
+                self._pool.run(self._begin(turns))
+
+    def _suspects(self, item: Item) -> list[Driver]:
+        candidates = [driver for driver in self._drivers if self._run.baseline_of(driver.name) != driver.name]
+        return [driver for driver in candidates if rates.compare(self._run, driver.name, item.names[0]).looks_worse]
+
+    def _decided(self, driver: Driver) -> bool:
+        """Whether a hazard has already settled this stack's verdict."""
+        for name in (item.names[0] for item in self.items):
+            found = rates.compare(self._run, driver.name, name)
+            if found.change == "worse" and not driver.accepts(name, rates.VERDICTS[found.severity]):
+                return True
+        return False
+
+    def _fresh(self, item: Item) -> int:
+        sides = (self._run.of(driver.name, item.names[0]) for driver in self._drivers)
+        return max(sum(trial.confirming for trial in trials) for trials in sides)
+
+    def _affords_fresh(self, item: Item) -> bool:
+        promised = item.promised and self._fresh(item) <= PROMISED_FRESH
+        return item.fixed or self._budget.allows(self._launch_s(item), promised)
+
+    def _when_done(self, item: Item) -> list[Turn]:
+        undecided = [driver for driver in self._suspects(item) if not self._decided(driver)]
+        return self._begin(self._confirmation(item, undecided))
+
+    def _confirmation(self, item: Item, suspects: Sequence[Driver]) -> list[Turn]:
+        """Fresh trials on these stacks and the baseline: enough to be significant, and at least as many as so far."""
+        fresh = self._fresh(item)
+        stalled = self._fresh_when_begun.get(item) == fresh  # the last one could add nothing
+        # A rehearsal's comparisons decide nothing, so one confirmation is enough there.
+        enough = fresh >= (1 if self._settings.rehearsal else MOST_FRESH)
+        if not suspects or stalled or enough or not self._affords_fresh(item):
+            return []
+        trials = self._run.of(suspects[0].name, item.names[0])
+        count = max(rates.trials_to_confirm(self._batch + 1, len(suspects)) - fresh, fresh)
+        if not self._settings.gpus:
+            count = max(count, LEAST_ON_CPU - len(trials))
+        baselines = {self._run.baseline_of(driver.name) for driver in suspects}
+        sides = [driver for driver in self._drivers if driver in suspects or driver.name in baselines]
+        return self._turns(item, range(count), sides, self._batch + 1)
+
+    def _begin(self, confirmation: list[Turn]) -> list[Turn]:
+        if confirmation:
+            self._batch += 1
+            self._fresh_when_begun[confirmation[0].item] = self._fresh(confirmation[0].item)
+        return confirmation
 
     def _wanted(self, turn: Turn) -> bool:
-        driver, check = turn.driver, turn.item.checks[0]
-        if self._run.resumed and any(trial.round == turn.number for trial in self._run.of(driver.name, check.name)):
+        """Asked just before a trial would start."""
+        driver, item, check = turn.driver, turn.item, turn.item.checks[0]
+        if not driver.can_run(check):
             return False
-        if not driver.can_run(check) or (driver.always_hangs(check) and not turn.look):
+        if turn.batch:
+            return self._still_confirming(turn)
+        done = any(
+            trial.round == turn.number and not trial.confirming for trial in self._run.of(driver.name, check.name)
+        )
+        if done or driver.always_hangs(check):
             return False
-        worst_s = deadlines.for_hazards(driver.deadlines_s, driver.hazard_timeout_s)["work"]
-        worst_s += (check.starts + 1) * driver.pace.start_s
-        return turn.item.fixed or worst_s < self._left_s() * len(self._drivers)
+        if turn.number == 0:
+            return item.fixed or self._budget.allows_first(self._launch_s(item), item.promised)
+        return item.fixed or self._budget.allows(2 * self._launch_s(item))  # a hang takes twice as long
 
-    def _poll(self) -> None:
-        time.sleep(2 * POLL_S)
-        for job, turn in list(self._running.items()):
-            if job not in self._running:
-                continue
-            try:
-                turn.driver.collect(job)
-            except HarnessFault as fault:
-                self._running = {other: each for other, each in self._running.items() if each.driver is not turn.driver}
-                turn.driver.recover(fault, turn.item.checks[0].name)
-            else:
-                if job.over:
-                    del self._running[job]
-
-    def _run_turns(self, turns: list[Turn]) -> None:
-        queue = deque(turns)
-        calm_at = 0.0
-        while queue or self._running:
-            # Only the waiting overlaps: ranks that compete for cores lose races that they would have won.
-            busy = self._running and time.monotonic() < calm_at
-            if not queue or busy or sum(map(self._share, [queue[0], *self._running.values()])) > 1.001:
-                self._poll()
-                continue
-            turn = queue.popleft()
-            if self._wanted(turn):
-                check = turn.item.checks[0]
-                self._progress.doing(f"hazards, {len(queue)} trials to go: {check.name} on {turn.driver.name}")
-                request = request_for([check], self._settings, {"round": turn.number, "look": turn.look})
-                self._running[turn.driver.submit([request])] = turn
-                calm_at = time.monotonic() + check.starts * turn.driver.pace.start_s
-
-    def _in_order(self, number: int) -> list[Driver]:
-        return [self._drivers[place] for place in plan.turns(len(self._drivers), number)]
-
-    def run_plan(self, items: Sequence[Item]) -> None:
-        turns = [
-            Turn(driver, item, number)
-            for number in range(max(item.count for item in items))
-            for item in items
-            if number < item.count
-            for driver in self._in_order(number)
-        ]
-        # Fresh interpreters go apart from the rest, whose timeouts must not run out for want of a core.
-        for forked in (True, False):
-            chosen = [turn for turn in turns if (turn.item.checks[0].launcher == "fork") == forked]
-            # The first few trials end before the rest start, so that a check which always hangs can stop early.
-            self._run_turns([turn for turn in chosen if turn.number < HANGS_IN_A_ROW])
-            self._run_turns([turn for turn in chosen if turn.number >= HANGS_IN_A_ROW])
-
-    def top_up(self, items: Sequence[Item]) -> None:
-        """More trials on both sides wherever a candidate looks worse than the baseline."""
-        baseline = self._run.manifest.stacks[0].name
-        # A rehearsal's comparisons decide nothing, so one top-up is enough there.
-        for look in range(1, 2 if self._settings.rehearsal else rates.LOOKS):
-            turns = []
-            for item in items:
-                name = item.checks[0].name
-                sides = [
-                    d
-                    for d in self._drivers
-                    if d.name != baseline and rates.compare(self._run, d.name, name).looks_worse
-                ]
-                sides += [driver for driver in self._drivers if sides and driver.name == baseline]
-                have = {d.name: sum(trial.look < look for trial in self._run.of(d.name, name)) for d in sides}
-                target = max(FIRST_TOP_UP, 2 * min(have.values(), default=0))
-                turns += [
-                    Turn(d, item, n, look)
-                    for n in range(target)
-                    for d in self._in_order(n)
-                    if n >= have.get(d.name, target)
-                ]
-            self._run_turns(sorted(turns, key=lambda turn: turn.number))
+    def _still_confirming(self, turn: Turn) -> bool:
+        item, run = turn.item, self._run
+        candidates = [driver.name for driver in self._drivers if run.baseline_of(driver.name) != driver.name]
+        changes = [rates.compare(run, name, item.names[0]) for name in candidates]
+        # It stops early only for want of a finding, which cannot raise the chance of a false one.
+        hopeful = any(each.looks_worse or each.change == "worse" for each in changes)
+        return hopeful and self._affords_fresh(item)

@@ -59,6 +59,7 @@ def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manife
         host=describe_host(settings.gpus),
         stacks=entries(selection.stacks),
         checks={check.name: check.stands_for for check in settings.checks},
+        optional=[check.name for check in settings.checks if check.name not in settings.promised],
         should_work=[check.name for check in settings.checks if check.should_work],
         timed=[check.name for check in settings.checks if check.timed],
         unselected=len(all_checks()) - len(settings.checks),

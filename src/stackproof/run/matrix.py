@@ -75,7 +75,7 @@ class Matrix:
     ) -> None:
         self._stacks = {stack.name: stack for stack in selection.stacks}
         self._choice = choice
-        self._settings = settings
+        self._settings = replace(settings)  # its sizes may be capped for this run
         self._recorder = recorder
         self._progress = progress
         self._drivers: list[Driver] = []
@@ -119,7 +119,7 @@ class Matrix:
         """A new supervisor for a stack, since torch and NCCL read some variables on import."""
         stack, change = self._stacks[name], change or Change()
         driver = self._driver(replace(stack, env=stack.env | change.env, shm_size=change.shm_size))
-        driver.after_kill = self._admitted[name].after_kill
+        driver.prove_gpus = self._admitted[name].prove_gpus
         # A stack that never started well has no deadlines of its own, so the most patient stack's apply.
         own = [self._admitted[name].deadlines_s, *(other.deadlines_s for other in self._drivers)]
         driver.deadlines_s = {phase: max(limits[phase] for limits in own) for phase in driver.deadlines_s}
@@ -174,14 +174,18 @@ class Matrix:
             with self._contained(driver.name):
                 Narrower(driver, self._settings, self._recorder, self._settings.budget_s / 2).survey()
 
+    def _note(self, text: str) -> None:
+        self._recorder.add(Note(text=text))
+        self._progress.say(text, "yellow")
+
     def _run(self, cleanup: ExitStack, allow_busy: bool) -> None:
         for stack in self._stacks.values():
             with self._contained(stack.name):
                 self._prepare(stack, cleanup)
         if self._settings.gpus:
-            guard = GpuGuard(self._settings.gpus, self._drivers, allow_busy)
+            guard = GpuGuard(self._settings, self._drivers, allow_busy, self._note)
             for driver in self._drivers:
-                driver.after_kill = guard.after_kill
+                driver.prove_gpus = guard.prove
         began = time.monotonic()
         for step in (self._start, self._admit, self._first_start):
             for driver in list(self._drivers):
@@ -189,12 +193,8 @@ class Matrix:
                     step(driver)
         self._survey_the_nodes()
         if self._drivers:
+            first_start.cap_sizes(self._drivers, self._settings, self._recorder)
             Schedule(self._drivers, self._settings, self._recorder, self._progress, began).run()
-        for driver in self._drivers:
-            for check in self._settings.checks:
-                if not self._recorder.run.of(driver.name, check.name) and check.name not in driver.unfit:
-                    budget = units.show_seconds(self._settings.budget_s)
-                    driver.skip(check.name, driver.retired or f"not run: it did not fit in the budget of {budget}")
         if self._settings.experiment_budget_s:
             self._experiment()
 

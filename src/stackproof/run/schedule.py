@@ -1,29 +1,26 @@
-"""Runs the plan: stacks take turns, and rounds are added where a comparison needs them."""
+"""The order in which a run spends its time: what the verdict needs, then what looks worse, then breadth and starts."""
 
-import itertools
-import time
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Sequence
 
 from stackproof import plan, units
-from stackproof.judge import compare, launches, rates, sequential
-from stackproof.plan import Item, Pace
+from stackproof.judge import rates
+from stackproof.plan import Item
 from stackproof.progress import Progress
 from stackproof.recorder import Recorder
-from stackproof.run import hazards, resume
-from stackproof.run.driver import HAZARD_ENV, Driver, Request, request_for
-from stackproof.settings import Settings, ladder
-from stackproof.store import Json, Note, Plan
+from stackproof.run.budget import Budget
+from stackproof.run.driver import HAZARD_ENV, Driver
+from stackproof.run.hazards import Hazards
+from stackproof.run.rounds import Rounds
+from stackproof.run.settling import Settler
+from stackproof.settings import Settings
+from stackproof.store import Note, Plan, Skip
 
-# Beyond these, a turn holds several trials.
-MOST_ROUNDS = 30
-BRIEF_ROUNDS = 10
-# Where timings are too noisy to settle anything, each stack spends only this long on trying.
-CPU_SPARE_S = 10.0
-SAFETY = 1.2
-# On CPU a start-up mostly waits. So after the first of a turn, trials overlap and only their outcome counts.
-TIMED_PER_TURN = 1
-UNTIMED_LANES = 3
+# On what has been spent and on estimates of the rest, when a budget is named that would do.
+SPENT_MARGIN = 1.1
+ESTIMATE_MARGIN = 1.75
+# Running over the aim by less than this is not worth a word.
+OVERRUN = 1.05
 
 
 class Schedule:
@@ -34,137 +31,151 @@ class Schedule:
         self._settings = settings
         self._recorder = recorder
         self._progress = progress
-        self._began = began
-        self._spare_s = 0 if settings.rehearsal else CPU_SPARE_S  # a rehearsal's comparisons decide nothing
-        paces = [driver.pace for driver in drivers]
-        self._pace = Pace(max(p.start_s for p in paces), max(p.import_s for p in paces), all(p.can_fork for p in paces))
-        for driver in drivers:
-            driver.hazard_timeout_s = plan.hazard_timeout_s(settings, self._pace)
-            driver.fork = self._pace.can_fork
-        checks = [check for check in settings.checks if any(driver.can_run(check) for driver in drivers)]
-        self._items = plan.make(checks, settings, self._pace, self._left_s())
-        for item in self._items:  # a resumed run keeps its plan
-            item.count = recorder.run.plan.get(item.checks[0].name, item.count)
-        recorder.add(Plan(trials={check.name: item.count for item in self._items for check in item.checks}))
-
-    def _spent_s(self) -> float:
-        """Per stack. One stack's hangs are left out, or the others' checks would be cut for them."""
-        return (time.monotonic() - self._began - sum(driver.wreck_s for driver in self._drivers)) / len(self._drivers)
-
-    def _left_s(self) -> float:
-        return self._settings.budget_s - self._spent_s()
-
-    def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Json) -> list[Request]:
-        checks, settings = [check for check in item.checks if check.name in names], self._settings
-        if item.group == "bench" and checks[0].joined:
-            return [request_for(checks, settings, tags, *shape) for _ in numbers for shape in settings.shapes]
-        if checks[0].name != "init/startup":
-            return [request_for(checks, settings, tags) for _ in numbers]
-        # The first trial of a turn is the timed one on all ranks; the others go up from 2.
-        counts = ladder(2, settings.ranks, 2)
-        if len(numbers) == 1 and not tags["look"] and not tags["confirming"] and numbers[0] % 4 == 3:
-            return [request_for(checks, settings, tags, counts[numbers[0] // 4 % len(counts)])]
-        return [
-            request_for(checks, settings, tags, 0 if n == numbers[0] else counts[(n - 1) % len(counts)])
-            for n in numbers
-        ]
-
-    def _round(self, item: Item, names: Collection[str], numbers: range, tags: Json) -> None:
-        before, whole = self._spent_s(), len(names) == len(item.checks)
-        for place in plan.turns(len(self._drivers), tags["round"]):
-            driver = self._drivers[place]
-            self._progress.doing(f"{self._title(item)}, round {tags['round'] + 1}: {driver.name}")
-            wanted = self._requests(item, names, numbers, tags)
-            overlapping = item.checks[0].name == "init/startup" and not self._settings.gpus
-            timed = TIMED_PER_TURN if overlapping else len(wanted)
-            wanted[timed:] = [replace(request, tags=tags | {"overlapped": True}) for request in wanted[timed:]]
-            requests = resume.remaining(self._recorder.run, driver.name, wanted)
-            whole &= len(requests) == len(wanted)
-            driver.run([request for request in requests if "overlapped" not in request.tags])
-            driver.run([request for request in requests if "overlapped" in request.tags], UNTIMED_LANES)
-        if whole:
-            item.cost_s = (self._spent_s() - before) / len(numbers)
-
-    def _title(self, item: Item) -> str:
-        return item.checks[0].name if len(item.checks) == 1 else f"{item.group}/ ({len(item.checks)} checks)"
-
-    def _run_item(self, item: Item) -> None:
-        most = BRIEF_ROUNDS if self._settings.brief else MOST_ROUNDS
-        rounds = min(item.count, most if item.group == "init" else item.count)
-        edges = [item.count * n // rounds for n in range(rounds + 1)] if rounds else []
-        for number, (first, last) in enumerate(itertools.pairwise(edges)):
-            must = item.fixed or (item.essential and first == 0)
-            if not must and SAFETY * item.cost_s * (last - first) > self._left_s():
-                break
-            self._round(
-                item,
-                [check.name for check in item.checks],
-                range(first, last),
-                {"round": number, "look": 0, "confirming": False},
-            )
-        self._say(item)
-
-    def _say(self, item: Item) -> None:
-        for check in item.checks:
-            trials = [self._recorder.run.of(driver.name, check.name) for driver in self._drivers]
-            if any(trials):
-                self._progress.say(f"  {check.name:<30} " + " | ".join(rates.tally(each) for each in trials))
-
-    def _may_add(self, cost_s: float, urgent: bool, reserved_s: float) -> bool:
-        """What looks worse may use the whole budget; what is only unsettled must leave room for the rest."""
-        if SAFETY * cost_s > self._left_s() - (0 if urgent else reserved_s):
-            return False
-        return not self._settings.brief or (urgent and not self._settings.rehearsal) or cost_s < self._spare_s
-
-    def _budget_overruled(self) -> bool:
-        """The counts that the user gave leave no room for added rounds."""
-        given_s = sum(item.cost_s * item.count for item in self._items if item.fixed)
-        return given_s > plan.PLANNED_SHARE * self._settings.budget_s
-
-    def _add_rounds(self, step: sequential.Step) -> bool:
-        items = [item for item in self._items if any(check.name in step.checks for check in item.checks)]
-        reserved_s = sum(item.cost_s * item.count for item in self._items if item.group == "hazard")
-        # Otherwise, asking for more trials would hide a slowdown that fewer find.
-        owed = step.confirming and self._budget_overruled() and not self._settings.rehearsal
-        added = False
-        for number in range(step.first, step.first + step.rounds):
-            for item in items:
-                names = [check.name for check in item.checks if check.name in step.checks]
-                urgent = any(name in step.urgent for name in names)
-                # A count that the user gave is raised only to settle what looks worse.
-                if owed or ((urgent or not item.fixed) and self._may_add(item.cost_s, urgent, reserved_s)):
-                    before = self._spent_s()
-                    tags = {
-                        "round": item.count + item.count % 2 + number,
-                        "look": step.look,
-                        "confirming": step.confirming,
-                    }
-                    self._round(item, names, range(1), tags)
-                    self._spare_s -= self._spent_s() - before
-                    added = True
-        return added
-
-    def _compare(self) -> list[compare.Comparison]:
-        return launches.comparisons(self._recorder.run)
-
-    def _run_hazards(self, items: list[Item]) -> None:
-        timeout_s = self._drivers[0].hazard_timeout_s
-        settings = ", ".join(f"{name}={value}" for name, value in HAZARD_ENV.items())
-        self._recorder.add(Note(text=f"Hazards ran with a torch timeout of {timeout_s:g} s and {settings}."))
-        pool = hazards.Pool(self._drivers, self._settings, self._recorder.run, self._progress, self._left_s)
-        pool.run_plan(items)
-        pool.top_up(items)
-        for item in items:
-            self._say(item)
+        self._checks = [check for check in settings.checks if any(driver.can_run(check) for driver in drivers)]
+        self._items = plan.make(self._checks, settings)
+        self._correct = [item for item in self._items if item.group != "hazard"]
+        self._budget = Budget(settings, drivers, began)
+        self._rounds = Rounds(drivers, settings, recorder.run, progress, self._budget)
+        self._settler = Settler(self._items, settings, recorder.run, self._rounds, self._budget)
+        hazards = [item for item in self._items if item.group == "hazard"]
+        self._hazards = Hazards(hazards, drivers, settings, recorder.run, progress, self._budget, self._rounds.pace)
+        self._said: dict[str, str] = {}
 
     def run(self) -> None:
-        planned_s = sum(item.cost_s * item.count for item in self._items) * len(self._drivers)
-        self._progress.say(
-            f"Running checks, about {units.show_seconds(planned_s)}: " + " | ".join(d.name for d in self._drivers)
-        )
-        for item in self._items:
-            if item.group != "hazard":
-                self._run_item(item)
-        sequential.settle(self._compare, self._add_rounds)
-        if items := [item for item in self._items if item.group == "hazard"]:
-            self._run_hazards(items)
+        self._announce()
+        self._run_essentials()
+        self._run_each_once()
+        self._settle_timings(reserved_s=self._hazards.first_trials_s())
+        # Hazards wreck things, so whatever is sure to fit runs before them.
+        self._repeat(self._correct, reserved_s=self._hazards.all_trials_s())
+        self._run_hazards()
+        self._spend_the_rest()
+        self._close()
+
+    def _announce(self) -> None:
+        settings, pace = self._settings, self._rounds.pace
+        for driver in self._drivers:
+            driver.hazard_timeout_s = plan.hazard_timeout_s(settings, pace)
+            driver.fork = pace.can_fork
+        items = plan.forecast(self._checks, settings, pace, self._budget.left_s)
+        trials = {name: item.trials for item in items for name in item.names}
+        self._recorder.add(Plan(trials=trials, largest_bytes=settings.largest_bytes))
+        seconds = sum(self._rounds.cost_s(item) * item.rounds for item in items) * len(self._drivers)
+        names = " | ".join(driver.name for driver in self._drivers)
+        self._progress.say(f"Running checks, about {units.show_seconds(seconds)}: {names}")
+
+    def _bring_to(self, item: Item, rounds: int, reserved_s: float = 0.0) -> None:
+        while item.rounds < rounds:
+            cost_s = self._rounds.cost_s(item)
+            if item.rounds:
+                affordable = self._budget.allows(cost_s, item.promised, reserved_s)
+            else:
+                affordable = self._budget.allows_first(cost_s, item.promised)
+            if not (affordable or item.fixed):
+                return
+            self._rounds.next(item)
+
+    def _run_essentials(self) -> None:
+        essential = [item for item in self._correct if item.essential]
+        for item in essential:
+            self._bring_to(item, 1)
+        for item in reversed(essential):  # the all-reduce's rounds first, as each of them is a start too
+            self._bring_to(item, item.needed if item.fixed else min(item.needed, plan.NEEDED_ROUNDS))
+            self._settler.confirm(item)
+            self._say([item])
+
+    def _run_each_once(self) -> None:
+        for item in self._correct:
+            if not item.essential:
+                self._bring_to(item, item.needed if item.fixed else 1)
+                self._settler.confirm(item)
+                self._say([item])
+
+    def _settle_timings(self, reserved_s: float) -> None:
+        compared = [item for item in self._correct if item.needed > 1 and item.rounds]
+        for item in compared:
+            self._bring_to(item, item.needed, reserved_s)
+            self._settler.confirm(item)
+        for item in compared:
+            self._settler.narrow(item, reserved_s)
+
+    def _fits(self, item: Item, reserved_s: float) -> bool:
+        if item.group == "hazard" and item.rounds:  # a repeat must not raise a doubt that there is no time to settle
+            reserved_s += self._hazards.confirmation_s()
+        return self._budget.allows(self._rounds.cost_s(item), False, reserved_s)
+
+    def _repeat(self, items: Sequence[Item], reserved_s: float = 0.0) -> None:
+        """Plans anew after every round, from the costs as they were last measured."""
+        repeated = []
+        while True:
+            item = plan.next_repeat((item for item in items if self._fits(item, reserved_s)), self._rounds.starts)
+            if not item:
+                break
+            repeated.append(item)
+            if item.group == "hazard":
+                self._hazards.repeat(item)
+            else:
+                self._rounds.next(item)
+        for item in dict.fromkeys(repeated):
+            self._settler.confirm(item)
+        self._say(self._correct)
+
+    def _run_hazards(self) -> None:
+        self._hazards.run_needed()
+        self._say(self._hazards.items)
+        if any(item.rounds for item in self._hazards.items):
+            variables = ", ".join(f"{name}={value}" for name, value in HAZARD_ENV.items())
+            timeout_s = self._drivers[0].hazard_timeout_s
+            self._recorder.add(Note(text=f"Hazards ran with a torch timeout of {timeout_s:g} s and {variables}."))
+
+    def _spend_the_rest(self) -> None:
+        self._settle_timings(reserved_s=0)
+        self._hazards.confirm_the_rest()
+        self._repeat(self._items)
+        self._say(self._hazards.items)
+
+    def _say(self, items: Sequence[Item]) -> None:
+        for name in (name for item in items for name in item.names):
+            trials = [self._recorder.run.of(driver.name, name) for driver in self._drivers]
+            line = f"  {name:<30} " + " | ".join(rates.tally(each) for each in trials)
+            if any(trials) and self._said.get(name) != line:
+                self._said[name] = line
+                self._progress.say(line)
+
+    def _budget_that_would_do_s(self) -> float:
+        """In whole minutes: what was spent, and the rounds that the promised checks still need."""
+        promised = [item for item in self._items if item.promised]
+        lacking_s = sum(self._rounds.cost_s(item) * max(item.needed - item.rounds, 0) for item in promised)
+        seconds = SPENT_MARGIN * max(self._budget.spent_s, self._settings.budget_s) + ESTIMATE_MARGIN * lacking_s
+        return 60 * math.ceil(seconds / 60)
+
+    def _cut(self, stack: str, check: str) -> Skip:
+        settings = self._settings
+        reason = f"not run: it did not fit in the budget of {units.show_seconds(settings.budget_s)}"
+        if check not in settings.promised:
+            reason += f", and the {settings.profile_name} profile does not promise it"
+            return Skip(stack=stack, check=check, cause="budget", reason=reason)
+        enough_s = self._budget_that_would_do_s()
+        reason += f"; --budget {enough_s / 60:.0f}m would do"
+        return Skip(stack=stack, check=check, cause="budget", reason=reason, enough_budget_s=enough_s)
+
+    def _close(self) -> None:
+        """Say why each check without a trial has none, and whether the run went over its aim."""
+        run, settings = self._recorder.run, self._settings
+        for driver in self._drivers:
+            for check in settings.checks:
+                if run.of(driver.name, check.name) or check.name in driver.unfit:
+                    continue
+                if driver.retired:
+                    driver.skip(check.name, *driver.retired)
+                else:
+                    self._recorder.add(self._cut(driver.name, check.name))
+        spent_s = self._budget.spent_s
+        if spent_s > OVERRUN * settings.budget_s and not (settings.budget or settings.trials or settings.rounds):
+            text = (
+                f"The run went over the {settings.profile_name} profile's {units.show_seconds(settings.budget_s)} "
+                f"a stack, and took {units.show_seconds(spent_s)}, to keep its promise on this host. "
+                "--budget sets a limit."
+            )
+            self._recorder.add(Note(text=text))
+            self._progress.say(text, "yellow")

@@ -1,6 +1,7 @@
 """One collective over a range of sizes, laid out as nccl-tests does it."""
 
 import contextlib
+import functools
 import math
 from typing import List, Sequence
 
@@ -8,6 +9,7 @@ from stackproof_suites import collectives, patterns
 from stackproof_suites.bench import timing
 from stackproof_suites.collectives import Call, Collective, Site
 from stackproof_suites.device import Cuda
+from stackproof_suites.lazy import dist
 from stackproof_suites.rank import Rank, Unsupported
 from stackproof_suites.registry import Json
 
@@ -43,6 +45,7 @@ class Sweep:
         self.largest = largest
         self.source = rank.empty(largest * self.inputs, dtype)
         self.target = self.source if collective.in_place else rank.empty(largest * self.outputs, dtype)
+        self._line_up = functools.partial(dist.all_reduce, patterns.fill(rank.empty(1), [0]))
         self.byte_s = 0.0  # learnt from the size before, so that a long call is not taken for a hang
 
     def _site(self, count: int, slot: int) -> Site:
@@ -62,8 +65,10 @@ class Sweep:
         rank, total = self.rank, len(calls) * per_call
         used = min(self.largest // count, total) * count * self.inputs
         patterns.fill(self.source[:used], [2.0 ** EXPONENTS[self.dtype][0]] * patterns.PERIOD)
-        rank.largest(0)
-        with rank.collective(self.collective.name, calls=total, expect_s=expect_s * total) as queued:
+        with rank.collective(self.collective.name, calls=total + 1, expect_s=expect_s * total) as queued:
+            # Ranks leave a collective together, so nothing but the clock may follow this one.
+            self._line_up()
+            rank.device.synchronize()
             if mode == "blocking":
                 seconds = timing.blocking(calls, rank.device.synchronize)
             else:
@@ -88,11 +93,11 @@ class Sweep:
         bound = [self.collective.forms[self.form](site) for site in sites]
         guess_s = min(self.byte_s, 1e-8) * size
         self._verified_call(sites[0], bound[0], what, guess_s)
-        if not modes:
-            return
         warm_us = self._batch(count, [bound[0], bound[-1]], "blocking", 1, guess_s)
         call_s = rank.largest(min(warm_us)) / 1e6
         self.byte_s = call_s / size
+        if not modes:  # the survey, from which the host learns the bandwidth
+            self._emit(size, "blocking", 1, warm_us)
         affordable = max(int(seconds / call_s), 2)
         per_batch = min(affordable, self._most_calls(slots))
         batches = min(affordable // per_batch, MOST_BATCHES)
@@ -107,9 +112,17 @@ class Sweep:
                     timed, per_call = [replay], per_batch
                     self._batch(count, timed, mode, per_call, call_s)  # the first replay uploads the graph
                 times_us = [t for _ in range(batches) for t in self._batch(count, timed, mode, per_call, call_s)]
-            factor = self.collective.bus_factor(rank.size)
-            labels = {"bytes": size, "dtype": self.dtype, "mode": mode, "api": self.form, "bus_factor": factor}
-            rank.events.emit("sample", calls_per_batch=per_batch, times_us=times_us, **labels)
+            self._emit(size, mode, per_batch, times_us)
+
+    def _emit(self, size: int, mode: str, per_batch: int, times_us: List[float]) -> None:
+        factor = self.collective.bus_factor(self.rank.size)
+        labels = {"bytes": size, "dtype": self.dtype, "mode": mode, "api": self.form, "bus_factor": factor}
+        self.rank.events.emit("sample", calls_per_batch=per_batch, times_us=times_us, **labels)
+
+    def too_slow(self, count: int, stop: Json) -> bool:
+        """Whether a survey should end before this size. All ranks answer alike, as they agreed on the last time."""
+        size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
+        return bool(size > stop["from_bytes"] and size * self.byte_s > stop["call_s"])
 
 
 def _sweep(rank: Rank, collective: Collective, form: str, request: Json) -> bool:
@@ -134,6 +147,8 @@ def _sweep(rank: Rank, collective: Collective, form: str, request: Json) -> bool
     if counts:
         sweep = Sweep(rank, collective, form, dtype, max(counts))
         for count in sorted(counts):
+            if "stop" in rank.params and sweep.too_slow(count, rank.params["stop"]):
+                break
             sweep.measure(count, modes, rank.params["seconds_per_size"])
     return bool(counts)
 

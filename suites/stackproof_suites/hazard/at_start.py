@@ -17,6 +17,7 @@ REINIT_ROUNDS = 10
     "A sweep or a retry loop that calls init again on the same port",
     should_work=True,
     reuses_port=True,
+    meets_dead_peer=True,
     starts=REINIT_ROUNDS,
 )
 def reinit_same_port(rank: Rank) -> None:
@@ -36,9 +37,9 @@ def _used_twice(ranks: int) -> List[Slot]:
     return [Slot(min(rank, size - 2), size) for rank in range(size)]
 
 
-check("hazard/missing-rank", "A script that is started without its launcher", layout=lambda n: [Slot(0, n)])(
-    start_and_leave
-)
+check(
+    "hazard/missing-rank", "A script that is started without its launcher", layout=lambda n: [Slot(0, n)], priority=1
+)(start_and_leave)
 check(
     "hazard/rank-out-of-range",
     "GPU numbers taken for ranks: 4 to 7 in a world of 4",
@@ -52,6 +53,8 @@ check("hazard/duplicate-rank", "Two processes that are given one rank number", l
     "A second job on the port of one that is running",
     layout=two_jobs,
     reuses_port=True,
+    meets_dead_peer=True,
+    priority=1,
     one_node=True,
 )
 def port_in_use(rank: Rank) -> None:
@@ -84,6 +87,7 @@ def two_jobs_one_port(rank: Rank) -> None:
     "hazard/stale-file-store",
     "A restart that finds the store file of a killed run",
     layout=two_jobs,
+    meets_dead_peer=True,
     starts=2,
     one_node=True,
 )
@@ -99,7 +103,7 @@ def stale_file_store(rank: Rank) -> None:
     rank.leave()
 
 
-@check("hazard/bad-interface", "An interface name copied from another cluster")
+@check("hazard/bad-interface", "An interface name copied from another cluster", priority=1)
 def bad_interface(rank: Rank) -> None:
     os.environ[rank.device.interface_variable] = "nosuchnic0"
     start_and_leave(rank)
@@ -110,5 +114,6 @@ check(
     "A script that never selects its GPU, so that every rank takes the first",
     layout=lambda n: [Slot(rank, 2, gpu=0) for rank in range(2)],
     needs=gpus(1),
+    priority=1,
     one_node=True,
 )(start_and_leave)

@@ -9,7 +9,7 @@ from stackproof_suites.rank import Rank
 from stackproof_suites.registry import check
 
 
-@check("hazard/chief-only-collective", "A metric that is reduced inside `if rank == 0`")
+@check("hazard/chief-only-collective", "A metric that is reduced inside `if rank == 0`", priority=2)
 def chief_only_collective(rank: Rank) -> None:
     rank.start()
     if rank.rank != 0:
@@ -18,7 +18,7 @@ def chief_only_collective(rank: Rank) -> None:
     rank.leave()
 
 
-@check("hazard/size-mismatch", "A last batch that is shorter on one rank")
+@check("hazard/size-mismatch", "A last batch that is shorter on one rank", priority=1)
 def size_mismatch(rank: Rank) -> None:
     rank.start()
     rank.all_reduce(count=1024 if rank.rank == 0 else 2048)
@@ -32,7 +32,7 @@ def dtype_mismatch(rank: Rank) -> None:
     rank.leave()
 
 
-@check("hazard/group-order", "Ranks that create their groups in different orders", starts=3)
+@check("hazard/group-order", "Ranks that create their groups in different orders", starts=2, least_ranks=3)
 def group_order(rank: Rank) -> None:
     rank.start()
     members = {"pair": [0, 1], "all": list(range(rank.size))}
@@ -70,18 +70,22 @@ def _lose_last_rank(rank: Rank, number: int) -> None:
     rank.leave()
 
 
-@check("hazard/rank-killed", "A rank that the out-of-memory killer takes")
+@check("hazard/rank-killed", "A rank that the out-of-memory killer takes", priority=2)
 def rank_killed(rank: Rank) -> None:
     _lose_last_rank(rank, signal.SIGKILL)
 
 
-@check("hazard/rank-stopped", "A rank that freezes with its connections open")
+@check("hazard/rank-stopped", "A rank that freezes with its connections open", priority=2)
 def rank_stopped(rank: Rank) -> None:
     _lose_last_rank(rank, signal.SIGSTOP)
 
 
 @check(
-    "hazard/exit-without-destroy", "A script that ends without destroy_process_group", launcher="cold", should_work=True
+    "hazard/exit-without-destroy",
+    "A script that ends without destroy_process_group",
+    launcher="cold",
+    should_work=True,
+    priority=1,
 )
 def exit_without_destroy(rank: Rank) -> None:
     rank.start()

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from stackproof.errors import UsageError
-from stackproof.store import End, Fault, Json, Manifest, Note, Record, Run, Skip, StackEntry
+from stackproof.judge.verdicts import StackResult, judge
+from stackproof.store import Earlier, End, Fault, Json, Manifest, Note, Record, Run, StackEntry
 
 WEAKER = (
     "These runs did not take turns, so this is weaker evidence than one matrix: whatever else changed on the host "
@@ -55,15 +56,40 @@ def _entries(runs: Sequence[Run]) -> Iterator[StackEntry]:
             yield entry.model_copy(update={"name": _name(run, entry.name), "against": against})
 
 
+def _earlier(run: Run, judged: StackResult) -> Iterator[Earlier]:
+    """The comparison has other baselines and fewer checks, so it may not find these again."""
+    for reason in judged.reasons:
+        result = judged.checks.get(reason.check or "")
+        why = result.why if result else judged.why
+        cause = why.cause.id if why else None
+        yield Earlier(
+            stack=_name(run, judged.name),
+            run=run.manifest.id,
+            verdict=reason.verdict,
+            text=reason.text,
+            check=reason.check,
+            cause=reason.earlier.cause if reason.earlier else cause,
+            comparative=reason.comparative,
+            after_hang=reason.after_hang,
+        )
+
+
 def _records(run: Run, stack: str, checks: Sequence[str]) -> Iterator[Record]:
     name: Json = {"stack": _name(run, stack)}
     yield run.facts[stack].model_copy(update=name)
-    for check in dict.fromkeys([*checks, "init/startup"] if run.facts[stack].broken else checks):
+    yield from (start.model_copy(update=name) for start in run.starts[stack])
+    yield from (pair.model_copy(update=name) for key, pairs in run.pairs.items() if key[0] == stack for pair in pairs)
+    # A first start that failed is recorded under a check that may not have been selected.
+    unselected = [check for other, check in run.trials if other == stack and check not in run.manifest.checks]
+    for check in dict.fromkeys([*checks, *unselected, *(["init/startup"] if run.facts[stack].broken else [])]):
         # The launches were all made before this comparison, so none of them is a later look or a confirmation.
-        yield from (trial.model_copy(update=name | {"look": 0, "confirming": False}) for trial in run.of(stack, check))
+        rounds: dict[tuple[int, int, bool], int] = {}
+        for trial in run.of(stack, check):
+            number = rounds.setdefault((trial.round, trial.look, trial.confirming), len(rounds))
+            yield trial.model_copy(update=name | {"round": number, "look": 0, "confirming": False})
         yield from (attempt.model_copy(update=name) for attempt in run.attempts.get((stack, check), []))
-        if reason := run.skips.get((stack, check)):
-            yield Skip(check=check, reason=reason, **name)
+        if skip := run.skips.get((stack, check)):
+            yield skip.model_copy(update=name)
     yield from (fault.model_copy(update=name) for fault in run.faults if fault.stack in (None, stack))
     if not run.end:
         yield Fault(reason="its run did not end", **name)
@@ -88,6 +114,7 @@ def merged(runs: Sequence[Run]) -> tuple[Manifest, list[Record]]:
         "shared_gpu": any(manifest.shared_gpu for manifest in manifests),
         "stacks": list(_entries(runs)),
         "checks": common,
+        "optional": [name for name in common if any(name in manifest.optional for manifest in manifests)],
         "unselected": max(manifest.unselected for manifest in manifests),
         "compared": [manifest.id for manifest in manifests],
         "caveats": caveats,
@@ -100,5 +127,7 @@ def merged(runs: Sequence[Run]) -> tuple[Manifest, list[Record]]:
         if not entry.control
         for record in _records(run, entry.name, list(common))
     ]
+    for run in runs:
+        records += [each for stack in judge(run).stacks if not stack.entry.control for each in _earlier(run, stack)]
     notes = [Note(text=text) for text in dict.fromkeys(text for run in runs for text in run.notes)]
     return manifests[-1].model_copy(update=update), [*records, *notes, End(seconds=0)]

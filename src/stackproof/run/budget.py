@@ -1,0 +1,38 @@
+"""The time that a run has spent, and whether it can afford more."""
+
+import time
+from collections.abc import Sequence
+
+from stackproof.run.driver import Driver
+from stackproof.settings import Settings
+
+SAFETY = 1.2
+
+
+class Budget:
+    """All figures are per stack. The user's --budget is a limit, and a profile's own time only an aim."""
+
+    def __init__(self, settings: Settings, drivers: Sequence[Driver], began: float) -> None:
+        self._settings = settings
+        self._drivers = drivers
+        self._began = began
+
+    @property
+    def spent_s(self) -> float:
+        """One stack's hangs are left out, or the others' checks would be cut for them."""
+        hung_s = sum(driver.wreck_s for driver in self._drivers)
+        return (time.monotonic() - self._began - hung_s) / len(self._drivers)
+
+    @property
+    def left_s(self) -> float:
+        return self._settings.budget_s - self.spent_s
+
+    def allows(self, cost_s: float, promised: bool = False, reserved_s: float = 0.0) -> bool:
+        """What a promise needs may run over the aim. Anything else must also leave `reserved_s`."""
+        if promised and not self._settings.budget:
+            return True
+        return SAFETY * (cost_s + reserved_s) <= self.left_s
+
+    def allows_first(self, cost_s: float, promised: bool) -> bool:
+        """The cost of a first trial is a guess, on which no promise should be broken."""
+        return self.allows(cost_s / 2 if promised else cost_s, promised)

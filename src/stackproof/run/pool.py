@@ -1,0 +1,121 @@
+"""Runs hazard trials side by side, since they mostly wait: on GPUs of their own, or overlapping on CPU."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from stackproof import plan
+from stackproof.errors import HarnessFault
+from stackproof.hardware import Gpu
+from stackproof.plan import Item
+from stackproof.progress import Progress
+from stackproof.run.driver import HANGS_IN_A_ROW, Driver, left_a_wreck, only_these, request_for
+from stackproof.run.session import POLL_S
+from stackproof.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One trial of a hazard on one stack."""
+
+    driver: Driver
+    item: Item
+    number: int
+    batch: int = 0  # which of the run's confirmations it belongs to, if any
+
+
+@dataclass
+class Running:
+    steps: Iterator[None]
+    gpus: list[Gpu]
+
+
+class Pool:
+    def __init__(
+        self,
+        settings: Settings,
+        progress: Progress,
+        wanted: Callable[[Turn], bool],
+        when_done: Callable[[Item], list[Turn]],
+    ) -> None:
+        """`when_done` is called after an item's last trial, and gives the turns that must follow at once."""
+        self._settings = settings
+        self._progress = progress
+        self._wanted = wanted
+        self._when_done = when_done
+        self._queue: list[Turn] = []
+        self._running: dict[Turn, Running] = {}
+        self._faults: dict[Driver, tuple[HarnessFault, str]] = {}
+        self._calm_at = 0.0
+
+    def run(self, turns: Sequence[Turn]) -> None:
+        self._queue = list(turns)
+        while self._queue or self._running or self._faults:
+            if self._faults and not self._running:  # a recovery proves all the GPUs, so they must be free
+                driver, (fault, check) = self._faults.popitem()
+                driver.recover(fault, check)
+            elif turn := self._next():
+                self._start(turn)
+            else:
+                time.sleep(2 * POLL_S)
+                self._advance()
+
+    def _share(self, turn: Turn) -> float:
+        return plan.hazard_share(turn.item.checks[0], self._settings)
+
+    def _next(self) -> Turn | None:
+        """The first turn that there is room for."""
+        # On CPU only the waiting overlaps: ranks that compete for cores lose races that they would have won.
+        if self._faults or (self._running and time.monotonic() < self._calm_at):
+            return None
+        room = 1.001 - sum(map(self._share, self._running))
+        # The first few trials end before the rest start, so that a check which always hangs can stop early.
+        early = {(turn.driver, turn.item) for turn in self._running if turn.number < HANGS_IN_A_ROW}
+        for turn in self._queue:
+            waits = not turn.batch and turn.number >= HANGS_IN_A_ROW and (turn.driver, turn.item) in early
+            if self._share(turn) <= room and not waits:
+                return turn
+        return None
+
+    def _start(self, turn: Turn) -> None:
+        self._queue.remove(turn)
+        if not self._wanted(turn):
+            self._ended(turn)
+            return
+        check, settings = turn.item.checks[0], self._settings
+        self._progress.doing(f"hazards, {len(self._queue)} trials to go: {check.name} on {turn.driver.name}")
+        taken = [gpu for running in self._running.values() for gpu in running.gpus]
+        gpus = [gpu for gpu in settings.gpus if gpu not in taken][: plan.hazard_gpus(check, settings)]
+        self._running[turn] = Running(self._trial(turn, gpus), gpus)
+        next(self._running[turn].steps)
+        if not settings.gpus:
+            self._calm_at = time.monotonic() + check.starts * turn.driver.pace.start_s
+
+    def _trial(self, turn: Turn, gpus: list[Gpu]) -> Iterator[None]:
+        """Yields whenever it waits. Its GPUs go to no other trial until they are proved again."""
+        driver, check, settings = turn.driver, turn.item.checks[0], self._settings
+        tags = {"round": turn.number, "look": turn.batch, "confirming": bool(turn.batch)}
+        request = request_for([check], settings, tags, plan.hazard_ranks(check, settings))
+        job = driver.submit([request], extra_env=only_these(gpus, settings))
+        results = []
+        while not job.over:
+            yield
+            results += driver.collect(job)
+        if any(map(left_a_wreck, results)):
+            yield from driver.prove_gpus(driver, check.name, gpus)
+
+    def _advance(self) -> None:
+        for turn, running in list(self._running.items()):
+            try:
+                next(running.steps)
+                continue
+            except StopIteration:
+                pass
+            except HarnessFault as fault:
+                self._faults.setdefault(turn.driver, (fault, turn.item.names[0]))
+            del self._running[turn]
+            self._ended(turn)
+
+    def _ended(self, turn: Turn) -> None:
+        if not any(other.item is turn.item for other in (*self._running, *self._queue)):
+            self._queue[:0] = self._when_done(turn.item)

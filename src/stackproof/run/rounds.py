@@ -1,0 +1,100 @@
+"""Runs one round of a check, in which the stacks take turns, and learns what it costs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from stackproof import plan
+from stackproof.judge.sequential import Step
+from stackproof.plan import Item, Pace
+from stackproof.progress import Progress
+from stackproof.run import resume
+from stackproof.run.budget import Budget
+from stackproof.run.driver import Driver, Request, request_for
+from stackproof.settings import Settings, ladder
+from stackproof.store import Json, Run
+
+# On CPU a start-up mostly waits. So after the first of a turn, trials overlap and only their outcome counts.
+UNTIMED_LANES = 3
+
+
+class Rounds:
+    def __init__(
+        self, drivers: Sequence[Driver], settings: Settings, run: Run, progress: Progress, budget: Budget
+    ) -> None:
+        self._drivers = drivers
+        self._settings = settings
+        self._run = run
+        self._progress = progress
+        self._budget = budget
+        self.pace: Pace = plan.slowest([driver.pace for driver in drivers])
+
+    def cost_s(self, item: Item) -> float:
+        return plan.round_s(item, self._settings, self.pace)
+
+    @property
+    def starts(self) -> int:
+        """Those of the stack that has had the most, as one that stopped early will get no more."""
+        return max(len(self._run.starts[driver.name]) for driver in self._drivers)
+
+    def next(self, item: Item) -> None:
+        """The next of the rounds that the profile or the user wants."""
+        numbers = range(item.trials, min(item.trials + item.per_round, item.wanted))
+        before_s = self._budget.spent_s
+        tags = {"round": item.rounds, "look": 0, "confirming": False}
+        whole = self._round(item, item.names, self._drivers, numbers, tags)
+        item.rounds += 1
+        if whole:
+            self._learn(item, self._budget.spent_s - before_s)
+
+    def added(self, item: Item, step: Step, number: int) -> None:
+        """One of the rounds that settle a comparison, on just the checks and stacks that it concerns."""
+        drivers = [driver for driver in self._drivers if driver.name in step.stacks]
+        tags = {"round": number, "look": step.look, "confirming": step.confirming}
+        self._round(item, step.checks, drivers, range(1), tags)
+
+    def _learn(self, item: Item, seconds: float) -> None:
+        first = item.measured_s is None
+        item.measured_s = seconds
+        check = item.checks[0]
+        if item.per_round > 1:
+            return
+        # These two correct the estimates of every check that has not run yet.
+        if check.name == "init/startup" and self.pace.can_fork:
+            self.pace = replace(self.pace, start_s=seconds)
+        elif first and check.launcher == "cold" and check.starts == 1 and plan.is_a_start(check):
+            self.pace = replace(self.pace, import_s=max(seconds - self.pace.start_s, self.pace.import_s))
+
+    def _startup_ranks(self, item: Item, numbers: range, tags: Json) -> list[int]:
+        """The first trial of a turn is the timed one on all ranks; the others go up from 2."""
+        counts = ladder(2, self._settings.ranks, 2)
+        first, *others = numbers
+        # Only a start on all ranks counts towards the pooled rate, so a smaller one must wait until there are enough.
+        may_be_smaller = not others and not tags["look"] and (item.fixed or self.starts >= plan.ENOUGH_STARTS)
+        if may_be_smaller and first % 4 == 3:
+            return [counts[first // 4 % len(counts)]]
+        return [self._settings.ranks, *(counts[(number - 1) % len(counts)] for number in others)]
+
+    def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Json) -> list[Request]:
+        checks, settings = [check for check in item.checks if check.name in names], self._settings
+        if item.group == "bench" and checks[0].joined:
+            return [request_for(checks, settings, tags, *shape) for _ in numbers for shape in settings.shapes]
+        if checks[0].name != "init/startup":
+            return [request_for(checks, settings, tags) for _ in numbers]
+        requests = [request_for(checks, settings, tags, ranks) for ranks in self._startup_ranks(item, numbers, tags)]
+        if not settings.gpus:
+            requests[1:] = [replace(request, tags=tags | {"overlapped": True}) for request in requests[1:]]
+        return requests
+
+    def _round(self, item: Item, names: Collection[str], drivers: Sequence[Driver], numbers: range, tags: Json) -> bool:
+        """Returns whether it was a whole round on all ranks, and so shows what the next will cost."""
+        title = item.names[0] if len(item.checks) == 1 else f"{item.group}/ ({len(names)} checks)"
+        wanted = self._requests(item, names, numbers, tags)
+        whole = item.names != ["init/startup"] or wanted[0].ranks == self._settings.ranks
+        for place in plan.turns(len(drivers), tags["round"]):
+            driver = drivers[place]
+            self._progress.doing(f"{title}, round {tags['round'] + 1}: {driver.name}")
+            requests = resume.remaining(self._run, driver.name, wanted)
+            whole &= len(requests) == len(wanted)
+            driver.run([request for request in requests if "overlapped" not in request.tags])
+            driver.run([request for request in requests if "overlapped" in request.tags], UNTIMED_LANES)
+        return whole
