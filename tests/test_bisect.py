@@ -74,3 +74,10 @@ def test_dry_run_lists_the_releases_and_runs_nothing(cli, quickest):
     told = cli("bisect", quickest, quickest + ",env.A=1,env.HF_TOKEN=planted", "--device", "cpu", "--dry-run", "--json")
     assert (told.code, told.json["releases"]["env"][1:]) == (0, ["A=1", "HF_TOKEN=***"])
     assert not (cli.folder / "results").exists()
+
+
+def test_a_lost_collective_is_traced_too(cli, quickest):
+    good = doubled("no_reduce_if_lost", "good", quickest)
+    bad = doubled("no_reduce_if_lost", "bad", quickest) + ",env.A=1,env.LOST=1"
+    result = cli("bisect", good, bad, "--only", "conform/reduce", "--trials", 1, "--device", "cpu", "--json")
+    assert (result.json["symptom"], result.json["first_bad"]) == ("missing", "LOST=1")

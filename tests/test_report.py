@@ -41,7 +41,12 @@ def test_junit_fails_what_fails_the_gate(four):
         for case in root.iter("testcase")
         if case.find("failure") is not None
     ]
-    assert failed == [("2.30.4", "bench/all_reduce"), ("2.30.7", "init/startup")]
+    assert failed == [
+        ("2.30.4", "verdict"),
+        ("2.30.4", "bench/all_reduce"),
+        ("2.30.7", "verdict"),
+        ("2.30.7", "init/startup"),
+    ]
     assert (root.get("tests"), root.get("failures")) == ("12", "2")
 
 

@@ -114,6 +114,11 @@ def no_op():
     dist.all_reduce = lambda tensor: None
 
 
+def no_reduce_if_lost():
+    if os.environ.get("LOST"):
+        no_reduce()
+
+
 def no_reduce():
     del dist.reduce
 

@@ -23,7 +23,7 @@ Runner = Callable[[list[Stack], Settings, bool], Judgement]  # the stacks, and w
 
 @dataclass
 class Symptom:
-    kind: str  # broken, fails, fails more often, or slower
+    kind: str  # broken, missing, fails, fails more often, or slower
     text: str
     check: CheckResult | None = None
 
@@ -46,6 +46,8 @@ def _symptom(good: StackResult, bad: StackResult) -> Symptom | None:
     if bad.verdict == "broken":
         return Symptom("broken", bad.reasons[0].text)
     for result in bad.findings:
+        if result.lost:
+            return Symptom("missing", bad.reasons[0].text, result)
         if result.example and not result.hazard and not good.checks[result.check].failed:
             return Symptom("fails", f"{result.check}: {rates.tally(result.trials)}", result)
         if result.change == "worse":
@@ -105,7 +107,7 @@ class Prober:
                 trials=1,
             )
         settings = replace(settings, checks=[check for check in settings.checks if check.name == result.check])
-        if symptom.kind == "slower":
+        if symptom.kind in ("slower", "missing"):
             return settings
         wanted = _trials_to_meet(result) if symptom.kind == "fails" else len(result.trials)
         return replace(
@@ -121,9 +123,13 @@ class Prober:
         if not known:
             return ("skipped", stack.reasons[0].text) if stack.verdict == "incomplete" else ("good", "it starts")
         result = stack.checks.get(known.check)
+        if symptom.kind == "missing" and result and result.skip_cause == "missing":
+            return "bad", f"{result.check}: {result.skipped}"
         if not result or not result.trials or judgement.run.faults:
             return "skipped", (result and result.skipped) or "the check could not be run"
         told = f"{result.check}: {rates.tally(result.trials)}"
+        if symptom.kind == "missing":
+            return "good", told
         if symptom.kind == "fails":
             return "bad" if result.failed else "good", told
         if result.change == "worse":
@@ -131,6 +137,8 @@ class Prober:
         if symptom.kind == "fails more often":
             return "skipped" if result.change == "inconclusive" else "good", told
         # Noise may leave the threshold open, and still rule out a slowdown like the bad stack's.
+        if not known.slower:  # the bad stack's NCCL fell back to sockets
+            return "good", "its NCCL does not fall back to sockets"
         worst = max(known.slower, key=lambda each: each.shift.estimate)
         alike = [each for each in result.comparisons if (each.series, each.sizes) == (worst.series, worst.sizes)]
         if alike and alike[0].shift.high < worst.shift.estimate and not alike[0].looks_worse:
@@ -139,7 +147,7 @@ class Prober:
 
     def __call__(self, stack: Stack) -> Answer:
         assert self.symptom
-        beside = [] if self.symptom.kind in ("broken", "fails") else [self._good]
+        beside = [] if self.symptom.kind in ("broken", "missing", "fails") else [self._good]
         try:
             judgement = self._judged([*beside, stack], self._settings_for(self.symptom), True)
         except UsageError as error:  # no such build, no Python for it, or no room

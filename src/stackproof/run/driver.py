@@ -195,7 +195,8 @@ class Driver:
     def record_start(self, result: Json) -> None:
         """Count a launch as one start, if it was that of a correct program on all ranks."""
         first = result["trials"][0]
-        if plan.is_a_start(all_checks()[first["check"]]) and first["ranks"] == self._settings.ranks:
+        on_all_ranks = (first["ranks"], first["nodes"]) == (self._settings.ranks, self._settings.nodes)
+        if on_all_ranks and plan.is_a_start(all_checks()[first["check"]]):
             failed = any(trial.get("phase") in START_PHASES for trial in result["trials"])
             self._recorder.add(Start(stack=self.name, check=first["check"], failed=failed))
 

@@ -13,6 +13,8 @@ from stackproof.run.driver import HANGS_IN_A_ROW, Driver, left_a_wreck, only_the
 from stackproof.run.session import POLL_S
 from stackproof.settings import Settings
 
+LOOKAHEAD = 100  # turns; a soak queues thousands
+
 
 @dataclass(frozen=True, eq=False)
 class Turn:
@@ -71,7 +73,7 @@ class Pool:
         room = 1.001 - sum(map(self._share, self._running))
         # The first few trials end before the rest start, so that a check which always hangs can stop early.
         early = {(turn.driver, turn.item) for turn in self._running if turn.number < HANGS_IN_A_ROW}
-        for turn in self._queue:
+        for turn in self._queue[:LOOKAHEAD]:
             waits = not turn.batch and turn.number >= HANGS_IN_A_ROW and (turn.driver, turn.item) in early
             if self._share(turn) <= room and not waits:
                 return turn

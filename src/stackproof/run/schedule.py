@@ -162,12 +162,16 @@ class Schedule:
     def _close(self) -> None:
         """Say why each check without a trial has none, and whether the run went over its aim."""
         run, settings = self._recorder.run, self._settings
+        begun = {name for item in self._items if item.rounds for name in item.names}
         for driver in self._drivers:
+            faulted = any(fault.stack == driver.name for fault in run.faults)
             for check in settings.checks:
                 if run.of(driver.name, check.name) or check.name in driver.unfit:
                     continue
                 if driver.retired:
                     driver.skip(check.name, *driver.retired)
+                elif faulted and check.name in begun:
+                    driver.skip(check.name, "fault", "not run: the harness failed during it")
                 else:
                     self._recorder.add(self._cut(driver.name, check.name))
         spent_s = self._budget.spent_s
