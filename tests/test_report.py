@@ -47,7 +47,7 @@ def test_junit_fails_what_fails_the_gate(four):
         ("2.30.7", "verdict"),
         ("2.30.7", "init/startup"),
     ]
-    assert (root.get("tests"), root.get("failures")) == ("12", "2")
+    assert (root.get("tests"), root.get("failures")) == ("12", "4")
 
 
 def test_the_csv_has_every_measurement(four):
