@@ -123,7 +123,10 @@ def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
         check = item.checks[0]
         if item.essential:
             return (0, ("init", "conform", "bench").index(item.group))
-        return (1, item.group == "hazard", -check.priority)
+        if item.group != "hazard":
+            return (1,)
+        # Among equals, the wide and the long go first, so that none is left to run alone at the end.
+        return (2, -check.priority, -hazard_gpus(check, settings), -check.starts)
 
     return sorted((_item(each, settings) for each in launches.values()), key=importance)
 

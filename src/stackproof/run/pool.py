@@ -66,7 +66,7 @@ class Pool:
         return plan.hazard_share(turn.item.checks[0], self._settings)
 
     def _next(self) -> Turn | None:
-        """The first turn that there is room for."""
+        """The turn that may start now, if any."""
         # On CPU only the waiting overlaps: ranks that compete for cores lose races that they would have won.
         if self._faults or (self._running and time.monotonic() < self._calm_at):
             return None
@@ -75,8 +75,12 @@ class Pool:
         early = {(turn.driver, turn.item) for turn in self._running if turn.number < HANGS_IN_A_ROW}
         for turn in self._queue[:LOOKAHEAD]:
             waits = not turn.batch and turn.number >= HANGS_IN_A_ROW and (turn.driver, turn.item) in early
-            if self._share(turn) <= room and not waits:
+            if waits:
+                continue
+            if self._share(turn) <= room:
                 return turn
+            if self._settings.gpus:  # or narrow hazards would keep a wide one waiting to the end
+                return None
         return None
 
     def _start(self, turn: Turn) -> None:
