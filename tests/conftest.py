@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import pretend_gpus
 from harness import ROOT, Cli
 
 LONGEST = "containers slurm faults cuda_double watch recovery real_stacks why"
@@ -38,6 +40,32 @@ def cli(tmp_path):
 @pytest.fixture(scope="module")
 def module_cli(tmp_path_factory):
     return Cli(tmp_path_factory.mktemp("cli"))
+
+
+def _pretend_python():
+    lacking = pretend_gpus.lacking()
+    return unavailable(lacking) if lacking else pretend_gpus.build()
+
+
+def _pretending(cli, tmp_path_factory):
+    with contextlib.ExitStack() as made:
+
+        def make(count, **env):
+            ledgers = tmp_path_factory.mktemp("ledgers")
+            return made.enter_context(pretend_gpus.Gpus(cli, ledgers, _pretend_python, count, **env))
+
+        yield make
+
+
+@pytest.fixture
+def pretend(cli, tmp_path_factory):
+    """`pretend(count, **variables)` makes pretend GPUs that are this test's own."""
+    yield from _pretending(cli, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def module_pretend(module_cli, tmp_path_factory):
+    yield from _pretending(module_cli, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
