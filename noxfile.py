@@ -62,7 +62,7 @@ def _install_with_torch(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=True)
 def tests(session: nox.Session) -> None:
-    """Run the tests that need no GPU."""
+    """Run the tests, with pretend GPUs in place of real ones."""
     _install_with_torch(session)
     # Most tests wait for a rank or a deadline, so three keep two cores busy.
     parallel = ["--numprocesses=3", "--dist=loadgroup", "--no-loadscope-reorder"]
@@ -71,7 +71,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=True)
 def gpu(session: nox.Session) -> None:
-    """Run the tests that need a GPU. They fail where there is none."""
+    """Run the end-to-end GPU tests on real cards. They fail where there is none."""
     _install_with_torch(session)
     session.run("pytest", "-m", "gpu", "tests/test_gpu.py", *session.posargs, interrupt_timeout=CLEAN_UP_S)
 

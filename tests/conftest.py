@@ -9,16 +9,15 @@ import pytest
 import pretend_gpus
 from harness import ROOT, Cli
 
-LONGEST = "containers slurm faults cuda_double watch recovery real_stacks why"
+LONGEST = "containers slurm faults gpu cuda watch recovery real_stacks why"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests stay in one process, and so do those that share Docker's tags or the doubles' GPUs."""
+    """A file's tests stay in one process, and so do those that share Docker's tags."""
     for item in items:
-        on_gpus = "on_gpus" in item.fixturenames or "gpu_double" in item.function.__code__.co_names
         on_tags = item.path.stem == "test_clean" or item.name.endswith("[docker]")
-        group = "gpus" if on_gpus else "test_containers" if on_tags else item.path.stem
+        group = "test_containers" if on_tags else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
     # The longest first, so that none is left to run alone at the end.
     places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}

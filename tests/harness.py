@@ -43,22 +43,15 @@ def loopback_only():
     return []
 
 
-def doubled(double, name="planted", stack=HERE, folder=DOUBLES):
-    """A stack with one of the doubles in tests/doubles planted in it."""
-    return f"{stack},name={name},env.PYTHONPATH={folder},env.DOUBLE={double}"
+def python_path(*first):
+    """These folders, then the inherited ones, which hold the dependencies after `pip install --target`."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return os.pathsep.join([*map(str, first), *map(os.path.abspath, inherited)])
 
 
-def gpu_double(cli, count, **env):
-    """The variables that give a command doubles of nvidia-smi and lspci."""
-    path = f"{DOUBLES / 'bin'}:{os.environ['PATH']}"
-    every = ",".join(map(str, range(count)))
-    return {
-        "PATH": path,
-        "DOUBLE_GPUS": str(count),
-        "DOUBLE_DIR": str(cli.folder),
-        "CUDA_VISIBLE_DEVICES": every,
-        **env,
-    }
+def doubled(double, name="planted", stack=HERE, folder=None):
+    """A stack with one of the doubles in tests/doubles planted in it. `folder` is where a container has them."""
+    return f"{stack},name={name},env.PYTHONPATH={folder or python_path(DOUBLES)},env.DOUBLE={double}"
 
 
 def build_image(engine, tag, files):
@@ -130,7 +123,7 @@ class Cli:
         self._running = set()
 
     def start(self, *arguments, env=None, network=False, stdin=False, impatient=False, out=subprocess.PIPE):
-        path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "suites")])
+        path = python_path(ROOT / "src", ROOT / "suites")
         own = {"PYTHONPATH": path, "TEST_MARK": self.mark, "STACKPROOF_CACHE": str(self.folder / "cache")}
         entry = ("-c", _IMPATIENT) if impatient else ("-m", "stackproof")
         command = [*(self.prefix or ([] if network else loopback_only())), sys.executable, *entry, *map(str, arguments)]

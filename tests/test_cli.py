@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from harness import DOUBLES, HERE, ROOT
+from harness import HERE, ROOT
 from stackproof import hardware
 from stackproof.cli import reading
 from stackproof.errors import UsageError
@@ -77,13 +77,13 @@ def test_too_little_disk_is_refused(tmp_path, monkeypatch):
         choose.check_disk(needs)
 
 
-def test_a_gpu_without_a_driver_is_an_error_and_not_a_cpu_run(tmp_path, monkeypatch):
+def test_a_gpu_without_a_driver_is_an_error_and_not_a_cpu_run(tmp_path, monkeypatch, pretend):
     (tmp_path / "0000:01:00.0").mkdir()
     (tmp_path / "0000:01:00.0/vendor").write_text("0x10de\n")
     (tmp_path / "0000:01:00.0/class").write_text("0x030200\n")
     monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
-    monkeypatch.setenv("PATH", f"{DOUBLES / 'bin'}:/bin:/usr/bin")
-    monkeypatch.setenv("DOUBLE_SMI_ERROR", "Driver/library version mismatch")
+    for name, value in pretend(2, PRETEND_SMI_ERROR="Driver/library version mismatch").env.items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(UsageError, match=r"has an NVIDIA GPU, but .*version mismatch"):
         hardware.choose("auto", None)
 

@@ -1,8 +1,8 @@
-"""The doctor on this host, and on doubles of nvidia-smi, lspci and sysfs."""
+"""The doctor on this host, and on pretend GPUs and doubles of lspci and sysfs."""
 
 import pytest
 
-from harness import HERE, gpu_double
+from harness import HERE
 from stackproof import hardware
 from stackproof.doctor import gpus, host
 from stackproof.hardware import Gpu
@@ -37,11 +37,10 @@ def test_what_cannot_be_checked_is_not_ok_and_nothing_is_written(cli):
     assert (result.code, list(cli.folder.iterdir())) == (0, [])
 
 
-def test_stacks_against_the_driver_and_the_gpus(cli):
-    env = gpu_double(
-        cli, 3, DOUBLE_DRIVER="550.54.15", DOUBLE_CAPABILITY="10.0", DOUBLE_BUSY_GPU="1", DOUBLE_LONELY_GPU="2"
-    )
-    result = cli("doctor", "torch=2.5.1,name=old", HERE + ",name=new", "--json", env=env)
+def test_stacks_against_the_driver_and_the_gpus(cli, pretend):
+    odd = pretend(3, PRETEND_SMI_DRIVER="550.54.15", PRETEND_SMI_CAPABILITY="10.0", PRETEND_SMI_LONELY_GPU=2)
+    odd.occupy(1)
+    result = cli("doctor", "torch=2.5.1,name=old", HERE + ",name=new", "--json", env=odd.env)
     found = statuses(result)
     assert [found[check, stack] for stack in ("old", "new") for check in ("driver", "architecture")] == [
         "ok",
@@ -51,12 +50,12 @@ def test_stacks_against_the_driver_and_the_gpus(cli):
     ]
     assert [found[name] for name in ("busy-gpus", "peer-access", "topology", "acs")] == ["warning"] * 4
     assert (result.code, "0+2, 1+2" in result.out) == (1, True)
-    healthy = statuses(cli("doctor", HERE, "--json", env=gpu_double(cli, 2, DOUBLE_ACS="-")))
+    healthy = statuses(cli("doctor", HERE, "--json", env=pretend(2, DOUBLE_ACS="-").env))
     assert [healthy[name] for name in ("busy-gpus", "peer-access", "topology", "acs")] == ["ok"] * 4
 
 
-def test_a_dead_driver_is_a_line_and_not_an_error(cli):
-    result = cli("doctor", HERE, "--device", "cuda", "--json", env=gpu_double(cli, 2, DOUBLE_SMI_ERROR="mismatch"))
+def test_a_dead_driver_is_a_line_and_not_an_error(cli, pretend):
+    result = cli("doctor", HERE, "--device", "cuda", "--json", env=pretend(2, PRETEND_SMI_ERROR="mismatch").env)
     assert (statuses(result)["gpus"], result.code) == ("failure", 1)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import HERE, Cli, assert_resumes, doubled, gpu_double, loopback_only, wait_until
+from harness import HERE, Cli, assert_resumes, doubled, loopback_only, wait_until
 
 BENCHMARK = ("--only", "bench/all_reduce", "--sizes", "1K", "--rounds", 12)
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
@@ -99,19 +99,13 @@ def test_a_rank_that_floods_its_log_ignores_sigterm_and_leaves_children(cli):
     assert sum(path.stat().st_size for path in Path(result.json["path"]).rglob("*")) < 1 << 20
 
 
-def test_a_second_run_waits_for_the_first_ones_gpus(cli):
-    blocked = cli.folder / "blocked"
+def test_a_second_run_waits_for_the_first_ones_gpus(cli, pretend):
+    gpus, blocked = pretend(4), cli.folder / "blocked"
     options = ("--only", "init/reinit", "--trials", 1, "--json")
-    first = cli.start(
-        "matrix",
-        doubled("cuda+stall") + f",env.DOUBLE_BLOCKED={blocked}",
-        *options,
-        "--gpus",
-        "0,1",
-        env=gpu_double(cli, 4),
-    )
+    stalls = gpus.planted("stall") + f",env.DOUBLE_BLOCKED={blocked}"
+    first = cli.start("matrix", stalls, *options, "--gpus", "0,1", env=gpus.env)
     wait_until(blocked.exists)
-    second = cli.start("matrix", doubled("cuda"), *options, "--gpus", "1,2", env=gpu_double(cli, 4))
+    second = cli.start("matrix", gpus.stack, *options, "--gpus", "1,2", env=gpus.env)
     assert "Another stackproof run has GPU 1" in second.stderr.readline()
     assert len(list(cli.folder.glob("results/*"))) == 1
     first.terminate()

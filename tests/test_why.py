@@ -1,11 +1,11 @@
-"""Causes and experiments: on real torch, on the double of CUDA, and on synthetic histories."""
+"""Causes and experiments: on real torch, on pretend GPUs, and on synthetic histories."""
 
 import itertools
 import shlex
 
 import pytest
 
-from harness import HERE, doubled, gpu_double
+from harness import HERE, doubled
 from histories import bench, judged, trials
 from stackproof import plan
 from stackproof.diagnose import remedies
@@ -45,17 +45,10 @@ def test_the_users_settings_go_first_and_a_slowdown_is_cured(cli, quickest):
     assert (check["remedy"]["time_ratio"] < 0.5, result.verdicts["planted"]) == (True, "regresses")
 
 
-def test_a_hang_is_narrowed_to_its_gpus_and_cured_by_experiment(cli):
-    options = ("--trials", 1)
-    result = cli.matrix(
-        doubled("cuda+bad_link"),
-        *options,
-        only=["init/rendezvous-file"],
-        device="auto",
-        experiments=True,
-        env=gpu_double(cli, 4),
-        impatient=True,
-    )
+def test_a_hang_is_narrowed_to_its_gpus_and_cured_by_experiment(pretend):
+    gpus = pretend(4, PRETEND_GPU_MIB=1024)  # too small for the 256 MiB all-reduce that prices a cure
+    options = {"only": ["init/rendezvous-file"], "experiments": True, "impatient": True}
+    result = gpus.matrix(gpus.planted("bad_link"), "--trials", 1, **options)
     check = result.check("init/rendezvous-file")
     assert (check["cause"], check["remedy"]["env"], check["remedy"]["verified"]) == (
         "p2p-broken",

@@ -168,14 +168,13 @@ def flaky():
 
 
 def bad_link():
-    """A job that meets in a file hangs over direct access to GPU 2, in a way that its own timeout does not end."""
+    """Breaks the links of pretend GPU 2 only for jobs that meet in a file: a first start may hang for five minutes."""
 
     @around("init_process_group")
     def _(real, *args, **options):
+        if options["init_method"].startswith("file:"):
+            os.environ["PRETEND_BROKEN_P2P"] = "2"
         real(*args, **options)
-        over_it = "GPU-0002" in os.environ["CUDA_VISIBLE_DEVICES"] and not os.environ.get("NCCL_P2P_DISABLE")
-        if over_it and options["init_method"].startswith("file:"):
-            torch.cuda.synchronize = block
 
 
 def asynchronous():
@@ -254,51 +253,6 @@ def peak_memory():
         real(*args)
 
 
-def cuda():
-    import fake_cuda
-
-    fake_cuda.plant(around)
-
-
 def cuda_on_import():
-    """As where an import starts CUDA: no forked child can use it."""
-    importer, init = os.getpid(), torch.cuda.init
-
-    def guarded():
-        if os.getpid() != importer:
-            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
-        init()
-
-    torch.cuda.init = guarded
-
-
-def watchdog():
-    """Reports a timeout as NCCL's watchdog does: a line, a pause, and an abort."""
-
-    @around("all_reduce")
-    def _(real, *args, **options):
-        try:
-            return real(*args, **options)
-        except RuntimeError:
-            assert os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] == "1000"
-            os.write(2, b"[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2)\n")
-            time.sleep(2)
-            os.abort()
-
-
-def wrecks_gpu():
-    """Leaves GPU 1 unusable after a rank is stopped."""
-    wrecked = os.path.join(os.environ["DOUBLE_DIR"], "wrecked")
-    kill, set_device = os.kill, torch.cuda.set_device
-
-    def killing(pid, number):
-        if number == signal.SIGSTOP:
-            open(wrecked, "w").close()
-        kill(pid, number)
-
-    def setting(index):
-        if index == 1 and os.path.exists(wrecked):
-            raise RuntimeError("CUDA error: device is busy or unavailable")
-        set_device(index)
-
-    os.kill, torch.cuda.set_device = killing, setting
+    """After this no forked child can use CUDA."""
+    torch.cuda.init()

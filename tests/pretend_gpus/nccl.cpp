@@ -383,8 +383,8 @@ const char* transport(ncclComm_t comm, int peer) {
 
 bool broken(ncclComm_t comm, int peer) {
   auto [low, high] = std::minmax(comm->peers[comm->rank].gpu, comm->peers[peer].gpu);
-  return *transport(comm, peer) == 'P' &&
-         variable("PRETEND_BROKEN_P2P") == std::to_string(low) + "+" + std::to_string(high);
+  std::string which = variable("PRETEND_BROKEN_P2P"), a = std::to_string(low), b = std::to_string(high);
+  return *transport(comm, peer) == 'P' && (which == a + "+" + b || which == a || which == b);
 }
 
 struct Header {
