@@ -55,7 +55,7 @@ def test_an_abort_after_a_watchdog_line_is_an_error_timed_from_that_line(pretend
     gpus = pretend(2)
     check = gpus.matrix(gpus.stack, *ONCE, "--timeout", 2, only=["hazard/chief-only-collective"]).json["checks"][0]
     assert check["outcomes"]["error"] == 1
-    assert check["failed_after_s"] < 6  # torch waits 4 s more before it aborts
+    assert check["failed_after_s"] < 6  # the abort itself comes about 10 s after the line
 
 
 def test_a_wrecked_gpu_stops_the_run_and_is_named(pretend):
