@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,10 @@ from stackproof.errors import UsageError
 
 # An idle GPU shows a few hundred MiB at most; a CUDA context with NCCL takes more.
 BUSY_MIB = 1024
+# Too little for a job, but enough for a compositor whose screen is asleep.
+ASLEEP_MIB = 128
+# What a desktop may hold where its processes cannot be seen, as from inside a container.
+UNSEEN_DESKTOP_MIB = 4096
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
@@ -71,11 +76,54 @@ def list_gpus(ask: Callable[..., str] = smi) -> list[Gpu]:
     return gpus
 
 
+def _field(text: str, name: str) -> str:
+    """The first word of a value in `nvidia-smi -q`."""
+    found = re.search(rf"^ *{name} *: *(\S+)", text, re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _is_desktop(kind: str, mib: int, has_display: bool) -> bool:
+    """Compositors and browsers are graphics (G), or compute as well (C+G). So is a simulator, but it is larger."""
+    if kind not in ("G", "C+G"):
+        return False
+    if not has_display:
+        return mib <= ASLEEP_MIB
+    return kind == "G" or mib <= BUSY_MIB
+
+
+def _displays() -> set[str]:
+    """The UUIDs of the GPUs that drive a screen."""
+    try:
+        return {uuid for uuid, active in _smi("--query-gpu=uuid,display_active") if active == "Enabled"}
+    except SmiError:
+        return set()
+
+
+def _desktop() -> dict[tuple[str, str], int]:
+    """The MiB of each process of a desktop, by its GPU's UUID and its id. Only the full report gives their types."""
+    try:
+        report = smi("-q")
+    except SmiError:
+        return {}
+    found = {}
+    for section in re.split(r"^GPU ", report, flags=re.MULTILINE):
+        about, *listed = re.split(r"^(?= *Process ID)", section, flags=re.MULTILINE)
+        has_display = _field(about, "Display Active") == "Enabled"
+        for process in listed:
+            mib = _number(_field(process, "Used GPU Memory"))
+            if _is_desktop(_field(process, "Type"), mib, has_display):
+                found[_field(about, "GPU UUID"), _field(process, "Process ID")] = mib
+    return found
+
+
 def processes() -> dict[str, set[str]]:
-    """The ids of the compute processes on each GPU, by its UUID."""
+    """The ids of the compute jobs on each GPU, by its UUID. A desktop is none."""
+    rows = _smi("--query-compute-apps=gpu_uuid,pid,process_name")
+    listed = [(uuid, pid) for uuid, pid, name, *_ in rows if "nvidia-cuda-mps-server" not in name]
+    desktop = _desktop() if listed else {}  # the report is slow on a large host
     found: dict[str, set[str]] = {}
-    for uuid, pid, name, *_ in _smi("--query-compute-apps=gpu_uuid,pid,process_name"):
-        if "nvidia-cuda-mps-server" not in name:
+    for uuid, pid in listed:
+        if (uuid, pid) not in desktop:
             found.setdefault(uuid, set()).add(pid)
     return found
 
@@ -133,17 +181,49 @@ def choose(device: str, wanted: str | None) -> list[Gpu]:
     return gpus if visible is None else _pick(gpus, visible, "CUDA_VISIBLE_DEVICES")
 
 
+def _overfull(present: Sequence[Gpu]) -> list[Gpu]:
+    """Those that hold more than a desktop explains. A job in another container shows only in this way."""
+    full = [gpu for gpu in present if gpu.used_mib > BUSY_MIB]
+    if not full:
+        return []
+    allowed_mib = dict.fromkeys(_displays(), UNSEEN_DESKTOP_MIB)
+    seen_mib: Counter[str] = Counter()
+    for (uuid, _), mib in _desktop().items():
+        seen_mib[uuid] += mib
+    allowed_mib.update({uuid: mib + BUSY_MIB for uuid, mib in seen_mib.items()})
+    return [gpu for gpu in full if gpu.used_mib > allowed_mib.get(gpu.uuid, BUSY_MIB)]
+
+
+def _taken(present: Sequence[Gpu]) -> list[Gpu]:
+    running, overfull = processes(), _overfull(present)
+    return [gpu for gpu in present if gpu.uuid in running or gpu in overfull]
+
+
+def _afresh(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The figures in hand may be from before a wait for another run."""
+    wanted = {gpu.uuid for gpu in gpus}
+    return [gpu for gpu in list_gpus() if gpu.uuid in wanted]
+
+
 def busy(gpus: Sequence[Gpu]) -> str:
-    """Those that others are using, in words."""
-    running = processes()
-    taken = [gpu for gpu in gpus if gpu.uuid in running or gpu.used_mib > BUSY_MIB]
-    return ", ".join(f"GPU {gpu.index} ({gpu.used_mib} MiB)" for gpu in taken)
+    """Those that others are using now, in words."""
+    return ", ".join(f"GPU {gpu.index} ({gpu.used_mib} MiB)" for gpu in _taken(_afresh(gpus)))
+
+
+def advice_when_busy(gpus: Sequence[Gpu]) -> str:
+    """Other GPUs are offered only where two are free, since no timing is judged on one."""
+    # The variable may be a scheduler's, and then the host's other GPUs are not ours to offer.
+    present = _afresh(gpus) if "CUDA_VISIBLE_DEVICES" in os.environ else list_gpus()
+    taken = _taken(present)
+    free = [str(gpu.index) for gpu in present if gpu not in taken]
+    if len(free) > 1:
+        return f"Choose free ones with --gpus {','.join(free)}, or pass --allow-busy."
+    return "Wait for what `nvidia-smi` lists there to end, or pass --allow-busy."
 
 
 def refuse_busy(gpus: list[Gpu]) -> None:
     try:
-        taken = busy(gpus)
+        if taken := busy(gpus):
+            raise UsageError(f"In use by others: {taken}. {advice_when_busy(gpus)}")
     except SmiError as error:
         raise UsageError(f"Cannot tell whether the GPUs are free: {error}. Pass --allow-busy to go on.") from None
-    if taken:
-        raise UsageError(f"In use by others: {taken}. Choose free ones with --gpus, or pass --allow-busy.")

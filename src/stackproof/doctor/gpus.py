@@ -27,11 +27,10 @@ def busy(gpus: Sequence[Gpu]) -> Line:
     if not gpus:
         return no_gpu("busy-gpus")
     try:
-        taken = hardware.busy(gpus)
+        if taken := hardware.busy(gpus):
+            return Line("busy-gpus", "warning", f"In use by others: {taken}.", hardware.advice_when_busy(gpus))
     except SmiError as error:
         return Line("busy-gpus", "could not check", f"{error}.", "See `nvidia-smi`.")
-    if taken:
-        return Line("busy-gpus", "warning", f"In use by others: {taken}.", "Choose free ones with --gpus.")
     return Line("busy-gpus", "ok", "No other job is on these GPUs.")
 
 
