@@ -99,7 +99,7 @@ class Conductor:
         if self._on_slurm:  # the rest would describe the login node
             lines = [gpu_line, *doctor.examine_stacks(stacks, settings.gpus)]
         else:
-            lines = doctor.examine(stacks, self._config, settings.gpus, self._choice.needs, gpu_line)
+            lines = doctor.examine(stacks, self._config, settings.gpus, self._choice, gpu_line)
         found: list[store.Json] = self._redactor.data([asdict(line) for line in lines])
         worrying = [line for line in found if line["status"] in ("warning", "failure") and line["check"] != "gpus"]
         output.print_doctor(self._progress.console, worrying)

@@ -7,7 +7,7 @@ from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor import host, stacks
 from stackproof.doctor.line import Line
 from stackproof.hardware import Gpu
-from stackproof.runtimes.interface import Need
+from stackproof.runtimes.choose import Choice
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 
@@ -17,14 +17,16 @@ def examine_stacks(chosen: Sequence[Stack], gpus: Sequence[Gpu], engine: host.En
 
 
 def examine(
-    chosen: Sequence[Stack], config: Config, gpus: Sequence[Gpu], needs: Sequence[Need] | None, gpu_line: Line
+    chosen: Sequence[Stack], config: Config, gpus: Sequence[Gpu], choice: Choice | None, gpu_line: Line
 ) -> list[Line]:
-    """`needs` is what is still to be built, where that is known."""
+    """`choice` is how the stacks will run, where that is known."""
+    needs = choice.needs if choice else None
+    in_containers = choice.in_docker if choice else any(stack.kind != "python" for stack in chosen)
     engine = host.connect()
     # Each waits on another program, and a sick host makes those slow.
     with ThreadPoolExecutor() as pool:
         parts = [
-            pool.submit(lambda: [host.engine(engine, chosen), host.toolkit(engine, gpus), gpu_line]),
+            pool.submit(lambda: [host.engine(engine, chosen), host.toolkit(engine, gpus, in_containers), gpu_line]),
             pool.submit(lambda: examine_stacks(chosen, gpus, engine)),
             pool.submit(lambda: [on_gpus.busy(gpus), on_gpus.peer_access(gpus), on_gpus.topology(gpus)]),
             pool.submit(lambda: [on_gpus.acs(gpus), on_gpus.iommu(gpus)]),

@@ -53,9 +53,11 @@ def engine(client: Engine, stacks: Sequence[Stack]) -> Line:
     return Line("engine", "warning", "Docker does not answer, so stacks are built as virtual environments.", fix)
 
 
-def toolkit(client: Engine, gpus: Sequence[Gpu]) -> Line:
+def toolkit(client: Engine, gpus: Sequence[Gpu], in_containers: bool) -> Line:
     if not gpus:
         return no_gpu("gpu-toolkit")
+    if not in_containers:
+        return Line("gpu-toolkit", "ok", "These stacks run in no container, so they do not need it.")
     if not client:
         return Line("gpu-toolkit", "could not check", "Docker does not answer.", "Only containers need it.")
     signs = {

@@ -28,6 +28,10 @@ class Choice:
     container: Container
     slurm: SlurmRuntime | None = None
 
+    @property
+    def in_docker(self) -> bool:
+        return any(isinstance(runtime, DockerRuntime) for runtime in self.runtimes.values())
+
 
 def _connect(config: Config, throwaway: bool) -> tuple[DockerRuntime | None, str]:
     if os.environ.get("DOCKER_HOST", "").startswith("ssh://"):
