@@ -16,6 +16,7 @@ from stackproof.judge import rates
 from stackproof.judge import summary as summary_json
 from stackproof.judge.verdicts import FINDINGS, Judgement, judge
 from stackproof.judge.why import Why
+from stackproof.nccl_tests import published
 from stackproof.progress import Progress, plain
 from stackproof.report import words
 from stackproof.runtimes.choose import Choice
@@ -115,8 +116,7 @@ def _print_verdicts(console: Console, judgement: Judgement, summary: Json) -> No
         for line in [entry["decision"], *(f"  {line}" for line in lines)]:
             console.print(plain(line), soft_wrap=True)
     for row in summary["published"]:
-        text = f"{row['stack']}: {row['busbw_gb_s']:.1f} GB/s bus bandwidth; published for {row['system']}: "
-        console.print(plain(f"{text}{row['published_busbw_gb_s']} GB/s ({row['source']})"), soft_wrap=True)
+        console.print(plain(published.in_words(row)), soft_wrap=True)
 
 
 def write(judgement: Judgement, reports: Path) -> Json:
