@@ -8,6 +8,10 @@ ALGORITHMS = ("TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_T
 PROTOCOLS = ("LL", "LL128", "SIMPLE")
 _CHANNEL = re.compile(r"(?:Ring|Channel) \d+(?:/\d+)? ?: .*? -> .*? via (.+)")
 _TUNING = re.compile(r"(?:(\w+)(?: \[([\w ]+)\])?: )?(\d+) Bytes -> (?:Algo (\w+) proto (\w+))?")
+_RANKS = re.compile(r" n[rR]anks (\d+)")
+_SPLIT_BETWEEN_RANKS = ("AllGather", "ReduceScatter", "AlltoAll")
+# The ranks of a check agree on a figure by gathering one double. No benchmark has so small a share.
+_OWN_GATHER_BYTES = 8
 _PLUGIN = re.compile(r"NET/Plugin ?: Loaded net plugin (.+)")
 _VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?:\+cuda([\d.]+))?")
 
@@ -24,15 +28,27 @@ def _named(word: str | None, names: tuple[str, ...]) -> str | None:
 
 
 def _algorithms(text: str) -> list[Json]:
-    """Empty before NCCL 2.20, which does not log them; before 2.23 the collective is not named."""
+    """Empty before NCCL 2.20, which does not log them; before 2.23 the collective is not named.
+
+    Sizes are of the whole message, as in the report's rows.
+    """
+    ranks = 1
     found: dict[tuple[str | None, int], Json] = {}
     for line in text.splitlines():
+        if match := _RANKS.search(line):
+            ranks = int(match[1])
         if match := _TUNING.search(line):
-            collective, kind, size, algorithm, protocol = match.groups()
+            collective, kind, logged, algorithm, protocol = match.groups()
+            size = int(logged)
+            # From 2.24, which no longer numbers the algorithms, the line gives one rank's share.
+            if collective in _SPLIT_BETWEEN_RANKS and not (algorithm or "").isdigit():
+                size *= ranks
+            if collective == "AllGather" and size == _OWN_GATHER_BYTES * ranks:
+                continue
             kind = kind or next((word for word in ("Symmetric", "Copy Engine") if f"[{word}]" in line), None)
-            found[collective, int(size)] = {
+            found[collective, size] = {
                 "collective": collective,
-                "bytes": int(size),
+                "bytes": size,
                 "algorithm": _named(algorithm, ALGORITHMS) or kind,
                 "protocol": _named(protocol, PROTOCOLS),
             }
