@@ -1,6 +1,7 @@
 """What the matrix as a whole says about a finding: how its stacks differ, and where that points."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
@@ -13,6 +14,10 @@ COMPONENTS = {"torch": "torch", "cuda": "CUDA", "nccl_loaded": "NCCL", "python":
 SOCKETS = "NET/Socket"
 # Fastest first. NCCL names a fabric after its plugin, so any other NET/ is one.
 _SPEEDS = ("P2P", "GDRDMA", "SHM", "NET/(?!Socket)", SOCKETS)
+RECORDER_ON_FROM = Version("2.11")
+RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # the first that is set counts
+# A few microseconds are lost in the time of any larger message.
+RECORDER_SHOWS_BELOW = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,21 @@ def _slowest(transports: list[str]) -> int:
     return max(next((n for n, word in enumerate(_SPEEDS) if re.search(word, name)), 0) for name in transports)
 
 
-def of_slowdown(run: Run, stack: str) -> Diagnosis:
+def _records_calls(run: Run, stack: str) -> bool:
+    env = run.facts[stack].observed.get("env", {}) | run.entries[stack].env
+    if given := [env[name] for name in RECORDER_VARIABLES if name in env]:
+        return bool(given[0] != "0")
+    release = _release(run, stack, "torch")
+    return bool(release and release >= RECORDER_ON_FROM)
+
+
+def _recorder_fits(run: Run, stack: str, sizes: Sequence[int]) -> bool:
+    small = bool(sizes) and all(0 < size < RECORDER_SHOWS_BELOW for size in sizes)
+    return small and _records_calls(run, stack) and not _records_calls(run, run.baseline_of(stack))
+
+
+def of_slowdown(run: Run, stack: str, sizes: Sequence[int] = ()) -> Diagnosis:
+    """`sizes` are those of the messages that are slower."""
     if text := socket_fallback(run, stack):
         return Diagnosis("socket-fallback", True, (text,))
     changed = differences(run, run.baseline_of(stack), stack)
@@ -91,8 +110,13 @@ def of_slowdown(run: Run, stack: str) -> Diagnosis:
     theirs, ours = (run.facts[name].nccl_choices.get("causes", []) for name in (run.baseline_of(stack), stack))
     if logged := [each for each in ours if each["id"] not in (other["id"] for other in theirs)]:
         return Diagnosis.from_json(logged[0])
-    if algorithms := [str(each) for each in changed if each.kind == "algorithm"]:
-        return Diagnosis("tuning-regression", False, tuple(algorithms[:3]))
+    algorithms = [each for each in changed if each.kind == "algorithm"]
+    at_these_sizes = tuple(f" at {units.show_bytes(size)}" for size in sizes)
+    if _recorder_fits(run, stack, sizes) and not any(each.name.endswith(at_these_sizes) for each in algorithms):
+        evidence = "Only small messages are slower, and the flight recorder is on here and off on the baseline."
+        return Diagnosis("flight-recorder-overhead", False, (evidence,))
+    if algorithms:
+        return Diagnosis("tuning-regression", False, tuple(map(str, algorithms[:3])))
     return Diagnosis()
 
 
