@@ -158,7 +158,6 @@ def collect(members: List[Member], hung: bool, job: Json, ports: List[int], beat
     began_t = min(member.history.marks[0][1] for member in members) if members else 0
     ranks = [_snapshot(member, began_t) for member in members]
     alive = [(m.history.pid, m.stem) for m, rank in zip(members, ranks) if rank["state"] != "gone" and m.history.pid]
-    ras = ras_status(ras_port(ports, 0)) if alive and job["device"] == "cuda" else None
     beat()
     if hung and job["native_stacks"]:
         dump_native(alive, job["py_spy"], beat)
@@ -167,4 +166,7 @@ def collect(members: List[Member], hung: bool, job: Json, ports: List[int], beat
     ask(able, RECORDER_SIGNAL, ".recorder")
     for member, rank in zip(members, ranks):
         rank.update(answers(member.pid, member.stem))
+    # Last, because before NCCL 2.27.3 the question can crash a rank that is making a communicator.
+    ras = ras_status(ras_port(ports, 0)) if alive and job["device"] == "cuda" else None
+    beat()
     return {"ranks": ranks, "ras": ras}

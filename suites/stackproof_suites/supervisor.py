@@ -14,6 +14,8 @@ from stackproof_suites import events, lazy, probe, procs, runner
 from stackproof_suites.registry import Json, all_checks
 
 POLL_S = 0.02
+# Not all that is allowed: some launchers close every possible descriptor, and an engine may allow a billion.
+OPEN_FILES = 65536
 
 
 def _probe_in_child(body: Callable[[], int], path: str) -> Json:
@@ -58,9 +60,16 @@ def _say_over(path: str, code: int, shared: bool) -> None:
         os.close(out.fd)
 
 
-def serve(exchange: str, scratch: str, settings: Json) -> int:
+def _set_limits() -> None:
     # Hazards crash on purpose, and each core would take gigabytes.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    # Many groups take more than the usual 1024, and NCCL lifts the limit only in a communicator's first rank.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+
+
+def serve(exchange: str, scratch: str, settings: Json) -> int:
+    _set_limits()
     nodes, shared = settings["nodes"], bool(settings["nodes"])
     mailbox = events.mailbox(exchange, nodes.index(os.environ["SLURMD_NODENAME"]) if nodes else 0)
     stack = _describe(settings["device"], scratch)
