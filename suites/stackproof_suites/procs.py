@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import pathlib
 import signal
 import sys
 import time
@@ -11,6 +12,7 @@ from typing import Callable, Dict, List, Optional
 
 ENTRY = [sys.executable, os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")]
 KILL_LIMIT_S = 20.0
+CGROUPS = "/sys/fs/cgroup"
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _LIBC = ctypes.CDLL(None)
@@ -72,6 +74,26 @@ def read(pid: int, name: str) -> str:
             return stream.read()
     except OSError:
         return ""
+
+
+def _quota(folder: pathlib.Path) -> Optional[int]:
+    """The whole CPUs that one cgroup allows, in the files of version 2 or of version 1."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError):
+            quota, period = " ".join((folder / name).read_text() for name in names).split()
+            return int(quota) // int(period) if quota.isdigit() else None
+    return None
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process can keep busy. Under a quota that is fewer than it may run on."""
+    limits: List[Optional[int]] = [len(os.sched_getaffinity(0))]
+    for line in read(os.getpid(), "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own = pathlib.PurePath(path.lstrip("/"))
+            limits += [_quota(pathlib.Path(CGROUPS, controllers, group)) for group in (own, *own.parents)]
+    return max(min(limit for limit in limits if limit is not None), 1)
 
 
 def _stat(pid: int) -> List[str]:

@@ -14,7 +14,7 @@ from stackproof_suites.registry import Json
 
 REPORTED_ERRORS = 5
 LISTED_MEMBERS = 16  # a larger group of everyone is recorded as None
-MASTER_WAIT_S = 0.5
+MASTER_WAIT_S = 2.0  # for the store to open, once every rank has its device
 
 
 def signal_path(folder: str, name: str) -> str:
@@ -77,8 +77,19 @@ class Rank:
         address = self.plan["team"]["address"]
         return "tcp://{}:{}".format(f"[{address}]" if ":" in address else address, self.ports[port])
 
-    def _store_is_up(self) -> bool:
-        return self.signalled("store") if self.slot["node"] else not network.is_free(self.ports[0])
+    def _store_is_up(self, port: int) -> bool:
+        return self.signalled("store") if self.slot["node"] else not network.is_free(port)
+
+    def _line_up(self, method: str) -> None:
+        """A rank that comes before the store backs off for a random time, which would swamp the timing."""
+        # Ranks get their CUDA contexts, or finish their imports, seconds apart.
+        self.signal(f"bound-{self.index}")
+        for index in range(len(self.plan["slots"])):
+            self.wait_for(f"bound-{index}")
+        if self.rank:
+            port = self.ports[0] if method == "env://" else int(method.rpartition(":")[2])
+            limit = time.monotonic() + MASTER_WAIT_S
+            self.wait_until(lambda: self._store_is_up(port) or time.monotonic() > limit)
 
     def file(self) -> str:
         return "file://" + os.path.join(self.plan["folder"], "store")
@@ -91,10 +102,9 @@ class Rank:
         if method != "env://":
             options.update(rank=self.rank, world_size=self.size)
         self.phase("rendezvous")
-        if master_first and self.rank:
-            # A rank that comes before the store backs off for a random time, which would swamp the timing.
-            limit = time.monotonic() + MASTER_WAIT_S
-            self.wait_until(lambda: self._store_is_up() or time.monotonic() > limit)
+        # Within the phase, so that a rank that never gets its device shows as behind. The clock runs from the last.
+        if master_first:
+            self._line_up(method)
         dist.init_process_group(self.device.backend, init_method=method, timeout=self.timeout, **options)
         self.joined()
 

@@ -6,7 +6,7 @@ import subprocess
 import time
 from typing import List, Optional
 
-from stackproof_suites import patterns
+from stackproof_suites import patterns, procs
 from stackproof_suites.lazy import dist
 from stackproof_suites.models import Trainer
 from stackproof_suites.rank import Group, Rank
@@ -47,13 +47,13 @@ def export_rendezvous(rank: Rank) -> None:
 @check("init/rendezvous-env", "A job that finds its peers through MASTER_ADDR and MASTER_PORT", timed=True)
 def rendezvous_env(rank: Rank) -> None:
     export_rendezvous(rank)
-    rank.start("env://")
+    rank.start("env://", master_first=True)
     rank.leave()
 
 
 @check("init/rendezvous-tcp", "A job that names its store's host in a tcp:// address", timed=True)
 def rendezvous_tcp(rank: Rank) -> None:
-    rank.start("tcp://{}:{}".format(rank.plan["team"]["hostname"], rank.ports[0]))
+    rank.start("tcp://{}:{}".format(rank.plan["team"]["hostname"], rank.ports[0]), master_first=True)
     rank.leave()
 
 
@@ -65,7 +65,7 @@ def rendezvous_file(rank: Rank) -> None:
 
 @check("init/eager", "A hang that appears once device_id is passed", needs=needs_device_id, timed=True, starts=2)
 def eager(rank: Rank) -> None:
-    rank.start()
+    rank.start(master_first=True)
     with rank.collective("barrier"):
         dist.barrier()
     rank.all_reduce(rank.new_group(range(rank.size)))  # split from the world's communicator
@@ -76,7 +76,7 @@ def eager(rank: Rank) -> None:
     "init/lazy", "A hang in the first collective of a job that passes no device_id", needs=needs_device_id, timed=True
 )
 def lazy(rank: Rank) -> None:
-    rank.start(eager=False)
+    rank.start(eager=False, master_first=True)
     rank.leave()
 
 
@@ -102,13 +102,13 @@ def late_master(rank: Rank) -> None:
 @check("init/reinit", "A process that trains again, as in a sweep or a restart", timed=True, starts=REINIT_ROUNDS)
 def reinit(rank: Rank) -> None:
     for port in range(REINIT_ROUNDS):
-        rank.start(rank.tcp(port))
+        rank.start(rank.tcp(port), master_first=True)
         rank.leave()
 
 
 @check("init/subgroups", "The many overlapping groups of tensor and pipeline parallelism", timed=True, starts=10)
 def subgroups(rank: Rank) -> None:
-    rank.start()
+    rank.start(master_first=True)
     # A communicator can take half a GiB of GPU memory, and running out of it is not the stack's fault.
     most_alive = max(int(-rank.largest(-rank.device.free_bytes()) / 2**31), 2)
     choose = random.Random(0)
@@ -125,7 +125,7 @@ def subgroups(rank: Rank) -> None:
 
 @check("init/teardown", "A job that has its results but never exits", launcher="cold", timed=True, starts=2)
 def teardown(rank: Rank) -> None:
-    rank.start()
+    rank.start(master_first=True)
     group = rank.new_group(range(rank.size))
     rank.all_reduce(group)
     tensors = [patterns.fill(rank.empty(1 << 16), [1]) for _ in range(8)]
@@ -182,7 +182,7 @@ def under_load(rank: Rank) -> None:
     rank.device.synchronize()
     if rank.slot["local"] == 0:
         # The runner ends these with the rest of the trial.
-        for _ in os.sched_getaffinity(0):
+        for _ in range(procs.usable_cpus()):
             subprocess.Popen(["/bin/sh", "-c", "while :; do :; done"])
         rank.signal("loaded")
     rank.wait_for("loaded")

@@ -3,7 +3,7 @@
 import importlib
 
 from stackproof_suites import patterns
-from stackproof_suites.init.programs import rendezvous_env, start_and_leave
+from stackproof_suites.init.programs import rendezvous_env, startup
 from stackproof_suites.rank import Rank
 from stackproof_suites.registry import check, each, feature
 
@@ -15,7 +15,7 @@ check(
     launcher="subprocess",
     timed=True,
     one_node=True,
-)(start_and_leave)
+)(startup)
 
 
 @check(
@@ -26,7 +26,7 @@ check(
     timed=True,
 )
 def torchrun(rank: Rank) -> None:
-    rank.start("env://")
+    rank.start("env://", master_first=True)
     rank.leave()
 
 
