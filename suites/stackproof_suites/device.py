@@ -141,6 +141,11 @@ def describe_gpus() -> Json:
     return {"gpu_names": names}
 
 
+def least_free_bytes() -> int:
+    """On the fullest visible GPU, beside a context. This starts CUDA too."""
+    return min((Cuda(index).free_bytes() for index in range(torch.cuda.device_count())), default=0)
+
+
 def built_nccl() -> Any:
     """The NCCL version that torch was compiled against: a code on old torch, a tuple on new."""
     try:

@@ -41,14 +41,17 @@ def libraries() -> Dict[str, str]:
     return {name.partition(".so")[0]: name for name in sorted(names) if name.startswith(RECORDED_LIBRARIES)}
 
 
+def nccl_files() -> List[str]:
+    return [path for path in mapped() if os.path.basename(path).startswith("libnccl.so")]
+
+
 def loaded_nccl() -> Json:
     """Ask the mapped library: torch's own answer is the version that it was compiled against."""
     built = version_text(device.built_nccl())
-    for path in mapped():
-        if os.path.basename(path).startswith("libnccl.so"):
-            code = ctypes.c_int()
-            ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code))
-            return {"nccl_built": built, "nccl_loaded": version_text(code.value), "nccl_linkage": "dynamic"}
+    for path in nccl_files():
+        code = ctypes.c_int()
+        ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code))
+        return {"nccl_built": built, "nccl_loaded": version_text(code.value), "nccl_linkage": "dynamic"}
     return {"nccl_built": built, "nccl_loaded": built, "nccl_linkage": "static" if built else None}
 
 
@@ -97,7 +100,8 @@ def observe(kind: str) -> Json:
         "horovod": importlib.util.find_spec("horovod") is not None,
         "bridge": network.local_bridge(),
         "test_link": TEST_LINK in network.interfaces() and os.geteuid() == 0,
-        "nccl_tests": find_binaries(find_program),
+        "nccl_tests": find_binaries(find_program, nccl_files()),
+        "free_bytes": device.least_free_bytes() if kind == "cuda" else 0,
     }
     return {"observed": observed, "features": features}
 

@@ -26,7 +26,7 @@ check(
     "bench/nccl_tests",
     "A slowdown in NCCL itself, told apart from one in torch",
     layout=nccl_tests.layout,
-    needs=each(gpus(2), feature("nccl_tests", "this stack has no nccl-tests binaries")),
+    needs=each(gpus(2), feature("nccl_tests", "this stack has no nccl-tests binaries that use its NCCL")),
     starts=3,
     one_node=True,
 )(nccl_tests.run)

@@ -1,9 +1,12 @@
 """Runs the stack's own nccl-tests binaries. The host reads their output."""
 
+import os
+import re
 import subprocess
+import sys
 from typing import Callable, Dict, List, Optional
 
-from stackproof_suites import launchers
+from stackproof_suites import evidence, launchers
 from stackproof_suites.rank import Rank, Unsupported
 from stackproof_suites.registry import Slot
 
@@ -15,11 +18,39 @@ PROGRAMS = {
     "all_to_all": "alltoall_perf",
     "sendrecv": "sendrecv_perf",
 }
+# It takes three buffers of the largest size, whatever is free, and NCCL needs room beside them.
+SHARES_OF_MEMORY = 4
+_OUT_OF_MEMORY = re.compile(r"cuda failure.*out of memory", re.IGNORECASE)
 
 
-def find_binaries(find: Callable[[str], Optional[str]]) -> Dict[str, str]:
-    found = {name: find(program + "_mpi") or find(program) for name, program in PROGRAMS.items()}
-    return {name: path for name, path in found.items() if path}
+def _linked_libraries(binary: str) -> str:
+    try:
+        listed = subprocess.run(["ldd", binary], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return listed.stdout.decode(errors="replace")
+
+
+def _is_the_stacks(binary: str, nccl_files: List[str]) -> bool:
+    """Outside a container, PATH also leads to the host's binaries, which say nothing about this stack's NCCL."""
+    libraries = _linked_libraries(binary)
+    if "=> not found" in libraries:
+        return False
+    linked = re.search(r"(/\S*libnccl\.so\S*) \(0x", libraries)
+    if linked:
+        return os.path.realpath(linked.group(1)) in nccl_files
+    # A script, or a static build: only its place can tell.
+    return binary.startswith(os.path.join(sys.prefix, ""))
+
+
+def find_binaries(find: Callable[[str], Optional[str]], nccl_files: List[str]) -> Dict[str, str]:
+    """`nccl_files` are those that torch has loaded."""
+    found = {}
+    for name, program in PROGRAMS.items():
+        own = [path for path in (find(program + "_mpi"), find(program)) if path and _is_the_stacks(path, nccl_files)]
+        if own:
+            found[name] = own[0]
+    return found
 
 
 def layout(ranks: int) -> List[Slot]:
@@ -34,23 +65,47 @@ def _command(rank: Rank, binary: str, sizes: List[int]) -> List[str]:
     return [binary, "-t", str(rank.size), *sweep]  # a thread per GPU is the nearest to a process per GPU
 
 
+def _sweep(rank: Rank, name: str, command: List[str]) -> bool:
+    """False if it ran out of GPU memory, which others may have taken since the probe."""
+    # It prints nothing while it starts and warms up, which takes as long as a cold start.
+    rank.phase("import")
+    nccl_log = os.environ["NCCL_DEBUG_FILE"]
+    open(nccl_log, "w").close()  # of the program before
+    out_of_memory = False
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert process.stdout
+    for raw in process.stdout:
+        line = raw.decode(errors="replace").rstrip()
+        rank.events.emit("output", collective=name, line=line)
+        if line.split()[:1] and line.split()[0].isdigit():
+            rank.phase("work")
+        if "Out of bounds values" in line and "FAILED" in line:
+            rank.wrong(f"{PROGRAMS[name]}: {line.lstrip('# ')}")
+        if _OUT_OF_MEMORY.search(line):
+            out_of_memory = True
+    if not process.wait():
+        return True
+    if out_of_memory or _OUT_OF_MEMORY.search(evidence.tail(nccl_log)):
+        return False
+    raise RuntimeError(f"{PROGRAMS[name]} ended with status {process.returncode}")
+
+
 def run(rank: Rank) -> None:
     binaries = rank.plan["features"]["nccl_tests"]
     wanted = {name: sizes for name, sizes in rank.params["nccl_tests"].items() if name in binaries}
     if not wanted:
         raise Unsupported("this stack has no nccl-tests binary for the chosen collectives")
+    room = rank.plan["features"]["free_bytes"] // SHARES_OF_MEMORY
+    measured = False
     for name, sizes in sorted(wanted.items()):
-        # It prints nothing while it starts and warms up, which takes as long as a cold start.
-        rank.phase("import")
-        command = _command(rank, binaries[name], sizes)
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        assert process.stdout
-        for raw in process.stdout:
-            line = raw.decode(errors="replace").rstrip()
-            rank.events.emit("output", collective=name, line=line)
-            if line.split()[:1] and line.split()[0].isdigit():
-                rank.phase("work")
-            if "Out of bounds values" in line and "FAILED" in line:
-                rank.wrong(f"{PROGRAMS[name]}: {line.lstrip('# ')}")
-        if process.wait():
-            raise RuntimeError(f"{PROGRAMS[name]} ended with status {process.returncode}")
+        fitting = [size for size in sizes if size <= room]
+        if fitting != sizes:
+            rank.note(f"sizes from {min(size for size in sizes if size > room)} bytes up do not fit in free memory")
+        if not fitting:
+            continue
+        if _sweep(rank, name, _command(rank, binaries[name], fitting)):
+            measured = True
+        else:
+            rank.note(f"{PROGRAMS[name]} left out: it ran out of GPU memory")
+    if not measured:
+        raise Unsupported("the GPUs have too little free memory for nccl-tests at the chosen sizes")
