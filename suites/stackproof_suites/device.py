@@ -11,6 +11,8 @@ from stackproof_suites import procs
 from stackproof_suites.lazy import dist, torch
 from stackproof_suites.registry import Json
 
+DELAY_CYCLES = 20000000  # about 10 ms
+
 
 def accepts(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
@@ -111,11 +113,11 @@ class Cuda:
         graph.reset()
 
     @contextlib.contextmanager
-    def busy_side_stream(self) -> Iterator[None]:
+    def busy_side_stream(self, delays: int) -> Iterator[None]:
         """Queue work on another stream, behind a delay that exposes a missing wait."""
         self.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(20000000)
+            torch.cuda._sleep(delays * DELAY_CYCLES)
             yield
 
     def release(self) -> None:
