@@ -9,7 +9,7 @@ ONCE = ("--trials", 1)
 def test_benchmarks_and_conformance(pretend):
     gpus = pretend(4, PRETEND_GPU_MIB=2048, PRETEND_CALL_US=3000)
     options = ("--sizes", "1K,1M,1G", "--dtypes", "fp32", "--modes", "pipelined,blocking,graph")
-    checks = ["bench/all_reduce", "bench/nccl_tests", "conform/broadcast", "conform/barrier"]
+    checks = ["bench/all_reduce", "conform/broadcast", "conform/barrier"]
     result = gpus.matrix(gpus.named("new"), *ONCE, *options, only=checks, device="auto")
     assert (result.verdicts, result.json["backend"], result.json["shared_gpu"]) == ({"new": "pass"}, "nccl", False)
     assert [check["outcomes"]["ok"] for check in result.json["checks"]] == [1] * len(checks)
@@ -22,10 +22,7 @@ def test_benchmarks_and_conformance(pretend):
     assert "do not fit in free memory" in result.check("bench/all_reduce")["notes"][0]
     chosen = result.stack("new")["nccl_choices"]
     assert (chosen["transports"], chosen["algorithms"][0]["algorithm"]) == (["P2P/CUMEM"], "RING")
-    theirs = [m["time_us"] for m in result.json["measurements"] if m["check"] == "bench/nccl_tests"]
-    assert theirs == [10.24, 16.38, 26.21]
-    assert "Dashed: nccl-tests" in result.page
-    assert [figure["system"] for figure in result.json["published"]] == ["4 x H200"]
+    assert result.json["published"] == []  # the sizes that fit are far below the published one
 
 
 def test_each_rank_binds_its_own_gpu(pretend):

@@ -210,11 +210,14 @@ def build_all_reduce_perf(folder, gpus):
 
 def test_nccl_tests_gets_only_the_sizes_that_fit_on_the_fullest_gpu(pretend, tmp_path):
     gpus = pretend(2)
-    gpus.hold(0, 2500, display=True)
+    gpus.hold(0, 3000, display=True)
     build_all_reduce_perf(tmp_path, gpus)
     gpus.env["PATH"] = f"{tmp_path}:{gpus.env['PATH']}"
-    result = gpus.matrix(gpus.named("here"), "--trials", 1, "--sizes", "8,1G,1800M", only=["bench/nccl_tests"])
+    options = ("--trials", 1, "--sizes", "1K,1M,1800M", "--dtypes", "fp32", "--modes", "pipelined")
+    result = gpus.matrix(gpus.named("here"), *options, only=["bench/all_reduce", "bench/nccl_tests"])
     assert failures(result) == {}
+    theirs = [m["time_us"] for m in result.json["measurements"] if m["check"] == "bench/nccl_tests"]
+    assert (theirs, "Dashed: nccl-tests" in result.page) == ([10.24, 16.38, 26.21], True)
     assert result.check("bench/nccl_tests")["notes"] == [f"sizes from {1800 * MIB} bytes up do not fit in free memory"]
 
 

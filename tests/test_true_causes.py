@@ -1,17 +1,17 @@
 """What is said about a GPU host must be so. The logs and figures here are synthetic."""
 
 import pytest
+import typer
 
 from harness import HERE
 from histories import MIB, bench, judged
 from stackproof import doctor
+from stackproof.cli import output
 from stackproof.diagnose import across, nccl_log, remedies
 from stackproof.diagnose.logs import causes_in
 from stackproof.doctor import host
 from stackproof.doctor.line import Line
 from stackproof.hardware import Gpu
-from stackproof.judge import summary
-from stackproof.nccl_tests import published
 from stackproof.runtimes.choose import Choice
 from stackproof.runtimes.venv import VenvRuntime
 from stackproof.stacks.config import Config
@@ -109,19 +109,28 @@ def test_tuning_lines_give_whole_messages_and_leave_out_our_own_gathers(line, si
     assert [entry["bytes"] for entry in nccl_log.choices(log)["algorithms"]] == sizes
 
 
-def beside_published(gpu, ranks, size):
+@pytest.mark.parametrize(
+    ("gpu", "ranks", "size", "words"),
+    [
+        ("NVIDIA H200", 4, 64 << 10, []),
+        ("NVIDIA H200", 4, 1 << 30, ["GB/s bus bandwidth at 1 GiB", "363.3 GB/s at 8 GiB"]),
+        ("NVIDIA H100 80GB HBM3", 8, 8 << 30, ["GB/s bus bandwidth at 8 GiB", "480 GB/s at an unstated large size"]),
+        ("NVIDIA A10G", 4, 16 * MIB, ["GB/s bus bandwidth at 16 MiB", "3.1 GB/s at "]),
+    ],
+)
+def test_a_published_figure_stands_only_beside_a_like_size_and_with_both_sizes(
+    tmp_path, capsys, gpu, ranks, size, words
+):
     trials = [trial.model_copy(update={"ranks": ranks}) for trial in bench("old", sizes=(8, size))]
     facts = StackFacts(stack="old", observed={"gpu_names": [gpu] * ranks})
-    judgement = judged(facts, trials, stacks=("old",), device="cuda")
-    return [published.in_words(row) for row in summary.summarise(judgement, None)["published"]]
-
-
-def test_a_published_figure_stands_only_beside_a_like_size_and_both_sizes_are_given():
-    assert beside_published("NVIDIA H200", 4, 64 << 10) == []
-    (line,) = beside_published("NVIDIA H200", 4, 1 << 30)
-    assert "bus bandwidth at 1 GiB" in line and "363.3 GB/s at 8 GiB" in line
-    assert "480 GB/s at an unstated large size" in beside_published("NVIDIA H100 80GB HBM3", 8, 8 << 30)[0]
-    assert beside_published("NVIDIA A10G", 4, 16 * MIB)
+    run = judged(facts, trials, stacks=("old",), device="cuda").run
+    run.folder = tmp_path
+    with pytest.raises(typer.Exit):
+        output.finish(run, tmp_path, as_json=False)
+    terminal, page = capsys.readouterr().out, (tmp_path / tmp_path.name / "index.html").read_text()
+    assert ("published for" in terminal, "Is my number normal?" in page) == (bool(words), bool(words))
+    for text in words:
+        assert text in terminal and text.replace(" bus bandwidth", "") in page
 
 
 class EngineWithoutGpus:
