@@ -133,13 +133,12 @@ def bind(kind: str, index: int) -> Device:
 
 
 def describe_gpus() -> Json:
-    """Run a kernel on every visible GPU. This starts CUDA, so call it only in a child."""
+    """Run a kernel on one GPU of each model, as a context takes seconds. This starts CUDA, so only a child may."""
     torch.cuda.init()
-    names = []
-    for index in range(torch.cuda.device_count()):
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    for index in sorted(names.index(name) for name in set(names)):
         if torch.ones(2, device=torch.device("cuda", index)).sum().item() != 2:
             raise RuntimeError(f"GPU {index} cannot add")
-        names.append(torch.cuda.get_device_name(index))
     return {"gpu_names": names}
 
 

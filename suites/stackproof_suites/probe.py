@@ -89,6 +89,7 @@ def observe(kind: str) -> Json:
     if kind == "cuda":
         observed.update(device.describe_gpus(), libraries=libraries())
     observed.update(fabric=fabric.describe(), driver=fabric.driver(), interface=network.main_interface())
+    binaries = find_binaries(find_program, nccl_files())
     launchers = ("torch.distributed.run", "torch.distributed.launch")
     features = {
         "gpus": len(observed.get("gpu_names", ())),
@@ -100,8 +101,8 @@ def observe(kind: str) -> Json:
         "horovod": importlib.util.find_spec("horovod") is not None,
         "bridge": network.local_bridge(),
         "test_link": TEST_LINK in network.interfaces() and os.geteuid() == 0,
-        "nccl_tests": find_binaries(find_program, nccl_files()),
-        "free_bytes": device.least_free_bytes() if kind == "cuda" else 0,
+        "nccl_tests": binaries,
+        "free_bytes": device.least_free_bytes() if kind == "cuda" and binaries else 0,
     }
     return {"observed": observed, "features": features}
 

@@ -12,6 +12,7 @@ _RANKS = re.compile(r" n[rR]anks (\d+)")
 _SPLIT_BETWEEN_RANKS = ("AllGather", "ReduceScatter", "AlltoAll")
 # The ranks of a check agree on a figure by gathering one double. No benchmark has so small a share.
 _OWN_GATHER_BYTES = 8
+_OWN_REDUCE_BYTES = 1  # and they line up for a batch by summing one byte
 _PLUGIN = re.compile(r"NET/Plugin ?: Loaded net plugin (.+)")
 _VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?:\+cuda([\d.]+))?")
 
@@ -43,7 +44,7 @@ def _algorithms(text: str) -> list[Json]:
             # From 2.24, which no longer numbers the algorithms, the line gives one rank's share.
             if collective in _SPLIT_BETWEEN_RANKS and not (algorithm or "").isdigit():
                 size *= ranks
-            if collective == "AllGather" and size == _OWN_GATHER_BYTES * ranks:
+            if (collective, size) in (("AllGather", _OWN_GATHER_BYTES * ranks), ("AllReduce", _OWN_REDUCE_BYTES)):
                 continue
             kind = kind or next((word for word in ("Symmetric", "Copy Engine") if f"[{word}]" in line), None)
             found[collective, size] = {

@@ -154,7 +154,8 @@ def of_check(run: Run, result: "CheckResult", slower: Sequence[str]) -> Why | No
         suspected = failure.candidates(result.example, result.blame)
         why.pointer = None if result.hazard else _failure_pointer(run, result)
     else:
-        suspected = [each for each in [across.of_slowdown(run, result.stack)] if each.known]
+        sizes = [size for each in result.slower for size in each.sizes]
+        suspected = [each for each in [across.of_slowdown(run, result.stack, sizes)] if each.known]
         why.pointer = across.pointer(run, result.stack, list(slower), [baseline])
     if result.stack != baseline and (not result.hazard or result.change == "worse"):
         why.differences = across.differences(run, baseline, result.stack)

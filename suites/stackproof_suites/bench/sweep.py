@@ -45,7 +45,7 @@ class Sweep:
         self.largest = largest
         self.source = rank.empty(largest * self.inputs, dtype)
         self.target = self.source if collective.in_place else rank.empty(largest * self.outputs, dtype)
-        self._line_up = functools.partial(dist.all_reduce, patterns.fill(rank.empty(1), [0]))
+        self._line_up = functools.partial(dist.all_reduce, patterns.fill(rank.empty(1, "uint8"), [0]))
         self.byte_s = 0.0  # learnt from the size before, so that a long call is not taken for a hang
 
     def _site(self, count: int, slot: int) -> Site:
