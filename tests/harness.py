@@ -25,7 +25,7 @@ os.execvp(sys.argv[1], sys.argv[1:])
 # For tests that wait out many hangs: the real command, with shorter floors under its deadlines.
 _IMPATIENT = """
 from stackproof import cli
-from stackproof.run import deadlines
+from stackproof.planning import deadlines
 deadlines.FLOOR_S.update(cpu=3, cuda=3)
 cli.main()
 """

@@ -4,16 +4,16 @@ import itertools
 import math
 import random
 
-from stackproof.hardware import Gpu
-from stackproof.recorder import Recorder
-from stackproof.redact import Redactor
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.planning.settings import Settings, select_checks
 from stackproof.run import manifest as manifests
-from stackproof.settings import Settings, select_checks
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Attempt, Change, End, Skip, StackFacts, Start, Trial
-from stackproof_suites import evidence as the_evidence
-from stackproof_suites.outcome import RAW_RANKS
+from stackproof.store.writer import RunWriter
+from stackproof.system.redact import Redactor
+from stackproof_suites.evidence import snapshot as the_evidence
+from stackproof_suites.harness.outcome import RAW_RANKS
 
 LABEL = "Synthetic: every figure in this run is invented."
 TORCH = ("2.7.1", "2.8.0", "2.9.1", "2.10.0", "2.12.1", "2.13.0")
@@ -105,26 +105,26 @@ def store(results, count, names=(), only=(), driver=None, nodes=1):
     manifest.host["gpus"][0]["driver"] = driver or GPUS[0].driver
     for entry, name in zip(manifest.stacks, names, strict=False):
         entry.name = name
-    recorder = Recorder.new(results, manifest, Redactor())
+    writer = RunWriter.new(results, manifest, Redactor())
     for place, (entry, (torch, nccl)) in enumerate(zip(manifest.stacks, versions, strict=True)):
         name, rng = entry.name, random.Random(f"{place}{driver}")
         if place == 25:
-            recorder.add(StackFacts(stack=name, broken="import torch failed: undefined symbol: ncclCommResume"))
+            writer.add(StackFacts(stack=name, broken="import torch failed: undefined symbol: ncclCommResume"))
             continue
         fault = {"2.30.4": "slow", "2.30.7": "hang"}.get(nccl) if not driver else "slow"
         observed = {"torch": torch, "cuda": "12.6", "nccl_loaded": nccl, "python": "3.11.7"}
         choices = {"transports": ["SHM" if fault == "slow" else "P2P/CUMEM"], "network": "Socket", "algorithms": []}
         each = dict.fromkeys(manifest.host["nodes"], observed)
-        recorder.add(StackFacts(stack=name, observed=observed, nccl_choices=choices, network="host", nodes=each))
+        writer.add(StackFacts(stack=name, observed=observed, nccl_choices=choices, network="host", nodes=each))
         for check in settings.checks:
             if check.name in ("init/horovod", "bench/nccl_tests", "bench/ddp_step"):
-                recorder.add(Skip(stack=name, check=check.name, reason="not invented"))
+                writer.add(Skip(stack=name, check=check.name, reason="not invented"))
                 continue
             for shape in settings.shapes if check.group == "bench" else settings.shapes[-1:]:
                 for trial in _trials(rng, name, check, settings, fault, *shape):
-                    recorder.add(trial)
+                    writer.add(trial)
                     if check.name == "init/startup":
-                        recorder.add(Start(stack=name, check=check.name, failed=trial.outcome != "ok"))
+                        writer.add(Start(stack=name, check=check.name, failed=trial.outcome != "ok"))
         cure = {
             "stack": name,
             "check": "init/startup",
@@ -132,7 +132,7 @@ def store(results, count, names=(), only=(), driver=None, nodes=1):
             "change": Change(env={"NCCL_CUMEM_ENABLE": "0"}),
         }
         for turn in range(24 * (fault == "hang")):
-            recorder.add(Attempt(side="changed", outcome="ok", **cure))
-            recorder.add(Attempt(side="unchanged", outcome="ok" if turn % 3 else "hang", **cure))
-    recorder.add(End(seconds=1200 * count))
-    return recorder.run.folder
+            writer.add(Attempt(side="changed", outcome="ok", **cure))
+            writer.add(Attempt(side="unchanged", outcome="ok" if turn % 3 else "hang", **cure))
+    writer.add(End(seconds=1200 * count))
+    return writer.run.folder

@@ -8,7 +8,8 @@ import pytest
 from stackproof.diagnose import nccl_log
 from stackproof.diagnose.blame import blame
 from stackproof.store import Trial
-from stackproof_suites import probe, recorder
+from stackproof_suites.evidence import flight_recorder
+from stackproof_suites.harness import probe
 
 IN_TORCH = ["all_reduce (/env/torch/distributed/distributed_c10d.py:1)"]
 
@@ -104,9 +105,11 @@ def test_the_flight_recorder_never_unpickles_globals():
         def __reduce__(self):
             return (os.getpid, ())
 
-    assert recorder.parse(pickle.dumps({"entries": [{"state": "scheduled", "frames": []}]})) == [{"state": "scheduled"}]
+    assert flight_recorder.parse(pickle.dumps({"entries": [{"state": "scheduled", "frames": []}]})) == [
+        {"state": "scheduled"}
+    ]
     with pytest.raises(pickle.UnpicklingError):
-        recorder.parse(pickle.dumps({"entries": [Payload()]}))
+        flight_recorder.parse(pickle.dumps({"entries": [Payload()]}))
 
 
 def test_nccl_version_codes_of_both_eras():

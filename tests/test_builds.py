@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 from harness import build_image, wait_until
-from stackproof.runtimes import images
+from stackproof.runtimes.docker import images
 
 PASSWORD = "planted-index-password"
 TORCH = {

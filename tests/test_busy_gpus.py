@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from stackproof import hardware
+from stackproof.accelerators import nvidia
 from stackproof.doctor import gpus as on_gpus
 from stackproof.errors import UsageError
 
@@ -23,8 +23,8 @@ def host(pretend, monkeypatch):
 
 
 def answer_the_full_query(monkeypatch, report):
-    real = hardware.smi
-    monkeypatch.setattr(hardware, "smi", lambda *words: report if words == ("-q",) else real(*words))
+    real = nvidia.smi
+    monkeypatch.setattr(nvidia, "smi", lambda *words: report if words == ("-q",) else real(*words))
 
 
 def full_report(uuid, display, processes):
@@ -53,14 +53,14 @@ def test_a_desktop_is_no_job(host, monkeypatch, display, processes, unlisted_mib
     gpus.occupy(0, processes[0][1])
     gpus.hold(0, unlisted_mib + sum(mib for _, mib in processes[1:]), display=display == "Enabled")
     answer_the_full_query(monkeypatch, full_report(gpus.uuids[0], display, processes))
-    assert bool(hardware.busy(hardware.list_gpus())) == taken
-    assert taken or hardware.processes() == {}
+    assert bool(nvidia.busy(nvidia.list_gpus())) == taken
+    assert taken or nvidia.processes() == {}
 
 
 @pytest.mark.parametrize(("mib", "display", "taken"), [(2500, True, False), (2500, False, True), (7000, True, True)])
 def test_memory_whose_processes_cannot_be_seen(host, mib, display, taken):
     host(2).hold(0, mib, display)
-    assert bool(hardware.busy(hardware.list_gpus())) == taken
+    assert bool(nvidia.busy(nvidia.list_gpus())) == taken
 
 
 def test_a_real_report_of_a_desktop_beside_two_jobs(shared, monkeypatch):
@@ -68,23 +68,23 @@ def test_a_real_report_of_a_desktop_beside_two_jobs(shared, monkeypatch):
     answer_the_full_query(monkeypatch, capture.partition("# load :: query (-q)")[2])
     uuid = "GPU-00000000-0000-0000-0000-000000000000"
     listed = [[uuid, "2165", "/usr/bin/kwin_wayland"], [uuid, "5021", "ffmpeg"], [uuid, "5022", "ffmpeg"]]
-    monkeypatch.setattr(hardware, "_smi", lambda query: listed)
-    assert hardware.processes() == {uuid: {"5021", "5022"}}
+    monkeypatch.setattr(nvidia, "_smi", lambda query: listed)
+    assert nvidia.processes() == {uuid: {"5021", "5022"}}
 
 
 def test_figures_from_before_a_wait_do_not_count(host):
     gpus = host(2)
     gpus.hold(0, 5000)
-    before = hardware.list_gpus()
+    before = nvidia.list_gpus()
     gpus.hold(0, 0)
     gpus.hold(1, 3000)
-    assert hardware.busy(before) == "GPU 1 (3001 MiB)"
+    assert nvidia.busy(before) == "GPU 1 (3001 MiB)"
 
 
 @pytest.mark.parametrize(("count", "advice"), [(2, "Wait for"), (3, "--gpus 1,2,")])
 def test_the_advice_never_leads_to_a_single_gpu(host, count, advice):
     host(count).occupy(0)
     with pytest.raises(UsageError, match=advice) as refusal:
-        hardware.refuse_busy(hardware.list_gpus())
+        nvidia.refuse_busy(nvidia.list_gpus())
     assert ("--gpus" in str(refusal.value)) == (count > 2)
-    assert on_gpus.busy(hardware.list_gpus()).fix in str(refusal.value)
+    assert on_gpus.busy(nvidia.list_gpus()).fix in str(refusal.value)

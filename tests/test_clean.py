@@ -4,8 +4,8 @@ import fcntl
 import uuid
 
 from harness import build_image
-from stackproof import leftovers
-from stackproof.runtimes import containers, images
+from stackproof.app import clean
+from stackproof.runtimes.docker import containers, images
 
 NO_DOCKER = {"DOCKER_HOST": "unix:///no/such/socket"}
 
@@ -41,7 +41,7 @@ def test_in_docker(engine, tmp_path):
     engine.containers.create(theirs, "true", name=f"stackproof-{mark}", labels={containers.LABEL: str(tmp_path)})
     other = engine.containers.create(theirs, "true", name=f"stackproof-other-{mark}")
     try:
-        with leftovers.found(only_looking=True) as found:
+        with clean.found(only_looking=True) as found:
             own = [each for each in found if mark in each.name]
         assert [(each.name, each.remove()) for each in own] == [(f"stackproof-{mark}", None), (ours, None)]
         assert engine.images.get(theirs).tags == [theirs]

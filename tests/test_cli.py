@@ -10,12 +10,12 @@ import sys
 import pytest
 
 from harness import HERE, ROOT
-from stackproof import hardware
-from stackproof.cli import reading
+from stackproof.accelerators import nvidia
+from stackproof.cli import parse
 from stackproof.errors import UsageError
 from stackproof.runtimes import choose
 from stackproof.runtimes.interface import Need
-from stackproof_suites.registry import all_checks
+from stackproof_suites.api.registry import all_checks
 
 NO_DOCKER = {"DOCKER_HOST": "unix:///no/such/socket"}
 
@@ -81,18 +81,18 @@ def test_a_gpu_without_a_driver_is_an_error_and_not_a_cpu_run(tmp_path, monkeypa
     (tmp_path / "0000:01:00.0").mkdir()
     (tmp_path / "0000:01:00.0/vendor").write_text("0x10de\n")
     (tmp_path / "0000:01:00.0/class").write_text("0x030200\n")
-    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(nvidia, "PCI_DEVICES", tmp_path)
     for name, value in pretend(2, PRETEND_SMI_ERROR="Driver/library version mismatch").env.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(UsageError, match=r"has an NVIDIA GPU, but .*version mismatch"):
-        hardware.choose("auto", None)
+        nvidia.choose("auto", None)
 
 
 def test_lists_as_people_type_them():
-    assert reading.sizes("1k:4K, 1MiB,1.5m") == [1024, 2048, 4096, 1 << 20, 3 << 19]
-    assert reading.dtypes("BF16,float32") == ["bfloat16", "float32"]
-    assert reading.rank_counts("8,2", 8) == [2, 8]
-    assert reading.threshold("5") == reading.threshold("5%") == 0.05
+    assert parse.sizes("1k:4K, 1MiB,1.5m") == [1024, 2048, 4096, 1 << 20, 3 << 19]
+    assert parse.dtypes("BF16,float32") == ["bfloat16", "float32"]
+    assert parse.rank_counts("8,2", 8) == [2, 8]
+    assert parse.threshold("5") == parse.threshold("5%") == 0.05
 
 
 def test_the_stored_example_still_opens_whole(cli):

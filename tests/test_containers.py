@@ -8,7 +8,7 @@ import pytest
 
 from harness import DOUBLES, ROOT, assert_resumes, build_image, doubled, wait_until
 from relay import Relay
-from stackproof.runtimes import containers, images
+from stackproof.runtimes.docker import containers, images
 from stackproof.stacks.config import Container
 
 STACKS = ("torch=2.5.1", "torch=2.5.1,nccl=2.27.7", "torch=2.5.1,nccl=2.18.1", "torch=1.13.1,nccl=2.18.3")

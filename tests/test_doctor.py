@@ -3,9 +3,9 @@
 import pytest
 
 from harness import HERE
-from stackproof import hardware
+from stackproof.accelerators import nvidia
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.doctor import gpus, host
-from stackproof.hardware import Gpu
 from stackproof.stacks import compat
 from stackproof.stacks.spec import parse
 
@@ -64,7 +64,7 @@ def test_the_iommu(tmp_path, monkeypatch, kind, status):
     (tmp_path / "gpu/iommu_group").mkdir(parents=True)
     for name, text in {"vendor": "0x10de", "class": "0x030200", "iommu_group/type": kind}.items():
         (tmp_path / "gpu" / name).write_text(text + "\n")
-    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(nvidia, "PCI_DEVICES", tmp_path)
     assert gpus.iommu(TWO).status == status
 
 

@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from histories import REINIT, bench, trials
-from stackproof.judge import decision, merge
+from stackproof.judge import merge
 from stackproof.judge.verdicts import FINDINGS, VERDICTS, judge
+from stackproof.report import decision
 from stackproof.store import Acceptance, End, Manifest, Run, Skip, StackEntry
 
 seeded = settings(

@@ -11,7 +11,7 @@ import pytest
 from stackproof.diagnose import log_text, remedies
 from stackproof.diagnose.catalogue import catalogue
 from stackproof.diagnose.logs import Reader, causes_in
-from stackproof_suites.registry import all_checks
+from stackproof_suites.api.registry import all_checks
 
 SHM = "h:1:1 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-Ab12 to 9637892 bytes"
 PORT = "torch.distributed.DistNetworkError: The server socket has failed to listen. port: 29500, name: EADDRINUSE"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from harness import ROOT
-from stackproof import hardware
+from stackproof.accelerators import nvidia
 
 STARTS = ("startup", "eager", "lazy", "ddp", "teardown", "gpu-subset", "two-jobs", "launch-torchrun")
 HAZARDS = ("duplicate-gpu", "chief-only-collective", "rank-stopped")
@@ -36,7 +36,7 @@ def host(request, module_pretend):
 
 @pytest.fixture(scope="module")
 def gpus(host):
-    return hardware.choose("cuda", None)  # fails where there is none: a skip would read as a pass
+    return nvidia.choose("cuda", None)  # fails where there is none: a skip would read as a pass
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_hazards_name_their_rank_and_leave_the_gpus_free(run):
     assert 1 in run.check("hazard/chief-only-collective")["suspect_ranks"]
     (stopped,) = (trial for trial in run.records() if trial["check"] == "hazard/rank-stopped")
     assert run.check("hazard/rank-stopped")["suspect_ranks"] == [stopped["ranks"] - 1]
-    assert hardware.busy(hardware.choose("cuda", None)) == ""
+    assert nvidia.busy(nvidia.choose("cuda", None)) == ""
 
 
 def test_watch_names_the_rank_that_nccl_waits_for(cli, host, gpus):
@@ -89,4 +89,4 @@ def test_watch_names_the_rank_that_nccl_waits_for(cli, host, gpus):
     check = result.check("watch/command")
     assert (check["outcomes"]["hang"], check["suspect_ranks"], check["cause"]) == (1, [1], "straggler-timeout")
     assert result.records()[0]["evidence"]["ranks"][0]["flight_recorder"]
-    assert hardware.busy(hardware.choose("cuda", None)) == ""
+    assert nvidia.busy(nvidia.choose("cuda", None)) == ""

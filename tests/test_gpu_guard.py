@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from stackproof import hardware
+from stackproof.accelerators import nvidia
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import Halted
-from stackproof.hardware import Gpu
+from stackproof.planning.settings import Settings
 from stackproof.run import gpu_guard
-from stackproof.settings import Settings
 
 GPUS = [Gpu(index, f"GPU-{index}", "a double", "0", 24000, 0) for index in range(4)]
 
@@ -20,8 +20,8 @@ class Host:
         self.used = lambda gpu: 700  # a desktop
         self.processes = dict
         monkeypatch.setattr(gpu_guard, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(hardware, "list_gpus", lambda: [replace(g, used_mib=self.used(g.index)) for g in GPUS])
-        monkeypatch.setattr(hardware, "processes", lambda: self.processes())
+        monkeypatch.setattr(nvidia, "list_gpus", lambda: [replace(g, used_mib=self.used(g.index)) for g in GPUS])
+        monkeypatch.setattr(nvidia, "processes", lambda: self.processes())
         self._guard = gpu_guard.GpuGuard(Settings([], GPUS), [], False, self.notes.append)
 
     def waited_s(self, gpus=GPUS):

@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from harness import DOUBLES, doubled
-from stackproof_suites import events, evidence, procs
-from stackproof_suites.bench import nccl_tests
-from stackproof_suites.init import programs
-from stackproof_suites.rank import Rank, Unsupported
+from stackproof_suites.api.rank import Rank, Unsupported
+from stackproof_suites.checks.bench import nccl_tests
+from stackproof_suites.checks.init import programs
+from stackproof_suites.evidence import snapshot
+from stackproof_suites.harness import events
+from stackproof_suites.system import procs
 
 MIB = 1 << 20
 PREAMBLE = """
@@ -178,10 +180,10 @@ def test_the_load_is_as_large_as_the_quota(tmp_path, monkeypatch, membership, fi
 def test_ras_is_asked_after_all_other_evidence_is_in(monkeypatch):
     steps = []
     member = SimpleNamespace(pid=1, stem="", history=SimpleNamespace(pid=1, marks=[("import", 0)]))
-    monkeypatch.setattr(evidence, "_snapshot", lambda *_: {"state": "sleeping"})
+    monkeypatch.setattr(snapshot, "_snapshot", lambda *_: {"state": "sleeping"})
     for name in ("dump_native", "ask", "answers", "ras_status"):
-        monkeypatch.setattr(evidence, name, lambda *_, name=name: steps.append(name) or {})
-    evidence.collect([member], True, {"device": "cuda", "native_stacks": True, "py_spy": ""}, [0], lambda: None)
+        monkeypatch.setattr(snapshot, name, lambda *_, name=name: steps.append(name) or {})
+    snapshot.collect([member], True, {"device": "cuda", "native_stacks": True, "py_spy": ""}, [0], lambda: None)
     assert steps == ["dump_native", "ask", "ask", "answers", "ras_status"]
 
 

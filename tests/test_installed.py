@@ -14,8 +14,8 @@ import pytest
 import uv
 
 from harness import HERE, ROOT, loopback_only
+from stackproof.build import indexes
 from stackproof.cli import COMMANDS
-from stackproof.runtimes import indexes
 
 # The interpreters may lie in root's own folder. A private mount namespace shows the user just those.
 AS_NOBODY = """

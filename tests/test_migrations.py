@@ -7,10 +7,10 @@ import pytest
 
 from harness import ROOT
 from stackproof import store
-from stackproof.judge import decision
 from stackproof.judge.verdicts import judge
-from stackproof.recorder import Recorder
-from stackproof.redact import Redactor
+from stackproof.report import decision
+from stackproof.store.writer import RunWriter
+from stackproof.system.redact import Redactor
 
 EXAMPLE = ROOT / "results" / "example"
 
@@ -61,9 +61,9 @@ def test_a_whole_quick_run_promised_only_what_quick_promises(folder):
 
 
 def test_what_a_resume_adds_is_not_migrated_again(folder):
-    recorder = Recorder.resuming(folder, Redactor())
-    name = recorder.run.manifest.stacks[0].name
-    before = len(recorder.run.starts[name])
-    recorder.add(store.Trial(stack=name, check="init/startup", outcome="ok", ranks=2, round=99))
-    recorder.add(store.Start(stack=name, check="init/startup", failed=False))
+    writer = RunWriter.resuming(folder, Redactor())
+    name = writer.run.manifest.stacks[0].name
+    before = len(writer.run.starts[name])
+    writer.add(store.Trial(stack=name, check="init/startup", outcome="ok", ranks=2, round=99))
+    writer.add(store.Start(stack=name, check="init/startup", failed=False))
     assert len(store.load(folder).starts[name]) == before + 1

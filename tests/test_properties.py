@@ -13,7 +13,7 @@ from stackproof.diagnose.logs import Reader
 from stackproof.errors import UsageError
 from stackproof.nccl_tests import importer
 from stackproof.stacks import config_file, spec
-from stackproof_suites import events
+from stackproof_suites.harness import events
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import HERE
-from stackproof_suites.registry import all_checks
+from stackproof_suites.api.registry import all_checks
 
 # What torch does with Gloo. The hazards that are races are not here.
 RECENT = {

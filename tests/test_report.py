@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import synthetic
-from stackproof.redact import Redactor
+from stackproof.system.redact import Redactor
 
 ESSENTIALS = ("init/startup", "bench/all_reduce")
 HOSTILE = ["=cmd|' /C calc'!A0", "<script>alert(1)</script>$x^$", "a|b `c` [d](http://e) @f\x07", "</svg>&amp;]]>"]

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from stackproof import plan
-from stackproof.hardware import Gpu
-from stackproof.judge import decision, summary
-from stackproof.settings import GIB, MIB, PROFILES, Settings, select_checks
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.planning import plan
+from stackproof.planning.settings import GIB, MIB, PROFILES, Settings, select_checks
+from stackproof.report import decision, summary
 from stackproof.store import Acceptance
 from virtual_host import Host, Stack, cut, minutes_per_stack, run
 

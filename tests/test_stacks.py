@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import UsageError
-from stackproof.hardware import Gpu
 from stackproof.stacks import catalog, config, config_file, spec
 from stackproof.stacks.select import select
 

@@ -7,8 +7,8 @@ import pytest
 import scipy.stats
 
 from benchmark import simulation
-from stackproof import plan
 from stackproof.judge import compare, stats
+from stackproof.planning import plan
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (4, 4), (6, 9), (26, 26), (60, 70)])

@@ -6,13 +6,13 @@ import typer
 from harness import HERE
 from histories import MIB, bench, judged
 from stackproof import doctor
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.cli import output
-from stackproof.diagnose import across, nccl_log, remedies
+from stackproof.diagnose import nccl_log, remedies, stack_diff
 from stackproof.diagnose.logs import causes_in
 from stackproof.doctor import host
 from stackproof.doctor.line import Line
-from stackproof.hardware import Gpu
-from stackproof.runtimes.choose import Choice
+from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.runtimes.venv import VenvRuntime
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
@@ -67,7 +67,7 @@ def two_torches(*records, old="2.9.1", new="2.13.0", env=None, algorithms=({}, {
 
 def test_the_flight_recorder_is_suspected_only_where_it_is_new_and_small_messages_are_slow():
     def cause(sizes=(8, 1024), **stacks):
-        return across.of_slowdown(two_torches(**stacks).run, "new", sizes).id
+        return stack_diff.of_slowdown(two_torches(**stacks).run, "new", sizes).id
 
     def retuned(size):
         entry = {"collective": "Broadcast", "bytes": size, "algorithm": "RING"}
@@ -148,6 +148,6 @@ def test_the_gpu_toolkit_is_missed_only_by_containers(monkeypatch, tmp_path, spe
     monkeypatch.setattr(doctor, "examine_stacks", lambda *_: [])
     monkeypatch.setenv("PATH", str(tmp_path))
     stack, config = parse(spec), Config()
-    choice = Choice({stack.name: VenvRuntime()}, "", [], config.container) if in_venv else None
+    choice = RuntimeSelection({stack.name: VenvRuntime()}, "", [], config.container) if in_venv else None
     lines = doctor.examine([stack], config, [Gpu(0, "", "card", "580", 0, 0)], choice, Line("gpus", "ok", ""))
     assert [line.status for line in lines if line.check == "gpu-toolkit"] == [status]

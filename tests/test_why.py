@@ -7,9 +7,9 @@ import pytest
 
 from harness import HERE, doubled
 from histories import bench, judged, trials
-from stackproof import plan
 from stackproof.diagnose import remedies
 from stackproof.judge.experiments import Experiment
+from stackproof.planning import plan
 from stackproof.store import Attempt, Change, StackFacts
 
 

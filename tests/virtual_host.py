@@ -11,15 +11,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from stackproof.hardware import Gpu
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.judge.verdicts import judge
+from stackproof.planning.settings import Settings, select_checks
 from stackproof.run import manifest as manifests
 from stackproof.run import matrix
-from stackproof.settings import Settings, select_checks
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Prepared, Resume, Run
-from stackproof_suites.registry import all_checks
+from stackproof_suites.api.registry import all_checks
 
 IMPORT_S = 6.0
 LATENCY_US = 25.0
@@ -94,7 +94,7 @@ class Job:
         return self._results if self.over else []
 
 
-class Session:
+class SupervisorClient:
     nodes, started, output = (), None, ""
 
     def __init__(self, host, name, stack):
@@ -189,7 +189,7 @@ class Session:
         return seconds
 
 
-class Recorder:
+class RunWriter:
     """Keeps the run in memory."""
 
     def __init__(self, run):
@@ -216,9 +216,11 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
     with contextlib.ExitStack() as patched:
         patched.enter_context(mock.patch.multiple(time, monotonic=lambda: host.now, sleep=host.sleep))
         patched.enter_context(
-            mock.patch.object(matrix, "Session", lambda _, s, *__: Session(host, s.name, named[s.name]))
+            mock.patch.object(
+                matrix, "SupervisorClient", lambda _, s, *__: SupervisorClient(host, s.name, named[s.name])
+            )
         )
-        matrix.Matrix(selection, choice, settings, Recorder(stored), quiet).run(allow_busy=True)
+        matrix.Matrix(selection, choice, settings, RunWriter(stored), quiet).run(allow_busy=True)
     return judge(stored)
 
 

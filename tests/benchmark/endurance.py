@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmark import Figure
 from harness import HERE, Cli
-from stackproof_suites import procs
+from stackproof_suites.system import procs
 
 SOAK_MINUTES = 30
 RUNS = 20

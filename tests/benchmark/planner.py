@@ -7,7 +7,7 @@ import statistics
 import virtual_host
 from benchmark import Figure
 from stackproof.judge import rates
-from stackproof.settings import PROFILES
+from stackproof.planning.settings import PROFILES
 from virtual_host import Host, Stack
 
 GPUS = (2, 8)

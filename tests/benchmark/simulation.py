@@ -8,12 +8,12 @@ import math
 import random
 
 from benchmark import Figure
-from stackproof import plan
-from stackproof.hardware import Gpu
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.judge import compare, rates, sequential
 from stackproof.judge.compare import Launch, Series
+from stackproof.planning import plan
+from stackproof.planning.settings import Settings, select_checks
 from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
-from stackproof.settings import Settings, select_checks
 
 STACKS = ("baseline", "a", "b", "c")
 SLOWED = Series("bench/all_reduce", 8, "float32", "pipelined")

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from harness import DOUBLES, doubled
-from stackproof import locks
+from stackproof.system import locks
 
 SOURCES = Path(__file__).parent
 

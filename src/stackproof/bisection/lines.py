@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from packaging.version import Version
 
 from stackproof.errors import UsageError
-from stackproof.redact import masked
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import VERSION_KEYS, Stack
+from stackproof.system.redact import masked
 
 _NGC = re.compile(r"nvcr\.io/nvidia/pytorch:(\d\d)\.(\d\d)(-.+)")
 # The cheapest to change comes first. torch is last, because the others come with it.

@@ -10,10 +10,10 @@ from stackproof.errors import HarnessFault, UsageError
 from stackproof.judge import rates
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.verdicts import FINDINGS, Judgement, StackResult
-from stackproof.progress import Progress
-from stackproof.settings import Settings
+from stackproof.planning.settings import Settings
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json
+from stackproof.system.progress import Progress
 
 MISS_CHANCE = 0.02  # of calling a bad release good
 MOST_TRIALS = 500

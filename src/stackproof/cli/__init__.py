@@ -9,9 +9,9 @@ from typing import Any
 
 import typer
 
-from stackproof import interrupts
 from stackproof.cli import bisect, build, doctor, explain, housekeeping, matrix, publish, stored, watch
 from stackproof.errors import Halted, HarnessFault, UsageError
+from stackproof.system import interrupts
 
 COMMANDS: dict[str, tuple[Any, ...]] = {
     "matrix": (matrix.matrix, "image:CURRENT ngc:25.06", "torch=2.7.1 torch=2.7.1,nccl=2.27.7 --only 'init/*'"),
@@ -48,7 +48,7 @@ for _name, (_command, *_arguments) in COMMANDS.items():
 
 
 def _fail(text: str, code: int) -> None:
-    from stackproof.progress import Progress
+    from stackproof.system.progress import Progress
 
     Progress().say(text, "red")
     sys.exit(code)

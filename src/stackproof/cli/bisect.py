@@ -34,35 +34,36 @@ def bisect(
     """Find the component, and then the release, that changed a check. Exits 1 when BAD is bad."""
     from rich.console import Console
 
-    from stackproof import hardware, interrupts, locks
+    from stackproof.accelerators import nvidia
     from stackproof.bisection import lines
     from stackproof.bisection.probe import Prober
     from stackproof.bisection.search import Found, conclusion, search
     from stackproof.cli import dry_run as preview
-    from stackproof.cli import output, reading
+    from stackproof.cli import output, parse
     from stackproof.cli.order import Order
-    from stackproof.judge import summary
     from stackproof.judge.verdicts import Judgement, judge
-    from stackproof.progress import Progress, plain
-    from stackproof.recorder import Recorder, new_id
-    from stackproof.redact import Redactor
+    from stackproof.planning.settings import Settings
+    from stackproof.report import summary
     from stackproof.run import manifest as manifests
     from stackproof.run import matrix as run_matrix
     from stackproof.runtimes import choose
-    from stackproof.settings import Settings
     from stackproof.stacks.select import Selection, select
     from stackproof.stacks.spec import Stack, with_unique_names
+    from stackproof.store.writer import RunWriter, new_id
+    from stackproof.system import interrupts, locks
+    from stackproof.system.progress import Progress, plain
+    from stackproof.system.redact import Redactor
 
-    config = reading.load_config(config_file, base_image)
+    config = parse.load_config(config_file, base_image)
     typed = {"device": device, "ranks": ranks, "profile": profile, "timeout": timeout, "sizes": sizes}
     order = Order(
         only=only or ["init/startup"], trials=trials if only else 1, threshold=threshold, experiment_budget="0"
     )
-    settings = replace(order.model_copy(update=typed).settings(hardware.choose(device, gpus)), rehearsal=False)
+    settings = replace(order.model_copy(update=typed).settings(nvidia.choose(device, gpus)), rehearsal=False)
     ends = select([good, bad], config, settings.gpus).stacks
     components = lines.differing(*ends)
-    reading.check_writable(results, "--results")
-    reading.check_writable(reports, "--reports")
+    parse.check_writable(results, "--results")
+    parse.check_writable(reports, "--reports")
     redactor = Redactor([{"index": config.torch_index or ""}, *(stack.env for stack in ends)])
     progress, folder = Progress(redactor), results / f"bisect-{new_id()}"
 
@@ -71,18 +72,18 @@ def bisect(
         choice = choose.choose(selection.stacks, runtime, config, throwaway=throwaway)
         choose.check_disk(choice.needs)
         if wanted.gpus and not allow_busy:
-            hardware.refuse_busy(wanted.gpus)
-        recorder = Recorder.new(folder, manifests.for_matrix(selection, wanted, False), redactor)
+            nvidia.refuse_busy(wanted.gpus)
+        writer = RunWriter.new(folder, manifests.for_matrix(selection, wanted, False), redactor)
         try:
             with progress.live():
-                run_matrix.Matrix(selection, choice, wanted, recorder, progress).run(allow_busy)
+                run_matrix.Matrix(selection, choice, wanted, writer, progress).run(allow_busy)
         finally:
             with interrupts.deferred():
                 for each in set(choice.runtimes.values()):
                     each.discard()
         if not throwaway:
-            progress.say(f"The report on these two: {output.write(judge(recorder.run), reports)['report']}")
-        return judge(recorder.run)
+            progress.say(f"The report on these two: {output.write(judge(writer.run), reports)['report']}")
+        return judge(writer.run)
 
     warning = summary.warning(manifests.for_matrix(Selection(ends), settings, False))
     if dry_run:

@@ -22,14 +22,14 @@ def build(
     """Only build the stacks, and check that each imports torch."""
     from stackproof import store
     from stackproof.cli import dry_run as preview
-    from stackproof.cli import output, reading
-    from stackproof.progress import Progress
-    from stackproof.redact import Redactor
+    from stackproof.cli import output, parse
     from stackproof.run.build import build_one, from_run
     from stackproof.runtimes import choose
     from stackproof.stacks.select import select
+    from stackproof.system.progress import Progress
+    from stackproof.system.redact import Redactor
 
-    config = reading.load_config(config_file, base_image)
+    config = parse.load_config(config_file, base_image)
     if locked:
         selection, locks = from_run(store.load(store.find(results, locked)), stacks or [])
         used = {lock.runtime for name, lock in locks.items() if lock.packages}

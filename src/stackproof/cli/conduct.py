@@ -5,24 +5,26 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from stackproof import doctor, hardware, locks, store
+from stackproof import doctor, store
+from stackproof.accelerators import nvidia
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.cli import dry_run, output
 from stackproof.cli.order import Order
 from stackproof.doctor import gpus as on_gpus
 from stackproof.errors import BrokenStack, UsageError
-from stackproof.hardware import Gpu
-from stackproof.judge import summary
-from stackproof.progress import Progress
-from stackproof.recorder import Recorder
-from stackproof.redact import Redactor
+from stackproof.planning.settings import Settings
+from stackproof.report import summary
 from stackproof.run import manifest as manifests
 from stackproof.run import matrix, resume
 from stackproof.runtimes import choose
-from stackproof.runtimes.slurm import allocation, engines, survey
-from stackproof.settings import Settings
+from stackproof.runtimes.slurm import allocation, engines, node_probe
 from stackproof.stacks.config import Config
 from stackproof.stacks.select import select
 from stackproof.store import Manifest, Note, Run
+from stackproof.store.writer import RunWriter
+from stackproof.system import locks
+from stackproof.system.progress import Progress
+from stackproof.system.redact import Redactor
 
 SLURM_KEYS = ("nodes", "partition", "account", "time", "gpus_per_node", "container")
 SPARE_MINUTES = 15
@@ -53,7 +55,7 @@ class Conductor:
     def __init__(self, named: list[str], order: Order, config: Config, earlier: Run | None) -> None:
         self._order, self._config, self._earlier = order, configured(order, config), earlier
         self._on_slurm = order.runtime == "slurm"
-        gpus = _expected_gpus(order, config) if self._on_slurm else hardware.choose(order.device, order.gpus)
+        gpus = _expected_gpus(order, config) if self._on_slurm else nvidia.choose(order.device, order.gpus)
         nodes = allocation.node_count(config.slurm) if self._on_slurm else 1
         self._settings = order.settings(gpus, nodes)
         known = [] if self._on_slurm else self._settings.gpus
@@ -83,7 +85,7 @@ class Conductor:
         if not (slurm := self._choice.slurm):
             held.enter_context(locks.on_gpus(self._settings.gpus, self._progress))
             if self._settings.gpus and not self._order.allow_busy:
-                hardware.refuse_busy(self._settings.gpus)
+                nvidia.refuse_busy(self._settings.gpus)
             return self._settings
         allocation.require_slurm()
         engines.require(self._config.slurm.container)
@@ -92,7 +94,7 @@ class Conductor:
                 with suppress(BrokenStack):  # the run records it
                     matrix.prepare(stack, slurm, self._progress, [])
             held.enter_context(slurm.allocation.held(self._progress))
-            return self._order.settings(survey.gpus(slurm, self._order.device), len(slurm.nodes))
+            return self._order.settings(node_probe.gpus(slurm, self._order.device), len(slurm.nodes))
 
     def _examine(self, settings: Settings) -> list[store.Json]:
         stacks, gpu_line = self._selection.stacks, on_gpus.found(settings.gpus)
@@ -115,15 +117,15 @@ class Conductor:
             manifest.doctor = self._examine(settings)
             if self._earlier:
                 resume.refuse_other_hardware(self._earlier.manifest, manifest)
-                recorder = Recorder.resuming(self._earlier.folder, self._redactor)
+                writer = RunWriter.resuming(self._earlier.folder, self._redactor)
             else:
-                recorder = Recorder.new(results, manifest, self._redactor)
+                writer = RunWriter.new(results, manifest, self._redactor)
             nodes = [f"It ran on {', '.join(manifest.host['nodes'])}."] if self._on_slurm else []
             for text in (self._choice.why, *self._selection.notes, *nodes):
-                recorder.add(Note(text=text))
+                writer.add(Note(text=text))
             output.say_selection(self._selection, self._choice, self._progress)
             with self._progress.live():
                 # On Slurm the GPUs are the job's own, and this host cannot see them.
                 allow_busy = self._order.allow_busy or self._on_slurm
-                matrix.Matrix(self._selection, self._choice, settings, recorder, self._progress).run(allow_busy)
-        return recorder.run
+                matrix.Matrix(self._selection, self._choice, settings, writer, self._progress).run(allow_busy)
+        return writer.run

@@ -19,20 +19,20 @@ def doctor(
     from rich.console import Console
 
     from stackproof import doctor as the_doctor
-    from stackproof import hardware
-    from stackproof.cli import output, reading
+    from stackproof.accelerators import nvidia
+    from stackproof.cli import output, parse
     from stackproof.doctor import gpus as on_gpus
-    from stackproof.doctor.line import Line
-    from stackproof.redact import Redactor
+    from stackproof.doctor.line import DoctorResult
     from stackproof.stacks.select import select
+    from stackproof.system.redact import Redactor
 
-    config = reading.load_config(config_file, None)
+    config = parse.load_config(config_file, None)
     selected = select(stacks or [], config, []).stacks
     try:
-        chosen = hardware.choose(device, gpus)
+        chosen = nvidia.choose(device, gpus)
         gpu_line = on_gpus.found(chosen)
-    except hardware.NoUsableGpu as error:
-        chosen, gpu_line = [], Line("gpus", "failure", error.problem, error.fix)
+    except nvidia.NoUsableGpu as error:
+        chosen, gpu_line = [], DoctorResult("gpus", "failure", error.problem, error.fix)
     redactor = Redactor(stack.env for stack in selected)
     lines = redactor.data([asdict(line) for line in the_doctor.examine(selected, config, chosen, None, gpu_line)])
     output.print_doctor(Console(stderr=as_json, highlight=False), lines)

@@ -5,21 +5,22 @@ import shlex
 import shutil
 import textwrap
 
-from stackproof import plan, units
-from stackproof.redact import Redactor
-from stackproof.runtimes.choose import Choice
-from stackproof.settings import Settings
+from stackproof.planning import plan
+from stackproof.planning.settings import Settings
+from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.stacks import catalog
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json
-from stackproof_suites.registry import why_not
+from stackproof.system import units
+from stackproof.system.redact import Redactor
+from stackproof_suites.api.registry import why_not
 
 # Only the host is known before a stack is probed, so it is taken to have whatever is not an extra.
 _LIKELY_FEATURES = {"can_share_gpu": True, "device_id": True, "torchrun": True}
 
 
-def _stack(stack: Stack, choice: Choice) -> Json:
+def _stack(stack: Stack, choice: RuntimeSelection) -> Json:
     what = stack.ref
     if stack.kind == "built":
         build = catalog.resolve(stack)
@@ -44,7 +45,7 @@ def _checks(settings: Settings, stacks: int) -> tuple[list[Json], float]:
     return [{"check": check.name, "trials": trials.get(check.name)} for check in settings.checks], seconds
 
 
-def _commands(selection: Selection, choice: Choice, gpus: bool) -> list[str]:
+def _commands(selection: Selection, choice: RuntimeSelection, gpus: bool) -> list[str]:
     if not (slurm := choice.slurm):
         return []
     own = [slurm.commands(stack, gpus) for stack in selection.stacks]
@@ -55,7 +56,7 @@ def _commands(selection: Selection, choice: Choice, gpus: bool) -> list[str]:
 
 def show(
     selection: Selection,
-    choice: Choice,
+    choice: RuntimeSelection,
     settings: Settings | None,
     warning: str | None,
     redactor: Redactor,

@@ -29,8 +29,8 @@ def explain(
     from stackproof.cli import output
     from stackproof.diagnose.log_text import unzipped
     from stackproof.diagnose.logs import Reader
-    from stackproof.progress import plain
-    from stackproof.redact import Redactor
+    from stackproof.system.progress import plain
+    from stackproof.system.redact import Redactor
 
     if not logs and sys.stdin.isatty():
         raise UsageError("There is nothing to read. Name a log file, or pipe a job's output in.")

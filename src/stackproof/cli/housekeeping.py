@@ -12,7 +12,7 @@ from stackproof.errors import UsageError
 
 def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("stackproof.toml")) -> None:
     """Write a commented config file."""
-    from stackproof import paths
+    from stackproof.system import paths
 
     try:
         with open(file, "x", encoding="utf-8") as stream:
@@ -27,9 +27,10 @@ def clean(
     as_json: options.AsJson = False,
 ) -> None:
     """List and remove stackproof's own images, environments and containers. Never results."""
-    from stackproof import leftovers, units
+    from stackproof.app import clean
+    from stackproof.system import units
 
-    with leftovers.found(only_looking=dry_run) as found:
+    with clean.found(only_looking=dry_run) as found:
         listed = []
         for each in found:
             state = "would be removed" if dry_run else each.remove() or "removed"

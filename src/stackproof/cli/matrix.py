@@ -76,22 +76,22 @@ def matrix(
 ) -> None:
     """Build the stacks, run the checks, judge them and write the report."""
     from stackproof import store
-    from stackproof.cli import output, reading, resuming
+    from stackproof.cli import output, parse, resuming
     from stackproof.cli.conduct import Conductor
     from stackproof.cli.order import Order
     from stackproof.stacks.config import Config
 
     given = {name: value for name, value in context.params.items() if name in Order.model_fields and value}
     order, earlier = Order.model_validate(given | {"config": config and str(config)}), None
-    reading.check_writable(results, "--results")
-    reading.check_writable(reports, "--reports")
+    parse.check_writable(results, "--results")
+    parse.check_writable(reports, "--reports")
     if resume:
         earlier = store.load(store.find(results, resume))
         order = resuming.stored_order(earlier.manifest, stacks or [], order)
         if not earlier.unfinished and not dry_run:
             output.finish(earlier, reports, as_json, "That run was complete already.")
         order = resuming.with_secrets(order)
-    settings = Config.model_validate(earlier.manifest.config) if earlier else reading.load_config(config, None)
+    settings = Config.model_validate(earlier.manifest.config) if earlier else parse.load_config(config, None)
     conductor = Conductor(stacks or [], order, settings, earlier)
     if dry_run:
         conductor.preview(as_json)

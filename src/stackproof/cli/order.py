@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from stackproof import units
-from stackproof.cli import reading
-from stackproof.hardware import Gpu
-from stackproof.settings import Settings, select_checks
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.cli import parse
+from stackproof.planning.settings import Settings, select_checks
+from stackproof.system import units
 
 # Those that a command needs, beside a stack and a check, to repeat a finding.
 _REPEATED = (
@@ -49,11 +49,11 @@ class Order(BaseModel):
 
     def repeated(self, device: str) -> list[str]:
         given = self.model_dump() | {"device": device}
-        return reading.repeated({"--" + name.replace("_", "-"): given[name] for name in _REPEATED.split()})
+        return parse.repeated({"--" + name.replace("_", "-"): given[name] for name in _REPEATED.split()})
 
     def settings(self, gpus: Sequence[Gpu], nodes: int = 1) -> Settings:
         """`gpus` are those of one node."""
-        counts = reading.rank_counts(self.ranks, len(gpus), nodes)
+        counts = parse.rank_counts(self.ranks, len(gpus), nodes)
         return Settings(
             checks=select_checks(self.only or []),
             chosen=bool(self.only),
@@ -66,11 +66,11 @@ class Order(BaseModel):
             trials=self.trials,
             rounds=self.rounds,
             timeout_s=units.parse_seconds(self.timeout) if self.timeout else None,
-            threshold=reading.threshold(self.threshold or "5%"),
-            sizes=reading.sizes(self.sizes),
-            dtypes=reading.dtypes(self.dtypes),
-            modes=reading.modes(self.modes),
-            tries=reading.tries(self.tries or []),
+            threshold=parse.threshold(self.threshold or "5%"),
+            sizes=parse.sizes(self.sizes),
+            dtypes=parse.dtypes(self.dtypes),
+            modes=parse.modes(self.modes),
+            tries=parse.tries(self.tries or []),
             experiment_budget=units.parse_seconds(self.experiment_budget, or_zero=True)
             if self.experiment_budget
             else None,

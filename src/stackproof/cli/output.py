@@ -13,20 +13,20 @@ from rich.table import Table
 
 from stackproof import report
 from stackproof.judge import rates
-from stackproof.judge import summary as summary_json
+from stackproof.judge.explanation import Explanation
 from stackproof.judge.verdicts import FINDINGS, Judgement, judge
-from stackproof.judge.why import Why
 from stackproof.nccl_tests import published
-from stackproof.progress import Progress, plain
+from stackproof.report import summary as summary_json
 from stackproof.report import words
-from stackproof.runtimes.choose import Choice
+from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.stacks.select import Selection
 from stackproof.store import Json, Run
+from stackproof.system.progress import Progress, plain
 
 REASONS_SHOWN = 4
 
 
-def say_selection(selection: Selection, choice: Choice, progress: Progress) -> None:
+def say_selection(selection: Selection, choice: RuntimeSelection, progress: Progress) -> None:
     progress.say(choice.why)
     for name, reason in selection.left_out.items():
         progress.say(f"Left out: {name}. {reason}")
@@ -51,7 +51,7 @@ def cause_lines(cause: Json) -> list[str]:
     return lines + [f"To confirm it: {cause['experiment']}"] * (cause["confidence"] == "likely")
 
 
-def _why_lines(why: Why) -> list[str]:
+def _why_lines(why: Explanation) -> list[str]:
     lines = cause_lines(why.cause.as_json())
     lines += filter(None, (why.pointer.text if why.pointer else None, why.pairs_text))
     if cure := why.remedy:

@@ -23,8 +23,8 @@ def publish(
 ) -> None:
     """Add runs to a static site with an index and trends."""
     from stackproof import store
-    from stackproof.progress import Progress
     from stackproof.publish import destinations, site
+    from stackproof.system.progress import Progress
 
     if folder.is_absolute() or {"..", ".git"} & set(folder.parts):
         raise UsageError(f"--folder {folder} must lie inside the destination, like reports/gpu.")

@@ -16,26 +16,26 @@ Accepting = Annotated[Path | None, typer.Option("--config", metavar="FILE", help
 
 
 def _rejudge(manifest: "Manifest", config_file: Path | None, threshold: str | None, strict: bool) -> None:
-    from stackproof.cli import reading
+    from stackproof.cli import parse
 
     manifest.strict |= strict
     if threshold:
-        manifest.threshold = reading.threshold(threshold)
+        manifest.threshold = parse.threshold(threshold)
     if config_file:
-        manifest.accepted = reading.load_config(config_file, None).accept
+        manifest.accepted = parse.load_config(config_file, None).accept
 
 
 def _store(manifest: "Manifest", records: list["Record"], results: Path, reports: Path, as_json: bool) -> None:
-    from stackproof.cli import output, reading
-    from stackproof.recorder import Recorder
-    from stackproof.redact import Redactor
+    from stackproof.cli import output, parse
+    from stackproof.store.writer import RunWriter
+    from stackproof.system.redact import Redactor
 
-    reading.check_writable(results, "--results")
-    reading.check_writable(reports, "--reports")
-    recorder = Recorder.new(results, manifest, Redactor())
+    parse.check_writable(results, "--results")
+    parse.check_writable(reports, "--reports")
+    writer = RunWriter.new(results, manifest, Redactor())
     for record in records:
-        recorder.add(record)
-    output.finish(recorder.run, reports, as_json)
+        writer.add(record)
+    output.finish(writer.run, reports, as_json)
 
 
 def report(
@@ -49,11 +49,11 @@ def report(
 ) -> None:
     """Judge and render a stored run again."""
     from stackproof import store
-    from stackproof.cli import output, reading
+    from stackproof.cli import output, parse
 
     stored = store.load(store.find(results, run))
     _rejudge(stored.manifest, config_file, threshold, strict)
-    reading.check_writable(reports, "--reports")
+    parse.check_writable(reports, "--reports")
     output.finish(stored, reports, as_json, today=date.today() if config_file else None)
 
 

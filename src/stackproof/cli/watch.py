@@ -44,22 +44,23 @@ def watch(
     as_json: options.AsJson = False,
 ) -> None:
     """Run your own job, unedited, under the watchdog."""
-    from stackproof import hardware, locks, redact, units
-    from stackproof.cli import output, reading
-    from stackproof.progress import Progress
-    from stackproof.recorder import Recorder
+    from stackproof.accelerators import nvidia
+    from stackproof.cli import output, parse
     from stackproof.run import manifest as manifests
     from stackproof.run.watch import CHECK, Order, Watch
     from stackproof.runtimes import choose
     from stackproof.stacks.select import select
     from stackproof.stacks.spec import Stack
     from stackproof.store import Manifest, Note
+    from stackproof.store.writer import RunWriter
+    from stackproof.system import locks, redact, units
+    from stackproof.system.progress import Progress
 
     named, command = _split(words or [])
-    config = reading.load_config(config_file, base_image)
-    mounts = [*config.container.mounts, *map(reading.mount, mount or [])]
+    config = parse.load_config(config_file, base_image)
+    mounts = [*config.container.mounts, *map(parse.mount, mount or [])]
     config.container = config.container.model_copy(update={"mounts": mounts, "network": "host"})
-    chosen = hardware.choose(device, gpus)
+    chosen = nvidia.choose(device, gpus)
     # Launchers read numbers from this variable, so it stays as the user has it unless an option says otherwise.
     visible = "" if device == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES")
     order = Order(
@@ -73,8 +74,8 @@ def watch(
         stacks = [Stack("python", "", label="current", ref=sys.executable, env=config.env)]
     else:
         raise UsageError(f"There is no program {command[0]!r} on PATH. Activate its environment, or name a stack.")
-    reading.check_writable(results, "--results")
-    reading.check_writable(reports, "--reports")
+    parse.check_writable(results, "--results")
+    parse.check_writable(reports, "--reports")
     choice = choose.choose(stacks, runtime, config)
     choose.check_disk(choice.needs)
     given = {"--stall": stall, "--for": duration, "--config": config_file, "--runtime": runtime, "--device": device}
@@ -87,18 +88,18 @@ def watch(
         checks={CHECK: "Your own job"},
         accepted=config.accept,
         command=redact.masked_command(command),
-        options=reading.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),
+        options=parse.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),
     )
     redactor = redact.Redactor([redact.in_command(command), *(stack.env for stack in stacks)])
-    recorder, progress = Recorder.new(results, manifest, redactor), Progress(redactor)
+    writer, progress = RunWriter.new(results, manifest, redactor), Progress(redactor)
     if named:
-        recorder.add(Note(text=choice.why))
+        writer.add(Note(text=choice.why))
         progress.say(choice.why)
 
     def on_stall() -> None:
-        output.interim(recorder.run, reports, progress)
+        output.interim(writer.run, reports, progress)
         progress.say("The job is left running, as --no-kill asks. Ctrl-C ends it.", "yellow")
 
     with locks.on_gpus(chosen, progress):
-        Watch(order, choice, recorder, progress, on_stall).run(stacks)
-    output.finish(recorder.run, reports, as_json)
+        Watch(order, choice, writer, progress, on_stall).run(stacks)
+    output.finish(writer.run, reports, as_json)

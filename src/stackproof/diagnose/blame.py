@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from stackproof.store import Json, Trial
-from stackproof_suites import first_failure
-from stackproof_suites.events import PHASES
+from stackproof_suites.evidence import failure_order
+from stackproof_suites.harness.events import PHASES
 
 LISTED_RANKS = 8
 # A rank whose innermost Python frame is here is inside torch's own call.
@@ -171,7 +171,7 @@ def _failure(ranks: Sequence[Json]) -> Blame:
         return _blame(stopped, waiting, _say(stopped, "is stopped", "are stopped"), kind="stopped")
     if killed := [rank for rank in ranks if rank["exit_code"] == -9]:
         return _blame(killed, waiting, _say(killed, "was killed", "were killed"))
-    failed = first_failure.in_order(rank for rank in ranks if rank["failed_t"])
+    failed = failure_order.in_order(rank for rank in ranks if rank["failed_t"])
     found = _in_collectives(ranks)
     # A rank that failed while waiting for one that lives on is a victim, not a cause.
     alive = [rank for rank in ranks if rank["state"] != "gone"]
@@ -187,7 +187,7 @@ def _failure(ranks: Sequence[Json]) -> Blame:
     first = failed[0]
     # When all fail, the order is often chance; then only a crash or an error outside any wait points at a rank.
     waited = any(first in inside for inside in _waits(ranks).values()) or first["phase"] == "rendezvous"
-    alone = len(failed) == 1 or first_failure.wordless(first) or not waited
+    alone = len(failed) == 1 or failure_order.wordless(first) or not waited
     waiting = found.text if found and not alone and not found.ranks else waiting
     message = (first["message"] or first["outcome"]).splitlines()[0][:300]
     return _blame([first] if alone else [], waiting, f"rank {first['rank']} failed first: {message}")

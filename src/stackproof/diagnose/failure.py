@@ -6,14 +6,14 @@ from stackproof.diagnose.blame import Blame
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.diagnose.logs import causes_in
 from stackproof.store import Json, Trial
-from stackproof_suites import first_failure
+from stackproof_suites.evidence import failure_order
 
 MOST_LOGS = 32
 
 
 def logs_of(trial: Trial) -> list[str]:
     """The rank that failed first comes first, since the others' errors may only follow from its own."""
-    ranks = first_failure.in_order(trial.evidence.get("ranks", []))
+    ranks = failure_order.in_order(trial.evidence.get("ranks", []))
     own = ["\n".join(rank.get(key) or "" for key in ("nccl_log", "log", "message")) for rank in ranks]
     own = list(dict.fromkeys(text for text in own if text.strip()))[:MOST_LOGS]
     return [*own, trial.evidence.get("launcher_log") or "", trial.message or ""]

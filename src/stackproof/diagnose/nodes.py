@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from stackproof.diagnose.across import SOCKETS
+from stackproof.diagnose.stack_diff import SOCKETS
 from stackproof.store import Pair, Run
 
 SURVEY = "nodes/survey"

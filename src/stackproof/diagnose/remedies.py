@@ -9,10 +9,10 @@ from pathlib import Path
 from packaging.version import Version
 from pydantic import BaseModel, ConfigDict
 
-from stackproof.diagnose import across
+from stackproof.diagnose import stack_diff
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
-from stackproof.redact import MASK
 from stackproof.store import Change, Run, StackFacts
+from stackproof.system.redact import MASK
 
 _TUNABLE = re.compile(r"(?:NCCL|TORCH_NCCL|GLOO|FI|UCX)_(?!.*(?:VERSION|HOME|DEBUG))")
 
@@ -67,7 +67,7 @@ def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
 
 def _undoing(run: Run, stack: str) -> Iterator[Change]:
     """Give the stack the baseline's value of each tuning variable in which they differ."""
-    for each in across.differences(run, run.baseline_of(stack), stack):
+    for each in stack_diff.differences(run, run.baseline_of(stack), stack):
         name = each.name.removesuffix(" in nccl.conf")
         value = each.before or ("0" if name.endswith("_DISABLE") else None)
         if each.kind in ("variable", "nccl.conf") and _TUNABLE.match(name) and value and MASK not in value:

@@ -3,22 +3,26 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor import host, stacks
-from stackproof.doctor.line import Line
-from stackproof.hardware import Gpu
-from stackproof.runtimes.choose import Choice
+from stackproof.doctor.line import DoctorResult
+from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 
 
-def examine_stacks(chosen: Sequence[Stack], gpus: Sequence[Gpu], engine: host.Engine = None) -> list[Line]:
+def examine_stacks(chosen: Sequence[Stack], gpus: Sequence[Gpu], engine: host.Engine = None) -> list[DoctorResult]:
     return [line for stack in chosen for line in stacks.against_gpus(stack, gpus, engine)]
 
 
 def examine(
-    chosen: Sequence[Stack], config: Config, gpus: Sequence[Gpu], choice: Choice | None, gpu_line: Line
-) -> list[Line]:
+    chosen: Sequence[Stack],
+    config: Config,
+    gpus: Sequence[Gpu],
+    choice: RuntimeSelection | None,
+    gpu_line: DoctorResult,
+) -> list[DoctorResult]:
     """`choice` is how the stacks will run, where that is known."""
     needs = choice.needs if choice else None
     in_containers = choice.in_docker if choice else any(stack.kind != "python" for stack in chosen)

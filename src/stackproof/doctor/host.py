@@ -11,14 +11,16 @@ from pathlib import Path
 
 import docker
 
-from stackproof import paths, units
-from stackproof.doctor.line import Line, no_gpu
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.build import layers
+from stackproof.doctor.line import DoctorResult, no_gpu
 from stackproof.errors import UsageError
-from stackproof.hardware import Gpu
-from stackproof.runtimes import choose, images, layers
+from stackproof.runtimes import choose
+from stackproof.runtimes.docker import images
 from stackproof.runtimes.interface import Need
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
+from stackproof.system import paths, units
 
 ENGINE_LIMIT_S = 5
 LOOKUP_LIMIT_S = 2.0
@@ -42,56 +44,60 @@ def _info(client: Engine) -> dict[str, object]:
     return {}
 
 
-def engine(client: Engine, stacks: Sequence[Stack]) -> Line:
+def engine(client: Engine, stacks: Sequence[Stack]) -> DoctorResult:
     if info := _info(client):
-        return Line("engine", "ok", f"Docker {info.get('ServerVersion')} answers.")
+        return DoctorResult("engine", "ok", f"Docker {info.get('ServerVersion')} answers.")
     fix = "Start Docker, and see that `docker info` works for this user."
     if any(stack.kind == "image" for stack in stacks):
-        return Line("engine", "failure", "Docker does not answer, and image stacks need it.", fix)
+        return DoctorResult("engine", "failure", "Docker does not answer, and image stacks need it.", fix)
     if all(stack.kind == "python" for stack in stacks):
-        return Line("engine", "ok", "Docker does not answer, and these stacks do not need it.")
-    return Line("engine", "warning", "Docker does not answer, so stacks are built as virtual environments.", fix)
+        return DoctorResult("engine", "ok", "Docker does not answer, and these stacks do not need it.")
+    return DoctorResult(
+        "engine", "warning", "Docker does not answer, so stacks are built as virtual environments.", fix
+    )
 
 
-def toolkit(client: Engine, gpus: Sequence[Gpu], in_containers: bool) -> Line:
+def toolkit(client: Engine, gpus: Sequence[Gpu], in_containers: bool) -> DoctorResult:
     if not gpus:
         return no_gpu("gpu-toolkit")
     if not in_containers:
-        return Line("gpu-toolkit", "ok", "These stacks run in no container, so they do not need it.")
+        return DoctorResult("gpu-toolkit", "ok", "These stacks run in no container, so they do not need it.")
     if not client:
-        return Line("gpu-toolkit", "could not check", "Docker does not answer.", "Only containers need it.")
+        return DoctorResult("gpu-toolkit", "could not check", "Docker does not answer.", "Only containers need it.")
     signs = {
         "the engine has the nvidia runtime": "nvidia" in str(_info(client).get("Runtimes")),
         "its hook is installed": shutil.which("nvidia-container-runtime-hook"),
         "it has a CDI file": any(path for folder in CDI_FOLDERS for path in folder.glob("*nvidia*")),
     }
     if seen := next((sign for sign, holds in signs.items() if holds), None):
-        return Line("gpu-toolkit", "ok", f"The NVIDIA Container Toolkit is there: {seen}.")
+        return DoctorResult("gpu-toolkit", "ok", f"The NVIDIA Container Toolkit is there: {seen}.")
     fix = "Install the NVIDIA Container Toolkit and restart Docker, or pass --runtime venv."
-    return Line("gpu-toolkit", "failure", "Nothing here can pass a GPU into a container.", fix)
+    return DoctorResult("gpu-toolkit", "failure", "Nothing here can pass a GPU into a container.", fix)
 
 
-def shared_memory(config: Config) -> Line:
+def shared_memory(config: Config) -> DoctorResult:
     try:
         free = shutil.disk_usage("/dev/shm").free
     except OSError as error:
-        return Line("shm", "failure", f"/dev/shm cannot be read: {error.strerror}.", "Mount a tmpfs there.")
+        return DoctorResult("shm", "failure", f"/dev/shm cannot be read: {error.strerror}.", "Mount a tmpfs there.")
     inside = free if config.container.ipc == "host" else units.parse_bytes(config.container.shm_size)
     text = f"/dev/shm has {units.show_bytes(free)} free here, and {units.show_bytes(inside)} in containers."
     if min(free, inside) < SHM_BYTES:
-        return Line("shm", "warning", text, "Give it 1 GiB or more: shm_size in the config, or --shm-size in Docker.")
-    return Line("shm", "ok", text)
+        return DoctorResult(
+            "shm", "warning", text, "Give it 1 GiB or more: shm_size in the config, or --shm-size in Docker."
+        )
+    return DoctorResult("shm", "ok", text)
 
 
-def memlock() -> Line:
+def memlock() -> DoctorResult:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
-        return Line("memlock", "ok", "Locked memory is unlimited.")
+        return DoctorResult("memlock", "ok", "Locked memory is unlimited.")
     text = f"Locked memory is limited to {units.show_bytes(limit)}"
     if any(INFINIBAND.glob("*")):
         fix = "Set memlock to unlimited in /etc/security/limits.conf, and LimitMEMLOCK=infinity for services."
-        return Line("memlock", "warning", text + ", and RDMA needs more.", fix)
-    return Line("memlock", "ok", text + ", which matters only with RDMA adapters, and there are none.")
+        return DoctorResult("memlock", "warning", text + ", and RDMA needs more.", fix)
+    return DoctorResult("memlock", "ok", text + ", which matters only with RDMA adapters, and there are none.")
 
 
 def _matches(variable: str, value: str, present: list[str]) -> bool:
@@ -101,18 +107,18 @@ def _matches(variable: str, value: str, present: list[str]) -> bool:
     return any(any(each == n if exact else each.startswith(n) for n in names) != excluding for each in present)
 
 
-def interfaces(stacks: Sequence[Stack]) -> Line:
+def interfaces(stacks: Sequence[Stack]) -> DoctorResult:
     present = [name for _, name in socket.if_nameindex()]
     for stack in stacks:
         env = stack.env if stack.kind == "image" else dict(os.environ) | stack.env
         for variable in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
             if env.get(variable) and not _matches(variable, env[variable], present):
                 text = f"{variable}={env[variable]} matches no interface of this host."
-                return Line("interfaces", "failure", text, f"Choose from: {', '.join(present)}.", stack.name)
-    return Line("interfaces", "ok", f"This host has {', '.join(present)}, and no stack names another.")
+                return DoctorResult("interfaces", "failure", text, f"Choose from: {', '.join(present)}.", stack.name)
+    return DoctorResult("interfaces", "ok", f"This host has {', '.join(present)}, and no stack names another.")
 
 
-def name_lookups() -> Line:
+def name_lookups() -> DoctorResult:
     name = socket.gethostname()
     answers: list[str | None] = []
 
@@ -130,22 +136,30 @@ def name_lookups() -> Line:
     thread.join(LOOKUP_LIMIT_S)
     fix = f"Add {name} and localhost to /etc/hosts."
     if thread.is_alive():
-        return Line("name-lookups", "warning", f"A lookup takes over {LOOKUP_LIMIT_S:g} s, and each start waits.", fix)
+        return DoctorResult(
+            "name-lookups", "warning", f"A lookup takes over {LOOKUP_LIMIT_S:g} s, and each start waits.", fix
+        )
     if not answers[0]:
-        return Line("name-lookups", "warning", f"{name} does not resolve, so torchrun hangs outside containers.", fix)
-    return Line("name-lookups", "ok", f"{name} resolves at once, to {answers[0]}.")
+        return DoctorResult(
+            "name-lookups", "warning", f"{name} does not resolve, so torchrun hangs outside containers.", fix
+        )
+    return DoctorResult("name-lookups", "ok", f"{name} resolves at once, to {answers[0]}.")
 
 
-def disk(client: Engine, needs: Sequence[Need] | None) -> Line:
+def disk(client: Engine, needs: Sequence[Need] | None) -> DoctorResult:
     try:
         choose.check_disk(needs or [])
     except UsageError as error:
-        return Line("disk", "failure", str(error), "Free some space; `stackproof clean` lists what is stackproof's.")
+        return DoctorResult(
+            "disk", "failure", str(error), "Free some space; `stackproof clean` lists what is stackproof's."
+        )
     places = {"environments": paths.cache()}
     if root := _info(client).get("DockerRootDir"):
         places["images"] = Path(str(root))
     free = {what: shutil.disk_usage(paths.nearest_existing(folder)).free for what, folder in places.items()}
     text = " and ".join(f"{units.show_gb(size)} for {what}" for what, size in free.items()) + " is free."
     if needs is None and min(free.values()) < 2 * layers.TORCH_BYTES:
-        return Line("disk", "warning", text, "A torch release takes 6 GB, and twice that while Docker builds it.")
-    return Line("disk", "ok", text)
+        return DoctorResult(
+            "disk", "warning", text, "A torch release takes 6 GB, and twice that while Docker builds it."
+        )
+    return DoctorResult("disk", "ok", text)

@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Line:
+class DoctorResult:
     check: str
     status: Literal["ok", "warning", "failure", "could not check"]
     text: str
@@ -13,5 +13,5 @@ class Line:
     stack: str | None = None
 
 
-def no_gpu(check: str, stack: str | None = None) -> Line:
-    return Line(check, "could not check", "No GPU is in use.", "Run this on the GPU host.", stack)
+def no_gpu(check: str, stack: str | None = None) -> DoctorResult:
+    return DoctorResult(check, "could not check", "No GPU is in use.", "Run this on the GPU host.", stack)

@@ -5,10 +5,10 @@ import re
 import subprocess
 from collections.abc import Sequence
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.doctor.host import Engine
-from stackproof.doctor.line import Line, no_gpu
-from stackproof.hardware import Gpu
-from stackproof.runtimes import images
+from stackproof.doctor.line import DoctorResult, no_gpu
+from stackproof.runtimes.docker import images
 from stackproof.stacks import catalog, compat
 from stackproof.stacks.spec import Stack
 
@@ -33,7 +33,7 @@ def _described(stack: Stack, engine: Engine) -> tuple[str | None, str]:
     return None, ""
 
 
-def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[Line]:
+def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[DoctorResult]:
     name = stack.name
     if not gpus:
         return [no_gpu("driver", name), no_gpu("architecture", name)]
@@ -41,18 +41,23 @@ def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[Line
     if not cuda:
         why = "It is not pulled, or does not name its CUDA." if stack.kind == "image" else "Its CUDA is not known."
         fix = "`matrix` finds out by running it."
-        return [Line(check, "could not check", why, fix, name) for check in ("driver", "architecture")]
-    driver = Line("driver", "ok", f"Driver {gpus[0].driver} runs CUDA {cuda}.", stack=name)
+        return [DoctorResult(check, "could not check", why, fix, name) for check in ("driver", "architecture")]
+    driver = DoctorResult("driver", "ok", f"Driver {gpus[0].driver} runs CUDA {cuda}.", stack=name)
     if old := compat.driver_too_old(cuda, gpus[0].driver):
         fix = "Update the driver, or choose a build for an older CUDA."
         if stack.kind == "image":
-            driver = Line("driver", "warning", old, f"An NGC image may still run on a data-centre GPU. {fix}", name)
+            driver = DoctorResult(
+                "driver", "warning", old, f"An NGC image may still run on a data-centre GPU. {fix}", name
+            )
         else:
-            driver = Line("driver", "failure", old, fix, name)
+            driver = DoctorResult("driver", "failure", old, fix, name)
     if not all(gpu.capability for gpu in gpus):
         why = "This driver does not tell the compute capability."
-        return [driver, Line("architecture", "could not check", why, "`matrix` runs a kernel on each GPU.", name)]
+        return [
+            driver,
+            DoctorResult("architecture", "could not check", why, "`matrix` runs a kernel on each GPU.", name),
+        ]
     if lacking := compat.not_listed(listed, gpus) if re.search(r"\d\.\d", listed) else compat.unsupported(cuda, gpus):
-        return [driver, Line("architecture", "failure", lacking, "Choose a build that covers this card.", name)]
+        return [driver, DoctorResult("architecture", "failure", lacking, "Choose a build that covers this card.", name)]
     source = f"It is built for {listed}." if listed else f"torch for CUDA {cuda} covers these GPUs."
-    return [driver, Line("architecture", "ok", source, stack=name)]
+    return [driver, DoctorResult("architecture", "ok", source, stack=name)]

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from stackproof import units
-from stackproof.diagnose import across, nodes
+from stackproof.diagnose import nodes, stack_diff
 from stackproof.diagnose.blame import Blame, blame
 from stackproof.judge import rates
 from stackproof.judge.compare import Comparison
-from stackproof.judge.why import NO_WHY, Why
+from stackproof.judge.explanation import NO_EXPLANATION, Explanation
 from stackproof.store import Acceptance, Json, Run, SkipCause, Trial
-from stackproof_suites.events import PHASES
-from stackproof_suites.outcome import OUTCOMES
+from stackproof.system import units
+from stackproof_suites.harness.events import PHASES
+from stackproof_suites.harness.outcome import OUTCOMES
 
 
 def place(each: Comparison) -> str:
@@ -57,7 +57,7 @@ class CheckResult:
     should_work: bool = False
     acquitted: bool = False  # a bad node is at fault
     bad_nodes: dict[str, str] = field(default_factory=dict)  # as tests of pairs showed
-    why: Why | None = None
+    why: Explanation | None = None
     accepted: Acceptance | None = None
 
     @property
@@ -118,7 +118,7 @@ class CheckResult:
             "phase": self.phase,
             "suspect_ranks": list(self.blame.ranks),
             "suspect_nodes": list(self.bad_nodes or self.blame.nodes),
-            **(self.why.as_json() if self.why else NO_WHY),
+            **(self.why.as_json() if self.why else NO_EXPLANATION),
             "accepted": self.accepted.model_dump(mode="json") if self.accepted else None,
             "reason": self.skipped,
             "skip_cause": self.skip_cause,
@@ -186,6 +186,6 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
         _change(run, result)
         benchmarks = [name for name in run.manifest.checks if name.startswith("bench/") and run.of(stack, name)]
         if [check] == benchmarks[:1]:
-            result.fallback = across.socket_fallback(run, stack)
+            result.fallback = stack_diff.socket_fallback(run, stack)
             result.change = "worse" if result.fallback else result.change
     return result

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stackproof.judge import stats
-from stackproof.settings import ESSENTIAL, KIB, MIB, MODES
+from stackproof.planning.settings import ESSENTIAL, KIB, MIB, MODES
 
 PRIMARY_LIMIT = 50
 # The run's 1% chance of a false alarm, shared between the looks at the primary family and the confirmation.

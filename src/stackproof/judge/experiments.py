@@ -4,9 +4,9 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from stackproof import units
 from stackproof.judge import rates, stats
 from stackproof.store import Attempt, Change, Json, Run
+from stackproof.system import units
 
 # A dozen settings may be tried on one finding. Any failure rules a setting out, so that test can be the looser.
 FAILURE_ALPHA = 0.005

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from stackproof.judge import compare, stats
 from stackproof.judge.compare import Comparison, Launch, Series
 from stackproof.store import Json, Run, Trial
-from stackproof_suites.outcome import combine
+from stackproof_suites.harness.outcome import combine
 
 REFERENCE = "bench/nccl_tests"
 

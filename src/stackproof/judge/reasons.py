@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stackproof.judge import launches, rates, why
+from stackproof.judge import explanation, launches, rates
 from stackproof.judge.checks import CheckResult, describe
 from stackproof.judge.compare import Comparison
-from stackproof.settings import ESSENTIAL
+from stackproof.planning.settings import ESSENTIAL
 from stackproof.store import Acceptance, Earlier, Run
 
 NAMED_CHECKS = 4
@@ -96,7 +96,7 @@ def _with_command(run: Run, stack: str, text: str, checks: Sequence[str], trials
     """A doubt, and the command that would settle it: these checks alone, with twice the trials."""
     words = [word for check in checks for word in ("--only", check)]
     words += ["--trials", str(max(2 * trials, SETTLING_TRIALS))]
-    settle = why.command(run, [run.entries[run.baseline_of(stack)], run.entries[stack]], *words)
+    settle = explanation.command(run, [run.entries[run.baseline_of(stack)], run.entries[stack]], *words)
     return Reason("inconclusive", text, True, settle=settle)
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import date
 
 from stackproof.diagnose import nodes
-from stackproof.judge import acceptance, launches, rates, reasons, why
+from stackproof.judge import acceptance, explanation, launches, rates, reasons
 from stackproof.judge.checks import CheckResult, judge_check
 from stackproof.judge.compare import Comparison
+from stackproof.judge.explanation import Explanation
 from stackproof.judge.reasons import Reason
-from stackproof.judge.why import Why
 from stackproof.store import Run, StackEntry
 
 VERDICTS = ("broken", "wrong", "hangs", "regresses", "incomplete", "inconclusive", "pass")
@@ -23,7 +23,7 @@ class StackResult:
     baseline: bool
     checks: dict[str, CheckResult]
     reasons: list[Reason]
-    broken_why: Why | None = None
+    broken_why: Explanation | None = None
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ class StackResult:
         )
 
     @property
-    def why(self) -> Why | None:
+    def why(self) -> Explanation | None:
         return self.broken_why or next((check.why for check in self.findings), None)
 
     @property
@@ -140,10 +140,10 @@ def _explain(run: Run, stacks: Sequence[StackResult]) -> None:
     results = [result for stack in stacks for result in stack.checks.values()]
     slower = [result for result in results if result.slower]
     for result in results:
-        result.why = why.of_check(run, result, [other.stack for other in slower if other.check == result.check])
+        result.why = explanation.of_check(run, result, [other.stack for other in slower if other.check == result.check])
     for stack in stacks:
         if stack.verdict == "broken":
-            stack.broken_why = why.of_broken(run, stack.entry, stack.checks.get("init/startup"))
+            stack.broken_why = explanation.of_broken(run, stack.entry, stack.checks.get("init/startup"))
 
 
 def _accept(run: Run, stacks: Sequence[StackResult], today: date) -> list[str]:

@@ -10,8 +10,8 @@ from stackproof.errors import UsageError
 from stackproof.nccl_tests import infer, json_file, text
 from stackproof.nccl_tests.table import Table
 from stackproof.store import Json, Manifest, Note, Record, StackEntry, StackFacts, Trial
-from stackproof.textfile import read_text
-from stackproof_suites.registry import all_checks
+from stackproof.system.textfile import read_text
+from stackproof_suites.api.registry import all_checks
 
 LARGEST_LOG = 256 << 20
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from stackproof.nccl_tests.table import Table, collective_of, row
 from stackproof.store import Json
-from stackproof_suites.probe import version_text
+from stackproof_suites.harness.probe import version_text
 
 
 def _number(value: Any) -> float | None:

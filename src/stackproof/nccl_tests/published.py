@@ -7,8 +7,8 @@ import tomllib
 from collections.abc import Sequence
 from importlib import resources
 
-from stackproof import units
 from stackproof.store import Json, Run
+from stackproof.system import units
 
 LARGE = 8 << 30
 # Bandwidth climbs with the size up to about here, so a much smaller message would make a healthy host look slow.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from stackproof.nccl_tests.table import Table, collective_of, row
 from stackproof.store import Json
-from stackproof_suites.probe import version_text
+from stackproof_suites.harness.probe import version_text
 
 _TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|\[\d+\](?= |$)|\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"^(?:\s*(?:\d{4}-\d\d-\d\dT[\d:.]+Z|\d+:(?=\s|#|$)|\[[\w./:-]+\]:?(?=\s|#)|>))+")

@@ -13,7 +13,7 @@ from pathlib import Path
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.publish import site
 from stackproof.publish.site import Page
-from stackproof.redact import Redactor
+from stackproof.system.redact import Redactor
 
 DEFAULT_BRANCH = "gh-pages"
 PUSHES = 20

@@ -7,9 +7,9 @@ import pandas as pd
 from markupsafe import Markup
 from matplotlib import dates
 
-from stackproof import units
 from stackproof.report import drawing, html, palette
 from stackproof.store import Json
+from stackproof.system import units
 
 STACKS_PER_CHART = 12
 

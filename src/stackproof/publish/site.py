@@ -9,9 +9,9 @@ from pathlib import Path
 
 from stackproof import report
 from stackproof.errors import UsageError
-from stackproof.judge import summary as summary_json
 from stackproof.judge.verdicts import judge
 from stackproof.publish import anonymous, index
+from stackproof.report import summary as summary_json
 from stackproof.report import words
 from stackproof.store import Json, Run
 

@@ -9,10 +9,7 @@ if TYPE_CHECKING:
 
 
 def files(judgement: "Judgement", summary: "Json") -> dict[str, str]:
-    from stackproof.report import (
-        exports,
-        html,
-    )  # pandas and matplotlib are slow to import, and bad input should fail fast
+    from stackproof.report import exports, html
 
     csv = exports.csv(summary)
     return {

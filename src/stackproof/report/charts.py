@@ -9,10 +9,10 @@ import pandas as pd
 from markupsafe import Markup
 from matplotlib.colors import LinearSegmentedColormap
 
-from stackproof import units
 from stackproof.judge.launches import REFERENCE
 from stackproof.report import drawing, palette
 from stackproof.store import Json
+from stackproof.system import units
 
 MOST_LINES = 7  # more stacks than this are drawn faintly, and their ratios as a map
 KEYS = ["collective", "dtype", "mode", "ranks", "nodes"]

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
-from stackproof import units
+from stackproof.system import units
 
 INK = "#010203"  # a stand-in that becomes currentColor, so that one chart serves light mode, dark mode and print
 STYLE: Any = {

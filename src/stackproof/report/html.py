@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import jinja2
 from markupsafe import Markup
 
-from stackproof import units
-from stackproof.diagnose import across, blame
+from stackproof.diagnose import blame, stack_diff
 from stackproof.judge import acceptance, checks, rates
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import charts, drawing, palette, timeline, words
 from stackproof.store import Json
+from stackproof.system import units
 
 GROUP_TITLES = {
     "watch": "Your own job",
@@ -152,7 +152,7 @@ def render(judgement: Judgement, summary: Json, csv: str) -> str:
             version_grids=_version_grids(judgement),
             in_full=_in_full(stacks),
             changes={
-                s.name: across.differences(run, run.baseline_of(s.name), s.name) for s in stacks if not s.baseline
+                s.name: stack_diff.differences(run, run.baseline_of(s.name), s.name) for s in stacks if not s.baseline
             },
             figures=dict(figures),
             safe_title=words.newest_safe(summary),

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from stackproof.run.driver import Driver
-from stackproof.settings import Settings
+from stackproof.planning.settings import Settings
+from stackproof.run.stack_runner import StackRunner
 
 SAFETY = 1.2
 
@@ -12,16 +12,16 @@ SAFETY = 1.2
 class Budget:
     """All figures are per stack. The user's --budget is a limit, and a profile's own time only an aim."""
 
-    def __init__(self, settings: Settings, drivers: Sequence[Driver], began: float) -> None:
+    def __init__(self, settings: Settings, runners: Sequence[StackRunner], began: float) -> None:
         self._settings = settings
-        self._drivers = drivers
+        self._runners = runners
         self._began = began
 
     @property
     def spent_s(self) -> float:
         """One stack's hangs are left out, or the others' checks would be cut for them."""
-        hung_s = sum(driver.wreck_s for driver in self._drivers)
-        return (time.monotonic() - self._began - hung_s) / len(self._drivers)
+        hung_s = sum(runner.wreck_s for runner in self._runners)
+        return (time.monotonic() - self._began - hung_s) / len(self._runners)
 
     @property
     def left_s(self) -> float:

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from stackproof import store
 from stackproof.errors import BrokenStack, UsageError, suggest
-from stackproof.progress import Progress
-from stackproof.redact import MASK
-from stackproof.run import first_start
+from stackproof.run import calibration
 from stackproof.run.matrix import prepare
-from stackproof.run.session import Session
+from stackproof.run.supervisor_client import SupervisorClient
 from stackproof.runtimes.interface import Runtime
 from stackproof.stacks import spec
 from stackproof.stacks.select import Selection
 from stackproof.store import Json, Prepared
+from stackproof.system.progress import Progress
+from stackproof.system.redact import MASK
 
 
 def from_run(run: store.Run, names: list[str]) -> tuple[Selection, dict[str, Prepared]]:
@@ -42,13 +42,13 @@ def build_one(stack: spec.Stack, runtime: Runtime, lock: Prepared | None, progre
             raise BrokenStack(f"its packages differ from the run's: {' '.join(sorted(differing))}")
         if lock and lock.base_digest and prepared.base_digest and lock.base_digest != prepared.base_digest:
             progress.say(f"  {stack.name}: the packages are the run's, but the base image is another.", "yellow")
-        session = Session(runtime, stack, prepared, [])
+        supervisor = SupervisorClient(runtime, stack, prepared, [])
         try:
-            session.start()
-            result["observed"] = observed = session.wait_until_ready()["observed"]
+            supervisor.start()
+            result["observed"] = observed = supervisor.wait_until_ready()["observed"]
         finally:
-            session.stop()
-        first_start.check_swap(stack, observed)
+            supervisor.stop()
+        calibration.check_swap(stack, observed)
         progress.say(
             f"    torch {observed['torch']}, NCCL built {observed['nccl_built']}, loaded {observed['nccl_loaded']}"
         )

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from stackproof import hardware
+from stackproof.accelerators import nvidia
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import Halted, HarnessFault
-from stackproof.hardware import Gpu
-from stackproof.run.driver import PATIENT_TIMEOUT_S, Driver, only_these, request_for
-from stackproof.settings import Settings
+from stackproof.planning.settings import Settings
+from stackproof.run.stack_runner import PATIENT_TIMEOUT_S, StackRunner, only_these, request_for
 from stackproof.store import Json
-from stackproof_suites import first_failure
-from stackproof_suites.registry import all_checks
+from stackproof_suites.api.registry import all_checks
+from stackproof_suites.evidence import failure_order
 
 # The driver frees a killed process's memory within seconds. What stays longer is someone else's, such as a browser's.
 DRAIN_LIMIT_S = 15.0
@@ -28,31 +28,31 @@ class Use:
 
 
 def _read_use() -> dict[str, Use]:
-    running = hardware.processes()
-    return {gpu.uuid: Use(gpu.used_mib, frozenset(running.get(gpu.uuid, ()))) for gpu in hardware.list_gpus()}
+    running = nvidia.processes()
+    return {gpu.uuid: Use(gpu.used_mib, frozenset(running.get(gpu.uuid, ()))) for gpu in nvidia.list_gpus()}
 
 
 class GpuGuard:
     def __init__(
-        self, settings: Settings, drivers: Sequence[Driver], allow_busy: bool, note: Callable[[str], None]
+        self, settings: Settings, runners: Sequence[StackRunner], allow_busy: bool, note: Callable[[str], None]
     ) -> None:
         self._settings = settings
-        self._drivers = drivers
+        self._runners = runners
         self._note = note
         # Beside other users' jobs, memory in use says nothing about ours, which the runner has seen exit.
         self._at_start = {} if allow_busy else self._read(settings.gpus, "at the start")
         self._usual = dict(self._at_start)
 
-    def prove(self, culprit: Driver, check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
+    def prove(self, culprit: StackRunner, check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
         """Yields whenever it waits, so that trials on the other GPUs can go on."""
         after = f"after {check} on {culprit.name}"
         if self._at_start:
             yield from self._drain(gpus, after)
-        witnesses = [driver for driver in self._drivers if driver.healthy and driver.session.alive()]
+        witnesses = [runner for runner in self._runners if runner.healthy and runner.supervisor.alive()]
         if not witnesses:
             return
         # Twice, and by another stack where there is one, so that a stack's own race is not put down to the GPUs.
-        witnesses.sort(key=lambda driver: driver is culprit)
+        witnesses.sort(key=lambda runner: runner is culprit)
         trials: list[Json] = []
         for witness in (witnesses * 2)[:2]:
             try:
@@ -61,12 +61,12 @@ class GpuGuard:
                 raise Halted(f"The GPUs could not be checked {after}: {fault}.") from None
             if trials[-1]["outcome"] == "ok":
                 return
-        failed = first_failure.in_order(trials[-1]["evidence"]["ranks"])
+        failed = failure_order.in_order(trials[-1]["evidence"]["ranks"])
         ranks = [rank["rank"] for rank in (failed[:1] if failed[0]["failed_t"] else failed)]
         named = ", ".join(dict.fromkeys(str(gpus[rank % len(gpus)].index) for rank in ranks))
         raise Halted(f"An all-reduce that had worked ends in {trials[-1]['outcome']} on GPU {named} {after}.")
 
-    def _all_reduce(self, witness: Driver, gpus: Sequence[Gpu], trials: list[Json]) -> Iterator[None]:
+    def _all_reduce(self, witness: StackRunner, gpus: Sequence[Gpu], trials: list[Json]) -> Iterator[None]:
         visible = only_these(gpus, self._settings)
         request = request_for([all_checks()["init/startup"]], self._settings, {}, len(gpus) if visible else 0)
         job = witness.submit([request], extra_env=visible, grace=False, timeout_s=PATIENT_TIMEOUT_S)
@@ -77,7 +77,7 @@ class GpuGuard:
     def _read(self, gpus: Sequence[Gpu], when: str) -> dict[str, Use]:
         try:
             use = _read_use()
-        except hardware.SmiError as error:
+        except nvidia.SmiError as error:
             raise Halted(f"The GPUs cannot be read {when}: {error}.") from None
         if lost := [str(gpu.index) for gpu in gpus if gpu.uuid not in use]:
             raise Halted(f"nvidia-smi no longer lists GPU {', '.join(lost)} {when}.")

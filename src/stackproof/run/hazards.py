@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-from stackproof import plan
 from stackproof.judge import rates
-from stackproof.plan import Item, Pace
-from stackproof.progress import Progress
+from stackproof.planning import plan
+from stackproof.planning.plan import Item, Pace
+from stackproof.planning.settings import Settings
 from stackproof.run.budget import Budget
-from stackproof.run.driver import Driver
 from stackproof.run.pool import Pool, Turn
-from stackproof.settings import Settings
+from stackproof.run.stack_runner import StackRunner
 from stackproof.store import Run, Trial
+from stackproof.system.progress import Progress
 
 # Fresh trials a side of one hazard: those that may run over a profile's aim, and the most that it ever gets.
 PROMISED_FRESH = 12
@@ -25,7 +25,7 @@ class Hazards:
     def __init__(
         self,
         items: Sequence[Item],
-        drivers: Sequence[Driver],
+        runners: Sequence[StackRunner],
         settings: Settings,
         run: Run,
         progress: Progress,
@@ -33,7 +33,7 @@ class Hazards:
         pace: Pace,
     ) -> None:
         self.items = items
-        self._drivers = drivers
+        self._runners = runners
         self._settings = settings
         self._run = run
         self._budget = budget
@@ -44,8 +44,8 @@ class Hazards:
 
     def _confirming_trials(self) -> Iterable[Trial]:
         for item in self.items:
-            for driver in self._drivers:
-                yield from (trial for trial in self._run.of(driver.name, item.names[0]) if trial.confirming)
+            for runner in self._runners:
+                yield from (trial for trial in self._run.of(runner.name, item.names[0]) if trial.confirming)
 
     def _round_s(self, item: Item) -> float:
         return plan.round_s(item, self._settings, self._pace)
@@ -64,19 +64,19 @@ class Hazards:
 
     def _launch_s(self, item: Item) -> float:
         """Per stack, though it is the whole run that waits for the launch."""
-        return plan.launch_s(item.checks, self._settings, self._pace) / len(self._drivers)
+        return plan.launch_s(item.checks, self._settings, self._pace) / len(self._runners)
 
-    def _turns(self, item: Item, numbers: range, drivers: Sequence[Driver], batch: int = 0) -> list[Turn]:
+    def _turns(self, item: Item, numbers: range, runners: Sequence[StackRunner], batch: int = 0) -> list[Turn]:
         return [
-            Turn(drivers[place], item, number, batch)
+            Turn(runners[place], item, number, batch)
             for number in numbers
-            for place in plan.turns(len(drivers), number)
+            for place in plan.turns(len(runners), number)
         ]
 
     def _bring_to(self, rounds: dict[Item, int]) -> None:
         turns = []
         for item, count in rounds.items():
-            turns += self._turns(item, range(item.rounds, count), self._drivers)
+            turns += self._turns(item, range(item.rounds, count), self._runners)
             item.rounds = count
         self._pool.run(sorted(turns, key=lambda turn: turn.number))
 
@@ -85,7 +85,7 @@ class Hazards:
         on_cpu = not self._settings.gpus
         self._bring_to({item: max(item.needed, min(item.wanted, 2) if on_cpu else 1) for item in self.items})
         for item in self.items:
-            if not any(self._run.of(driver.name, item.names[0]) for driver in self._drivers):
+            if not any(self._run.of(runner.name, item.names[0]) for runner in self._runners):
                 item.rounds = 0
 
     def repeat(self, behind: Item) -> None:
@@ -98,24 +98,24 @@ class Hazards:
         """What looks worse on a stack that already has a worse hazard, as far as the time allows."""
         for item in self.items:
             turns = self._confirmation(item, self._suspects(item))
-            cost_s = len(turns) * self._round_s(item) / len(self._drivers)
+            cost_s = len(turns) * self._round_s(item) / len(self._runners)
             if turns and (item.fixed or self._budget.allows(cost_s)):
                 self._pool.run(self._begin(turns))
 
-    def _suspects(self, item: Item) -> list[Driver]:
-        candidates = [driver for driver in self._drivers if self._run.baseline_of(driver.name) != driver.name]
-        return [driver for driver in candidates if rates.compare(self._run, driver.name, item.names[0]).looks_worse]
+    def _suspects(self, item: Item) -> list[StackRunner]:
+        candidates = [runner for runner in self._runners if self._run.baseline_of(runner.name) != runner.name]
+        return [runner for runner in candidates if rates.compare(self._run, runner.name, item.names[0]).looks_worse]
 
-    def _decided(self, driver: Driver) -> bool:
+    def _decided(self, runner: StackRunner) -> bool:
         """Whether a hazard has already settled this stack's verdict."""
         for name in (item.names[0] for item in self.items):
-            found = rates.compare(self._run, driver.name, name)
-            if found.change == "worse" and not driver.accepts(name, rates.VERDICTS[found.severity]):
+            found = rates.compare(self._run, runner.name, name)
+            if found.change == "worse" and not runner.accepts(name, rates.VERDICTS[found.severity]):
                 return True
         return False
 
     def _fresh(self, item: Item) -> int:
-        sides = (self._run.of(driver.name, item.names[0]) for driver in self._drivers)
+        sides = (self._run.of(runner.name, item.names[0]) for runner in self._runners)
         return max(sum(trial.confirming for trial in trials) for trials in sides)
 
     def _affords_fresh(self, item: Item) -> bool:
@@ -123,10 +123,10 @@ class Hazards:
         return item.fixed or self._budget.allows(self._launch_s(item), promised)
 
     def _when_done(self, item: Item) -> list[Turn]:
-        undecided = [driver for driver in self._suspects(item) if not self._decided(driver)]
+        undecided = [runner for runner in self._suspects(item) if not self._decided(runner)]
         return self._begin(self._confirmation(item, undecided))
 
-    def _confirmation(self, item: Item, suspects: Sequence[Driver]) -> list[Turn]:
+    def _confirmation(self, item: Item, suspects: Sequence[StackRunner]) -> list[Turn]:
         """Fresh trials on these stacks and the baseline: enough to be significant, and at least as many as so far."""
         fresh = self._fresh(item)
         stalled = self._fresh_when_begun.get(item) == fresh  # the last one could add nothing
@@ -138,8 +138,8 @@ class Hazards:
         count = max(rates.trials_to_confirm(self._batch + 1, len(suspects)) - fresh, fresh)
         if not self._settings.gpus:
             count = max(count, LEAST_ON_CPU - len(trials))
-        baselines = {self._run.baseline_of(driver.name) for driver in suspects}
-        sides = [driver for driver in self._drivers if driver in suspects or driver.name in baselines]
+        baselines = {self._run.baseline_of(runner.name) for runner in suspects}
+        sides = [runner for runner in self._runners if runner in suspects or runner.name in baselines]
         return self._turns(item, range(count), sides, self._batch + 1)
 
     def _begin(self, confirmation: list[Turn]) -> list[Turn]:
@@ -150,15 +150,15 @@ class Hazards:
 
     def _wanted(self, turn: Turn) -> bool:
         """Asked just before a trial would start."""
-        driver, item, check = turn.driver, turn.item, turn.item.checks[0]
-        if not driver.can_run(check):
+        runner, item, check = turn.runner, turn.item, turn.item.checks[0]
+        if not runner.can_run(check):
             return False
         if turn.batch:
             return self._still_confirming(turn)
         done = any(
-            trial.round == turn.number and not trial.confirming for trial in self._run.of(driver.name, check.name)
+            trial.round == turn.number and not trial.confirming for trial in self._run.of(runner.name, check.name)
         )
-        if done or driver.always_hangs(check):
+        if done or runner.always_hangs(check):
             return False
         if turn.number == 0:
             return item.fixed or self._budget.allows_first(self._launch_s(item), item.promised)
@@ -166,7 +166,7 @@ class Hazards:
 
     def _still_confirming(self, turn: Turn) -> bool:
         item, run = turn.item, self._run
-        candidates = [driver.name for driver in self._drivers if run.baseline_of(driver.name) != driver.name]
+        candidates = [runner.name for runner in self._runners if run.baseline_of(runner.name) != runner.name]
         changes = [rates.compare(run, name, item.names[0]) for name in candidates]
         # It stops early only for want of a finding, which cannot raise the chance of a false one.
         hopeful = any(each.looks_worse or each.change == "worse" for each in changes)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from stackproof import redact
-from stackproof.hardware import Gpu
-from stackproof.settings import Settings
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.planning.settings import Settings
 from stackproof.stacks import catalog
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Manifest, StackEntry
-from stackproof_suites.registry import all_checks
+from stackproof.system import redact
+from stackproof_suites.api.registry import all_checks
 
 
 def describe_host(gpus: Sequence[Gpu]) -> Json:

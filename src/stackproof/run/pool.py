@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from stackproof import plan
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import HarnessFault
-from stackproof.hardware import Gpu
-from stackproof.plan import Item
-from stackproof.progress import Progress
-from stackproof.run.driver import HANGS_IN_A_ROW, Driver, left_a_wreck, only_these, request_for
-from stackproof.run.session import POLL_S
-from stackproof.settings import Settings
+from stackproof.planning import plan
+from stackproof.planning.plan import Item
+from stackproof.planning.settings import Settings
+from stackproof.run.stack_runner import HANGS_IN_A_ROW, StackRunner, left_a_wreck, only_these, request_for
+from stackproof.run.supervisor_client import POLL_S
+from stackproof.system.progress import Progress
 
 LOOKAHEAD = 100  # turns; a soak queues thousands
 
@@ -20,7 +20,7 @@ LOOKAHEAD = 100  # turns; a soak queues thousands
 class Turn:
     """One trial of a hazard on one stack."""
 
-    driver: Driver
+    runner: StackRunner
     item: Item
     number: int
     batch: int = 0  # which of the run's confirmations it belongs to, if any
@@ -47,15 +47,15 @@ class Pool:
         self._when_done = when_done
         self._queue: list[Turn] = []
         self._running: dict[Turn, Running] = {}
-        self._faults: dict[Driver, tuple[HarnessFault, str]] = {}
+        self._faults: dict[StackRunner, tuple[HarnessFault, str]] = {}
         self._calm_at = 0.0
 
     def run(self, turns: Sequence[Turn]) -> None:
         self._queue = list(turns)
         while self._queue or self._running or self._faults:
             if self._faults and not self._running:  # a recovery proves all the GPUs, so they must be free
-                driver, (fault, check) = self._faults.popitem()
-                driver.recover(fault, check)
+                runner, (fault, check) = self._faults.popitem()
+                runner.recover(fault, check)
             elif turn := self._next():
                 self._start(turn)
             else:
@@ -72,9 +72,9 @@ class Pool:
             return None
         room = 1.001 - sum(map(self._share, self._running))
         # The first few trials end before the rest start, so that a check which always hangs can stop early.
-        early = {(turn.driver, turn.item) for turn in self._running if turn.number < HANGS_IN_A_ROW}
+        early = {(turn.runner, turn.item) for turn in self._running if turn.number < HANGS_IN_A_ROW}
         for turn in self._queue[:LOOKAHEAD]:
-            waits = not turn.batch and turn.number >= HANGS_IN_A_ROW and (turn.driver, turn.item) in early
+            waits = not turn.batch and turn.number >= HANGS_IN_A_ROW and (turn.runner, turn.item) in early
             if waits:
                 continue
             if self._share(turn) <= room:
@@ -89,26 +89,26 @@ class Pool:
             self._ended(turn)
             return
         check, settings = turn.item.checks[0], self._settings
-        self._progress.doing(f"hazards, {len(self._queue)} trials to go: {check.name} on {turn.driver.name}")
+        self._progress.doing(f"hazards, {len(self._queue)} trials to go: {check.name} on {turn.runner.name}")
         taken = [gpu for running in self._running.values() for gpu in running.gpus]
         gpus = [gpu for gpu in settings.gpus if gpu not in taken][: plan.hazard_gpus(check, settings)]
         self._running[turn] = Running(self._trial(turn, gpus), gpus)
         next(self._running[turn].steps)
         if not settings.gpus:
-            self._calm_at = time.monotonic() + check.starts * turn.driver.pace.start_s
+            self._calm_at = time.monotonic() + check.starts * turn.runner.pace.start_s
 
     def _trial(self, turn: Turn, gpus: list[Gpu]) -> Iterator[None]:
         """Yields whenever it waits. Its GPUs go to no other trial until they are proved again."""
-        driver, check, settings = turn.driver, turn.item.checks[0], self._settings
+        runner, check, settings = turn.runner, turn.item.checks[0], self._settings
         tags = {"round": turn.number, "look": turn.batch, "confirming": bool(turn.batch)}
         request = request_for([check], settings, tags, plan.hazard_ranks(check, settings))
-        job = driver.submit([request], extra_env=only_these(gpus, settings))
+        job = runner.submit([request], extra_env=only_these(gpus, settings))
         results = []
         while not job.over:
             yield
-            results += driver.collect(job)
+            results += runner.collect(job)
         if any(map(left_a_wreck, results)):
-            yield from driver.prove_gpus(driver, check.name, gpus)
+            yield from runner.prove_gpus(runner, check.name, gpus)
 
     def _advance(self) -> None:
         for turn, running in list(self._running.items()):
@@ -118,7 +118,7 @@ class Pool:
             except StopIteration:
                 pass
             except HarnessFault as fault:
-                self._faults.setdefault(turn.driver, (fault, turn.item.names[0]))
+                self._faults.setdefault(turn.runner, (fault, turn.item.names[0]))
             del self._running[turn]
             self._ended(turn)
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stackproof.errors import UsageError
-from stackproof.redact import MASK
-from stackproof.run.driver import Request
+from stackproof.run.stack_runner import Request
 from stackproof.stacks import spec
 from stackproof.stacks.select import Selection
 from stackproof.store import Manifest, Run, Trial
+from stackproof.system.redact import MASK
 
 
 def unmasked(env: dict[str, str]) -> dict[str, str]:

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from stackproof import plan
 from stackproof.judge.sequential import Step
-from stackproof.plan import Item, Pace
-from stackproof.progress import Progress
+from stackproof.planning import plan
+from stackproof.planning.plan import Item, Pace
+from stackproof.planning.settings import Settings, ladder
 from stackproof.run import resume
 from stackproof.run.budget import Budget
-from stackproof.run.driver import Driver, Request, request_for
-from stackproof.settings import Settings, ladder
+from stackproof.run.stack_runner import Request, StackRunner, request_for
 from stackproof.store import Json, Run
+from stackproof.system.progress import Progress
 
 # On CPU a start-up mostly waits. So after the first of a turn, trials overlap and only their outcome counts.
 UNTIMED_LANES = 3
@@ -19,14 +19,14 @@ UNTIMED_LANES = 3
 
 class Rounds:
     def __init__(
-        self, drivers: Sequence[Driver], settings: Settings, run: Run, progress: Progress, budget: Budget
+        self, runners: Sequence[StackRunner], settings: Settings, run: Run, progress: Progress, budget: Budget
     ) -> None:
-        self._drivers = drivers
+        self._runners = runners
         self._settings = settings
         self._run = run
         self._progress = progress
         self._budget = budget
-        self.pace: Pace = plan.slowest([driver.pace for driver in drivers])
+        self.pace: Pace = plan.slowest([runner.pace for runner in runners])
 
     def cost_s(self, item: Item) -> float:
         return plan.round_s(item, self._settings, self.pace)
@@ -34,23 +34,23 @@ class Rounds:
     @property
     def starts(self) -> int:
         """Those of the stack that has had the most, as one that stopped early will get no more."""
-        return max(len(self._run.starts[driver.name]) for driver in self._drivers)
+        return max(len(self._run.starts[runner.name]) for runner in self._runners)
 
     def next(self, item: Item) -> None:
         """The next of the rounds that the profile or the user wants."""
         numbers = range(item.trials, min(item.trials + item.per_round, item.wanted))
         before_s = self._budget.spent_s
         tags = {"round": item.rounds, "look": 0, "confirming": False}
-        whole = self._round(item, item.names, self._drivers, numbers, tags)
+        whole = self._round(item, item.names, self._runners, numbers, tags)
         item.rounds += 1
         if whole:
             self._learn(item, self._budget.spent_s - before_s)
 
     def added(self, item: Item, step: Step, number: int) -> None:
         """One of the rounds that settle a comparison, on just the checks and stacks that it concerns."""
-        drivers = [driver for driver in self._drivers if driver.name in step.stacks]
+        runners = [runner for runner in self._runners if runner.name in step.stacks]
         tags = {"round": number, "look": step.look, "confirming": step.confirming}
-        self._round(item, step.checks, drivers, range(1), tags)
+        self._round(item, step.checks, runners, range(1), tags)
 
     def _learn(self, item: Item, seconds: float) -> None:
         first = item.measured_s is None
@@ -85,16 +85,18 @@ class Rounds:
             requests[1:] = [replace(request, tags=tags | {"overlapped": True}) for request in requests[1:]]
         return requests
 
-    def _round(self, item: Item, names: Collection[str], drivers: Sequence[Driver], numbers: range, tags: Json) -> bool:
+    def _round(
+        self, item: Item, names: Collection[str], runners: Sequence[StackRunner], numbers: range, tags: Json
+    ) -> bool:
         """Returns whether it was a whole round on all ranks, and so shows what the next will cost."""
         title = item.names[0] if len(item.checks) == 1 else f"{item.group}/ ({len(names)} checks)"
         wanted = self._requests(item, names, numbers, tags)
         whole = item.names != ["init/startup"] or wanted[0].ranks == self._settings.ranks
-        for place in plan.turns(len(drivers), tags["round"]):
-            driver = drivers[place]
-            self._progress.doing(f"{title}, round {tags['round'] + 1}: {driver.name}")
-            requests = resume.remaining(self._run, driver.name, wanted)
+        for place in plan.turns(len(runners), tags["round"]):
+            runner = runners[place]
+            self._progress.doing(f"{title}, round {tags['round'] + 1}: {runner.name}")
+            requests = resume.remaining(self._run, runner.name, wanted)
             whole &= len(requests) == len(wanted)
-            driver.run([request for request in requests if "overlapped" not in request.tags])
-            driver.run([request for request in requests if "overlapped" in request.tags], UNTIMED_LANES)
+            runner.run([request for request in requests if "overlapped" not in request.tags])
+            runner.run([request for request in requests if "overlapped" in request.tags], UNTIMED_LANES)
         return whole

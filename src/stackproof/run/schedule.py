@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from stackproof import plan, units
 from stackproof.judge import rates
-from stackproof.plan import Item
-from stackproof.progress import Progress
-from stackproof.recorder import Recorder
+from stackproof.planning import plan
+from stackproof.planning.plan import Item
+from stackproof.planning.settings import Settings
 from stackproof.run.budget import Budget
-from stackproof.run.driver import HAZARD_ENV, Driver
 from stackproof.run.hazards import Hazards
 from stackproof.run.rounds import Rounds
 from stackproof.run.settling import Settler
-from stackproof.settings import Settings
+from stackproof.run.stack_runner import HAZARD_ENV, StackRunner
 from stackproof.store import Note, Plan, Skip
+from stackproof.store.writer import RunWriter
+from stackproof.system import units
+from stackproof.system.progress import Progress
 
 # On what has been spent and on estimates of the rest, when a budget is named that would do.
 SPENT_MARGIN = 1.1
@@ -25,20 +26,20 @@ OVERRUN = 1.05
 
 class Schedule:
     def __init__(
-        self, drivers: Sequence[Driver], settings: Settings, recorder: Recorder, progress: Progress, began: float
+        self, runners: Sequence[StackRunner], settings: Settings, writer: RunWriter, progress: Progress, began: float
     ) -> None:
-        self._drivers = drivers
+        self._runners = runners
         self._settings = settings
-        self._recorder = recorder
+        self._writer = writer
         self._progress = progress
-        self._checks = [check for check in settings.checks if any(driver.can_run(check) for driver in drivers)]
+        self._checks = [check for check in settings.checks if any(runner.can_run(check) for runner in runners)]
         self._items = plan.make(self._checks, settings)
         self._correct = [item for item in self._items if item.group != "hazard"]
-        self._budget = Budget(settings, drivers, began)
-        self._rounds = Rounds(drivers, settings, recorder.run, progress, self._budget)
-        self._settler = Settler(self._items, settings, recorder.run, self._rounds, self._budget)
+        self._budget = Budget(settings, runners, began)
+        self._rounds = Rounds(runners, settings, writer.run, progress, self._budget)
+        self._settler = Settler(self._items, settings, writer.run, self._rounds, self._budget)
         hazards = [item for item in self._items if item.group == "hazard"]
-        self._hazards = Hazards(hazards, drivers, settings, recorder.run, progress, self._budget, self._rounds.pace)
+        self._hazards = Hazards(hazards, runners, settings, writer.run, progress, self._budget, self._rounds.pace)
         self._said: dict[str, str] = {}
 
     def run(self) -> None:
@@ -54,14 +55,14 @@ class Schedule:
 
     def _announce(self) -> None:
         settings, pace = self._settings, self._rounds.pace
-        for driver in self._drivers:
-            driver.hazard_timeout_s = plan.hazard_timeout_s(settings, pace)
-            driver.fork = pace.can_fork
+        for runner in self._runners:
+            runner.hazard_timeout_s = plan.hazard_timeout_s(settings, pace)
+            runner.fork = pace.can_fork
         items = plan.forecast(self._checks, settings, pace, self._budget.left_s)
         trials = {name: item.trials for item in items for name in item.names}
-        self._recorder.add(Plan(trials=trials, largest_bytes=settings.largest_bytes))
-        seconds = sum(self._rounds.cost_s(item) * item.rounds for item in items) * len(self._drivers)
-        names = " | ".join(driver.name for driver in self._drivers)
+        self._writer.add(Plan(trials=trials, largest_bytes=settings.largest_bytes))
+        seconds = sum(self._rounds.cost_s(item) * item.rounds for item in items) * len(self._runners)
+        names = " | ".join(runner.name for runner in self._runners)
         self._progress.say(f"Running checks, about {units.show_seconds(seconds)}: {names}")
 
     def _bring_to(self, item: Item, rounds: int, reserved_s: float = 0.0) -> None:
@@ -125,8 +126,8 @@ class Schedule:
         self._say(self._hazards.items)
         if any(item.rounds for item in self._hazards.items):
             variables = ", ".join(f"{name}={value}" for name, value in HAZARD_ENV.items())
-            timeout_s = self._drivers[0].hazard_timeout_s
-            self._recorder.add(Note(text=f"Hazards ran with a torch timeout of {timeout_s:g} s and {variables}."))
+            timeout_s = self._runners[0].hazard_timeout_s
+            self._writer.add(Note(text=f"Hazards ran with a torch timeout of {timeout_s:g} s and {variables}."))
 
     def _spend_the_rest(self) -> None:
         self._settle_timings(reserved_s=0)
@@ -136,7 +137,7 @@ class Schedule:
 
     def _say(self, items: Sequence[Item]) -> None:
         for name in (name for item in items for name in item.names):
-            trials = [self._recorder.run.of(driver.name, name) for driver in self._drivers]
+            trials = [self._writer.run.of(runner.name, name) for runner in self._runners]
             line = f"  {name:<30} " + " | ".join(rates.tally(each) for each in trials)
             if any(trials) and self._said.get(name) != line:
                 self._said[name] = line
@@ -161,19 +162,19 @@ class Schedule:
 
     def _close(self) -> None:
         """Say why each check without a trial has none, and whether the run went over its aim."""
-        run, settings = self._recorder.run, self._settings
+        run, settings = self._writer.run, self._settings
         begun = {name for item in self._items if item.rounds for name in item.names}
-        for driver in self._drivers:
-            faulted = any(fault.stack == driver.name for fault in run.faults)
+        for runner in self._runners:
+            faulted = any(fault.stack == runner.name for fault in run.faults)
             for check in settings.checks:
-                if run.of(driver.name, check.name) or check.name in driver.unfit:
+                if run.of(runner.name, check.name) or check.name in runner.unfit:
                     continue
-                if driver.retired:
-                    driver.skip(check.name, *driver.retired)
+                if runner.retired:
+                    runner.skip(check.name, *runner.retired)
                 elif faulted and check.name in begun:
-                    driver.skip(check.name, "fault", "not run: the harness failed during it")
+                    runner.skip(check.name, "fault", "not run: the harness failed during it")
                 else:
-                    self._recorder.add(self._cut(driver.name, check.name))
+                    self._writer.add(self._cut(runner.name, check.name))
         spent_s = self._budget.spent_s
         if spent_s > OVERRUN * settings.budget_s and not (settings.budget or settings.trials or settings.rounds):
             text = (
@@ -181,5 +182,5 @@ class Schedule:
                 f"a stack, and took {units.show_seconds(spent_s)}, to keep its promise on this host. "
                 "--budget sets a limit."
             )
-            self._recorder.add(Note(text=text))
+            self._writer.add(Note(text=text))
             self._progress.say(text, "yellow")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from stackproof.judge import compare, launches, sequential
 from stackproof.judge.compare import Comparison
-from stackproof.plan import Item
+from stackproof.planning.plan import Item
+from stackproof.planning.settings import Settings
 from stackproof.run.budget import Budget
 from stackproof.run.rounds import Rounds
-from stackproof.settings import Settings
 from stackproof.store import Run
 
 # Where timings on CPU are too noisy to settle anything, `quick` spends only this long per stack on trying.

@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.diagnose.logs import Reader
 from stackproof.errors import BrokenStack, Halted, HarnessFault
-from stackproof.hardware import Gpu
-from stackproof.progress import Progress
-from stackproof.recorder import Recorder
 from stackproof.run.matrix import prepare_and_log
-from stackproof.run.session import Session
-from stackproof.runtimes.choose import Choice
+from stackproof.run.supervisor_client import SupervisorClient
+from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.stacks.spec import Stack
 from stackproof.store import End, Fault, Json, Note, Prepared, StackFacts, Trial
+from stackproof.store.writer import RunWriter
+from stackproof.system.progress import Progress
 
 CHECK = "watch/command"
 POLL_S = 0.05
@@ -71,11 +71,16 @@ class Lines:
 
 class Watch:
     def __init__(
-        self, order: Order, choice: Choice, recorder: Recorder, progress: Progress, on_stall: Callable[[], None]
+        self,
+        order: Order,
+        choice: RuntimeSelection,
+        writer: RunWriter,
+        progress: Progress,
+        on_stall: Callable[[], None],
     ) -> None:
         self._order = order
         self._choice = choice
-        self._recorder = recorder
+        self._writer = writer
         self._progress = progress
         self._on_stall = on_stall
 
@@ -90,34 +95,36 @@ class Watch:
 
     def _record(self, name: str, message: Json) -> None:
         if "note" in message:
-            self._recorder.add(Note(text=f"{name}: {message['note']}"))
+            self._writer.add(Note(text=f"{name}: {message['note']}"))
             return
-        trial, log = message["trial"], self._recorder.log_path(name, "job")
+        trial, log = message["trial"], self._writer.log_path(name, "job")
         if trial["outcome"] != "ok" and log.exists():
             # The evidence keeps only the end of the output, and the cause is often at its start.
             reader = Reader()
             with log.open("rb") as stream:
                 reader.read(stream, log.name)
             trial["evidence"]["log_causes"] = [cause.as_json() for cause in reader.causes()]
-        self._recorder.add(StackFacts(stack=name, observed=message["observed"]))
-        self._recorder.add(Trial(stack=name, check=CHECK, launcher="command", **trial))
+        self._writer.add(StackFacts(stack=name, observed=message["observed"]))
+        self._writer.add(Trial(stack=name, check=CHECK, launcher="command", **trial))
         if trial["outcome"] == "hang" and not self._order.kill:
             self._on_stall()
 
     def _follow(self, stack: Stack, prepared: Prepared) -> None:
         with ExitStack() as cleanup:
-            session = Session(self._choice.runtimes[stack.name], stack, prepared, self._order.gpus, {"watch": True})
-            cleanup.callback(session.stop)
-            session.start()
-            self._recorder.add(StackFacts(stack=stack.name, network="host"))
-            session.wait_until_ready()
-            lines = Lines(session.exchange / "output", cleanup)
-            job = session.submit(self._job(stack, prepared.runtime == "docker"))
+            supervisor = SupervisorClient(
+                self._choice.runtimes[stack.name], stack, prepared, self._order.gpus, {"watch": True}
+            )
+            cleanup.callback(supervisor.stop)
+            supervisor.start()
+            self._writer.add(StackFacts(stack=stack.name, network="host"))
+            supervisor.wait_until_ready()
+            lines = Lines(supervisor.exchange / "output", cleanup)
+            job = supervisor.submit(self._job(stack, prepared.runtime == "docker"))
             while not job.over:
                 time.sleep(POLL_S)
                 messages = job.poll()
                 for text in lines.read(last=bool(messages) or job.over):
-                    self._recorder.log(stack.name, "job", text)
+                    self._writer.log(stack.name, "job", text)
                     self._progress.relay(text)
                     job.heard()
                 for message in messages:
@@ -128,13 +135,13 @@ class Watch:
             prepared = Prepared(runtime="in place", target=stack.ref)
             if stack.spec:
                 with self._progress.live():
-                    prepared = prepare_and_log(stack, self._choice, self._recorder, self._progress)
+                    prepared = prepare_and_log(stack, self._choice, self._writer, self._progress)
             self._progress.say(f"Watching the job in {stack.name}.", "bold")
             self._follow(stack, prepared)
         except BrokenStack as error:
-            self._recorder.add(StackFacts(stack=stack.name, broken=str(error)))
+            self._writer.add(StackFacts(stack=stack.name, broken=str(error)))
         except HarnessFault as fault:
-            self._recorder.add(Fault(stack=stack.name, reason=str(fault)))
+            self._writer.add(Fault(stack=stack.name, reason=str(fault)))
 
     def run(self, stacks: list[Stack]) -> None:
         began = time.monotonic()
@@ -142,7 +149,7 @@ class Watch:
             for stack in stacks:
                 self._run(stack)
         except KeyboardInterrupt:
-            self._recorder.add(Fault(reason="the run was interrupted"))
+            self._writer.add(Fault(reason="the run was interrupted"))
         except Halted as error:
-            self._recorder.add(Fault(reason=str(error)))
-        self._recorder.add(End(seconds=round(time.monotonic() - began, 1)))
+            self._writer.add(Fault(reason=str(error)))
+        self._writer.add(End(seconds=round(time.monotonic() - began, 1)))

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stackproof import paths, units
+from stackproof.build import indexes
 from stackproof.errors import UsageError
-from stackproof.runtimes import images, indexes
-from stackproof.runtimes.docker import DockerRuntime
+from stackproof.runtimes.docker import images
+from stackproof.runtimes.docker.runtime import DockerRuntime
 from stackproof.runtimes.interface import Need, Runtime
 from stackproof.runtimes.slurm import allocation
 from stackproof.runtimes.slurm.runtime import SlurmRuntime
@@ -18,10 +18,11 @@ from stackproof.stacks import catalog
 from stackproof.stacks.config import Config, Container
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
+from stackproof.system import paths, units
 
 
 @dataclass
-class Choice:
+class RuntimeSelection:
     runtimes: dict[str, Runtime]  # by stack name
     why: str
     needs: list[Need]
@@ -69,7 +70,7 @@ def _needs(
     return list(needs.values())
 
 
-def _on_slurm(stacks: Sequence[Stack], config: Config, minutes: int) -> Choice:
+def _on_slurm(stacks: Sequence[Stack], config: Config, minutes: int) -> RuntimeSelection:
     if not minutes:
         raise UsageError("Only `matrix` runs on Slurm. Run this command on a node, with --runtime docker or venv.")
     with_images = config.slurm.container != "venv" and any(stack.kind != "python" for stack in stacks)
@@ -80,7 +81,7 @@ def _on_slurm(stacks: Sequence[Stack], config: Config, minutes: int) -> Choice:
         engine.name if (engine := slurm.engine(stack)) else "interpreters on the shared file system" for stack in stacks
     }
     why = f"Slurm, on {slurm.allocation.count} nodes, through {' and '.join(sorted(ways))}."
-    return Choice(runtimes, why, _needs(stacks, runtimes, config, {}), config.container, slurm)
+    return RuntimeSelection(runtimes, why, _needs(stacks, runtimes, config, {}), config.container, slurm)
 
 
 def choose(
@@ -90,7 +91,7 @@ def choose(
     locks: Mapping[str, Prepared] | None = None,
     throwaway: bool = False,
     minutes: int = 0,
-) -> Choice:
+) -> RuntimeSelection:
     """`minutes` is how long an allocation on Slurm must last."""
     if wanted == "slurm":
         return _on_slurm(stacks, config, minutes)
@@ -119,7 +120,7 @@ def choose(
     if "python" in kinds:
         why.append("Interpreters run in place.")
     runtimes = {stack.name: by_kind[stack.kind] for stack in stacks}
-    return Choice(runtimes, " ".join(why), _needs(stacks, runtimes, config, locks or {}), config.container)
+    return RuntimeSelection(runtimes, " ".join(why), _needs(stacks, runtimes, config, locks or {}), config.container)
 
 
 def check_disk(needs: Sequence[Need]) -> None:

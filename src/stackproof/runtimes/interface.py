@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from stackproof.hardware import Gpu
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 

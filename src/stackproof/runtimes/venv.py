@@ -11,16 +11,16 @@ from pathlib import Path
 
 import uv
 
-from stackproof import children, paths
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.build import indexes, layers
+from stackproof.build.layers import Layer
 from stackproof.errors import BrokenStack, UsageError
-from stackproof.hardware import Gpu
-from stackproof.runtimes import indexes, layers
 from stackproof.runtimes.interface import Log, Need, Runtime, Started
-from stackproof.runtimes.layers import Layer
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
-from stackproof_suites.procs import KILL_LIMIT_S
+from stackproof.system import children, paths
+from stackproof_suites.system.procs import KILL_LIMIT_S
 
 FINISHED = "stackproof-packages.txt"  # written last, so an interrupted build is made again
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from packaging.version import Version
 from pydantic import BaseModel
 
-from stackproof import paths
 from stackproof.errors import UsageError
 from stackproof.stacks.spec import Stack
+from stackproof.system import paths
 
 PYPI = "pypi"
 STATIC = "static"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
-from stackproof.hardware import Gpu
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.stacks.catalog import Resolved
 
 # From CUDA 11, every minor release runs on the first driver of its major.

@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from stackproof import paths, units
 from stackproof.diagnose.catalogue import UNKNOWN, catalogue
 from stackproof.errors import UsageError, suggest
 from stackproof.stacks import spec
 from stackproof.stacks.config import Config, Container, Exclusion, Slurm
 from stackproof.store import Acceptance
-from stackproof.textfile import read_text
-from stackproof_suites.registry import all_checks
+from stackproof.system import paths, units
+from stackproof.system.textfile import read_text
+from stackproof_suites.api.registry import all_checks
 
 LARGEST_BYTES = 1 << 20
 _SECTIONS: dict[str, type[BaseModel]] = {

@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import UsageError, suggest
-from stackproof.hardware import Gpu
 from stackproof.stacks import catalog, compat, spec
 from stackproof.stacks.config import Config, Exclusion
 from stackproof.stacks.spec import Stack

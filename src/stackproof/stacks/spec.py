@@ -8,7 +8,7 @@ from typing import Literal
 from packaging.version import InvalidVersion, Version
 
 from stackproof.errors import UsageError, suggest
-from stackproof.redact import masked
+from stackproof.system.redact import masked
 
 FORMS = "Write torch=2.7.1[,cuda=12.6][,nccl=2.27.7], ngc:25.06, image:REF or python:PATH."
 VERSION_KEYS = ("torch", "cuda", "nccl", "python")

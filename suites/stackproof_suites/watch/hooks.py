@@ -10,8 +10,9 @@ import sys
 import threading
 from typing import Any, Callable, Dict, Optional
 
-from stackproof_suites import events, recorder
-from stackproof_suites.registry import Json
+from stackproof_suites.api.registry import Json
+from stackproof_suites.evidence import flight_recorder
+from stackproof_suites.harness import events
 from stackproof_suites.watch import tracker
 from stackproof_suites.watch.tracker import Counter, Tracker, quietly
 
@@ -90,11 +91,11 @@ def _poll(own: Tracker, dist: Any, backend: str) -> None:
                 own.others.enter(0)
         if os.path.exists(own.stem + ".ask"):
             os.unlink(own.stem + ".ask")
-            events.publish(own.stem + ".recorder", {"entries": recorder.entries(backend)})
+            events.publish(own.stem + ".recorder", {"entries": flight_recorder.entries(backend)})
 
 
 def _observe(own: Tracker) -> None:
-    from stackproof_suites import probe
+    from stackproof_suites.harness import probe
 
     observed = probe.versions()
     # These differ from run to run, because the watcher sets them.

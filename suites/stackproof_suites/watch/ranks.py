@@ -6,8 +6,10 @@ import os
 import time
 from typing import Callable, Dict, List, Optional
 
-from stackproof_suites import events, evidence, procs
-from stackproof_suites.registry import Json
+from stackproof_suites.api.registry import Json
+from stackproof_suites.evidence import snapshot
+from stackproof_suites.harness import events
+from stackproof_suites.system import procs
 from stackproof_suites.watch.tracker import SLOT, STACK_SIGNAL
 
 # Those of torchrun, Horovod, Open MPI, MPICH and Slurm.
@@ -173,20 +175,20 @@ class Job:
             "failed_t": history.error["t"] if history.error else process.alive_t if vanished else None,
             "message": message,
             "log": "",
-            "nccl_log": evidence.tail(process.stem + ".nccl"),
+            "nccl_log": snapshot.tail(process.stem + ".nccl"),
             "flight_recorder": [],
         }
 
     def _question(self, processes: List[Process], py_spy: str, beat: Callable[[], None]) -> None:
-        evidence.dump_native([(process.pid, process.stem) for process in processes], py_spy, beat)
+        snapshot.dump_native([(process.pid, process.stem) for process in processes], py_spy, beat)
         # The signal would end a process that has since become another program.
         able = [p for p in processes if procs.catches(p.pid, STACK_SIGNAL) and procs.state(p.pid) != "stopped"]
         able = [process for process in able if process.history.pid]
         for process in able:
             open(process.stem + ".stack", "w").close()
             open(process.stem + ".ask", "w").close()
-        evidence.ask([(process.pid, process.stem) for process in able], STACK_SIGNAL, ".stack")
-        evidence.ask([(p.pid, p.stem) for p in able if p.history.phase == "work"], 0, ".recorder")
+        snapshot.ask([(process.pid, process.stem) for process in able], STACK_SIGNAL, ".stack")
+        snapshot.ask([(p.pid, p.stem) for p in able if p.history.phase == "work"], 0, ".recorder")
 
     def evidence(self, hung: bool, py_spy: str, beat: Callable[[], None]) -> Json:
         ranks = self.ranks()
@@ -195,8 +197,8 @@ class Job:
         snapshots = [self._snapshot(process, first_error_t) for process in ranks + others]
         if hung:
             self._question([process for process in ranks + others if process.alive], py_spy, beat)
-        for process, snapshot in zip(ranks + others, snapshots):
-            snapshot.update(evidence.answers(process.pid, process.stem))
+        for process, taken in zip(ranks + others, snapshots):
+            taken.update(snapshot.answers(process.pid, process.stem))
         backends = {event.get("backend") for process in ranks for event in process.said("place")}
         _settle(snapshots[: len(ranks)], bool(backends & {"nccl", "horovod"}))
         return {"ranks": snapshots[: len(ranks)], "processes": snapshots[len(ranks) :], "used_nccl": "nccl" in backends}

@@ -12,7 +12,8 @@ import threading
 from types import FrameType
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
-from stackproof_suites import events, procs
+from stackproof_suites.harness import events
+from stackproof_suites.system import procs
 
 FOLDER_VARIABLE = "STACKPROOF_WATCH"
 WATCHER_VARIABLE = "STACKPROOF_WATCHER"

@@ -9,8 +9,10 @@ import sys
 import time
 from typing import Dict, Optional
 
-from stackproof_suites import events, evidence, network, procs
-from stackproof_suites.registry import Json
+from stackproof_suites.api.registry import Json
+from stackproof_suites.evidence import snapshot
+from stackproof_suites.harness import events
+from stackproof_suites.system import network, procs
 from stackproof_suites.watch import ranks, tracker
 from stackproof_suites.watch.output import Output
 
@@ -94,7 +96,7 @@ class Watcher:
         while select.select([self._pipe] * self._open, [], [], max(until - time.monotonic(), 0))[0]:
             data = os.read(self._pipe, 1 << 16)
             self._open = bool(data)
-            self._tail = (self._tail + data)[-evidence.TAIL_CHARACTERS :]
+            self._tail = (self._tail + data)[-snapshot.TAIL_CHARACTERS :]
             shows_progress = self._output.shows_progress(data, time.monotonic())
             self._relay.write(data)
             self._relay.flush()
@@ -122,7 +124,7 @@ class Watcher:
                 time.monotonic() - (self._progress_t if outcome == "hang" else self._began), 3
             )
             trial["evidence"] = dict(found, launcher_log=self._tail.decode(errors="replace"))
-            trial["evidence"]["ras"] = evidence.ras_status(self._ras_port) if outcome == "hang" else None
+            trial["evidence"]["ras"] = snapshot.ras_status(self._ras_port) if outcome == "hang" else None
         self._out.emit("launch", trial=trial, observed=self._ranks.observed())
 
     def _ended(self) -> None:

@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stackproof import children, interrupts
 from stackproof.errors import HarnessFault, UsageError
-from stackproof.progress import Progress
 from stackproof.runtimes.interface import Node
 from stackproof.stacks.config import Slurm
+from stackproof.system import children, interrupts
+from stackproof.system.progress import Progress
 
 QUERY_LIMIT_S = 60
 # salloc runs this here. It ends, and the allocation with it, when our end of its input closes, however we die.

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from stackproof import children
 from stackproof.errors import UsageError
 from stackproof.runtimes.slurm.allocation import QUERY_LIMIT_S
 from stackproof.stacks.config import Config
+from stackproof.system import children
 
 
 @dataclass

@@ -8,11 +8,11 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from stackproof import children, paths
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.build import layers
 from stackproof.errors import BrokenStack, UsageError
-from stackproof.hardware import Gpu
-from stackproof.runtimes import containers, images, layers
-from stackproof.runtimes.docker import IMAGE_BYTES, NGC_BYTES, PULL_BYTES_PER_S, DockerRuntime
+from stackproof.runtimes.docker import containers, images
+from stackproof.runtimes.docker.runtime import IMAGE_BYTES, NGC_BYTES, PULL_BYTES_PER_S, DockerRuntime
 from stackproof.runtimes.interface import Log, Need, Node, Runtime, Started
 from stackproof.runtimes.slurm import allocation, engines
 from stackproof.runtimes.slurm.allocation import Allocation
@@ -22,7 +22,8 @@ from stackproof.stacks import catalog
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
-from stackproof_suites.procs import KILL_LIMIT_S
+from stackproof.system import children, paths
+from stackproof_suites.system.procs import KILL_LIMIT_S
 
 
 class SlurmRuntime(Runtime):

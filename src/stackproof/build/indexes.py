@@ -1,0 +1,130 @@
+"""The user's index, proxy and CA settings, from pip's and uv's own places, in the form that uv takes."""
+
+import base64
+import configparser
+import os
+import re
+import shlex
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import uv
+
+from stackproof.build.layers import Layer
+from stackproof.errors import UsageError
+from stackproof.stacks import catalog
+from stackproof.system.children import failure
+
+_PIP_TO_UV = {"index-url": "UV_DEFAULT_INDEX", "extra-index-url": "UV_INDEX", "trusted-host": "UV_INSECURE_HOST"}
+_FORWARDED = re.compile(
+    r"UV_(DEFAULT_INDEX|INDEX(_.*)?|EXTRA_INDEX_URL|INSECURE_HOST|HTTP_.*|PYTHON_INSTALL_MIRROR|EXCLUDE_NEWER)"
+    r"|(?i:(https?|all|no)_proxy)"
+)
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
+
+
+def _config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def _pip_settings() -> dict[str, str]:
+    parser = configparser.RawConfigParser(strict=False)
+    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf", _config_home() / "pip/pip.conf"]
+    chosen = os.environ.get("PIP_CONFIG_FILE", "")
+    try:
+        parser.read([] if chosen == os.devnull else [*map(str, files), chosen])
+    except (configparser.Error, UnicodeError) as error:
+        raise UsageError(
+            f"pip's configuration cannot be read ({type(error).__name__}). Check `pip config list`."
+        ) from None
+    pairs = [pair for section in ("global", "install") if section in parser for pair in parser.items(section)]
+    pairs += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_")]
+    return {name.lower().replace("_", "-"): " ".join(value.split()) for name, value in pairs if value.strip()}
+
+
+def _uv_config() -> Path | None:
+    places = (os.environ.get("UV_CONFIG_FILE", ""), _config_home() / "uv/uv.toml", "/etc/uv/uv.toml")
+    return next((Path(place) for place in places if os.path.isfile(place)), None)
+
+
+def environment() -> dict[str, str]:
+    """The environment for uv on this host. Its own settings win over pip's."""
+    env = dict(os.environ)
+    pip = _pip_settings()
+    config = _uv_config()
+    own_index = env.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"}
+    if not own_index and not (config and "index" in config.read_text(errors="replace")):
+        env = {_PIP_TO_UV[key]: pip[key] for key in _PIP_TO_UV if key in pip} | env
+        if "extra-index-url" in pip:
+            env.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # pip's way: look in every index
+    if "proxy" in pip:
+        env = {"HTTP_PROXY": pip["proxy"], "HTTPS_PROXY": pip["proxy"]} | env
+    if "client-cert" in pip:
+        env.setdefault("SSL_CLIENT_CERT", pip["client-cert"])
+    bundles = (pip.get("cert"), *map(env.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")))
+    if bundle := next(filter(None, (*bundles, ssl.get_default_verify_paths().cafile)), None):
+        env["SSL_CERT_FILE"] = bundle
+    for name in ("VIRTUAL_ENV", "UV_PYTHON", "UV_TORCH_BACKEND"):  # these describe our own environment
+        env.pop(name, None)
+    return env
+
+
+def for_layer(layer: Layer, torch_index: str | None) -> dict[str, str]:
+    """The variables that point uv at the index of this layer's CUDA build."""
+    env = environment()
+    if layer.index == catalog.PYPI:
+        return env
+    if torch_index:
+        return env | {"UV_INDEX": f"{torch_index.rstrip('/')}/{layer.index}", "UV_INDEX_STRATEGY": "first-index"}
+    return env | {"UV_TORCH_BACKEND": layer.index}
+
+
+def certificates(env: dict[str, str]) -> str:
+    """The trusted certificates alone: a bundle may also hold a private key."""
+    path = env.get("SSL_CERT_FILE", "")
+    text = Path(path).read_text(errors="replace") if os.path.isfile(path) else ""
+    return "".join(found + "\n" for found in _CERTIFICATE.findall(text))
+
+
+def build_settings(env: dict[str, str]) -> str:
+    """The encoded script that images/install.sh runs to get these settings."""
+    names = [name for name in env if _FORWARDED.fullmatch(name) or name == "UV_TORCH_BACKEND"]
+    lines = [f"export {name}={shlex.quote(env[name])}" for name in names if name.isidentifier()]
+    files = {
+        "NETRC": env.get("NETRC") or Path.home() / ".netrc",
+        "UV_CONFIG_FILE": _uv_config(),
+        "SSL_CLIENT_CERT": env.get("SSL_CLIENT_CERT"),
+    }
+    for name, path in files.items():
+        if path and os.path.isfile(path):
+            content = shlex.quote(Path(path).read_text(errors="replace"))
+            lines.append(f'export {name}="$HOME/{name}.toml"; printf %s {content} > "${name}"')
+    return base64.b64encode("\n".join(lines).encode()).decode()
+
+
+def run_uv(*arguments: str, env: dict[str, str], stdin: str = "") -> subprocess.CompletedProcess[str]:
+    # From the root folder, so that no project's own uv settings apply.
+    command = [uv.find_uv_bin(), *arguments]
+    return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, cwd="/")
+
+
+def _is_missing(requirement: str, env: dict[str, str]) -> bool:
+    done = run_uv(
+        "pip", "compile", "--no-deps", "--universal", "--python", sys.executable, "-", env=env, stdin=requirement
+    )
+    said = failure(done.stderr.splitlines())
+    return done.returncode != 0 and "there is no version of" in said
+
+
+def refuse_unpublished(build: catalog.Resolved, torch_index: str | None) -> None:
+    """Ask the index about versions that the catalog does not know, before anything is built."""
+    if not build.known and _is_missing(f"torch=={build.torch}", for_layer(Layer("", (), build.index), torch_index)):
+        near = catalog.nearest(build.torch, catalog.torch_versions())
+        raise UsageError(f"The package index has no torch {build.torch}. The nearest known releases are {near}.")
+    majors = [build.cuda.partition(".")[0]] if build.cuda else catalog.catalog().nccl
+    swaps = (f"nvidia-nccl-cu{major}=={build.swap}" for major in majors)
+    if build.swap and not build.swap_known and all(_is_missing(swap, environment()) for swap in swaps):
+        near = catalog.nearest(build.swap, catalog.nccl_versions())
+        raise UsageError(f"The package index has no NCCL {build.swap}. The nearest known releases are {near}.")

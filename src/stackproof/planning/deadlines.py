@@ -1,0 +1,32 @@
+"""How long a stack may be silent in each phase, derived from its own first start."""
+
+from stackproof_suites.harness.events import PHASES
+
+FACTOR = 5
+FIRST_START_LIMIT_S = {"cuda": 300.0, "cpu": 30.0}
+FLOOR_S = {"cuda": 30.0, "cpu": 10.0}
+IMPORT_FLOOR_S = 60.0
+# torch retries, so its own error can come as late as 2.5 times its timeout.
+TIMEOUTS_PER_DEADLINE = 3
+# From 2.24, NCCL retries a refused connection for this long by default, and only then raises.
+NCCL_RETRIES_S = 60.0
+
+
+def for_first_start(device: str) -> dict[str, float]:
+    return dict.fromkeys(PHASES, FIRST_START_LIMIT_S[device]) | {"import": FIRST_START_LIMIT_S["cuda"]}
+
+
+def derive(device: str, phases_s: dict[str, float], import_s: float) -> dict[str, float]:
+    seconds = {phase: phases_s.get(phase, 0.0) for phase in PHASES}
+    seconds["import"] += import_s
+    # Work includes making groups, and each of those is a start.
+    seconds["work"] = seconds["rendezvous"] + seconds["first-collective"]
+    floors = dict.fromkeys(PHASES, FLOOR_S[device]) | {"import": IMPORT_FLOOR_S}
+    return {phase: round(max(floors[phase], FACTOR * seconds[phase]), 1) for phase in PHASES}
+
+
+def for_hazards(deadlines: dict[str, float], timeout_s: float, nccl_retries: bool) -> dict[str, float]:
+    least_s = TIMEOUTS_PER_DEADLINE * timeout_s + 1
+    if nccl_retries:
+        least_s = max(least_s, NCCL_RETRIES_S + timeout_s)
+    return {phase: max(limit, least_s) for phase, limit in deadlines.items()}

@@ -1,0 +1,270 @@
+"""Which checks share a launch, what a round of each costs, and how many rounds are needed and wanted."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from stackproof.planning.settings import ESSENTIAL, Settings
+from stackproof_suites.api.registry import Check, one_job
+
+# Hazards mostly wait, so on CPU this many processes' worth of them overlap.
+OVERLAPPING_RANKS = 32
+# Until a bandwidth has been measured.
+BYTES_PER_S = {"cpu": 0.7e9, "shared": 1e9, "cuda": 50e9}
+# This many clean starts rule out a failure rate of 5%. Until then, spare time goes to starts alone.
+ENOUGH_STARTS = 60
+NEEDED_ROUNDS = 8  # of a benchmark; the profile may want more
+# Where many trials of a start-up check are wanted, they are split into about this many rounds.
+MOST_ROUNDS = 30
+BRIEF_ROUNDS = 10
+MOST_PER_ROUND = 50
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How long a healthy stack takes on this host."""
+
+    start_s: float
+    import_s: float
+    can_fork: bool = True
+    context_s: float = 0.0  # the part of a start that a process pays only once
+    bytes_per_s: float | None = None
+
+    @property
+    def communicator_s(self) -> float:
+        return max(self.start_s - self.context_s, 0)
+
+
+TYPICAL_PACE = {"cpu": Pace(0.15, 4.0), "cuda": Pace(9.0, 6.0, context_s=3.0)}
+
+
+def slowest(paces: Sequence[Pace]) -> Pace:
+    return Pace(
+        max(pace.start_s for pace in paces),
+        max(pace.import_s for pace in paces),
+        all(pace.can_fork for pace in paces),
+        max(pace.context_s for pace in paces),
+        min((pace.bytes_per_s for pace in paces if pace.bytes_per_s), default=None),
+    )
+
+
+@dataclass(eq=False)
+class Item:
+    """Checks that share a launch. In a round, every stack has one turn at them."""
+
+    checks: list[Check]
+    wanted: int  # trials
+    fixed: bool  # the user gave that count, so the budget does not cut it
+    promised: bool  # no stack passes without it
+    per_round: int = 1
+    needed: int = 1  # the rounds that a verdict needs
+    rounds: int = 0  # run so far
+    looks: int = 0  # how often rounds were added to settle its timings
+    measured_s: float | None = None  # of one round, per stack
+
+    @property
+    def group(self) -> str:
+        return self.checks[0].group
+
+    @property
+    def names(self) -> list[str]:
+        return [check.name for check in self.checks]
+
+    @property
+    def essential(self) -> bool:
+        return self.group == "conform" or self.checks[0].name in ESSENTIAL
+
+    @property
+    def wanted_rounds(self) -> int:
+        return math.ceil(self.wanted / self.per_round)
+
+    @property
+    def trials(self) -> int:
+        return min(self.rounds * self.per_round, self.wanted)
+
+
+def _wanted(check: Check, settings: Settings) -> tuple[int, bool]:
+    profile = settings.profile
+    given = (settings.rounds if check.group == "bench" and check.joined else None) or settings.trials
+    if given:
+        return given, True
+    if check.name == "init/startup":
+        return profile.startups, False
+    if check.launcher != "fork" or (check.group == "bench" and not check.joined):
+        return profile.cold, False
+    by_group = {"bench": profile.rounds, "conform": profile.conform, "init": profile.forked, "hazard": profile.hazards}
+    return by_group[check.group], False
+
+
+def _item(checks: list[Check], settings: Settings) -> Item:
+    check = checks[0]
+    item = Item(checks, *_wanted(check, settings), promised=check.name in settings.promised)
+    if check.group == "init" and (item.fixed or not settings.gpus):
+        rounds = BRIEF_ROUNDS if settings.brief else MOST_ROUNDS
+        item.per_round = min(max(item.wanted // rounds, 1), MOST_PER_ROUND)
+    if item.fixed:
+        item.needed = item.wanted_rounds
+    elif check.name == "init/startup":
+        item.needed = min(item.wanted_rounds, settings.profile.timed_startups)
+    elif check.group == "bench" and check.joined:
+        item.needed = min(item.wanted_rounds, NEEDED_ROUNDS)
+    return item
+
+
+def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
+    """The items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
+    launches: dict[str, list[Check]] = {}
+    for check in checks:
+        # The all-reduce is launched alone, so that its rounds do not wait for the other benchmarks.
+        shares = check.joined and check.name not in ESSENTIAL
+        launches.setdefault(check.group if shares else check.name, []).append(check)
+
+    def importance(item: Item) -> tuple[object, ...]:
+        check = item.checks[0]
+        if item.essential:
+            return (0, ("init", "conform", "bench").index(item.group))
+        if item.group != "hazard":
+            return (1,)
+        # Among equals, the wide and the long go first, so that none is left to run alone at the end.
+        return (2, -check.priority, -hazard_gpus(check, settings), -check.starts)
+
+    return sorted((_item(each, settings) for each in launches.values()), key=importance)
+
+
+def hazard_timeout_s(settings: Settings, pace: Pace) -> float:
+    """Long enough that a healthy start never meets it: a rank waits for a late context, and then for NCCL."""
+    longest_wait_s = max(pace.context_s, pace.communicator_s)
+    return settings.timeout_s or max(10.0 if settings.gpus else 3.0, round(2 * longest_wait_s))
+
+
+def hazard_ranks(check: Check, settings: Settings) -> int:
+    """As few as the hazard needs on one host's GPUs, so that others can run beside it."""
+    if settings.gpus and settings.nodes == 1:
+        return min(check.least_ranks, settings.ranks)
+    return settings.ranks
+
+
+def hazard_gpus(check: Check, settings: Settings) -> int:
+    """At least two, which the all-reduce that proves them afterwards needs."""
+    if settings.nodes > 1:
+        return len(settings.gpus)
+    processes = len(check.layout(hazard_ranks(check, settings)))
+    return min(max(processes, 2), len(settings.gpus))
+
+
+def hazard_share(check: Check, settings: Settings) -> float:
+    """The part of the host that one trial takes. On CPU, fresh interpreters compute, and so run alone."""
+    if check.undo:
+        return 1
+    if settings.gpus:
+        return hazard_gpus(check, settings) / len(settings.gpus)
+    if check.launcher != "fork":
+        return 1
+    return 1 / max(OVERLAPPING_RANKS // settings.ranks, 2)
+
+
+def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
+    rate = pace.bytes_per_s or BYTES_PER_S["shared" if settings.shared_gpu else settings.device]
+    if check.group == "conform":
+        return 1 + pace.communicator_s / 4  # each makes a subgroup
+    if check.group != "bench":
+        return check.pause_s
+    if check.name in settings.swept:
+        seconds = 0.0
+        for sweep in settings.sweeps(check.name.removeprefix("bench/")):
+            modes = len(sweep["modes"])
+            seconds += sum(sweep["sizes"]) * (3 + 3 * modes) / rate
+            seconds += len(sweep["sizes"]) * modes * settings.profile.seconds_per_size
+        return seconds
+    if check.joined:
+        return 3.0 if settings.gpus else 0.5
+    # nccl-tests makes about 50 calls at each of the doubling sizes.
+    return sum(100 * max(sizes) / rate for sizes in settings.params()["nccl_tests"].values())
+
+
+def launch_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
+    """An estimate of one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
+    check = checks[0]
+    imports = {"fork": 0 if pace.can_fork else 1, "torchrun": 2}.get(check.launcher, 1)
+    if settings.gpus and any(each.trains for each in checks):
+        imports += 1  # torch's compiler
+    seconds = imports * pace.import_s + pace.context_s + check.starts * pace.communicator_s
+    seconds += sum(_work_s(each, settings, pace) for each in checks)
+    if check.group == "hazard":
+        seconds += hazard_timeout_s(settings, pace) + (pace.start_s if settings.gpus else 0)
+    return seconds
+
+
+def round_s(item: Item, settings: Settings, pace: Pace) -> float:
+    """What a round takes of each stack's budget: as last measured, or else an estimate."""
+    if item.measured_s is not None:
+        return item.measured_s
+    check, seconds = item.checks[0], launch_s(item.checks, settings, pace)
+    if item.group == "hazard":
+        return max(seconds * hazard_share(check, settings), 0 if settings.gpus else check.starts * pace.start_s)
+    if item.group == "bench" and check.joined:
+        return seconds * len(settings.shapes)
+    return seconds * item.per_round
+
+
+def is_a_start(check: Check) -> bool:
+    """Whether a launch of it on all ranks is a correct program that makes one communicator of them all."""
+    return check.must_be_ok and check.layout is one_job
+
+
+def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
+    """What spare time is best spent on: a check with no trial, then starts, then what is furthest from its wish."""
+
+    def urgency(item: Item) -> tuple[object, ...]:
+        gives_starts = item.names == ["init/startup"] and starts < ENOUGH_STARTS
+        return (item.rounds > 0, not gives_starts, item.rounds / item.wanted_rounds)
+
+    return min((item for item in items if item.rounds < item.wanted_rounds), key=urgency, default=None)
+
+
+def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: float) -> list[Item]:
+    """The items with the rounds that a run would give them, if the estimates held and nothing looked worse."""
+    items = make(checks, settings)
+    costs = {item: round_s(item, settings, pace) for item in items}
+    left_s = budget_s
+
+    def bring_to(item: Item, rounds: int) -> None:
+        nonlocal left_s
+        owed = item.fixed or (item.promised and not settings.budget)
+        while item.rounds < rounds and (owed or costs[item] <= left_s):
+            item.rounds += 1
+            left_s -= costs[item]
+
+    essential = [item for item in items if item.essential]
+    for item in essential:
+        bring_to(item, 1)
+    for item in essential:
+        bring_to(item, min(item.needed, NEEDED_ROUNDS))
+    for item in items:
+        bring_to(item, 1)
+    for item in items:
+        bring_to(item, item.needed)
+    while True:
+        starts = sum(item.trials for item in items if is_a_start(item.checks[0]))
+        repeat = next_repeat((item for item in items if costs[item] <= left_s), starts)
+        if not repeat:
+            return items
+        bring_to(repeat, repeat.rounds + 1)
+
+
+def turns(count: int, round_number: int) -> list[int]:
+    """The order of stacks in a round. Each order is followed by its reverse, which cancels steady drift."""
+    first = round_number // 2 % count
+    order = [(first + step) % count for step in range(count)]
+    return order[::-1] if round_number % 2 else order
+
+
+def tournament(count: int) -> list[list[tuple[int, int]]]:
+    """Every pair once, in rounds within which no two pairs share a member."""
+    seats = list(range(count + count % 2))
+    rounds = []
+    for _ in seats[1:]:
+        facing = (sorted((seats[place], seats[-1 - place])) for place in range(len(seats) // 2))
+        rounds.append([(low, high) for low, high in facing if high < count])
+        seats.insert(1, seats.pop())
+    return rounds

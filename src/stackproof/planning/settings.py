@@ -1,0 +1,218 @@
+"""What a run is asked to do: the profile, the checks and the sweeps."""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.errors import UsageError, suggest
+from stackproof.store import Change, Json
+from stackproof_suites.api.registry import Check, all_checks
+from stackproof_suites.checks.bench import KERNELS
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MODES = ("pipelined", "blocking", "graph")
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# Without these two a run says nothing, so a skip of one makes it incomplete whatever its cause.
+ESSENTIAL = ("bench/all_reduce", "init/startup")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The time that it aims at per stack, and the trials that are wanted if they fit."""
+
+    budget_s: float
+    rounds: int
+    startups: int
+    forked: int
+    cold: int
+    hazards: int
+    conform: int
+    seconds_per_size: float
+    timed_startups: int  # the rounds of init/startup that its verdict needs
+    call_limit_s: float  # on GPUs, sizes stop where one call would take longer
+
+
+PROFILES = {
+    "quick": Profile(
+        300,
+        rounds=6,
+        startups=30,
+        forked=3,
+        cold=1,
+        hazards=2,
+        conform=1,
+        seconds_per_size=0.02,
+        timed_startups=8,
+        call_limit_s=0.05,
+    ),
+    "standard": Profile(
+        1200,
+        rounds=8,
+        startups=60,
+        forked=10,
+        cold=3,
+        hazards=6,
+        conform=2,
+        seconds_per_size=0.05,
+        timed_startups=16,
+        call_limit_s=0.1,
+    ),
+    "soak": Profile(
+        3600,
+        rounds=40,
+        startups=20000,
+        forked=2000,
+        cold=200,
+        hazards=200,
+        conform=50,
+        seconds_per_size=0.1,
+        timed_startups=16,
+        call_limit_s=0.5,
+    ),
+}
+
+
+# Gloo has fewer ways to go wrong than NCCL, and a first run should be over in minutes.
+QUICK_ON_CPU = replace(PROFILES["quick"], forked=1, seconds_per_size=0.01)
+
+
+def select_checks(patterns: Sequence[str]) -> list[Check]:
+    known = all_checks()
+    chosen = set() if any(text.strip(", ") for text in patterns) else set(known)
+    for pattern in (word.strip().lower() for text in patterns for word in text.split(",") if word.strip()):
+        matches = fnmatch.filter(known, pattern) or fnmatch.filter(known, pattern.rstrip("/") + "/*")
+        if not matches:
+            hint = next((f"Did you mean {name!r}?" for name in known if name.endswith("/" + pattern)), None)
+            raise UsageError(f"--only {pattern!r} matches no check. {hint or suggest(pattern, known)}")
+        chosen.update(matches)
+    return [check for check in known.values() if check.name in chosen]
+
+
+def ladder(first: int, last: int, factor: int) -> list[int]:
+    """From `first` up by `factor`, always ending at `last`."""
+    steps = []
+    while first < last:
+        steps.append(first)
+        first *= factor
+    return [*steps, last]
+
+
+@dataclass
+class Settings:
+    checks: list[Check]
+    gpus: list[Gpu] = field(default_factory=list)
+    rank_counts: list[int] = field(default_factory=lambda: [2])
+    profile_name: str = "quick"
+    nodes: int = 1
+    rehearsal: bool = False
+    budget: float | None = None
+    trials: int | None = None
+    rounds: int | None = None
+    timeout_s: float | None = None
+    threshold: float = 0.05
+    sizes: list[int] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    modes: list[str] = field(default_factory=list)
+    chosen: bool = False  # by --only
+    largest_bytes: int | None = None  # once a measured bandwidth has capped the profile's sizes
+    tries: list[Change] = field(default_factory=list)
+    experiment_budget: float | None = None
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
+    def ranks(self) -> int:
+        return max(self.rank_counts)
+
+    @property
+    def shared_gpu(self) -> bool:
+        return 0 < len(self.gpus) < self.per_node
+
+    @property
+    def per_node(self) -> int:
+        return -(self.ranks // -self.nodes)
+
+    @property
+    def on_one_node(self) -> int:
+        """The ranks of a check that stays within a node."""
+        return max(self.per_node, 2)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """The ranks and nodes of each benchmark launch: within one node, and across 2, 4 and so on."""
+        if self.nodes == 1:
+            return [(ranks, 1) for ranks in self.rank_counts]
+        within = [(self.on_one_node, 1)] * (len(self.gpus) != 1)
+        scaling = [(nodes * self.per_node, nodes) for nodes in ladder(2, self.nodes, 2)]
+        return list(dict.fromkeys([*within, *scaling, *((ranks, self.nodes) for ranks in self.rank_counts)]))
+
+    @property
+    def brief(self) -> bool:
+        return self.profile_name == "quick" and not self.gpus
+
+    @property
+    def profile(self) -> Profile:
+        return QUICK_ON_CPU if self.brief else PROFILES[self.profile_name]
+
+    @property
+    def promised(self) -> list[str]:
+        """The checks without which no stack passes."""
+        if self.profile_name == "quick" and not self.chosen:
+            return [check.name for check in self.checks if check.group == "conform" or check.name in ESSENTIAL]
+        return [check.name for check in self.checks]
+
+    @property
+    def swept(self) -> list[str]:
+        """The chosen benchmarks that go through a range of sizes."""
+        return [check.name for check in self.checks if check.name.removeprefix("bench/") in KERNELS]
+
+    @property
+    def budget_s(self) -> float:
+        # Each further width of launch repeats the benchmarks, which take about half of a budget.
+        widths = len({nodes for _, nodes in self.shapes})
+        return self.budget or self.profile.budget_s * (widths + 1) / 2
+
+    @property
+    def experiment_budget_s(self) -> float:
+        return self.budget_s / 2 if self.experiment_budget is None else self.experiment_budget
+
+    def _largest(self) -> int:
+        if self.gpus and not self.shared_gpu:
+            return 8 * GIB
+        return 16 * MIB if self.profile_name == "quick" else 64 * MIB
+
+    def _capped(self, sizes: list[int]) -> list[int]:
+        if not self.largest_bytes or sizes[-1] <= self.largest_bytes:
+            return sizes
+        return [*(size for size in sizes if size < self.largest_bytes), self.largest_bytes]
+
+    def sweeps(self, kernel: str) -> list[Json]:
+        """The sizes, types and modes for one collective. Only fp32 all-reduce is swept in full by default."""
+        largest, quick, soak = self._largest(), self.profile_name == "quick", self.profile_name == "soak"
+        full = [8, *ladder(64, largest, 4)] if quick else ladder(8, largest, 2)
+        sparse = ladder(KIB, min(largest // 4, GIB), 16 if largest > GIB else 8)
+        if self.brief:
+            full, sparse = [8, KIB, 64 * KIB, *ladder(MIB, largest, 4)], [KIB, 64 * KIB, 2 * MIB]
+        lead = kernel == "all_reduce"
+        dtypes = self.dtypes or (list(DTYPES.values()) if soak or (lead and not quick) else ["float32"])
+        sweeps = []
+        for dtype in dtypes:
+            first = lead and dtype == dtypes[0]
+            modes = ["pipelined", *(["blocking"] if first or soak else []), *(["graph"] if soak and self.gpus else [])]
+            sizes = self.sizes or self._capped(full if first or soak else sparse)
+            sweeps.append({"dtype": dtype, "modes": self.modes or modes, "sizes": sizes})
+        return sweeps
+
+    def params(self) -> Json:
+        """What the checks are told."""
+        chosen = [name.removeprefix("bench/") for name in self.swept]
+        reference = chosen if chosen and (self.profile_name == "soak" or "all_reduce" not in chosen) else ["all_reduce"]
+        return {
+            "sweeps": {f"bench/{kernel}": self.sweeps(kernel) for kernel in chosen},
+            "nccl_tests": {kernel: self.sweeps(kernel)[0]["sizes"] for kernel in reference},
+            "seconds_per_size": self.profile.seconds_per_size,
+            "large_count": (8 * MIB if self._largest() > GIB else 128 * KIB) + 3,
+        }

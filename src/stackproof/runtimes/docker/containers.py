@@ -1,0 +1,180 @@
+"""Starting a stack's one container, with what the engine allows of what NCCL wants."""
+
+import contextlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.errors import APIError, NotFound
+from docker.models.containers import Container as DockerContainer
+from docker.types import DeviceRequest, Ulimit
+
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.runtimes.docker.images import ENGINE_ERRORS, environment, explain
+from stackproof.runtimes.interface import Started
+from stackproof.stacks.config import Container
+from stackproof.stacks.spec import Stack
+from stackproof.system import units
+from stackproof_suites.system.procs import KILL_LIMIT_S
+
+LABEL = "stackproof"
+HOSTNAME = "stackproof"
+EXCHANGE = "/stackproof"
+INFINIBAND = "/dev/infiniband"
+SCRATCH = "/stackproof-scratch"
+LIMITS = {"memlock": -1, "stack": 64 << 20}  # as NGC recommends
+CAPABILITIES = ("SYS_NICE", "SYS_PTRACE")  # for NCCL's NUMA calls, and for py-spy
+# How an engine words its refusal of each optional setting.
+REFUSALS = {
+    "memlock": ("rlimit type 8", "rlimit_memlock"),
+    "stack": ("rlimit type 3", "rlimit_stack"),
+    "SYS_NICE": ("sys_nice", "unable to apply caps"),
+    "SYS_PTRACE": ("sys_ptrace", "unable to apply caps"),
+    "init": ("docker-init", "catatonit"),
+}
+# Passed as the command, so the image's own entrypoint runs first and sets up what it sets up.
+FIND_PYTHON = """
+for python in python python3; do
+  if $python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' 2>/dev/null; then
+    exec $python "$@"
+  fi
+done
+echo "this image has no python or python3 with torch on its PATH"
+exit 1
+"""
+
+
+def network_for(settings: Container, env: dict[str, str]) -> str:
+    if settings.network != "auto":
+        return settings.network
+    named = {env.get(name) or "lo" for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")}
+    return "none" if named <= {"lo", "=lo"} else "host"
+
+
+def gpu_request(gpus: Sequence[Gpu], cdi: bool) -> DeviceRequest:
+    if cdi:
+        return DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={gpu.index}" for gpu in gpus])
+    return DeviceRequest(device_ids=[gpu.uuid for gpu in gpus], capabilities=[["gpu"]])
+
+
+def _remove(container: DockerContainer) -> None:
+    limit = time.monotonic() + 30
+    while True:
+        try:
+            container.remove(force=True, v=True)
+        except NotFound:
+            return
+        except ENGINE_ERRORS as error:
+            if not isinstance(error, APIError):  # the engine is out of reach; the container ends and removes itself
+                return
+            if time.monotonic() > limit:
+                raise HarnessFault(f"container {container.name} cannot be removed: {explain(error)}") from None
+            time.sleep(0.1)  # the engine is removing it too
+
+
+class ContainerLauncher:
+    """Remembers what the engine has refused, so that each thing is asked for only once."""
+
+    def __init__(self, client: docker.DockerClient, settings: Container) -> None:
+        self._client = client
+        self._settings = settings
+        self._dropped: list[str] = []
+        # Podman takes a plain GPU request and ignores it.
+        self._cdi = settings.gpus == "cdi" or (settings.gpus == "auto" and "podman" in str(client.version()).lower())
+
+    def options(self, stack: Stack, exchange: Path, gpus: Sequence[Gpu], network: str) -> dict[str, Any]:
+        settings = self._settings
+        options: dict[str, Any] = {
+            "command": [
+                "sh",
+                "-c",
+                FIND_PYTHON,
+                "sh",
+                f"{EXCHANGE}/stackproof_suites/__main__.py",
+                "supervise",
+                EXCHANGE,
+                SCRATCH,
+            ],
+            "name": f"stackproof-{uuid.uuid4().hex[:12]}",
+            "labels": {LABEL: str(exchange)},
+            "auto_remove": True,  # also when this process is killed
+            "init": "init" not in self._dropped,
+            # Where NVIDIA's is the default runtime, an image's own variable would bring every GPU in.
+            "environment": ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | stack.env,
+            "volumes": [f"{exchange}:{EXCHANGE}:rw,z", *settings.mounts],
+            "tmpfs": {SCRATCH: "mode=1777"},
+            "devices": list(dict.fromkeys([*settings.devices, *[INFINIBAND] * os.path.isdir(INFINIBAND)])),
+            "ipc_mode": "private" if stack.shm_size else settings.ipc,
+            "shm_size": units.parse_bytes(stack.shm_size or settings.shm_size),
+            "network_mode": network,
+            "ulimits": [Ulimit(name=n, soft=v, hard=v) for n, v in LIMITS.items() if n not in self._dropped],
+            "cap_add": [name for name in CAPABILITIES if name not in self._dropped],
+            "device_requests": [gpu_request(gpus, self._cdi)] if gpus else [],
+            "healthcheck": {"test": ["NONE"]},
+        }
+        if network == "none":
+            # torchrun looks its own host name up, and loops for ever if that fails.
+            options.update(hostname=HOSTNAME, extra_hosts={HOSTNAME: "127.0.0.1"})
+        if settings.entrypoint is not None:
+            options["entrypoint"] = settings.entrypoint or [""]
+        return options
+
+    def _give_way(self, refusal: str) -> bool:
+        """Change the one setting that the engine has refused. False if the trouble is elsewhere."""
+        text = refusal.lower()
+        if "could not select device driver" in text and self._settings.gpus == "auto" and not self._cdi:
+            self._cdi = True
+            return True
+        refused = [
+            name for name, words in REFUSALS.items() if name not in self._dropped and any(w in text for w in words)
+        ]
+        self._dropped += refused[:1]
+        return bool(refused)
+
+    def start(self, stack: Stack, image: str, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
+        while True:
+            container = None
+            try:
+                network = network_for(self._settings, environment(self._client.images.get(image)) | stack.env)
+                container = self._client.containers.create(image, **self.options(stack, exchange, gpus, network))
+                output = container.attach(stream=True, logs=True)
+                container.start()
+                break
+            except ENGINE_ERRORS as error:
+                if container:
+                    _remove(container)
+                if not isinstance(error, APIError):
+                    raise HarnessFault(f"the Docker engine does not answer: {error}") from None
+                if not self._give_way(explain(error)):
+                    hint = (
+                        " Is the NVIDIA Container Toolkit installed?"
+                        if gpus and "device" in explain(error).lower()
+                        else ""
+                    )
+                    raise BrokenStack(f"the container does not start: {explain(error)}.{hint}") from None
+
+        def copy_output() -> None:
+            with open(log, "ab", buffering=0) as out, contextlib.suppress(OSError, *ENGINE_ERRORS):
+                for chunk in output:
+                    out.write(chunk)
+
+        # The stream ends when the container does, which spares asking the engine again and again.
+        copier = threading.Thread(target=copy_output, daemon=True)
+        copier.start()
+
+        def stop() -> None:
+            with contextlib.suppress(*ENGINE_ERRORS):
+                container.kill("SIGTERM")
+                copier.join(KILL_LIMIT_S + 5)
+            _remove(container)
+
+        notes = [
+            f"The Docker engine refused the container's {name} setting, so it was dropped." for name in self._dropped
+        ]
+        return Started(copier.is_alive, stop, "loopback only" if network == "none" else "host", notes)

@@ -1,0 +1,1 @@
+"""The operating system and the terminal: processes, signals, locks, folders, text and units."""

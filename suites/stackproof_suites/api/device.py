@@ -1,0 +1,155 @@
+"""Everything that differs between CUDA with NCCL and CPU with Gloo."""
+
+import contextlib
+import gc
+import inspect
+import os
+import time
+from typing import Any, Callable, Iterator, Optional, Union
+
+from stackproof_suites.api.lazy import dist, torch
+from stackproof_suites.api.registry import Json
+from stackproof_suites.system import procs
+
+DELAY_CYCLES = 20000000  # about 10 ms
+
+
+def accepts(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
+
+
+class Cpu:
+    kind = "cpu"
+    backend = "gloo"
+    interface_variable = "GLOO_SOCKET_IFNAME"
+
+    def __init__(self) -> None:
+        self.target = torch.device("cpu")
+        # Gloo has finished when a call returns; this keeps the steps the same as on CUDA.
+        self.synchronize: Callable[[], None] = getattr(getattr(torch, "cpu", None), "synchronize", lambda: None)
+
+    def init_options(self) -> Json:
+        return {}
+
+    def barrier_options(self) -> Json:
+        return {}
+
+    def ddp_options(self) -> Json:
+        return {}
+
+    def free_bytes(self) -> int:
+        with open("/proc/meminfo") as stream:
+            return next(int(line.split()[1]) * 1024 for line in stream if line.startswith("MemAvailable"))
+
+    def autocast(self) -> Any:
+        return torch.autocast("cpu", dtype=torch.bfloat16) if hasattr(torch, "autocast") else None
+
+    def why_no_graphs(self) -> Optional[str]:
+        return "graph mode needs a GPU"
+
+    def release(self) -> None:
+        """Also lets Gloo's threads drop their last tensors. For that they need the GIL, which a destroy would hold."""
+        gc.collect()
+        for _ in range(1000):
+            time.sleep(0.001)
+            if sum(procs.state(int(task)) == "running" for task in os.listdir("/proc/self/task")) <= 1:
+                break
+
+
+class Cuda:
+    kind = "cuda"
+    backend = "nccl"
+    interface_variable = "NCCL_SOCKET_IFNAME"
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.target = torch.device("cuda", index)
+        torch.cuda.set_device(index)
+        # Make the context now, so that its cost is not taken for the rendezvous.
+        torch.zeros(1, device=self.target)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        """Wait for every stream of the device, NCCL's own included."""
+        torch.cuda.synchronize()
+
+    def init_options(self) -> Json:
+        # nccl2 ignores set_device: it takes device_id, or else LOCAL_RANK, which the worker sets.
+        return {"device_id": self.target} if accepts(dist.init_process_group, "device_id") else {}
+
+    def barrier_options(self) -> Json:
+        return {"device_ids": [self.index]} if accepts(dist.barrier, "device_ids") else {}
+
+    def ddp_options(self) -> Json:
+        return {"device_ids": [self.index]}
+
+    def free_bytes(self) -> int:
+        if hasattr(torch.cuda, "mem_get_info"):
+            return int(torch.cuda.mem_get_info(self.index)[0])
+        # Old torch cannot ask. The GPUs were idle at the start, so allow 2 GiB for contexts and NCCL.
+        return int(torch.cuda.get_device_properties(self.index).total_memory) - (2 << 30)
+
+    def autocast(self) -> Any:
+        if hasattr(torch, "autocast"):
+            return torch.autocast("cuda", dtype=torch.float16)
+        legacy = getattr(getattr(torch.cuda, "amp", None), "autocast", None)
+        return legacy() if legacy else None
+
+    def why_no_graphs(self) -> Optional[str]:
+        if hasattr(torch.cuda, "graph") and accepts(torch.cuda.graph.__init__, "capture_error_mode"):
+            return None
+        return "graph mode needs thread-local capture, without which torch's NCCL watchdog spoils the capture"
+
+    @contextlib.contextmanager
+    def captured(self, work: Callable[[], object]) -> Iterator[Callable[[], None]]:
+        """Yield a function that replays `work` as a CUDA graph."""
+        graph = torch.cuda.CUDAGraph()
+        self.synchronize()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            work()
+        yield graph.replay
+        # A graph that is still alive blocks the destruction of its communicator.
+        self.synchronize()
+        graph.reset()
+
+    @contextlib.contextmanager
+    def busy_side_stream(self, delays: int) -> Iterator[None]:
+        """Queue work on another stream, behind a delay that exposes a missing wait."""
+        self.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(delays * DELAY_CYCLES)
+            yield
+
+    def release(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+Device = Union[Cpu, Cuda]
+
+
+def bind(kind: str, index: int) -> Device:
+    return Cuda(index) if kind == "cuda" else Cpu()
+
+
+def describe_gpus() -> Json:
+    """Run a kernel on one GPU of each model, as a context takes seconds. This starts CUDA, so only a child may."""
+    torch.cuda.init()
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    for index in sorted(names.index(name) for name in set(names)):
+        if torch.ones(2, device=torch.device("cuda", index)).sum().item() != 2:
+            raise RuntimeError(f"GPU {index} cannot add")
+    return {"gpu_names": names}
+
+
+def least_free_bytes() -> int:
+    """On the fullest visible GPU, beside a context. This starts CUDA too."""
+    return min((Cuda(index).free_bytes() for index in range(torch.cuda.device_count())), default=0)
+
+
+def built_nccl() -> Any:
+    """The NCCL version that torch was compiled against: a code on old torch, a tuple on new."""
+    try:
+        return torch.cuda.nccl.version()
+    except (AttributeError, RuntimeError):
+        return None

@@ -1,0 +1,251 @@
+"""What a check is given: its place in the job, and calls that leave evidence before they block."""
+
+import collections
+import contextlib
+import datetime
+import functools
+import os
+import time
+from typing import Any, Callable, Deque, Iterator, List, Optional, Sequence
+
+from stackproof_suites.api import device, patterns
+from stackproof_suites.api.lazy import dist, torch
+from stackproof_suites.api.registry import Json
+from stackproof_suites.harness import events
+from stackproof_suites.system import network
+
+REPORTED_ERRORS = 5
+LISTED_MEMBERS = 16  # a larger group of everyone is recorded as None
+MASTER_WAIT_S = 2.0  # for the store to open, once every rank has its device
+
+
+def signal_path(folder: str, name: str) -> str:
+    """Signals order the ranks of a trial. The runner itself gives `failed` and `ended-<slot>`."""
+    return os.path.join(folder, "signal-" + name)
+
+
+class Unsupported(Exception):
+    """The stack lacks what this check needs. Every rank must raise it alike."""
+
+
+class Abandoned(Exception):
+    """The rank that this one was waiting for has failed."""
+
+
+class Group:
+    def __init__(self, name: str, members: List[int], options: Json) -> None:
+        self.name = name
+        self.members = members
+        self.options = options  # what a torch.distributed call needs to address this group
+        self.count = 0
+
+
+class Rank:
+    def __init__(self, plan: Json, index: int, writer: events.Writer) -> None:
+        slot = plan["slots"][index]
+        self.plan = plan
+        self.slot = slot
+        self.index = index
+        self.rank: int = slot["rank"]
+        self.size: int = slot["world"]
+        self.job: int = slot["job"]
+        self.params: Json = plan["params"]
+        self.ports: List[int] = plan["ports"]
+        self.timeout = datetime.timedelta(seconds=plan["timeout_s"])
+        self.events = writer
+        self.world = Group("world", [], {})
+        self._device: Optional[device.Device] = None
+        self._phase = "import"
+        # If a thread of Gloo's frees a tensor while its group is destroyed, older torch deadlocks on the GIL.
+        self._kept: Deque[object] = collections.deque(maxlen=8)
+        self._began = time.monotonic()
+        self._joins = self._groups = self._errors = 0
+
+    @property
+    def device(self) -> device.Device:
+        """Bound on first use, so that a check may change what is visible before that."""
+        if self._device is None:
+            self._device = device.bind(self.slot["device"], self.slot["gpu"])
+        return self._device
+
+    def phase(self, name: str) -> None:
+        self._phase = name
+        self.events.emit("phase", name=name)
+
+    def note(self, text: str) -> None:
+        self.events.emit("note", text=text)
+
+    def tcp(self, port: int = 0) -> str:
+        address = self.plan["team"]["address"]
+        return "tcp://{}:{}".format(f"[{address}]" if ":" in address else address, self.ports[port])
+
+    def _store_is_up(self, port: int) -> bool:
+        return self.signalled("store") if self.slot["node"] else not network.is_free(port)
+
+    def _line_up(self, method: str) -> None:
+        """A rank that comes before the store backs off for a random time, which would swamp the timing."""
+        # Ranks get their CUDA contexts, or finish their imports, seconds apart.
+        self.signal(f"bound-{self.index}")
+        for index in range(len(self.plan["slots"])):
+            self.wait_for(f"bound-{index}")
+        if self.rank:
+            port = self.ports[0] if method == "env://" else int(method.rpartition(":")[2])
+            limit = time.monotonic() + MASTER_WAIT_S
+            self.wait_until(lambda: self._store_is_up(port) or time.monotonic() > limit)
+
+    def file(self) -> str:
+        return "file://" + os.path.join(self.plan["folder"], "store")
+
+    def join(self, method: Optional[str] = None, eager: bool = True, master_first: bool = False) -> None:
+        method = method or self.tcp()
+        options = self.device.init_options()
+        if not eager:
+            options = {}
+        if method != "env://":
+            options.update(rank=self.rank, world_size=self.size)
+        self.phase("rendezvous")
+        # Within the phase, so that a rank that never gets its device shows as behind. The clock runs from the last.
+        if master_first:
+            self._line_up(method)
+        dist.init_process_group(self.device.backend, init_method=method, timeout=self.timeout, **options)
+        self.joined()
+
+    def joined(self) -> None:
+        self._joins += 1
+        self.world = self._announce("world" if self._joins == 1 else f"world {self._joins}", range(self.size), {})
+
+    def start(self, method: Optional[str] = None, eager: bool = True, master_first: bool = False) -> None:
+        """Join, and prove the connection with one verified all-reduce."""
+        self.join(method, eager, master_first)
+        self.phase("first-collective")
+        self.all_reduce()
+        self.phase("work")
+
+    def leave(self) -> None:
+        self.phase("teardown")
+        dist.destroy_process_group()
+
+    def _announce(self, name: str, members: Sequence[int], options: Json) -> Group:
+        if self.rank in members:
+            self.events.emit(
+                "group",
+                group=name,
+                members=None if len(members) > LISTED_MEMBERS and len(members) == self.size else list(members),
+            )
+        return Group(name, list(members), options)
+
+    def new_group(self, members: Sequence[int]) -> Group:
+        """Every rank of the world must call this, members or not."""
+        self._groups += 1
+        with self.collective("new_group"):
+            handle = dist.new_group(list(members), timeout=self.timeout)
+        return self._announce(f"group {self._groups}", members, {"group": handle})
+
+    def drop_group(self, group: Group) -> None:
+        if self.rank in group.members:
+            dist.destroy_process_group(group.options["group"])
+
+    @contextlib.contextmanager
+    def collective(
+        self, op: str, group: Optional[Group] = None, calls: int = 1, expect_s: float = 0.0
+    ) -> Iterator[Callable[[], object]]:
+        """Record the calls made inside as entered, then queued, then done.
+
+        A timed loop that synchronises by itself calls the yielded function first, which is cheap.
+        """
+        group = group or self.world
+        group.count += calls
+        line = events.encode("queued", group=group.name, count=group.count)
+        queued = functools.partial(os.write, self.events.fd, line)
+        self.events.emit("entered", group=group.name, count=group.count, op=op, expect_s=expect_s)
+        yield queued
+        queued()
+        self.device.synchronize()
+        self.events.emit("done", group=group.name, count=group.count)
+
+    def empty(self, count: int, dtype: str = "float32") -> "torch.Tensor":
+        return torch.empty(count, dtype=getattr(torch, dtype), device=self.device.target)
+
+    def data(self, group: Optional[Group] = None, dtype: str = "float32", op: str = "SUM") -> patterns.Data:
+        """Data of this job, this trial and this point in the group's sequence alone."""
+        group = group or self.world
+        return patterns.Data(
+            f"{self.plan['seed']}/{self.job}/{group.name}/{group.count}", dtype, len(group.members), op
+        )
+
+    def all_reduce(self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32") -> None:
+        """One all-reduce, verified."""
+        self.all_reduce_unverified(group, count, dtype)()
+
+    def all_reduce_unverified(
+        self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32"
+    ) -> Callable[[], None]:
+        """One all-reduce. Returns the function that verifies it."""
+        group = group or self.world
+        data = self.data(group, dtype)
+        tensor = patterns.fill(self.empty(count, dtype), data.row(self.rank))
+        self._kept.append(tensor)
+        with self.collective("all_reduce", group):
+            dist.all_reduce(tensor, **group.options)
+        sources, what = [(member, 0) for member in group.members], f"all_reduce #{group.count}"
+        return lambda: self.expect(tensor, data.combined(sources), what)
+
+    def largest(self, value: float) -> float:
+        """The largest of the ranks' values, so that all act on the same figure."""
+        tensor = torch.tensor([value], dtype=torch.float64).to(self.device.target)
+        with self.collective("all_gather"):
+            values = [torch.empty_like(tensor) for _ in range(self.size)]
+            dist.all_gather(values, tensor)
+        return max(float(each.item()) for each in values)
+
+    def wrong(self, what: str, **details: Any) -> None:
+        """Record wrong data and go on, so that the other ranks are not left waiting."""
+        self._errors += 1
+        if self._errors <= REPORTED_ERRORS:
+            after_s = round(time.monotonic() - self._began, 3)
+            self.events.emit("wrong", what=what, phase=self._phase, after_s=after_s, **details)
+
+    def begin(self, check: str) -> None:
+        self._errors = 0
+        self.events.emit("begin", check=check)
+
+    def expect(self, tensor: "torch.Tensor", row: Sequence[float], what: str, offset: int = 0) -> None:
+        found = patterns.mismatch(tensor, row)
+        if found:
+            self.wrong(what, **dict(found, index=found["index"] + offset))
+
+    def expect_same(self, tensor: "torch.Tensor", what: str) -> None:
+        """Report this rank unless most ranks hold exactly its values."""
+        copies = [torch.empty_like(tensor) for _ in range(self.size)]
+        with self.collective("all_gather"):
+            dist.all_gather(copies, tensor)
+        mine = tensor.double()
+        others = [copy.double() for copy in copies if (copy.double() != mine).any()]
+        if 2 * len(others) >= self.size:
+            index = int((others[0] != mine).nonzero()[0])
+            self.wrong(what, index=index, expected=repr(others[0][index].item()), actual=repr(mine[index].item()))
+
+    def signal(self, name: str) -> None:
+        open(signal_path(self.plan["folder"], name), "a").close()
+
+    def signalled(self, name: str) -> bool:
+        return os.path.exists(signal_path(self.plan["folder"], name))
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self.signalled("failed"):
+                raise Abandoned
+            time.sleep(0.0005)
+
+    def wait_for(self, *names: str) -> None:
+        self.wait_until(lambda: all(map(self.signalled, names)))
+
+    def excuse(self) -> None:
+        """What happens to this rank from here on is the check's doing, not the stack's."""
+        self.events.emit("excused")
+
+    def park(self) -> None:
+        """Stay alive and connected, but take no further part."""
+        self.excuse()
+        while True:
+            time.sleep(60)

@@ -1,0 +1,1 @@
+"""The checks, in one folder per group."""

@@ -1,0 +1,32 @@
+"""Time and bandwidth, with the values verified."""
+
+import functools
+
+from stackproof_suites.api.collectives import COLLECTIVES
+from stackproof_suites.api.registry import check, each, feature, gpus
+from stackproof_suites.checks.bench import ddp_step, nccl_tests, sweep
+
+KERNELS = {
+    "all_reduce": "Slower gradient averaging in data-parallel training",
+    "all_gather": "Slower weight gathering in sharded training",
+    "reduce_scatter": "Slower gradient sharding in sharded training",
+    "broadcast": "Slower distribution of weights at start-up and on restore",
+    "all_to_all": "Slower token routing in mixture-of-experts models",
+    "sendrecv": "Slower hand-over between pipeline stages",
+}
+
+for _name, _stands_for in KERNELS.items():
+    check("bench/" + _name, _stands_for, joined=True)(functools.partial(sweep.run, COLLECTIVES[_name]))
+
+check("bench/ddp_step", "A slower training step, where the all-reduce overlaps compute", joined=True, trains=True)(
+    ddp_step.run
+)
+
+check(
+    "bench/nccl_tests",
+    "A slowdown in NCCL itself, told apart from one in torch",
+    layout=nccl_tests.layout,
+    needs=each(gpus(2), feature("nccl_tests", "this stack has no nccl-tests binaries that use its NCCL")),
+    starts=3,
+    one_node=True,
+)(nccl_tests.run)

@@ -1,0 +1,162 @@
+"""One collective over a range of sizes, laid out as nccl-tests does it."""
+
+import contextlib
+import functools
+import math
+from typing import List, Sequence
+
+from stackproof_suites.api import collectives, patterns
+from stackproof_suites.api.collectives import Call, CallArgs, Collective
+from stackproof_suites.api.device import Cuda
+from stackproof_suites.api.lazy import dist
+from stackproof_suites.api.rank import Rank, Unsupported
+from stackproof_suites.api.registry import Json
+from stackproof_suites.checks.bench import timing
+
+CALLS_PER_BATCH = 20
+MOST_BATCHES = 10
+WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
+# The powers of two between which the type has normal, finite values.
+EXPONENTS = {"float32": (-120, 120), "float16": (-14, 15), "bfloat16": (-120, 120)}
+
+
+def chunk_count(collective: Collective, size: int, width: int, ranks: int) -> int:
+    """Elements per chunk. Chunks are cut to a multiple of 16 bytes, as in nccl-tests."""
+    if not (collective.split_input or collective.split_output):
+        return size // width
+    return size // ranks // 16 * 16 // width
+
+
+def room_bytes(rank: Rank) -> int:
+    """The largest message that fits on every rank: two buffers, and a third for the backend."""
+    rank.device.release()
+    sharers = sum((slot["node"], slot["gpu"]) == (rank.slot["node"], rank.slot["gpu"]) for slot in rank.plan["slots"])
+    free = rank.device.free_bytes() * 0.9 / sharers
+    return int(-rank.largest(-free) / 3)
+
+
+class Sweep:
+    def __init__(self, rank: Rank, collective: Collective, form: str, dtype: str, largest: int) -> None:
+        self.rank = rank
+        self.collective = collective
+        self.form = form
+        self.dtype = dtype
+        self.inputs, self.outputs = collective.chunks(rank.size)
+        self.largest = largest
+        self.source = rank.empty(largest * self.inputs, dtype)
+        self.target = self.source if collective.in_place else rank.empty(largest * self.outputs, dtype)
+        self._line_up = functools.partial(dist.all_reduce, patterns.fill(rank.empty(1, "uint8"), [0]))
+        self.byte_s = 0.0  # learnt from the size before, so that a long call is not taken for a hang
+
+    def _site(self, count: int, slot: int) -> CallArgs:
+        source = self.source[slot * count * self.inputs : (slot + 1) * count * self.inputs]
+        target = self.target[slot * count * self.outputs : (slot + 1) * count * self.outputs]
+        return CallArgs(source, target, self.rank.world.members, self.rank.rank, 0, {})
+
+    def _most_calls(self, slots: int) -> int:
+        """A sum in place grows with every call, and must stay finite."""
+        if not (self.collective.in_place and self.collective.reduces):
+            return CALLS_PER_BATCH
+        low, high = EXPONENTS[self.dtype]
+        return min(CALLS_PER_BATCH, slots * int((high - low) / math.log2(self.rank.size)))
+
+    def _batch(self, count: int, calls: Sequence[Call], mode: str, per_call: int, expect_s: float) -> List[float]:
+        """Refill, line the ranks up, and time one batch. Returns microseconds per call."""
+        rank, total = self.rank, len(calls) * per_call
+        used = min(self.largest // count, total) * count * self.inputs
+        patterns.fill(self.source[:used], [2.0 ** EXPONENTS[self.dtype][0]] * patterns.PERIOD)
+        with rank.collective(self.collective.name, calls=total + 1, expect_s=expect_s * total) as queued:
+            # Ranks leave a collective together, so nothing but the clock may follow this one.
+            self._line_up()
+            rank.device.synchronize()
+            if mode == "blocking":
+                seconds = timing.blocking(calls, rank.device.synchronize)
+            else:
+                seconds = [timing.pipelined(calls, queued, rank.device.synchronize) / total]
+        value = self.target[:1].double().item()
+        if not 0 < value < math.inf:
+            rank.wrong(f"timed {self.collective.name}", index=0, expected="finite and positive", actual=repr(value))
+        return [round(each * 1e6, 3) for each in seconds]
+
+    def _verified_call(self, site: CallArgs, call: Call, what: str, expect_s: float) -> None:
+        data = self.rank.data(dtype=self.dtype)
+        collectives.load(self.collective, site, data)
+        with self.rank.collective(self.collective.name, expect_s=expect_s):
+            call()
+        collectives.verify(self.rank, self.collective, site, data, what)
+
+    def measure(self, count: int, modes: Sequence[str], seconds: float) -> None:
+        rank, slots = self.rank, self.largest // count
+        size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
+        what = f"{self.form} of {size} bytes of {self.dtype}"
+        sites = [self._site(count, slot) for slot in range(min(slots, CALLS_PER_BATCH))]
+        bound = [self.collective.forms[self.form](site) for site in sites]
+        guess_s = min(self.byte_s, 1e-8) * size
+        self._verified_call(sites[0], bound[0], what, guess_s)
+        warm_us = self._batch(count, [bound[0], bound[-1]], "blocking", 1, guess_s)
+        call_s = rank.largest(min(warm_us)) / 1e6
+        self.byte_s = call_s / size
+        if not modes:  # the survey, from which the host learns the bandwidth
+            self._emit(size, "blocking", 1, warm_us)
+        affordable = max(int(seconds / call_s), 2)
+        per_batch = min(affordable, self._most_calls(slots))
+        batches = min(affordable // per_batch, MOST_BATCHES)
+        calls = [bound[i % len(bound)] for i in range(per_batch)]
+        for mode in modes:
+            with contextlib.ExitStack() as graphs:
+                timed, per_call = calls, 1
+                if mode == "graph" and isinstance(rank.device, Cuda):
+                    replay = graphs.enter_context(rank.device.captured(bound[0]))
+                    self._verified_call(sites[0], replay, what + " in a graph", call_s)
+                    replay = graphs.enter_context(rank.device.captured(lambda: [call() for call in calls]))
+                    timed, per_call = [replay], per_batch
+                    self._batch(count, timed, mode, per_call, call_s)  # the first replay uploads the graph
+                times_us = [t for _ in range(batches) for t in self._batch(count, timed, mode, per_call, call_s)]
+            self._emit(size, mode, per_batch, times_us)
+
+    def _emit(self, size: int, mode: str, per_batch: int, times_us: List[float]) -> None:
+        factor = self.collective.bus_factor(self.rank.size)
+        labels = {"bytes": size, "dtype": self.dtype, "mode": mode, "api": self.form, "bus_factor": factor}
+        self.rank.events.emit("sample", calls_per_batch=per_batch, times_us=times_us, **labels)
+
+    def too_slow(self, count: int, stop: Json) -> bool:
+        """Whether a survey should end before this size. All ranks answer alike, as they agreed on the last time."""
+        size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
+        return bool(size > stop["from_bytes"] and size * self.byte_s > stop["call_s"])
+
+
+def _sweep(rank: Rank, collective: Collective, form: str, request: Json) -> bool:
+    dtype, modes = request["dtype"], list(request["modes"])
+    lacking = collectives.lacks(rank, collective, form, dtype)
+    if lacking:
+        rank.note(f"{dtype} left out: {lacking}")
+        return False
+    no_graphs = rank.device.why_no_graphs()
+    if "graph" in modes and no_graphs:
+        rank.note(no_graphs)
+        modes.remove("graph")
+        if not modes:
+            return False
+    room = room_bytes(rank)
+    if max(request["sizes"]) > room:
+        rank.note(
+            f"{dtype} sizes from {min(s for s in request['sizes'] if s > room)} bytes up do not fit in free memory"
+        )
+    counts = {chunk_count(collective, size, WIDTHS[dtype], rank.size) for size in request["sizes"] if size <= room}
+    counts.discard(0)
+    if counts:
+        sweep = Sweep(rank, collective, form, dtype, max(counts))
+        for count in sorted(counts):
+            if "stop" in rank.params and sweep.too_slow(count, rank.params["stop"]):
+                break
+            sweep.measure(count, modes, rank.params["seconds_per_size"])
+    return bool(counts)
+
+
+def run(collective: Collective, rank: Rank) -> None:
+    form = collectives.working_forms(rank, collective)[0]
+    requests = rank.params["sweeps"]["bench/" + collective.name]
+    measured = [_sweep(rank, collective, form, request) for request in requests]
+    rank.device.release()
+    if not any(measured):
+        raise Unsupported("none of the chosen sizes, types and modes can run here")

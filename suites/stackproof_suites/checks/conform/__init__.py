@@ -1,0 +1,54 @@
+"""Right answers. All of these share one launch."""
+
+import functools
+import time
+
+from stackproof_suites.api import collectives
+from stackproof_suites.api.lazy import dist, torch
+from stackproof_suites.api.rank import Rank
+from stackproof_suites.api.registry import check
+from stackproof_suites.checks.conform import cases
+
+_STANDS_FOR = {
+    "all_reduce": "Gradients that are silently wrong",
+    "broadcast": "Ranks that start from different weights",
+    "reduce": "Metrics that are summed wrongly on the chief",
+    "all_gather": "Shards that arrive damaged or out of order",
+    "reduce_scatter": "A rank that gets the wrong shard of the gradients",
+    "all_to_all": "Tokens that reach the wrong expert",
+    "sendrecv": "Activations that are damaged between pipeline stages",
+}
+
+for _name, _text in _STANDS_FOR.items():
+    check("conform/" + _name, _text, joined=True)(functools.partial(cases.run, collectives.COLLECTIVES[_name]))
+
+
+@check("conform/barrier", "A rank that reads a checkpoint before it is written", joined=True)
+def barrier(rank: Rank) -> None:
+    for late in sorted({0, rank.size - 1}):
+        others = [other for other in range(rank.size) if other != late]
+        rank.signal(f"entering-{late}-{rank.rank}")
+        # The late rank does the looking, so a signal that is slow to cross nodes can raise no false alarm.
+        if rank.rank == late:
+            rank.wait_for(*(f"entering-{late}-{other}" for other in others))
+            time.sleep(0.2 if rank.plan["team"]["names"][1:] else 0.05)
+            for other in (other for other in others if rank.signalled(f"left-{late}-{other}")):
+                rank.wrong(f"rank {other} left the barrier before this rank had entered it")
+        with rank.collective("barrier"):
+            dist.barrier(**rank.device.barrier_options())
+        rank.signal(f"left-{late}-{rank.rank}")
+
+
+@check("conform/bitwise", "Replicas that drift apart because ranks round a sum differently", joined=True)
+def bitwise(rank: Rank) -> None:
+    torch.manual_seed(rank.plan["seed"] + rank.rank)
+    for dtype in ("float32", "float16", "bfloat16", "float64"):
+        lacking = collectives.lacks(rank, collectives.COLLECTIVES["all_reduce"], "all_reduce", dtype)
+        if lacking:
+            rank.note(f"{dtype} left out: {lacking}")
+            continue
+        for count in (1021, rank.params["large_count"]):
+            tensor = rank.empty(count, dtype).copy_(torch.randn(count, dtype=torch.float64))
+            with rank.collective("all_reduce"):
+                dist.all_reduce(tensor)
+            rank.expect_same(tensor, f"all_reduce of {count} random {dtype} values, compared between ranks")

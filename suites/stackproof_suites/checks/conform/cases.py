@@ -1,0 +1,129 @@
+"""The cases that every collective goes through."""
+
+import contextlib
+import re
+from typing import Dict, Iterator, NamedTuple, Optional, Tuple
+
+from stackproof_suites.api import collectives, patterns
+from stackproof_suites.api.collectives import CallArgs, Collective
+from stackproof_suites.api.device import Cuda
+from stackproof_suites.api.lazy import torch
+from stackproof_suites.api.rank import Group, Rank
+
+ODD = 1021
+GUARD = 64  # elements on either side of a buffer; a multiple of every alignment
+GUARD_VALUE = 77
+ASYNCHRONOUS = ("async", "async on a side stream")
+DELAYED = ("side stream", "async on a side stream")
+# A pre-release of 2.6.0 may be from before the fix.
+_SPLITS_FOR_SEND = re.compile(r"2\.[345]\.|2\.6\.0(?:a|\.dev)")
+
+
+class Case(NamedTuple):
+    dtype: str = "float32"
+    op: str = "SUM"
+    elements: int = ODD
+    how: str = "aligned"  # or unaligned, subgroup, or one of ASYNCHRONOUS or DELAYED
+
+
+def _cases(rank: Rank, collective: Collective) -> Iterator[Case]:
+    for dtype in patterns.LIMITS:
+        for elements in (0, 1, ODD):
+            yield Case(dtype, elements=elements)
+        yield Case(dtype, how="unaligned")
+        if dtype in ("float32", "bfloat16", "int64"):
+            yield Case(dtype, elements=rank.params["large_count"])
+        for op in ("MIN", "MAX", "PRODUCT") if collective.reduces else ():
+            yield Case(dtype, op)
+        # An average is exact only in floating point, and over a power of two.
+        if collective.reduces and "float" in dtype and not rank.size & (rank.size - 1):
+            yield Case(dtype, "AVG")
+    for how in ("async", "subgroup", *(DELAYED if rank.device.kind == "cuda" else ())):
+        yield Case(how=how)
+        yield Case(how=how, elements=rank.params["large_count"])
+
+
+def _guarded(rank: Rank, count: int, case: Case) -> Tuple["torch.Tensor", "torch.Tensor"]:
+    """A buffer, and the larger one that it lies in."""
+    start = GUARD + (case.how == "unaligned")
+    whole = patterns.fill(rank.empty(start + count + GUARD, case.dtype), [GUARD_VALUE] * patterns.PERIOD)
+    return whole[start : start + count], whole
+
+
+@contextlib.contextmanager
+def _input_arrives_late(gpu: Cuda, site: CallArgs, poison: float) -> Iterator[None]:
+    staged = site.source.clone()
+    site.source.fill_(poison)
+    # Neighbours differ, so that a result which is read too early is still waiting for its peer.
+    with gpu.busy_side_stream(delays=1 + site.me % 2):
+        site.source.copy_(staged)
+        yield
+
+
+def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: Group) -> None:
+    n = len(group.members)
+    inputs, outputs = collective.chunks(n)
+    elements = case.elements if case.elements <= ODD else case.elements // max(inputs, outputs)
+    source, whole = _guarded(rank, elements * inputs, case)
+    target = source
+    if not collective.in_place:
+        target, whole = _guarded(rank, elements * outputs, case)
+    options = dict(group.options, **collectives.reduce_option(collective, case.op))
+    if case.how in ASYNCHRONOUS:
+        options["async_op"] = True
+    site = CallArgs(source, target, group.members, group.members.index(rank.rank), group.count % n, options)
+    data = rank.data(group, case.dtype, case.op)
+    collectives.load(collective, site, data)
+    call = collective.forms[form](site)
+    with rank.collective(collective.name, group), contextlib.ExitStack() as stream:
+        if case.how in DELAYED and isinstance(rank.device, Cuda):
+            stream.enter_context(_input_arrives_late(rank.device, site, data.poison))
+        work = call()
+        if case.how in ASYNCHRONOUS and work is not None:
+            work.wait()
+        if case.how in ASYNCHRONOUS + DELAYED:
+            # The output is read at once, ordered by the stream alone.
+            site = site._replace(target=target.clone())
+    what = f"{form} of {elements} {case.dtype}" + (f" with {case.op}" if collective.reduces else "") + f", {case.how}"
+    collectives.verify(rank, collective, site, data, what)
+    after = whole.numel() - GUARD
+    before = after - target.numel()
+    rank.expect(whole[:before], [GUARD_VALUE], what + ", before the buffer", offset=-before)
+    rank.expect(whole[after:], [GUARD_VALUE], what + ", after the buffer", offset=target.numel())
+
+
+def _known_to_hang(rank: Rank, form: str, group: Group) -> bool:
+    """torch splits the world's communicator for the two ranks of a send, and waits for all the others to join in."""
+    partial = len(group.members) < rank.size
+    eager = bool(rank.device.init_options())
+    return form == "send and recv" and partial and eager and bool(_SPLITS_FOR_SEND.match(str(torch.__version__)))
+
+
+def run(collective: Collective, rank: Rank) -> None:
+    forms = collectives.working_forms(rank, collective)
+    for form in set(collective.forms) - set(forms):
+        rank.note(f"{form} left out: this stack lacks it on {rank.device.backend}")
+    # Without rank 0 where possible, so that places in the group differ from ranks in the world.
+    subgroup = rank.new_group(range(1 if rank.size > 2 else 0, rank.size))
+    if rank.rank in subgroup.members:
+        # On torch 2.3 and 2.4 the others wait in new_group until the members first use the group.
+        rank.all_reduce(subgroup)
+    no_empty = collectives.lacks(rank, collectives.COLLECTIVES["all_reduce"], "all_reduce", "float32", count=0)
+    if no_empty:
+        rank.note(f"empty tensors left out: {no_empty}")
+    for form in forms:
+        lacking: Dict[Tuple[str, str], Optional[str]] = {}
+        for case in (case for case in _cases(rank, collective) if case.elements or not no_empty):
+            key = (case.dtype, case.op)
+            if key not in lacking:
+                lacking[key] = lacking.get((case.dtype, "SUM")) or collectives.lacks(rank, collective, form, *key)
+            group = subgroup if case.how == "subgroup" else rank.world
+            if lacking[key]:
+                rank.note(f"{case.dtype if lacking[case.dtype, 'SUM'] else case.op} left out: {lacking[key]}")
+            elif _known_to_hang(rank, form, group):
+                rank.note(f"{form} in a subgroup left out: torch before 2.6.0 hangs there once it is given device_id")
+            elif rank.rank in group.members:
+                _run_case(rank, collective, form, case, group)
+    rank.largest(0)
+    rank.device.release()
+    rank.drop_group(subgroup)

@@ -1,0 +1,64 @@
+"""Correct programs under the launchers that real jobs use."""
+
+import importlib
+
+from stackproof_suites.api import patterns
+from stackproof_suites.api.rank import Rank
+from stackproof_suites.api.registry import check, each, feature
+from stackproof_suites.checks.init.programs import rendezvous_env, startup
+
+needs_mpirun = feature("mpirun", "this stack has no mpirun")
+
+check(
+    "init/launch-subprocess",
+    "A home-made launcher that starts a process per GPU",
+    launcher="subprocess",
+    timed=True,
+    one_node=True,
+)(startup)
+
+
+@check(
+    "init/launch-torchrun",
+    "A job that hangs under torchrun, or torch.distributed.launch on old stacks",
+    launcher="torchrun",
+    needs=feature("torchrun", "this torch has no launcher"),
+    timed=True,
+)
+def torchrun(rank: Rank) -> None:
+    rank.start("env://", master_first=True)
+    rank.leave()
+
+
+check(
+    "init/launch-mpirun", "A torch job under mpirun", launcher="mpirun", needs=needs_mpirun, timed=True, one_node=True
+)(rendezvous_env)
+
+
+@check(
+    "init/horovod",
+    "A Horovod job that stops in hvd.init() or its first collective",
+    launcher="mpirun",
+    needs=each(feature("horovod", "this stack has no Horovod"), needs_mpirun),
+    one_node=True,
+)
+def horovod(rank: Rank) -> None:
+    hvd = importlib.import_module("horovod.torch")
+    rank.device.synchronize()
+    rank.phase("rendezvous")
+    hvd.init()
+    rank.joined()
+    if (hvd.rank(), hvd.size()) != (rank.rank, rank.size):
+        raise RuntimeError(f"Horovod made this rank {hvd.rank()} of {hvd.size()}: was it built for another MPI?")
+    rank.phase("first-collective")
+    data = rank.data()
+    tensor = patterns.fill(rank.empty(1021), data.row(rank.rank))
+    with rank.collective("broadcast"):
+        received = hvd.broadcast(tensor, root_rank=0)
+    rank.expect(received, data.row(0), "Horovod broadcast")
+    rank.phase("work")
+    with rank.collective("all_reduce"):
+        total = hvd.allreduce(tensor, op=hvd.Sum) if hasattr(hvd, "Sum") else hvd.allreduce(tensor, average=False)
+    rank.expect(total, data.combined([(other, 0) for other in range(rank.size)]), "Horovod all_reduce")
+    rank.phase("teardown")
+    hvd.shutdown()

@@ -1,0 +1,1 @@
+"""What is taken from the ranks of a failed trial."""

@@ -1,0 +1,146 @@
+"""The record that a rank leaves as it goes, and the reader that follows it from outside."""
+
+import json
+import os
+import time
+from typing import Any, Dict, List, Optional
+
+from stackproof_suites.api.registry import Json
+
+PHASES = ("import", "rendezvous", "first-collective", "work", "teardown")
+START_PHASES = PHASES[:3]
+TIMELINE_MARKS = 50
+FLOOD_BYTES = 1 << 16
+
+
+def encode(kind: str, **fields: Any) -> bytes:
+    return (json.dumps(dict(fields, kind=kind)) + "\n").encode()
+
+
+def publish(path: str, document: Json) -> None:
+    """Write a whole file at once, so that a reader never sees half of it."""
+    with open(path + ".part", "w", encoding="utf-8") as stream:
+        json.dump(document, stream)
+    os.chmod(path + ".part", 0o644)
+    os.rename(path + ".part", path)
+
+
+def exists(path: str) -> bool:
+    """By listing the folder, because NFS remembers for a while that a name was not there."""
+    try:
+        return os.path.basename(path) in os.listdir(os.path.dirname(path))
+    except FileNotFoundError:
+        return False
+
+
+def mailbox(exchange: str, node: int) -> str:
+    """The folder through which the host talks to one node's supervisor."""
+    return os.path.join(exchange, f"node-{node}") if node else exchange
+
+
+def load(path: str) -> Json:
+    with open(path, encoding="utf-8") as stream:
+        document: Json = json.load(stream)
+    return document
+
+
+class Writer:
+    """Unbuffered, so an event survives whatever happens to the process next."""
+
+    def __init__(self, path: str, shared: bool = False) -> None:
+        """A file that is `shared` is read on another host, which sees only what has been synced."""
+        self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_DSYNC if shared else 0), 0o644)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        os.write(self.fd, encode(kind, t=time.monotonic(), **fields))
+
+
+class Tail:
+    """The complete lines that a file has gained since the last read."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._offset = 0
+
+    def last_lines(self) -> List[str]:
+        """For a log, which a rank may flood: only the end of what is new."""
+        try:
+            size = os.path.getsize(self.path)
+        except FileNotFoundError:
+            return []
+        self._offset = max(self._offset if self._offset <= size else 0, size - FLOOD_BYTES)
+        return self.lines(FLOOD_BYTES)
+
+    def lines(self, most: int = -1) -> List[str]:
+        try:
+            with open(self.path, "rb") as stream:
+                stream.seek(self._offset)
+                data = stream.read(most)
+        except FileNotFoundError:
+            return []
+        data = data[: data.rfind(b"\n") + 1]
+        self._offset += len(data)
+        return data.decode(errors="replace").split("\n")[:-1]
+
+
+class History:
+    """What one rank has said so far."""
+
+    def __init__(self, path: str) -> None:
+        self._tail = Tail(path)
+        self.pid: Optional[int] = None
+        self.last_t = time.monotonic()
+        self.phase = "import"
+        self.marks = [("import", self.last_t)]
+        self.expect_s = 0.0
+        self.groups: Dict[str, Json] = {}
+        self.check: Optional[str] = None
+        self.ended: List[str] = []
+        self.findings: List[Json] = []
+        self.error: Optional[Json] = None
+        self.excused = False
+        self.finished = False
+
+    def update(self) -> bool:
+        lines = self._tail.lines()
+        for line in lines:
+            self._apply(json.loads(line))
+        return bool(lines)
+
+    def timeline(self, began_t: float) -> Json:
+        """When it entered its last phases, when it last spoke, and the present, in seconds into the trial."""
+        marks = [[phase, round(t - began_t, 4)] for phase, t in self.marks[-TIMELINE_MARKS:]]
+        return {
+            "marks": marks,
+            "last_s": round(self.last_t - began_t, 4),
+            "now_s": round(time.monotonic() - began_t, 4),
+        }
+
+    def _apply(self, event: Json) -> None:
+        kind = event["kind"]
+        if kind == "error":
+            self.error = event
+            return
+        self.last_t = event.get("t", self.last_t)
+        if kind == "hello":
+            self.pid = event["pid"]
+        elif kind == "phase":
+            self.phase = event["name"]
+            self.marks.append((self.phase, self.last_t))
+        elif kind == "group":
+            self.groups[event["group"]] = {"members": event["members"], "entered": 0, "queued": 0, "done": 0, "op": ""}
+        elif kind == "entered":
+            self.groups[event["group"]].update(entered=event["count"], op=event["op"])
+            self.expect_s = event["expect_s"]
+        elif kind in ("queued", "done"):
+            self.groups[event["group"]][kind] = event["count"]
+        elif kind == "begin":
+            self.check = event["check"]
+        elif kind == "end":
+            self.ended.append(event["check"])
+        elif kind == "excused":
+            self.excused = True
+        elif kind == "finished":
+            self.finished = True
+        elif kind != "progress":
+            self.findings.append(dict(event, check=self.check))

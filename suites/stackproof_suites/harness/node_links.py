@@ -1,0 +1,123 @@
+"""The connections between the runners of one job on several nodes. The first node leads."""
+
+import hmac
+import json
+import os
+import socket
+import time
+from typing import Any, Callable, Dict, List
+
+from stackproof_suites.api.registry import Json
+from stackproof_suites.harness import events
+
+MEET_LIMIT_S = 80.0
+ANSWER_LIMIT_S = 80.0
+GREETING_LIMIT_S = 5.0
+POLL_S = 0.002
+Beat = Callable[[], None]
+
+
+class LostNode(Exception):
+    """That says nothing about the stack, so the runner ends and no trial is recorded."""
+
+
+class Link:
+    """Lines of JSON, which can be read without waiting."""
+
+    def __init__(self, connection: socket.socket, name: str) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(None)
+        self.connection = connection
+        self.name = name
+        self._pending = b""
+        self._inbox: List[Json] = []
+
+    def send(self, kind: str, **fields: Any) -> None:
+        try:
+            self.connection.sendall(events.encode(kind, **fields))
+        except OSError as error:
+            raise LostNode(f"node {self.name} was lost: {error}") from None
+
+    def take(self, kind: str) -> List[Json]:
+        """The messages of this kind that have arrived."""
+        closed = False
+        try:
+            while not closed:
+                data = self.connection.recv(1 << 20, socket.MSG_DONTWAIT)
+                self._pending, closed = self._pending + data, not data
+        except OSError as error:
+            closed = not isinstance(error, BlockingIOError)
+        *lines, self._pending = self._pending.split(b"\n")
+        self._inbox += [json.loads(line.decode()) for line in lines]
+        found = [message for message in self._inbox if message["kind"] == kind]
+        self._inbox = [message for message in self._inbox if message["kind"] != kind]
+        if closed and not found and not self._inbox:
+            raise LostNode(f"node {self.name} was lost")
+        return found
+
+    def wait(self, kind: str, beat: Beat, limit_s: float = ANSWER_LIMIT_S) -> Json:
+        limit = time.monotonic() + limit_s
+        while time.monotonic() < limit:
+            for message in self.take(kind):
+                return message
+            beat()
+            time.sleep(POLL_S)
+        raise LostNode(f"node {self.name} did not answer for {limit_s:.0f} s")
+
+
+def _greeted(connection: socket.socket, token: str, beat: Beat) -> Json:
+    link = Link(connection, "unknown")
+    try:
+        hello = link.wait("hello", beat, GREETING_LIMIT_S)
+        if hmac.compare_digest(str(hello["token"]), token):
+            return dict(hello, link=link)
+    except (LostNode, ValueError, KeyError, TypeError):
+        pass  # a port scanner, or some other stranger
+    connection.close()
+    return {}
+
+
+def lead(team: Json, beat: Beat) -> List[Link]:
+    """A link to each other node, in the order of the nodes."""
+    names = team["names"]
+    links: Dict[int, Link] = {}
+    with socket.socket(socket.AF_INET6 if ":" in team["address"] else socket.AF_INET) as server:
+        server.bind(("", 0))
+        server.listen(len(names))
+        server.settimeout(0.5)
+        events.publish(team["meeting"], {"port": server.getsockname()[1]})
+        limit = time.monotonic() + MEET_LIMIT_S
+        while len(links) + 1 < len(names):
+            beat()
+            try:
+                hello = _greeted(server.accept()[0], team["token"], beat)
+            except socket.timeout:
+                hello = {}
+            if hello:
+                link = links[hello["node"]] = hello["link"]
+                link.name = names[hello["node"]]
+                link.send("welcome")
+                link.wait("ping", beat)
+                link.send("pong", t=time.monotonic())
+            elif time.monotonic() > limit:
+                absent = [name for node, name in enumerate(names) if node and node not in links]
+                raise LostNode("{} did not reach {} at {}".format(", ".join(absent), names[0], team["address"]))
+    os.unlink(team["meeting"])
+    return [links[node] for node in sorted(links)]
+
+
+def follow(team: Json) -> Json:
+    """The link to the leader, and what to add to this node's clock to get the leader's."""
+    limit = time.monotonic() + MEET_LIMIT_S
+    while not events.exists(team["meeting"]):
+        if time.monotonic() > limit:
+            raise LostNode("node {} did not start the job".format(team["names"][0]))
+        time.sleep(0.01)
+    place = (team["address"], events.load(team["meeting"])["port"])
+    link = Link(socket.create_connection(place, timeout=MEET_LIMIT_S), team["names"][0])
+    link.send("hello", node=team["node"], token=team["token"])
+    link.wait("welcome", lambda: None)
+    asked = time.monotonic()
+    link.send("ping")
+    theirs = link.wait("pong", lambda: None)["t"]
+    return {"link": link, "shift_s": theirs - (asked + time.monotonic()) / 2}

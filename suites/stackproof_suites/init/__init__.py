@@ -1,5 +1,0 @@
-"""Correct programs that stress start-up and teardown."""
-
-from stackproof_suites.init import programs, started_by
-
-__all__ = ["programs", "started_by"]

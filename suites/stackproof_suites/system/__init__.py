@@ -1,0 +1,1 @@
+"""Processes, ports and network adapters, with the standard library alone."""

@@ -1,0 +1,40 @@
+"""What this stack has, on this node, for a faster way between nodes than sockets."""
+
+import ctypes
+import glob
+import os
+import re
+from typing import Optional
+
+from stackproof_suites.api.registry import Json
+from stackproof_suites.evidence import snapshot
+
+
+def _loads(name: str) -> bool:
+    try:
+        ctypes.CDLL(name)
+    except OSError:
+        return False
+    return True
+
+
+def _plugin() -> Optional[str]:
+    """By NCCL's own rules: the variable is a file, or the suffix of one."""
+    asked = os.environ.get("NCCL_NET_PLUGIN", "").partition(",")[0]
+    names = [] if asked == "none" else [asked, f"libnccl-net-{asked}.so"] if asked else ["libnccl-net.so"]
+    return next((os.path.basename(name) for name in names if _loads(name)), None)
+
+
+def describe() -> Json:
+    drivers = {os.path.basename(os.path.realpath(path)) for path in glob.glob("/sys/class/infiniband/*/device/driver")}
+    return {
+        "adapters": sorted(drivers),
+        "devices": bool(glob.glob("/dev/infiniband/uverbs*")),
+        "verbs": _loads("libibverbs.so.1"),
+        "plugin": _plugin(),
+    }
+
+
+def driver() -> Optional[str]:
+    found = re.search(r" (\d{3,}\.[\d.]+) ", snapshot.read("/proc/driver/nvidia/version"))
+    return found.group(1) if found else None

@@ -1,0 +1,85 @@
+"""Ports and interfaces for a trial, and the ways in which the host's network can look like the stack's fault."""
+
+import contextlib
+import fcntl
+import random
+import socket
+import struct
+from typing import List, Optional
+
+from stackproof_suites.system import procs
+
+# Below the ephemeral range, so that no outgoing connection takes one between choice and use.
+PORTS = range(15000, 28000)
+_GET_FLAGS, _SET_FLAGS, _GET_ADDRESS = 0x8913, 0x8914, 0x8915
+_RANDOM = random.SystemRandom()
+
+
+def is_free(port: int) -> bool:
+    """False once something listens there. Unlike a test connection, this does not disturb a store."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True
+
+
+def reserve(count: int, holder: contextlib.ExitStack) -> List[int]:
+    """Free ports that no other stackproof trial takes until `holder` closes."""
+    ports: List[int] = []
+    for _ in range(1000):
+        port = _RANDOM.choice(PORTS)
+        claim = holder.enter_context(socket.socket(socket.AF_UNIX))
+        with contextlib.suppress(OSError):
+            claim.bind(f"\0stackproof-port-{port}")
+            if is_free(port):
+                ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise RuntimeError(f"no free port between {PORTS[0]} and {PORTS[-1]}")
+
+
+def _table(path: str) -> List[str]:
+    try:
+        with open(path) as stream:
+            return stream.readlines()[1:]
+    except OSError:
+        return []
+
+
+def waits_for_resolver(pids: List[int]) -> bool:
+    """Whether one of these processes has a name lookup open."""
+    rows = [row.split() for name in ("udp", "udp6") for row in _table("/proc/net/" + name)]
+    lookups = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(":0035")}
+    return bool(lookups) and any(lookups.intersection(procs.open_files(pid)) for pid in pids)
+
+
+def _ask(request: int, name: str, flags: int = 0) -> bytes:
+    with socket.socket() as probe:
+        return fcntl.ioctl(probe, request, struct.pack("16sH22x", name.encode(), flags))
+
+
+def interfaces() -> List[str]:
+    """Those with an IPv4 address."""
+    found = []
+    for _, name in socket.if_nameindex():
+        with contextlib.suppress(OSError):
+            _ask(_GET_ADDRESS, name)
+            found.append(name)
+    return found
+
+
+def local_bridge() -> Optional[str]:
+    return next((name for name in interfaces() if name.startswith(("docker", "virbr", "podman", "lxcbr"))), None)
+
+
+def main_interface() -> Optional[str]:
+    routes = sorted((row.split() for row in _table("/proc/net/route")), key=lambda row: row[1] != "00000000")
+    return next((row[0] for row in routes if row[0] != local_bridge()), None)
+
+
+def set_link(name: str, up: bool) -> None:
+    flags = struct.unpack_from("H", _ask(_GET_FLAGS, name), 16)[0]
+    _ask(_SET_FLAGS, name, flags | 1 if up else flags & ~1)

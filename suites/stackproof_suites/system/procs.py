@@ -1,0 +1,168 @@
+"""Starting, finding and ending our own processes. Nothing here goes by name."""
+
+import contextlib
+import ctypes
+import os
+import pathlib
+import signal
+import sys
+import time
+import traceback
+from typing import Callable, Dict, List, Optional
+
+ENTRY = [sys.executable, os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__main__.py")]
+KILL_LIMIT_S = 20.0
+CGROUPS = "/sys/fs/cgroup"
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
+_LIBC = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant findable, even one that a launcher has detached."""
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def allow_tracing_by(pid: int) -> None:
+    """Let that process's children, py-spy among them, attach to this one under Yama."""
+    _LIBC.prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+
+
+def fork(body: Callable[[], int], log: Optional[str] = None) -> int:
+    """Run `body` in a child that never returns into the caller's code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pid = os.fork()
+    if pid:
+        return pid
+    status = 1
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        if log:
+            fd = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+            os.dup2(fd, 1)
+            os.dup2(fd, 2)
+        status = body()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def become(command: List[str], env: Dict[str, str]) -> int:
+    os.execve(command[0], command, dict(os.environ, **env))
+
+
+def reap() -> Dict[int, int]:
+    """Exit codes of the children that have ended, negative for a signal."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            codes[pid] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return codes
+
+
+def read(pid: int, name: str) -> str:
+    try:
+        with open(f"/proc/{pid}/{name}", encoding="utf-8", errors="replace") as stream:
+            return stream.read()
+    except OSError:
+        return ""
+
+
+def _quota(folder: pathlib.Path) -> Optional[int]:
+    """The whole CPUs that one cgroup allows, in the files of version 2 or of version 1."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError):
+            quota, period = " ".join((folder / name).read_text() for name in names).split()
+            return int(quota) // int(period) if quota.isdigit() else None
+    return None
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process can keep busy. Under a quota that is fewer than it may run on."""
+    limits: List[Optional[int]] = [len(os.sched_getaffinity(0))]
+    for line in read(os.getpid(), "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own = pathlib.PurePath(path.lstrip("/"))
+            limits += [_quota(pathlib.Path(CGROUPS, controllers, group)) for group in (own, *own.parents)]
+    return max(min(limit for limit in limits if limit is not None), 1)
+
+
+def _stat(pid: int) -> List[str]:
+    return read(pid, "stat").rpartition(")")[2].split()
+
+
+def state(pid: Optional[int]) -> str:
+    letter = (_stat(pid) or ["X"])[0] if pid else "X"
+    return {"R": "running", "D": "uninterruptible", "T": "stopped", "t": "stopped", "X": "gone", "Z": "gone"}.get(
+        letter, "sleeping"
+    )
+
+
+def catches(pid: int, number: int) -> bool:
+    masks = [line.split()[1] for line in read(pid, "status").splitlines() if line.startswith("SigCgt")]
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+def descendants(root: int) -> List[int]:
+    children: Dict[int, List[int]] = {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        fields = _stat(pid)
+        if fields:
+            children.setdefault(int(fields[1]), []).append(pid)
+    found = list(children.get(root, []))
+    for pid in found:
+        found.extend(children.get(pid, []))
+    return found
+
+
+def open_files(pid: int) -> List[str]:
+    targets = []
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                targets.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return targets
+
+
+def shared_memory(pid: int) -> List[str]:
+    """The NCCL and torch segments that a process holds; a kill would leave them behind."""
+    held = [line.split(None, 5)[-1] for line in read(pid, "maps").splitlines()] + open_files(pid)
+    return [path for path in held if path.startswith(("/dev/shm/nccl-", "/dev/shm/torch_"))]
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def kill_descendants() -> List[int]:
+    """End everything below this process and remove its shared memory. Returns what would not die."""
+    segments = set()
+    limit = time.monotonic() + KILL_LIMIT_S
+    left: List[int] = []
+    reap()
+    while _has_children() and time.monotonic() < limit:
+        known, left = left, descendants(os.getpid())
+        for pid in set(left) - set(known):
+            segments.update(shared_memory(pid))
+        for pid in left:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+        reap()
+    for path in segments:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    return left if _has_children() else []
