@@ -4,7 +4,8 @@ import random
 from pathlib import Path
 
 from stackproof.judge.verdicts import judge
-from stackproof.store import End, Manifest, Run, StackEntry, Trial
+from stackproof.store import End, Manifest, Run, StackEntry, Trial, traits
+from stackproof_suites.api import registry
 
 MIB = 1 << 20
 REINIT = "hazard/reinit-same-port"
@@ -27,11 +28,17 @@ def bench(stack, factor=1.0, sd=0.005, rounds=10, sizes=(8, 64, MIB, 4 * MIB), *
     return made
 
 
+def declared(manifest):
+    """With the traits of its checks. One that does not exist is like the others of its group."""
+    known = registry.all_checks()
+    return traits.declare(manifest, [known.get(name) or registry.Check(name, None, "") for name in manifest.checks])
+
+
 def judged(*records, stacks=("old", "new"), device="cpu", **settings):
     flat = [each for record in records for each in (record if isinstance(record, list) else [record])]
     checks = {record.check: "" for record in flat if hasattr(record, "check")}
     entries = [StackEntry(name=name, spec=name, control=name == "control") for name in stacks]
-    run = Run(Path(), Manifest(device=device, ranks=2, stacks=entries, checks=checks, should_work=[REINIT], **settings))
+    run = Run(Path(), declared(Manifest(device=device, ranks=2, stacks=entries, checks=checks, **settings)))
     for record in (*flat, End(seconds=1)):
         run.add(record)
     return judge(run)

@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from histories import REINIT, bench, trials
+from histories import REINIT, bench, declared, trials
 from stackproof.judge import merge
 from stackproof.judge.verdicts import FINDINGS, VERDICTS, judge
 from stackproof.report import decision
@@ -39,8 +39,10 @@ def records(stack, check, way):
 
 def stored(stacks, checks=CHECKS, cut=(), number=0, accepted=()):
     entries = [StackEntry(name=name, spec=name) for name in stacks]
-    about = {"id": f"run-{number}", "started": "2026-01-01", "accepted": list(accepted), "should_work": [REINIT]}
-    run = Run(Path(), Manifest(device="cpu", ranks=2, stacks=entries, checks=dict.fromkeys(checks, ""), **about))
+    about = {"id": f"run-{number}", "started": "2026-01-01", "accepted": list(accepted)}
+    run = Run(
+        Path(), declared(Manifest(device="cpu", ranks=2, stacks=entries, checks=dict.fromkeys(checks, ""), **about))
+    )
     causes = {(stack, check): cause for stack, check, cause in cut}
     for stack, ways in stacks.items():
         for check in checks:

@@ -127,8 +127,8 @@ def test_forked_and_cold_start_ups_are_never_compared():
         options = {"outcome": "ok", "ranks": 2, "launcher": launcher, "phases_s": {"rendezvous": 1.0}}
         return [Trial(stack=stack, check="init/startup", round=n, **options) for n in range(10)]
 
-    assert outcome(judged(starts("old", "fork"), starts("new", "fork"), timed=["init/startup"]))[0][1] == "pass"
-    mixed = judged(starts("old", "fork"), starts("new", "cold"), timed=["init/startup"])
+    assert outcome(judged(starts("old", "fork"), starts("new", "fork")))[0][1] == "pass"
+    mixed = judged(starts("old", "fork"), starts("new", "cold"))
     assert (mixed.comparisons, mixed.stacks[1].verdict) == ([], "inconclusive")
 
 

@@ -51,7 +51,7 @@ def watch(
     from stackproof.runtimes import choose
     from stackproof.stacks.select import select
     from stackproof.stacks.spec import Stack
-    from stackproof.store import Manifest, Note
+    from stackproof.store import GroupWords, Manifest, Note, Traits
     from stackproof.store.writer import RunWriter
     from stackproof.system import locks, redact, units
     from stackproof.system.progress import Progress
@@ -86,6 +86,8 @@ def watch(
         host=manifests.describe_host(chosen),
         stacks=manifests.entries(stacks),
         checks={CHECK: "Your own job"},
+        traits={CHECK: Traits(own_job=True)},
+        groups={"watch": GroupWords(title="Your own job", noun="job")},
         accepted=config.accept,
         command=redact.masked_command(command),
         options=parse.repeated(given | {"--gpus": gpus, "--base-image": base_image, "--mount": mount}),

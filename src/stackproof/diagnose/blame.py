@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from stackproof.store import Json, Trial
 from stackproof_suites.evidence import failure_order
-from stackproof_suites.harness.events import PHASES
+from stackproof_suites.protocol import PHASES
 
 LISTED_RANKS = 8
 # A rank whose innermost Python frame is here is inside torch's own call.

@@ -13,8 +13,7 @@ from stackproof.judge.compare import Comparison
 from stackproof.judge.explanation import NO_EXPLANATION, Explanation
 from stackproof.store import Acceptance, Json, Run, SkipCause, Trial
 from stackproof.system import units
-from stackproof_suites.harness.events import PHASES
-from stackproof_suites.harness.outcome import OUTCOMES
+from stackproof_suites.protocol import OUTCOMES, PHASES
 
 
 def place(each: Comparison) -> str:

@@ -114,6 +114,8 @@ def merged(runs: Sequence[Run]) -> tuple[Manifest, list[Record]]:
         "shared_gpu": any(manifest.shared_gpu for manifest in manifests),
         "stacks": list(_entries(runs)),
         "checks": common,
+        "traits": {name: traits for manifest in manifests for name, traits in manifest.traits.items()},
+        "groups": {name: words for manifest in manifests for name, words in manifest.groups.items()},
         "optional": [name for name in common if any(name in manifest.optional for manifest in manifests)],
         "unselected": max(manifest.unselected for manifest in manifests),
         "compared": [manifest.id for manifest in manifests],

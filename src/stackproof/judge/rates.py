@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stackproof.judge import stats
 from stackproof.store import Run, Trial
-from stackproof_suites.harness.outcome import OUTCOMES
+from stackproof_suites.protocol import OUTCOMES
 
 # The run's 1% chance of calling a hazard worse by luck, shared between the planned trials and the confirmations.
 PLANNED_ALPHA = 0.002

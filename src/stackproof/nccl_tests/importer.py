@@ -9,9 +9,10 @@ from stackproof.diagnose.logs import causes_in
 from stackproof.errors import UsageError
 from stackproof.nccl_tests import infer, json_file, text
 from stackproof.nccl_tests.table import Table
-from stackproof.store import Json, Manifest, Note, Record, StackEntry, StackFacts, Trial
+from stackproof.store import Json, Manifest, Note, Record, StackEntry, StackFacts, Traits, Trial, traits
 from stackproof.system.textfile import read_text
 from stackproof_suites.api.registry import all_checks
+from stackproof_suites.protocol import Timing
 
 LARGEST_LOG = 256 << 20
 
@@ -94,13 +95,14 @@ def read(paths: Sequence[Path], collective: str | None, ranks: int | None) -> tu
             StackFacts(stack=name, observed=observed | {"hosts": len({d[0] for d in devices})}, nccl_choices=choices)
         )
     trials = [record for record in records if isinstance(record, Trial)]
-    known = {name: check.stands_for for name, check in all_checks().items()}
+    known = all_checks()
     manifest = Manifest(
         source="import",
         device="cuda",
         shared_gpu=shared,
         ranks=max(trial.ranks for trial in trials),
         stacks=[StackEntry(name=name, spec="nccl-tests log") for name in names],
-        checks={trial.check: known.get(trial.check, "") for trial in trials},
+        checks={trial.check: known[trial.check].stands_for if trial.check in known else "" for trial in trials},
+        traits={trial.check: Traits(timing=Timing.BY_SIZE) for trial in trials},
     )
-    return manifest, records
+    return traits.declare(manifest, [known[name] for name in manifest.checks if name in known]), records

@@ -1,6 +1,6 @@
 """How long a stack may be silent in each phase, derived from its own first start."""
 
-from stackproof_suites.harness.events import PHASES
+from stackproof_suites.protocol import PHASES
 
 FACTOR = 5
 FIRST_START_LIMIT_S = {"cuda": 300.0, "cpu": 30.0}
@@ -17,7 +17,7 @@ def for_first_start(device: str) -> dict[str, float]:
 
 
 def derive(device: str, phases_s: dict[str, float], import_s: float) -> dict[str, float]:
-    seconds = {phase: phases_s.get(phase, 0.0) for phase in PHASES}
+    seconds: dict[str, float] = {phase: phases_s.get(phase, 0.0) for phase in PHASES}
     seconds["import"] += import_s
     # Work includes making groups, and each of those is a start.
     seconds["work"] = seconds["rendezvous"] + seconds["first-collective"]

@@ -15,7 +15,7 @@ from stackproof.store import Json, Manifest, Record, Run, Trial, parse_record
 # Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
 _OURS = re.compile(
     "kind|checks?|outcome|phase|state|device|mode|dtype|launcher|id|side|cures|source|api|status|started|op|marks"
-    "|confidence|verdict|cause|profile|runtime|optional|should_work|timed|compared|torch|cuda|nccl_built|nccl_loaded|driver"
+    "|confidence|verdict|cause|profile|runtime|optional|traits|title|noun|compared|torch|cuda|nccl_built|nccl_loaded|driver"
     "|transports|versions|expires|collective|libraries|.*_VERSION"
 )
 _HOSTS = re.compile(

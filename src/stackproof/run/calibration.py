@@ -15,7 +15,7 @@ from stackproof.planning.settings import MIB, Settings
 from stackproof.run.stack_runner import SURVEY_ENV, StackRunner, request_for
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
-from stackproof.store import Json, Note, StackFacts
+from stackproof.store import Json, Note, SkipCause, StackFacts
 from stackproof.store.writer import RunWriter
 from stackproof.system import units
 from stackproof_suites.api.registry import all_checks, why_not
@@ -67,9 +67,9 @@ def admit(runner: StackRunner, stack: Stack, settings: Settings, writer: RunWrit
         writer.add(Note(text=text))
     for check in settings.checks:
         if reason := why_not(check, runner.features, settings.on_one_node if check.one_node else settings.per_node):
-            runner.skip(check.name, "unsupported", reason)
+            runner.skip(check.name, SkipCause.UNSUPPORTED, reason)
     if settings.shared_gpu and not runner.features["can_share_gpu"]:
-        runner.retired = ("unsupported", "needs a GPU per rank, as NCCL before 2.5.6 cannot share one")
+        runner.retired = (SkipCause.UNSUPPORTED, "needs a GPU per rank, as NCCL before 2.5.6 cannot share one")
 
 
 def calibrate(runner: StackRunner, settings: Settings, writer: RunWriter) -> None:

@@ -14,7 +14,7 @@ from stackproof.planning.settings import Settings
 from stackproof.stacks import catalog
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
-from stackproof.store import Json, Manifest, StackEntry
+from stackproof.store import Json, Manifest, StackEntry, traits
 from stackproof.system import redact
 from stackproof_suites.api.registry import all_checks
 
@@ -48,7 +48,7 @@ def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
 
 
 def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manifest:
-    return Manifest(
+    manifest = Manifest(
         device="cuda" if settings.gpus else "cpu",
         rehearsal=settings.rehearsal,
         shared_gpu=settings.shared_gpu,
@@ -60,8 +60,7 @@ def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manife
         stacks=entries(selection.stacks),
         checks={check.name: check.stands_for for check in settings.checks},
         optional=[check.name for check in settings.checks if check.name not in settings.promised],
-        should_work=[check.name for check in settings.checks if check.should_work],
-        timed=[check.name for check in settings.checks if check.timed],
         unselected=len(all_checks()) - len(settings.checks),
         left_out=selection.left_out,
     )
+    return traits.declare(manifest, settings.checks)

@@ -12,7 +12,7 @@ from stackproof.run.hazards import Hazards
 from stackproof.run.rounds import Rounds
 from stackproof.run.settling import Settler
 from stackproof.run.stack_runner import HAZARD_ENV, StackRunner
-from stackproof.store import Note, Plan, Skip
+from stackproof.store import Note, Plan, Skip, SkipCause
 from stackproof.store.writer import RunWriter
 from stackproof.system import units
 from stackproof.system.progress import Progress
@@ -155,10 +155,10 @@ class Schedule:
         reason = f"not run: it did not fit in the budget of {units.show_seconds(settings.budget_s)}"
         if check not in settings.promised:
             reason += f", and the {settings.profile_name} profile does not promise it"
-            return Skip(stack=stack, check=check, cause="budget", reason=reason)
+            return Skip(stack=stack, check=check, cause=SkipCause.BUDGET, reason=reason)
         enough_s = self._budget_that_would_do_s()
         reason += f"; --budget {enough_s / 60:.0f}m would do"
-        return Skip(stack=stack, check=check, cause="budget", reason=reason, enough_budget_s=enough_s)
+        return Skip(stack=stack, check=check, cause=SkipCause.BUDGET, reason=reason, enough_budget_s=enough_s)
 
     def _close(self) -> None:
         """Say why each check without a trial has none, and whether the run went over its aim."""
@@ -172,7 +172,7 @@ class Schedule:
                 if runner.retired:
                     runner.skip(check.name, *runner.retired)
                 elif faulted and check.name in begun:
-                    runner.skip(check.name, "fault", "not run: the harness failed during it")
+                    runner.skip(check.name, SkipCause.FAULT, "not run: the harness failed during it")
                 else:
                     self._writer.add(self._cut(runner.name, check.name))
         spent_s = self._budget.spent_s

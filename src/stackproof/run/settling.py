@@ -9,6 +9,7 @@ from stackproof.planning.settings import Settings
 from stackproof.run.budget import Budget
 from stackproof.run.rounds import Rounds
 from stackproof.store import Run
+from stackproof_suites.protocol import Timing
 
 # Where timings on CPU are too noisy to settle anything, `quick` spends only this long per stack on trying.
 CPU_SPARE_S = 10.0
@@ -26,7 +27,7 @@ class Settler:
         self._spare_s = CPU_SPARE_S if settings.brief else float("inf")
 
     def _decides(self, item: Item) -> bool:
-        timed = item.checks[0].timed or (item.group == "bench" and item.checks[0].joined)
+        timed = item.checks[0].timing not in (Timing.NONE, Timing.REFERENCE)
         return timed and not self._settings.rehearsal and len(self._run.manifest.stacks) > 1
 
     def _compare(self) -> list[Comparison]:

@@ -18,7 +18,7 @@ from stackproof.run.supervisor_client import POLL_S, Job, SupervisorClient
 from stackproof.store import Fault, Json, Skip, SkipCause, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api.registry import Check, all_checks
-from stackproof_suites.harness.events import START_PHASES
+from stackproof_suites.protocol import START_PHASES, Timing
 
 HANGS_IN_A_ROW = 3
 FAULTS_ALLOWED = 2
@@ -146,7 +146,7 @@ class StackRunner:
             "deadlines_s": limits,
             "timeout_s": timeout_s,
             "grace": self.grace and check.must_be_ok,
-            "fork": self.fork or not check.timed,
+            "fork": self.fork or check.timing is not Timing.START,
             # Native frames take seconds, and a check's later hangs look like its first.
             "native_stacks": not any(trial.outcome == "hang" for trial in earlier),
         }
@@ -222,7 +222,7 @@ class StackRunner:
             self.wreck_s += result["seconds"]
             # An accepted hang decides nothing, so the other checks are still needed.
             if self.wreck_s > WRECK_SHARE * self._settings.budget_s and not self.accepts(check.name, "hangs"):
-                self.retired = ("hung", f"not run: the stack had already hung for {self.wreck_s:.0f} s")
+                self.retired = (SkipCause.HUNG, f"not run: the stack had already hung for {self.wreck_s:.0f} s")
 
     def _runnable(self, requests: Sequence[Request]) -> list[Request]:
         trimmed = [
@@ -265,7 +265,7 @@ class StackRunner:
         self._writer.add(Fault(stack=self.name, reason=f"during {check}, {fault}"))
         self._faults += 1
         self.supervisor.stop()
-        self.retired = ("fault", "not run: the harness failed on this stack")
+        self.retired = (SkipCause.FAULT, "not run: the harness failed on this stack")
         if self._faults <= FAULTS_ALLOWED:
             try:
                 self.supervisor.start()

@@ -12,12 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from stackproof.errors import UsageError
 from stackproof.store import migrations
+from stackproof_suites.protocol import Outcome as Outcome
+from stackproof_suites.protocol import SkipCause as SkipCause
+from stackproof_suites.protocol import Timing
 
 FORMAT = 2
 Json = dict[str, Any]
-Outcome = Literal["ok", "error", "crash", "hang", "wrong"]
-# The host or the stack cannot run it; the stack lacks that collective; and three ways in which a run cuts a check.
-SkipCause = Literal["unsupported", "missing", "budget", "hung", "fault"]
 
 
 class Model(BaseModel):
@@ -47,6 +47,22 @@ class Acceptance(BaseModel):
     expires: date | None = None  # the last day on which it holds
 
 
+class Traits(Model):
+    """What a check declared when it ran. The judge reads these, and never a check's name."""
+
+    must_be_ok: bool = True  # otherwise it is a hazard
+    should_work: bool = False  # a hazard in which an error is worse than finishing
+    timing: Timing = Timing.NONE
+    essential: bool = False  # a run says nothing without it
+    plain_start: bool = False  # a stack's first start is recorded under it
+    own_job: bool = False  # the user's command, whose ranks need not make the same calls
+
+
+class GroupWords(Model):
+    title: str
+    noun: str
+
+
 class Manifest(Model):
     format: int = FORMAT
     id: str = ""
@@ -63,8 +79,8 @@ class Manifest(Model):
     stacks: list[StackEntry]  # the baseline first
     checks: dict[str, str]  # each with the failure that it stands for
     optional: list[str] = []  # those that the profile runs only if there is time
-    should_work: list[str] = []  # hazards in which an error is worse than finishing
-    timed: list[str] = []  # init checks whose time is compared
+    traits: dict[str, Traits] = {}  # by check; also of the plain start, which may fail without being selected
+    groups: dict[str, GroupWords] = {}  # in the order of the report
     left_out: dict[str, str] = {}
     options: list[str] = []  # what a command needs, beside a stack and a check, to repeat a finding
     command: list[str] = []  # the job that was watched
@@ -75,6 +91,14 @@ class Manifest(Model):
     caveats: list[str] = []
     order: Json = {}  # the options and the config, for --resume
     config: Json = {}
+
+    @property
+    def should_work(self) -> list[str]:
+        return [name for name, traits in self.traits.items() if traits.should_work]
+
+    @property
+    def timed(self) -> list[str]:
+        return [name for name, traits in self.traits.items() if traits.timing is Timing.START]
 
     @property
     def promised(self) -> list[str]:
@@ -195,13 +219,13 @@ class Skip(Model):
     stack: str
     check: str
     reason: str
-    cause: SkipCause = "unsupported"
+    cause: SkipCause = SkipCause.UNSUPPORTED
     enough_budget_s: float | None = None
 
     @property
     def cut(self) -> bool:
         """The stack could have run it."""
-        return self.cause in ("budget", "hung", "fault")
+        return self.cause in (SkipCause.BUDGET, SkipCause.HUNG, SkipCause.FAULT)
 
 
 class Earlier(Model):

@@ -1,7 +1,12 @@
 """What a check is. Defining one with `@check` is all that it takes to add it."""
 
+import functools
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional
+
+from stackproof_suites import checks
+from stackproof_suites.protocol import Timing
 
 if TYPE_CHECKING:
     from stackproof_suites.api.rank import Rank
@@ -10,7 +15,16 @@ Json = Dict[str, Any]
 Body = Callable[["Rank"], None]
 Requirement = Callable[[Json], Optional[str]]
 
-GROUPS = ("bench", "conform", "init", "hazard")
+
+class Group(NamedTuple):
+    """The checks whose names share a first part. One that is not declared gets these defaults."""
+
+    name: str
+    title: str  # above its checks in the report
+    noun: str = "check"  # what one of them is called
+    place: int = 50  # in the order of the groups
+    must_be_ok: bool = True  # otherwise its checks go wrong on purpose, and only a change from the baseline counts
+    in_quick: bool = False  # even `quick` promises them
 
 
 class Slot(NamedTuple):
@@ -39,7 +53,9 @@ class Check(NamedTuple):
     launcher: str = "fork"  # or a key of launchers.COMMANDS
     needs: Optional[Requirement] = None  # given the stack's features, why it cannot run
     joined: bool = False  # the body gets a joined rank, so such checks share one launch
-    timed: bool = False  # its start-up time is compared with the baseline's
+    timing: Timing = Timing.NONE
+    essential: bool = False  # a run says nothing without it, so it has a launch of its own and comes first
+    plain_start: bool = False  # the smallest whole job, which also serves as first start and proves the GPUs
     should_work: bool = False  # a hazard in which even a prompt error is worse than finishing
     reuses_port: bool = False  # "address in use" may be its own doing
     fails_lookups: bool = False  # so may a stalled name lookup
@@ -58,25 +74,47 @@ class Check(NamedTuple):
 
     @property
     def must_be_ok(self) -> bool:
-        return self.group != "hazard"
+        return group_of(self.group).must_be_ok
 
 
 _CHECKS: Dict[str, Check] = {}
+_GROUPS: Dict[str, Group] = {}
+
+
+def group(name: str, title: str, **options: Any) -> None:
+    """Declare a group, in the `__init__.py` of its folder."""
+    _GROUPS[name] = Group(name, title, **options)
+
+
+def group_of(name: str) -> Group:
+    return _GROUPS.get(name) or Group(name, f"{name}: must be ok", f"{name} check")
 
 
 def check(name: str, stands_for: str, **options: Any) -> Callable[[Body], Body]:
+    """Register the decorated function as a check. `options` are the fields of Check."""
+
     def register(body: Body) -> Body:
+        if name in _CHECKS:
+            raise ValueError(f"Two checks are called {name}. Rename one of them.")
+        if name.count("/") != 1:
+            raise ValueError(f"The check {name} must be named GROUP/NAME, like init/startup.")
         _CHECKS[name] = Check(name, body, stands_for, **options)
         return body
 
     return register
 
 
+@functools.lru_cache(maxsize=None)
 def all_checks() -> Dict[str, Check]:
-    """Every check, by group and then in the order of definition."""
-    for group in GROUPS:
-        importlib.import_module("stackproof_suites.checks." + group)
-    return {c.name: c for c in sorted(_CHECKS.values(), key=lambda c: GROUPS.index(c.group))}
+    """Every check in any file under checks/, by group and then in the order of definition."""
+    for module in pkgutil.walk_packages(checks.__path__, checks.__name__ + "."):
+        importlib.import_module(module.name)
+    ordered = sorted(_CHECKS.values(), key=lambda each: (group_of(each.group).place, each.group))
+    return {each.name: each for each in ordered}
+
+
+def plain_start() -> Check:
+    return next(each for each in all_checks().values() if each.plain_start)
 
 
 def gpus(count: int) -> Requirement:

@@ -7,8 +7,6 @@ from typing import Any, Dict, List, Optional
 
 from stackproof_suites.api.registry import Json
 
-PHASES = ("import", "rendezvous", "first-collective", "work", "teardown")
-START_PHASES = PHASES[:3]
 TIMELINE_MARKS = 50
 FLOOD_BYTES = 1 << 16
 

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Dict, List, Optional
 
 from stackproof_suites.api.registry import Json
 from stackproof_suites.evidence import failure_order
-from stackproof_suites.harness.events import PHASES
 from stackproof_suites.harness.rank_process import RankProcess
+from stackproof_suites.protocol import OUTCOMES, PHASES
 
 if TYPE_CHECKING:
     from stackproof_suites.harness.launch import Launch
 
-OUTCOMES = ("ok", "error", "crash", "hang", "wrong")
 RAW_RANKS = 16
 
 

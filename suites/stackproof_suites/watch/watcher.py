@@ -12,6 +12,7 @@ from typing import Dict, Optional
 from stackproof_suites.api.registry import Json
 from stackproof_suites.evidence import snapshot
 from stackproof_suites.harness import events
+from stackproof_suites.protocol import PHASES
 from stackproof_suites.system import network, procs
 from stackproof_suites.watch import ranks, tracker
 from stackproof_suites.watch.output import Output
@@ -119,7 +120,7 @@ class Watcher:
         trial["evidence"] = {"used_nccl": found["used_nccl"]}
         if outcome != "ok":
             failed = [rank for rank in found["ranks"] if rank["outcome"] != "ok"]
-            trial["phase"] = min((rank["phase"] for rank in failed), key=events.PHASES.index, default=None)
+            trial["phase"] = min((rank["phase"] for rank in failed), key=PHASES.index, default=None)
             trial["failed_after_s"] = round(
                 time.monotonic() - (self._progress_t if outcome == "hang" else self._began), 3
             )

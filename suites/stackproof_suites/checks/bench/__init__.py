@@ -3,8 +3,11 @@
 import functools
 
 from stackproof_suites.api.collectives import COLLECTIVES
-from stackproof_suites.api.registry import check, each, feature, gpus
+from stackproof_suites.api.registry import check, each, feature, gpus, group
 from stackproof_suites.checks.bench import ddp_step, nccl_tests, sweep
+from stackproof_suites.protocol import Timing
+
+group("bench", "Benchmarks: must be ok, and as fast as the baseline", noun="benchmark", place=10)
 
 KERNELS = {
     "all_reduce": "Slower gradient averaging in data-parallel training",
@@ -16,17 +19,24 @@ KERNELS = {
 }
 
 for _name, _stands_for in KERNELS.items():
-    check("bench/" + _name, _stands_for, joined=True)(functools.partial(sweep.run, COLLECTIVES[_name]))
+    check("bench/" + _name, _stands_for, joined=True, timing=Timing.BY_SIZE, essential=_name == "all_reduce")(
+        functools.partial(sweep.run, COLLECTIVES[_name])
+    )
 
-check("bench/ddp_step", "A slower training step, where the all-reduce overlaps compute", joined=True, trains=True)(
-    ddp_step.run
-)
+check(
+    "bench/ddp_step",
+    "A slower training step, where the all-reduce overlaps compute",
+    joined=True,
+    timing=Timing.WHOLE,
+    trains=True,
+)(ddp_step.run)
 
 check(
     "bench/nccl_tests",
     "A slowdown in NCCL itself, told apart from one in torch",
     layout=nccl_tests.layout,
     needs=each(gpus(2), feature("nccl_tests", "this stack has no nccl-tests binaries that use its NCCL")),
+    timing=Timing.REFERENCE,
     starts=3,
     one_node=True,
 )(nccl_tests.run)

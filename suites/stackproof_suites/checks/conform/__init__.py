@@ -6,8 +6,10 @@ import time
 from stackproof_suites.api import collectives
 from stackproof_suites.api.lazy import dist, torch
 from stackproof_suites.api.rank import Rank
-from stackproof_suites.api.registry import check
+from stackproof_suites.api.registry import check, group
 from stackproof_suites.checks.conform import cases
+
+group("conform", "Conformance: must give the right answers", noun="conformance check", place=20, in_quick=True)
 
 _STANDS_FOR = {
     "all_reduce": "Gradients that are silently wrong",

@@ -1,5 +1,5 @@
 """Correct programs that stress start-up and teardown."""
 
-from stackproof_suites.checks.init import programs, started_by
+from stackproof_suites.api.registry import group
 
-__all__ = ["programs", "started_by"]
+group("init", "Start-up and teardown: must be ok", noun="start-up check", place=30)

@@ -11,6 +11,7 @@ from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.models import Trainer
 from stackproof_suites.api.rank import Group, Rank
 from stackproof_suites.api.registry import Json, Slot, check, each, feature, gpus, two_jobs
+from stackproof_suites.protocol import Timing
 from stackproof_suites.system import procs
 
 LATE_S = 1.0
@@ -20,7 +21,13 @@ SUBGROUPS = 50
 needs_device_id = each(gpus(1), feature("device_id", "init_process_group has no device_id in this torch"))
 
 
-@check("init/startup", "A job that now and then stops in init_process_group or its first collective", timed=True)
+@check(
+    "init/startup",
+    "A job that now and then stops in init_process_group or its first collective",
+    timing=Timing.START,
+    essential=True,
+    plain_start=True,
+)
 def startup(rank: Rank) -> None:
     rank.start(master_first=True)
     rank.leave()
@@ -36,7 +43,7 @@ check(
     "init/cold-start",
     "A start that fails only while fresh interpreters load their libraries",
     launcher="cold",
-    timed=True,
+    timing=Timing.START,
 )(start_and_leave)
 
 
@@ -45,26 +52,28 @@ def export_rendezvous(rank: Rank) -> None:
     os.environ.update(RANK=str(rank.rank), WORLD_SIZE=str(rank.size))
 
 
-@check("init/rendezvous-env", "A job that finds its peers through MASTER_ADDR and MASTER_PORT", timed=True)
+@check("init/rendezvous-env", "A job that finds its peers through MASTER_ADDR and MASTER_PORT", timing=Timing.START)
 def rendezvous_env(rank: Rank) -> None:
     export_rendezvous(rank)
     rank.start("env://", master_first=True)
     rank.leave()
 
 
-@check("init/rendezvous-tcp", "A job that names its store's host in a tcp:// address", timed=True)
+@check("init/rendezvous-tcp", "A job that names its store's host in a tcp:// address", timing=Timing.START)
 def rendezvous_tcp(rank: Rank) -> None:
     rank.start("tcp://{}:{}".format(rank.plan["team"]["hostname"], rank.ports[0]), master_first=True)
     rank.leave()
 
 
-@check("init/rendezvous-file", "A job that meets in a shared file", timed=True, one_node=True)
+@check("init/rendezvous-file", "A job that meets in a shared file", timing=Timing.START, one_node=True)
 def rendezvous_file(rank: Rank) -> None:
     rank.start(rank.file())
     rank.leave()
 
 
-@check("init/eager", "A hang that appears once device_id is passed", needs=needs_device_id, timed=True, starts=2)
+@check(
+    "init/eager", "A hang that appears once device_id is passed", needs=needs_device_id, timing=Timing.START, starts=2
+)
 def eager(rank: Rank) -> None:
     rank.start(master_first=True)
     with rank.collective("barrier"):
@@ -74,7 +83,10 @@ def eager(rank: Rank) -> None:
 
 
 @check(
-    "init/lazy", "A hang in the first collective of a job that passes no device_id", needs=needs_device_id, timed=True
+    "init/lazy",
+    "A hang in the first collective of a job that passes no device_id",
+    needs=needs_device_id,
+    timing=Timing.START,
 )
 def lazy(rank: Rank) -> None:
     rank.start(eager=False, master_first=True)
@@ -100,14 +112,18 @@ def late_master(rank: Rank) -> None:
     _start_late(rank, 0)
 
 
-@check("init/reinit", "A process that trains again, as in a sweep or a restart", timed=True, starts=REINIT_ROUNDS)
+@check(
+    "init/reinit", "A process that trains again, as in a sweep or a restart", timing=Timing.START, starts=REINIT_ROUNDS
+)
 def reinit(rank: Rank) -> None:
     for port in range(REINIT_ROUNDS):
         rank.start(rank.tcp(port), master_first=True)
         rank.leave()
 
 
-@check("init/subgroups", "The many overlapping groups of tensor and pipeline parallelism", timed=True, starts=10)
+@check(
+    "init/subgroups", "The many overlapping groups of tensor and pipeline parallelism", timing=Timing.START, starts=10
+)
 def subgroups(rank: Rank) -> None:
     rank.start(master_first=True)
     # A communicator can take half a GiB of GPU memory, and running out of it is not the stack's fault.
@@ -124,7 +140,7 @@ def subgroups(rank: Rank) -> None:
     rank.leave()
 
 
-@check("init/teardown", "A job that has its results but never exits", launcher="cold", timed=True, starts=2)
+@check("init/teardown", "A job that has its results but never exits", launcher="cold", timing=Timing.START, starts=2)
 def teardown(rank: Rank) -> None:
     rank.start(master_first=True)
     group = rank.new_group(range(rank.size))

@@ -6,6 +6,7 @@ from stackproof_suites.api import patterns
 from stackproof_suites.api.rank import Rank
 from stackproof_suites.api.registry import check, each, feature
 from stackproof_suites.checks.init.programs import rendezvous_env, startup
+from stackproof_suites.protocol import Timing
 
 needs_mpirun = feature("mpirun", "this stack has no mpirun")
 
@@ -13,7 +14,7 @@ check(
     "init/launch-subprocess",
     "A home-made launcher that starts a process per GPU",
     launcher="subprocess",
-    timed=True,
+    timing=Timing.START,
     one_node=True,
 )(startup)
 
@@ -23,7 +24,7 @@ check(
     "A job that hangs under torchrun, or torch.distributed.launch on old stacks",
     launcher="torchrun",
     needs=feature("torchrun", "this torch has no launcher"),
-    timed=True,
+    timing=Timing.START,
 )
 def torchrun(rank: Rank) -> None:
     rank.start("env://", master_first=True)
@@ -31,7 +32,12 @@ def torchrun(rank: Rank) -> None:
 
 
 check(
-    "init/launch-mpirun", "A torch job under mpirun", launcher="mpirun", needs=needs_mpirun, timed=True, one_node=True
+    "init/launch-mpirun",
+    "A torch job under mpirun",
+    launcher="mpirun",
+    needs=needs_mpirun,
+    timing=Timing.START,
+    one_node=True,
 )(rendezvous_env)
 
 
