@@ -65,6 +65,7 @@ class GroupWords(Model):
 
 class Manifest(Model):
     format: int = FORMAT
+    stackproof_version: str | None = None  # of the release that made the run; format 1 did not record it
     id: str = ""
     started: str = ""
     source: Literal["matrix", "import", "watch"] = "matrix"
