@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pretend_gpus
-from harness import ROOT, Cli
+from support.harness import ROOT, Cli, unavailable
 
 LONGEST = "containers slurm faults gpu cuda watch recovery real_stacks why"
 
@@ -16,19 +16,12 @@ LONGEST = "containers slurm faults gpu cuda watch recovery real_stacks why"
 def pytest_collection_modifyitems(items):
     """A file's tests stay in one process, and so do those that share Docker's tags."""
     for item in items:
-        on_tags = item.path.stem == "test_clean" or item.name.endswith("[docker]")
-        group = "test_containers" if on_tags else item.path.stem
+        uses_docker_tags = item.path.stem == "test_clean" or item.name.endswith("[docker]")
+        group = "test_containers" if uses_docker_tags else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
     # The longest first, so that none is left to run alone at the end.
     places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
-
-
-def unavailable(what):
-    """CI installs everything, so there a missing thing is a failure and not a skip."""
-    if os.environ.get("STACKPROOF_TEST_REQUIRE_ALL"):
-        pytest.fail(f"CI needs {what}")
-    pytest.skip(f"needs {what}")
 
 
 @pytest.fixture

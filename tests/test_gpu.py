@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
-from harness import ROOT
 from stackproof.accelerators import nvidia
+from support.harness import ROOT
 
 STARTS = ("startup", "eager", "lazy", "ddp", "teardown", "gpu-subset", "two-jobs", "launch-torchrun")
 HAZARDS = ("duplicate-gpu", "chief-only-collective", "rank-stopped")
@@ -85,7 +85,9 @@ def test_hazards_name_their_rank_and_leave_the_gpus_free(run):
 
 def test_watch_names_the_rank_that_nccl_waits_for(cli, host, gpus):
     launcher = [host.python, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    result = cli("watch", "--stall", 45, "--json", "--", *launcher, ROOT / "tests/jobs/job.py", "stalls_on_gpus")
+    result = cli(
+        "watch", "--stall", 45, "--json", "--", *launcher, ROOT / "tests/support/jobs/job.py", "stalls_on_gpus"
+    )
     check = result.check("watch/command")
     assert (check["outcomes"]["hang"], check["suspect_ranks"], check["cause"]) == (1, [1], "straggler-timeout")
     assert result.records()[0]["evidence"]["ranks"][0]["flight_recorder"]

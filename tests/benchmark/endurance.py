@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from benchmark import Figure
-from harness import HERE, Cli
 from stackproof_suites.system import procs
+from support.harness import HERE, Cli
 
 SOAK_MINUTES = 30
 RUNS = 20

@@ -1,14 +1,14 @@
-"""The real planner and judge on the virtual clock of tests/virtual_host.py, whose costs are invented."""
+"""The real planner and judge on the virtual clock of tests/support/virtual_host.py, whose costs are invented."""
 
 import concurrent.futures
 import functools
 import statistics
 
-import virtual_host
 from benchmark import Figure
 from stackproof.judge import rates
 from stackproof.planning.settings import PROFILES
-from virtual_host import Host, Stack
+from support import virtual_host
+from support.virtual_host import Host, Stack
 
 GPUS = (2, 8)
 STARTS_S = (3, 9, 20)

@@ -4,8 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
-import synthetic
 from benchmark import Figure, measured
+from support import synthetic
 
 
 def _rendered(make):

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from benchmark import Figure
-from harness import DOUBLES, HERE, Cli, doubled, loopback_only
 from stackproof.accelerators import nvidia
 from stackproof_suites.checks.bench import KERNELS
+from support.harness import DOUBLES, HERE, Cli, doubled, loopback_only
 
 STARTUPS = 900
 LARGEST = 256 << 20

@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import DOUBLES, doubled
 from stackproof.system import locks
+from support.harness import DOUBLES, doubled
 
 SOURCES = Path(__file__).parent
 
@@ -88,7 +88,7 @@ class Gpus(contextlib.ExitStack):
         return ",".join([self.stack, f"name={name}", *(f"env.{key}={value}" for key, value in env.items())])
 
     def planted(self, double, name="planted"):
-        """The stack, with faults from tests/doubles/planted.py."""
+        """The stack, with faults from tests/support/doubles/planted.py."""
         return doubled(double, name, self.stack)
 
     def matrix(self, *arguments, device="cuda", **options):

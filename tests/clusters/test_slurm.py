@@ -1,0 +1,170 @@
+"""Real stacks across the nodes of a real Slurm."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from support import cluster as the_cluster
+from support.harness import HERE, Cli, build_image, doubled, unavailable, wait_until
+
+BETWEEN_NODES = [
+    f"hazard/{name}" for name in ("wrong-interface", "loopback-advertised", "hostname-unresolvable", "link-cut")
+]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if os.geteuid() or not all(map(shutil.which, the_cluster.PROGRAMS)):
+        unavailable("root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+    made = the_cluster.Cluster(tmp_path_factory.mktemp("slurm"))
+    try:
+        made.start()
+        yield made
+    finally:
+        made.stop()
+
+
+@pytest.fixture
+def login(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", cluster.env["SLURM_CONF"])
+    cluster.wait_until_idle()
+    yield Cli(tmp_path, cluster.enter())
+    assert cluster.jobs() == []
+
+
+def across(login, *arguments, nodes=2, **options):
+    return login.matrix(*arguments, "--runtime", "slurm", "--nodes", nodes, **options)
+
+
+def outcomes(result, check, stack=None):
+    return {name for name, count in result.check(check, stack)["outcomes"].items() if count}
+
+
+def test_two_stacks_across_two_nodes_through_virtual_environments(login, oldest):
+    assert Cli(login.folder)("build", "torch=2.13.0", "--runtime", "venv", network=True).code == 0
+    correct = [
+        "init/startup",
+        "init/rendezvous-*",
+        "init/late-master",
+        "init/launch-torchrun",
+        "conform/barrier",
+        "bench/all_reduce",
+    ]
+    options = ("--container", "venv", "--trials", 1, "--sizes", "8,1M", "--timeout", 4)
+    result = across(login, "torch=2.13.0,name=new", f"{oldest},name=old", *options, only=[*correct, *BETWEEN_NODES])
+    assert [
+        c for c in result.json["checks"] if not c["check"].startswith("hazard") and c["outcomes"]["ok"] != c["trials"]
+    ] == []
+    assert all(outcomes(result, check, "new") in ({"error"}, {"hang"}) for check in BETWEEN_NODES)
+    assert {(m["nodes"], m["ranks"]) for m in result.json["measurements"]} == {(1, 2), (2, 4)}
+    assert {t["check"] for t in result.records() if t["nodes"] == 1} == {"bench/all_reduce", "init/rendezvous-file"}
+    # node2's clock is a day ahead.
+    assert 0 < sum(result.check("init/startup", "new")["phases_s"].values()) < 60
+    assert "Scaling of all_reduce" in result.page
+    assert any("went over sockets" in text for text in result.json["caveats"])
+
+
+def test_two_stacks_through_apptainer_converting_once(login, engine, apptainer, oldest, monkeypatch):
+    """The image has an entrypoint and a variable of its own. The torches are mounted, as 5 GB takes long to squash."""
+    monkeypatch.setenv("PATH", f"{apptainer.parent}:{os.environ['PATH']}")
+    tag = f"stackproof-test/node:{uuid.uuid4().hex[:8]}"
+    entry = '#!/bin/sh\necho BANNER\nexport NCCL_FROM_ENTRYPOINT=yes PATH="$STACK_BIN:$PATH"\nexec "$@"\n'
+    recipe = 'FROM stackproof/base:local\nENV NCCL_WHOSE=image\nCOPY entry.sh /\nENTRYPOINT ["sh", "/entry.sh"]\n'
+    build_image(engine, tag, {"entry.sh": entry, "Dockerfile": recipe})
+    bins = [Path(sys.executable).parent, Path(oldest.removeprefix("python:")).parent]
+    mounts = [f"{path}:{path}:ro" for path in {sys.base_prefix, *(str(each.parent) for each in bins)}]
+    (login.folder / "c.toml").write_text(f'[container]\nmounts = {mounts}\n[slurm]\ncontainer_options = "--userns"\n')
+    stacks = [f"image:{tag},name={n},env.STACK_BIN={path},env.NCCL_WHOSE=a,b" for n, path in enumerate(bins)]
+    try:
+        result = across(login, *stacks, "--config", "c.toml", "--trials", 2, "--ranks", 2, only=["init/startup"])
+    finally:
+        engine.images.remove(tag)
+    assert [outcomes(result, "init/startup", name) for name in "01"] == [{"ok"}] * 2
+    observed = [stack["observed"] for stack in result.json["stacks"]]
+    assert observed[1]["torch"] == "1.2.0" != observed[0]["torch"]
+    assert [(each["env"]["NCCL_FROM_ENTRYPOINT"], each["env"]["NCCL_WHOSE"]) for each in observed] == [
+        ("yes", "a,b")
+    ] * 2
+    assert result.err.count("made in") == 1
+    (file,) = login.folder.glob("cache/images/*.sif")
+    commands = across(login, file, "--dry-run").json["commands"]
+    assert [shlex.split(command)[0] for command in commands] == ["salloc", "srun"]
+    assert str(file) in commands[1]
+
+
+def test_a_stalled_rank_is_named_with_its_node_and_the_allocation_survives(login, cluster):
+    job = cluster.sh("salloc --no-shell --nodes=2 2>&1").split()[-1]
+    try:
+        options = ("--ranks", 2, "--trials", 1)
+        result = across(
+            login,
+            doubled("stall"),
+            *options,
+            only=["init/reinit", "init/late-rank"],
+            env={"SLURM_JOB_ID": job},
+            impatient=True,
+        )
+        assert (cluster.jobs(), cluster.sh("squeue --noheader --steps")) == ([job], "")
+    finally:
+        cluster.sh(f"scancel {job}")
+    check = result.check("init/reinit")
+    assert (check["suspect_ranks"], check["suspect_nodes"], result.code) == ([1], ["node2"], 1)
+    assert check["blame"].endswith("rank 1 never entered it (rank 1 on node node2)")
+    assert result.records()[-1]["evidence"]["ranks"][1]["stack"][0].startswith("block")
+
+
+def test_a_slow_node_is_blamed_and_not_the_stack(login, cluster, quickest):
+    cluster.sh("tc qdisc add dev eth0 root tbf rate 100mbit burst 64k latency 500ms", "node3")
+    try:
+        options = ("--ranks", 3, "--rounds", 1, "--sizes", "1K")
+        result = across(login, quickest + ",name=a", quickest + ",name=b", *options, nodes=3, only=["bench/all_reduce"])
+    finally:
+        cluster.sh("tc qdisc del dev eth0 root", "node3")
+    assert [node["node"] for node in result.json["bad_nodes"]] == ["node3"]
+    assert (result.verdicts, result.code) == ({"a": "pass", "b": "inconclusive"}, 1)
+    assert {m["nodes"] for m in result.json["measurements"]} == {1, 2, 3}
+
+
+def start_long_run(login, stack):
+    options = ("--runtime", "slurm", "--nodes", 2, "--ranks", 2, "--device", "cpu", "--json")
+    return login.start("matrix", stack, *options, "--only", "init/late-rank", "--trials", 6)
+
+
+@pytest.mark.parametrize("blow", ["scancel --partition=test", "scontrol update nodename=node2 state=down reason=test"])
+def test_a_preempted_job_or_a_lost_node_is_incomplete_and_resumes(login, cluster, quickest, blow):
+    process = start_long_run(login, quickest)
+    wait_until(lambda: '"kind":"trial"' in login.recorded())
+    cluster.sh(blow)
+    process.wait(120)
+    cluster.sh("scontrol update nodename=node2 state=resume || true")
+    wait_until(lambda: not login.processes())
+    stopped = login.finish(process)
+    assert (list(stopped.verdicts.values()), stopped.code) == (["incomplete"], 3)
+    resumed = login("matrix", "--resume", stopped.json["run"], "--json")
+    assert (resumed.code, [trial["round"] for trial in resumed.records()]) == (0, list(range(6)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("queued", [True, False], ids=["queued", "running"])
+def test_no_job_stays_in_the_queue(login, cluster, quickest, number, queued):
+    others = [cluster.sh("salloc --no-shell --exclusive --nodes=3 2>&1").split()[-1]] if queued else []
+    process = start_long_run(login, quickest)
+    wait_until(lambda: len(cluster.jobs()) == 2 if queued else '"kind":"trial"' in login.recorded())
+    process.send_signal(number)
+    process.wait(120)
+    if number == signal.SIGKILL:
+        wait_until(lambda: cluster.jobs() == others and not login.processes(), 30)
+    assert cluster.jobs() == others
+    cluster.sh("scancel --partition=test")
+    login.finish(process)
+
+
+def test_a_refused_allocation_says_why(login):
+    result = across(login, HERE, "--partition", "nowhere")
+    assert (result.code, "nowhere" in result.err, (login.folder / "results").exists()) == (2, True, False)

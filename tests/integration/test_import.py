@@ -1,0 +1,52 @@
+"""`import`, on real logs where they are at hand and on synthetic ones."""
+
+import re
+
+import pytest
+
+from support.harness import ROOT
+
+LOG = (ROOT / "tests/data/synthetic-2022.log").read_text()
+REAL = {
+    "02": ("all_reduce", 8),
+    "03": ("all_gather", 8),
+    "04": ("all_to_all", 8),
+    "05": ("all_reduce", 16),
+    "10": ("all_reduce", 2),
+}
+
+
+def figures(rows):
+    return [(row["bytes"], row["time_us"], row["algbw_gb_s"], row["busbw_gb_s"]) for row in rows]
+
+
+@pytest.mark.parametrize("number", REAL)
+def test_real_logs_import_with_the_figures_that_they_print(cli, shared, number):
+    (path,) = (shared / "nccl-tests-logs").glob(f"{number}-*.log")
+    result = cli("import", path, "--json")
+    cells = [line.split(":")[-1].split() for line in path.read_text().splitlines() if re.search(r"\d +float ", line)]
+    rows = result.json["measurements"]
+    assert figures(rows) == [(int(c[0]), *map(float, c[-8:-5])) for c in cells]
+    assert figures(row["in_place"] | {"bytes": 0} for row in rows) == [(0, *map(float, c[-4:-1])) for c in cells]
+    assert {(row["check"].removeprefix("bench/"), row["ranks"]) for row in rows} == {REAL[number]}
+    assert (result.code, result.json["shared_gpu"]) == (0, number == "10")
+    if number == "02":
+        assert [(p["busbw_gb_s"], p["published_busbw_gb_s"]) for p in result.json["published"]] == [(235.26, 235.3)]
+        assert "superbenchmark" in result.page
+
+
+def test_json_is_read_and_its_environment_is_not_kept(cli):
+    result = cli("import", ROOT / "tests/data/synthetic.json", "--json")
+    assert figures(result.json["measurements"]) == [(1024, 10.24, 0.1, 0.075), (1048576, 26.21, 40.0, 30.0)]
+    assert {(m["check"], m["ranks"]) for m in result.json["measurements"]} == {("bench/all_gather", 4)}
+    assert not any("synthetic-secret" in path.read_text() for path in cli.folder.rglob("*") if path.is_file())
+
+
+def test_one_log_per_side_cannot_show_significance(cli):
+    (cli.folder / "old.log").write_text(LOG)
+    (cli.folder / "<b>new.log").write_text(LOG.replace("26.21", "99.99"))
+    result = cli("import", "old.log", "<b>new.log", "--json")
+    assert (result.verdicts, result.code) == ({"old.log": "pass", "<b>new.log": "inconclusive"}, 0)
+    assert "One log per side cannot show significance" in result.err
+    assert "&lt;b&gt;new.log" in result.page
+    assert "<b>new.log" not in result.page

@@ -1,0 +1,111 @@
+"""stackproof as a new user gets it: installed outside the checkout, and run by someone who is not root."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import uv
+
+from stackproof.build import indexes
+from stackproof.cli import COMMANDS
+from support.harness import HERE, ROOT, loopback_only
+
+# The interpreters may lie in root's own folder. A private mount namespace shows the user just those.
+AS_NOBODY = """
+for path in $CLOSED; do
+  copy=$(mktemp -d -p "$HOME"); mount -t tmpfs -o mode=755 tmpfs "$copy"
+  for entry in $NEEDED; do
+    case $entry in "$path"/*) mkdir -p "$copy${entry#"$path"}"; mount --rbind "$entry" "$copy${entry#"$path"}" ;; esac
+  done
+  mount --rbind "$copy" "$path"
+done
+exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def home():
+    with tempfile.TemporaryDirectory(prefix="jos\u00e9 m ") as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder)
+
+
+def as_a_user(home, *command):
+    env = {"HOME": str(home), "PATH": os.defpath + ":/usr/sbin:/sbin", "LANG": "C.UTF-8"}
+    needed = {Path(path).resolve() for path in (sys.base_prefix, sys.prefix)}
+    closed = sorted({str(folder) for path in needed for folder in path.parents if not folder.stat().st_mode & 1})
+    user = ["unshare", "--mount", "sh", "-c", AS_NOBODY, "sh"] if os.geteuid() == 0 else []
+    return run(
+        *loopback_only(),
+        *user,
+        *command,
+        cwd=home,
+        env=env | {"CLOSED": " ".join(closed), "NEEDED": " ".join(map(str, needed))},
+    )
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_stackproof_runs_the_matrix(home, source):
+    env, copy = indexes.environment(), home / "source"
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "results", "reports", "dist")
+    run("git", "init", "--quiet", shutil.copytree(ROOT, copy, ignore=skipped))
+    if source == "wheel":
+        run(uv.find_uv_bin(), "build", "--wheel", "--out-dir", home, copy, env=env)
+        (wanted,) = home.glob("*.whl")
+    else:
+        run("git", "add", "--all", cwd=copy)
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "x", cwd=copy)
+        wanted = f"stackproof @ git+{copy.as_uri()}"
+    run(uv.find_uv_bin(), "venv", "--python", sys.executable, home / "env", env=env)
+    run(uv.find_uv_bin(), "pip", "install", "--python", home / "env", wanted, env=env)
+    shutil.rmtree(copy)
+    command = home / "env/bin/stackproof"
+    as_a_user(home, command, "init", "my config.toml")
+    options = ("--config", "my config.toml", "--device", "cpu", "--json")
+    assert len(json.loads(as_a_user(home, command, "matrix", "--dry-run", *options))["stacks"]) == 3
+    summary = json.loads(as_a_user(home, command, "matrix", HERE, "--only", "init/startup", "--trials", 2, *options))
+    assert (summary["stacks"][0]["verdict"], Path(summary["report"]).stat().st_uid != 0) == ("pass", True)
+    assert list(home.glob("env/lib/*/site-packages/stackproof/_images/Dockerfile"))
+
+
+def test_help_has_examples_and_imports_nothing_heavy():
+    code = "import sys, stackproof.cli; print(*sys.modules)"
+    loaded = run(sys.executable, "-c", code, env=os.environ | {"PYTHONPATH": str(ROOT / "src")}).split()
+    assert not {"pydantic", "docker", "pandas", "matplotlib", "scipy", "torch"} & set(loaded)
+
+
+def test_every_command_has_examples_and_is_in_the_manual(cli):
+    for name in COMMANDS:
+        assert f"stackproof {name} " in cli(name, "--help").out.partition("Examples:")[2]
+        assert f"| `{name}" in (ROOT / "docs/commands.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("terminal", "env", "coloured"), [(True, {}, True), (True, {"NO_COLOR": "1"}, False), (False, {}, False)]
+)
+def test_colour_is_for_terminals_that_want_it(terminal, env, coloured):
+    reader, writer = pty.openpty() if terminal else os.pipe()
+    command = [sys.executable, "-m", "stackproof", "report", "no-such-run"]
+    own = {"TERM": "xterm", "PYTHONPATH": f"{ROOT}/src:{ROOT}/suites"}
+    subprocess.run(command, stdout=writer, stderr=writer, env=own | env)
+    said = os.read(reader, 9999).decode()
+    for end in (reader, writer):
+        os.close(end)
+    assert ("no run" in said, bool(re.search(r"\x1b\[3\dm", said))) == (True, coloured)
+
+
+def test_init_never_overwrites(cli):
+    assert [cli("init").code for _ in range(2)] == [0, 2]

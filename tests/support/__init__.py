@@ -1,0 +1,1 @@
+"""What the tests share: the harness for the real command, synthetic runs, doubles, and jobs to watch."""

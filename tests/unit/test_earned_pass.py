@@ -1,0 +1,120 @@
+"""Neither skipping a promised check nor merging runs ever turns another verdict into `pass`."""
+
+from pathlib import Path
+
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from stackproof.judge import merge
+from stackproof.judge.verdicts import FINDINGS, VERDICTS, judge
+from stackproof.report import decision
+from stackproof.store import Acceptance, End, Manifest, Run, Skip, StackEntry
+from support.histories import REINIT, bench, declared, trials
+
+seeded = settings(
+    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+)
+CHECKS = ("bench/all_reduce", "conform/reduce", "init/reinit", "hazard/missing-rank", REINIT)
+NAMES = ("old", "new", "newer")
+# What a stack may show in each check. The healthy way comes first, and is the most common.
+WAYS = {
+    "bench/all_reduce": ("fast", "slow", "noisy", "error"),
+    "conform/reduce": ("ok", "wrong", "missing", "hang"),
+    "init/reinit": ("ok", "hang", "error"),
+    "hazard/missing-rank": ("error", "hang", "hang once"),
+    REINIT: ("ok", "error"),
+}
+behaviours = st.fixed_dictionaries({c: st.sampled_from([ways[0]] * 6 + list(ways)) for c, ways in WAYS.items()})
+HEALTHY = {check: ways[0] for check, ways in WAYS.items()}
+cuts = st.tuples(st.sampled_from(NAMES), st.sampled_from(CHECKS), st.sampled_from(["budget", "hung", "fault", None]))
+
+
+def records(stack, check, way):
+    if way == "missing":
+        return [Skip(stack=stack, check=check, reason="no reduce", cause="missing")]
+    if way in ("fast", "slow", "noisy"):
+        return bench(stack, 1.5 if way == "slow" else 1, sd=0.3 if way == "noisy" else 0.005)
+    return trials(stack, check, hang=1) if way == "hang once" else trials(stack, check, **{way: 10})
+
+
+def stored(stacks, checks=CHECKS, cut=(), number=0, accepted=()):
+    entries = [StackEntry(name=name, spec=name) for name in stacks]
+    about = {"id": f"run-{number}", "started": "2026-01-01", "accepted": list(accepted)}
+    run = Run(
+        Path(), declared(Manifest(device="cpu", ranks=2, stacks=entries, checks=dict.fromkeys(checks, ""), **about))
+    )
+    causes = {(stack, check): cause for stack, check, cause in cut}
+    for stack, ways in stacks.items():
+        for check in checks:
+            if (stack, check) not in causes:
+                for record in records(stack, check, ways[check]):
+                    run.add(record)
+            elif cause := causes[stack, check]:
+                run.add(Skip(stack=stack, check=check, reason="not run", cause=cause))
+    run.add(End(seconds=1))
+    return run
+
+
+def compared(runs):
+    manifest, joined = merge.merged(runs)
+    run = Run(Path(), manifest)
+    for record in joined:
+        run.add(record)
+    return judge(run)
+
+
+def verdicts(judgement):
+    return {stack.name: stack.verdict for stack in judgement.stacks}
+
+
+@seeded
+@given(st.lists(behaviours, min_size=3, max_size=3), st.lists(cuts, min_size=1, max_size=3))
+@example([HEALTHY, HEALTHY | {"hazard/missing-rank": "hang"}, HEALTHY], [("old", "hazard/missing-rank", "budget")])
+@example([HEALTHY, HEALTHY | {"conform/reduce": "missing"}, HEALTHY], [("old", "conform/reduce", "hung")])
+def test_skipping_a_promised_check_makes_no_pass(ways, cut):
+    stacks = dict(zip(NAMES, ways, strict=True))
+    whole, short = verdicts(judge(stored(stacks))), verdicts(judge(stored(stacks, cut=cut)))
+    assert all(whole[name] == "pass" for name, verdict in short.items() if verdict == "pass")
+    assert all(short[stack] != "pass" for stack, _, _ in cut)
+
+
+@st.composite
+def runs(draw, number):
+    names = draw(st.lists(st.sampled_from(NAMES), min_size=1, unique=True))
+    checks = [CHECKS[2], *draw(st.lists(st.sampled_from(CHECKS[:2] + CHECKS[3:]), unique=True))]
+    return stored({name: draw(behaviours) for name in names}, checks, draw(st.lists(cuts, max_size=1)), number)
+
+
+@seeded
+@given(runs(1), runs(2))
+def test_merging_runs_betters_no_verdict_and_names_no_rejected_stack_as_safe(first, second):
+    judgement = compared([first, second])
+    own = {f"{s.name} @ {run.manifest.id}": s.verdict for run in (first, second) for s in judge(run).stacks}
+    assert all(VERDICTS.index(verdict) <= VERDICTS.index(own[name]) for name, verdict in verdicts(judgement).items())
+    rejected = {name.partition(" @ ")[0] for name, verdict in own.items() if verdict in FINDINGS}
+    assert (decision.newest_safe(judgement) or "").partition(" @ ")[0] not in rejected
+
+
+def test_a_candidate_that_regresses_in_both_runs_fails_their_comparison_unless_that_is_accepted():
+    stacks = {"old": HEALTHY, "new": HEALTHY | {"bench/all_reduce": "slow"}}
+    judgement = compared([stored(stacks, number=1), stored(stacks, number=2)])
+    assert (list(verdicts(judgement).values()), judgement.exit_code) == (["pass", "regresses"] * 2, 1)
+    assert decision.newest_safe(judgement) == "old @ run-2"
+    rules = [Acceptance(check="bench/*", reason="known")]
+    assert compared([stored(stacks, number=1), stored(stacks, number=2, accepted=rules)]).exit_code == 0
+
+
+def test_a_failed_first_start_outside_the_chosen_checks_survives_a_comparison():
+    first, second = (stored({"old": HEALTHY}, ["conform/reduce"], number=number) for number in (1, 2))
+    second.add(trials("old", "init/startup", hang=1)[0])
+    judgement = compared([first, second])
+    assert (list(verdicts(judgement).values()), judgement.exit_code) == (["pass", "hangs"], 1)
+    assert judgement.stacks[1].findings[0].check == "init/startup"
+
+
+def test_accepted_hangs_that_left_checks_unrun_do_not_open_the_gate():
+    rules = [Acceptance(check="init/reinit", reason="known")]
+    run = stored({"old": HEALTHY | {"init/reinit": "hang"}}, cut=[("old", "conform/reduce", "hung")], accepted=rules)
+    judgement = judge(run)
+    assert judgement.exit_code == 3
+    assert decision.sentence(judgement, judgement.stacks[0]).startswith("No decision on old")

@@ -1,0 +1,88 @@
+"""Causes in logs. The lines written here are synthetic; the real logs are in ../shared."""
+
+import io
+import re
+import textwrap
+
+import pytest
+
+from stackproof.diagnose import log_text, remedies
+from stackproof.diagnose.catalogue import catalogue
+from stackproof.diagnose.logs import Reader, causes_in
+from stackproof_suites.api.registry import all_checks
+
+SHM = "h:1:1 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-Ab12 to 9637892 bytes"
+PORT = "torch.distributed.DistNetworkError: The server socket has failed to listen. port: 29500, name: EADDRINUSE"
+HEALTHY = """h:1:1 [0] NCCL INFO NET/Plugin : No plugin found (libnccl-net.so), using internal implementation
+h:1:1 [0] NCCL INFO NET/IB : No device found.
+h:1:1 [0] NCCL INFO Using network Socket
+[W] [c10d] The IPv6 network addresses of (node, 29500) cannot be retrieved (gai error: -2 - Name or service not known).
+[W] Guessing device ID based on global rank.
+h:1:1 [0] NCCL INFO comm 0x1 rank 0 nranks 2 - Init COMPLETE
+"""
+
+
+def ids(data):
+    reader = Reader()
+    reader.read(io.BytesIO(data.encode() if isinstance(data, str) else data))
+    return [cause.id for cause in reader.causes()]
+
+
+def test_every_real_log_gets_its_cause_and_the_healthy_ones_none(shared):
+    for path in sorted((shared / "logs").glob("*.log")):
+        wanted = path.name.partition("--")[0]
+        assert ids(path.read_bytes())[:1] == ([] if wanted == "healthy" else [wanted]), path.name
+
+
+def test_the_catalogue_has_the_ids_of_its_source(shared):
+    listed = re.findall(r"^### ([a-z0-9-]+)$", (shared / "causes.md").read_text(), re.MULTILINE)
+    assert listed and set(listed) <= set(catalogue().causes)
+
+
+def test_the_catalogue_names_real_checks_and_real_settings():
+    tried = {name for setting in remedies.settings() for name in setting.env} | {"shm_size"}
+    for cause in catalogue().causes.values():
+        assert set(cause.checks) <= set(all_checks())
+        assert {*cause.cured_by, *cause.cured_by_speed} <= tried
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda text: "".join(f"[1,0]<stderr>:{line}\n" for line in textwrap.wrap(text, 23)),
+        lambda text: "".join(f" 3: {text[at : at + 17]}\r\n" for at in range(0, len(text), 17)),
+        lambda text: text.replace("extend", "\x1b[1;31mextend\x1b[0m"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: b"\xff\x00\xfe" + text.encode() + b"\xc3",
+        lambda text: "x" * (log_text.CHUNK_BYTES - 70) + text,
+    ],
+    ids=["wrapped", "cut", "colour", "utf-16", "no mark", "bad bytes", "across pieces"],
+)
+def test_a_cause_shows_through_what_terminals_do(disguise):
+    assert ids(disguise(SHM)) == ["shm-too-small"]
+
+
+@pytest.mark.parametrize(
+    ("log", "wanted"),
+    [
+        (HEALTHY, []),
+        ("Watchdog caught collective operation timeout\nncclSystemError: unhandled system error", []),
+        (f"{HEALTHY}{PORT}\n{SHM}", ["port-in-use", "shm-too-small"]),
+        (
+            f"Timed out after 301 seconds waiting for clients. 1/2 clients joined.\n{SHM}",
+            ["shm-too-small", "rank-missing"],
+        ),
+        (
+            "Waiting in store based barrier to initialize for rank: 2, key: k (world_size=2, worker_count=3",
+            ["rank-config-invalid"],
+        ),
+    ],
+    ids=["healthy", "only consequences", "earliest first", "cause before consequence", "rank out of range"],
+)
+def test_what_is_named_and_in_which_order(log, wanted):
+    assert ids(log) == wanted
+
+
+def test_the_remedy_names_the_release_that_has_a_missing_symbol():
+    assert "2.19.1" in causes_in(["libtorch_cuda.so: undefined symbol: ncclCommRegister"])[0].remedy

@@ -1,0 +1,69 @@
+"""Runs that were stored in format 1."""
+
+import json
+import shutil
+
+import pytest
+
+from stackproof import store
+from stackproof.judge.verdicts import judge
+from stackproof.report import decision
+from stackproof.store.writer import RunWriter
+from stackproof.system.redact import Redactor
+from support.harness import ROOT
+
+EXAMPLE = ROOT / "results" / "example"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(EXAMPLE, tmp_path / "example")
+
+
+def append(folder, *records):
+    with open(folder / "records.jsonl", "a") as stream:
+        stream.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def test_the_example_keeps_its_verdicts_and_gains_its_starts():
+    run, then = store.load(EXAMPLE), json.loads((EXAMPLE / "summary.json").read_text())
+    judgement = judge(run)
+    assert run.manifest.format == 1
+    assert [stack.verdict for stack in judgement.stacks] == [stack["verdict"] for stack in then["stacks"]]
+    assert judgement.exit_code == then["exit_code"]
+    name = judgement.stacks[0].name
+    # Its two conformance checks shared one launch.
+    launches = sum(len(run.of(name, check)) for check in ("init/startup", "bench/all_reduce", "conform/all_reduce"))
+    assert decision.starts(judgement, judgement.stacks[0]) == (0, launches)
+    assert decision.starts(judgement, judgement.stacks[2]) == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("reason", "cause"),
+    [
+        ("not run: it did not fit in the budget of 5 min", "budget"),
+        ("not run: the stack had already hung for 160 s", "hung"),
+        ("not run: the harness failed on this stack", "fault"),
+        ("no reduce on gloo here: has no attribute", "missing"),
+        ("needs a GPU", "unsupported"),
+    ],
+)
+def test_a_skip_gets_its_cause(folder, reason, cause):
+    append(folder, {"kind": "skip", "stack": "stale-config", "check": "conform/reduce", "reason": reason})
+    assert store.load(folder).skips["stale-config", "conform/reduce"].cause == cause
+
+
+def test_a_whole_quick_run_promised_only_what_quick_promises(folder):
+    assert store.load(folder).manifest.optional == []
+    manifest = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(manifest | {"unselected": 0}))
+    assert {name.partition("/")[0] for name in store.load(folder).manifest.optional} == {"hazard"}
+
+
+def test_what_a_resume_adds_is_not_migrated_again(folder):
+    writer = RunWriter.resuming(folder, Redactor())
+    name = writer.run.manifest.stacks[0].name
+    before = len(writer.run.starts[name])
+    writer.add(store.Trial(stack=name, check="init/startup", outcome="ok", ranks=2, round=99))
+    writer.add(store.Start(stack=name, check="init/startup", failed=False))
+    assert len(store.load(folder).starts[name]) == before + 1

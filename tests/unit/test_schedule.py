@@ -1,0 +1,193 @@
+"""How a run spends its time, and what it then says: the real planner, guard and judge on a virtual host."""
+
+import itertools
+
+import pytest
+
+from stackproof.accelerators.nvidia import Gpu
+from stackproof.planning import plan
+from stackproof.planning.settings import GIB, MIB, PROFILES, Settings, select_checks
+from stackproof.report import decision, summary
+from stackproof.store import Acceptance
+from support.virtual_host import Host, Stack, cut, minutes_per_stack, run
+
+STARTS_AND_HAZARDS = ["init/*", "hazard/*", "bench/all_reduce"]
+TWO_HAZARDS = ["hazard/chief-only-collective", "hazard/rank-stopped"]
+DEAF = Stack(hazards={"chief-only-collective": ["hang"], "rank-stopped": ["hang"]})
+
+
+def outcome(judgement):
+    return [stack.verdict for stack in judgement.stacks], judgement.exit_code
+
+
+def is_hazard(launch):
+    return launch.checks[0].startswith("hazard/")
+
+
+def test_fifteen_minutes_on_eight_gpus_cut_nothing_and_are_used_up():
+    host = Host(9, 8)
+    judgement = run(host, Stack(), only=STARTS_AND_HAZARDS, budget=900)
+    assert outcome(judgement) == (["pass"], 0)
+    assert cut(judgement) == []
+    assert len(judgement.run.starts["a"]) >= 45
+    assert 14.5 < minutes_per_stack(host, judgement) <= 15
+
+
+def test_a_launch_is_one_start_and_only_on_all_ranks():
+    only = ["conform/*", "init/reinit", "init/gpu-subset", "init/two-jobs", "hazard/rank-killed"]
+    judgement = run(Host(9, 8), Stack(), only=only, trials=2)
+    checks = [start.check for start in judgement.run.starts["a"]]
+    assert checks == ["init/startup", "conform/all_reduce", "conform/all_reduce", "init/reinit", "init/reinit"]
+    assert "5 clean starts on all ranks: a failure rate over 46% is ruled out" in decision.tested(judgement)[-1]
+
+
+def test_a_start_that_fails_counts_under_whichever_check_made_it():
+    host = Host(9, 2)
+    judgement = run(host, Stack(), Stack(start_hangs=0.3), only=["bench/*", "conform/*"], trials=10, budget=9999)
+    hung = [launch for launch in host.launches if launch.outcome == "hang"]
+    assert decision.starts(judgement, judgement.stacks[1])[0] == len(hung) > 0
+    assert decision.starts(judgement, judgement.stacks[0])[0] == 0
+
+
+def test_hazards_run_side_by_side_on_their_own_gpus_and_nothing_overlaps_another_check():
+    host = Host(9, 8)
+    run(host, Stack(), Stack(), only=STARTS_AND_HAZARDS, trials=1)
+    together = [(a, b) for a, b in itertools.combinations(host.launches, 2) if a.began < b.ended and b.began < a.ended]
+    assert sum(is_hazard(a) and is_hazard(b) for a, b in together) > 30
+    assert not any(a.gpus & b.gpus for a, b in together)
+    # Beside hazards run only the all-reduces that prove a wreck's GPUs, which belong to no round.
+    assert not any("round" in launch.tags and not is_hazard(launch) for pair in together for launch in pair)
+    assert {launch.checks[0] for launch in host.launches if is_hazard(launch)} >= set(TWO_HAZARDS)
+    assert next(filter(is_hazard, host.launches)).checks == [TWO_HAZARDS[0]]
+
+
+def test_a_wrecks_gpus_are_proved_before_anything_else_runs_on_them():
+    host = Host(9, 8)
+    run(host, Stack(), only=["hazard/*"], trials=1)
+    wrecks = [launch for launch in host.launches if launch.outcome in ("error", "hang")]
+    assert len(wrecks) > 10
+    for wreck in wrecks:
+        following = next(each for each in host.launches if each.began >= wreck.ended and each.gpus & wreck.gpus)
+        assert (following.checks, following.gpus) == (["init/startup"], wreck.gpus)
+
+
+@pytest.mark.parametrize("start_s", [9, 20])
+def test_quick_keeps_its_promise_and_convicts_a_slow_stack(start_s):
+    slow = Stack(slowdown=dict.fromkeys(Settings(select_checks([])).swept, 2.8))
+    judgement = run(Host(start_s, 2), Stack(), slow, profile="quick")
+    assert outcome(judgement) == (["pass", "regresses"], 1)
+    assert all(stack.checks[name].trials for stack in judgement.stacks for name in judgement.run.manifest.promised)
+    assert "conform/bitwise" in judgement.run.manifest.promised
+    assert all("budget" in judgement.stacks[1].checks[name].skipped for name in cut(judgement))
+    assert any("went over the quick profile's" in note for note in judgement.notes) == (start_s == 20)
+
+
+def test_standard_runs_every_check_however_slow_the_host():
+    judgement = run(Host(40, 2), Stack())
+    assert (cut(judgement), outcome(judgement)) == ([], (["pass"], 0))
+
+
+def test_eight_minutes_convict_a_hazard_that_has_turned_into_a_hang():
+    host = Host(9, 2)
+    judgement = run(host, Stack(), DEAF, only=TWO_HAZARDS, budget=480)
+    assert outcome(judgement) == (["pass", "hangs"], 1)
+    assert minutes_per_stack(host, judgement) <= 8
+    # The first was settled before the second was begun.
+    order = [launch.checks[0] for launch in host.launches if is_hazard(launch)]
+    assert order[:12] == [TWO_HAZARDS[0]] * 12
+
+
+def test_what_looks_worse_and_cannot_be_settled_names_the_command_that_settles_it():
+    judgement = run(Host(9, 2), Stack(), DEAF, only=TWO_HAZARDS[:1], budget=120)
+    assert outcome(judgement) == (["pass", "inconclusive"], 0)
+    command = judgement.stacks[1].reasons[0].settle
+    assert command == "stackproof matrix image:a image:b --only hazard/chief-only-collective --trials 12"
+    assert outcome(run(Host(9, 2), Stack(), DEAF, only=TWO_HAZARDS[:1], trials=12)) == (["pass", "hangs"], 1)
+
+
+def test_an_accepted_hazard_does_not_keep_the_next_from_being_settled():
+    rule = Acceptance(check=TWO_HAZARDS[0], reason="known")
+    judgement = run(Host(20, 2), Stack(), DEAF, only=TWO_HAZARDS, profile="quick", accepted=[rule])
+    assert [judgement.stacks[1].checks[name].change for name in TWO_HAZARDS] == ["worse", "worse"]
+    assert judgement.exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "start_s", "budget"), [(2, 3, 5), (2, 9, 600), (2, 20, 1500), (8, 9, 60), (8, 20, 900)]
+)
+def test_a_budget_that_cuts_a_promise_is_incomplete_and_names_one_that_would_do(gpus, start_s, budget):
+    short = run(Host(start_s, gpus), Stack(), Stack(), budget=budget)
+    assert outcome(short) == (["incomplete"] * 2, 3)
+    enough_s = summary.enough_budget_s(short.run)
+    assert f"--budget {enough_s / 60:.0f}m would do" in short.stacks[0].reasons[0].text
+    assert cut(run(Host(start_s, gpus, seed=1), Stack(), Stack(), budget=enough_s)) == []
+
+
+def test_a_run_that_its_budget_cut_can_be_resumed():
+    short = run(Host(9, 8), Stack(), only=["conform/*", "init/*"], budget=200)
+    assert short.run.unfinished
+    conformed = len(short.run.of("a", "conform/reduce"))
+    resumed = run(Host(9, 8), Stack(), only=["conform/*", "init/*"], budget=400, resuming=short.run)
+    assert (outcome(resumed), resumed.run.unfinished) == ((["pass"], 0), False)
+    assert {trial.round for trial in resumed.run.of("a", "conform/reduce")} >= set(range(conformed))
+
+
+def test_a_baseline_that_stops_for_its_hangs_does_not_fail_the_gate_but_nothing_passes_against_it():
+    hanging = Stack(hangs_in=("conform/broadcast", "conform/reduce"))
+    judgement = run(Host(9, 2), hanging, Stack(), profile="quick")
+    assert judgement.stacks[0].checks["conform/bitwise"].skip_cause == "hung"
+    assert outcome(judgement) == (["hangs", "inconclusive"], 0)
+    assert not judgement.run.unfinished
+
+
+def test_an_accepted_hang_does_not_end_a_stacks_checks():
+    rule = Acceptance(check="conform/broadcast", reason="known")
+    judgement = run(Host(3, 2), Stack(hangs_in=("conform/broadcast",)), only=["conform/*"], budget=70, accepted=[rule])
+    assert all(check.trials for check in judgement.stacks[0].checks.values())
+
+
+def test_a_candidate_that_lacks_a_collective_regresses():
+    lacking = Stack(lacks=("reduce",))
+    judgement = run(Host(3, 2), Stack(), lacking, only=["conform/*"])
+    assert outcome(judgement) == (["pass", "regresses"], 1)
+    assert (
+        decision.sentence(judgement, judgement.stacks[1])
+        == "Do not move to b: it lacks reduce, which the baseline has."
+    )
+    assert outcome(run(Host(3, 2), lacking, lacking, only=["conform/*"])) == (["pass", "pass"], 0)
+
+
+@pytest.mark.parametrize(("bytes_per_s", "largest"), [(250e9, 8 * GIB), (3e9, 256 * MIB), (1e7, 32 * MIB)])
+def test_sizes_stop_where_a_call_would_take_too_long(bytes_per_s, largest):
+    def largest_timed(**options):
+        judgement = run(Host(3, 2, bytes_per_s), Stack(), only=["bench/all_reduce"], trials=1, **options)
+        return max(sample["bytes"] for sample in judgement.run.of("a", "bench/all_reduce")[0].samples)
+
+    assert largest_timed() == largest
+    assert largest_timed(sizes=[GIB]) == GIB
+
+
+@pytest.mark.parametrize(("slowdown", "verdict"), [(1.05, "pass"), (1.6, "regresses")])
+def test_a_slower_start_counts_only_past_its_floor(slowdown, verdict):
+    host = Host(9, 2, start_noise=0.01)
+    judgement = run(host, Stack(), Stack(slowdown={"init/startup": slowdown}), only=["init/startup"])
+    assert judgement.stacks[1].verdict == verdict
+
+
+def test_a_start_that_is_slower_by_under_a_second_is_no_finding():
+    host = Host(1.5, 2, start_noise=0.01)
+    assert run(host, Stack(), Stack(slowdown={"init/startup": 1.5}), only=["init/startup"]).stacks[1].verdict == "pass"
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_the_forecast_keeps_the_promise_and_a_given_budget(profile):
+    def forecast(**options):
+        settings = Settings(select_checks([]), [Gpu(i, "", "", "", 0, 0) for i in range(8)], [8], profile, **options)
+        pace = plan.TYPICAL_PACE["cuda"]
+        items = plan.forecast(settings.checks, settings, pace, settings.budget_s)
+        return items, sum(plan.round_s(item, settings, pace) * item.rounds for item in items)
+
+    assert all(item.rounds >= item.needed for item in forecast()[0] if item.promised)
+    assert 200 < forecast(budget=240)[1] <= 240
+    counts = {item.names[0]: item.trials for item in forecast(trials=30, rounds=5, budget=1)[0]}
+    assert (counts.pop("bench/all_reduce"), counts.pop("bench/all_gather"), set(counts.values())) == (5, 5, {30})
