@@ -11,8 +11,8 @@ from stackproof import report
 from stackproof.errors import UsageError
 from stackproof.judge.verdicts import judge
 from stackproof.publish import anonymous, index
-from stackproof.report import summary as summary_json
 from stackproof.report import words
+from stackproof.report.summarise import summarise
 from stackproof.store import Json, Run
 
 MARK = '<meta name="generator" content="stackproof">'
@@ -69,8 +69,8 @@ def page(run: Run, redact: bool) -> Page:
     run = anonymous.copy_of(run) if redact else run
     judgement = judge(run)
     # The publisher's own folders mean nothing to a reader, and would make each publisher's copy differ.
-    summary = summary_json.summarise(judgement, Path("index.html")) | {"path": f"results/{run.manifest.id}"}
-    entry = json.dumps(_entry(run, summary, redact), indent=1) + "\n"
+    summary = summarise(judgement, Path("index.html")).model_copy(update={"path": f"results/{run.manifest.id}"})
+    entry = json.dumps(_entry(run, summary.model_dump(mode="json"), redact), indent=1) + "\n"
     return Page(run.manifest.id, report.files(judgement, summary) | {ENTRY: entry}, redact)
 
 

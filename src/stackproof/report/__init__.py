@@ -1,21 +1,36 @@
-"""Everything that is rendered from a judged run."""
+"""Everything that is worded and rendered from a judged run."""
 
-import json
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from stackproof.judge.verdicts import Judgement
-    from stackproof.store import Json
+from stackproof.judge.verdicts import Judgement
+from stackproof.report.summarise import summarise
+from stackproof.report.summary import Summary
 
 
-def files(judgement: "Judgement", summary: "Json") -> dict[str, str]:
-    from stackproof.report import exports, html
+def files(judgement: Judgement, summary: Summary) -> dict[str, str]:
+    """The text of each file of a report, by name."""
+    from stackproof.report import exports, html  # pandas and matplotlib are slow to import
 
-    csv = exports.csv(summary)
+    document = summary.model_dump(mode="json")
+    csv = exports.csv(document)
     return {
-        "summary.json": json.dumps(summary, indent=1, allow_nan=False) + "\n",
-        "report.md": exports.markdown(summary),
-        "junit.xml": exports.junit(summary),
+        "summary.json": summary.to_json(),
+        "report.md": exports.markdown(document),
+        "junit.xml": exports.junit(document),
         "measurements.csv": csv,
-        "index.html": html.render(judgement, summary, csv),
+        "index.html": html.render(judgement, document, csv),
     }
+
+
+def write(judgement: Judgement, reports: Path) -> Summary:
+    """Write the run's report below `reports`. A run that this process has just ended also gets its summary.json."""
+    run = judgement.run
+    page = reports.absolute() / run.folder.name / "index.html"
+    summary = summarise(judgement, page)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    texts = files(judgement, summary)
+    if run.fresh and run.end:
+        (run.folder / "summary.json").write_text(texts["summary.json"], encoding="utf-8")
+    for name, text in texts.items():
+        page.with_name(name).write_text(text, encoding="utf-8", errors="replace")
+    return summary

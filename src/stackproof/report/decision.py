@@ -7,6 +7,7 @@ from stackproof.judge import checks as check_words
 from stackproof.judge import rates, reasons
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.verdicts import FINDINGS, Judgement, StackResult
+from stackproof.store import Manifest, Run
 from stackproof.system import units
 
 _DOES = {"hang": "hangs", "wrong": "gives wrong data", "error": "fails", "crash": "crashes"}
@@ -163,3 +164,30 @@ def not_tested(judgement: Judgement) -> list[str]:
             f"A small slowdown in {reasons.listed(extras)}, which {manifest.profile} does not promise to find."
         )
     return [*lines, "Your own model, and hours of load."]
+
+
+def warning(manifest: Manifest) -> str | None:
+    """What must be said first about a run that did not put NCCL on separate GPUs."""
+    if manifest.rehearsal:
+        return (
+            "No GPU was tested. This host has none, so this is a rehearsal on CPU with Gloo: it says nothing "
+            "about NCCL or CUDA, and comparisons between stacks do not decide the exit code."
+        )
+    if manifest.device == "cpu" and manifest.source == "watch":
+        return "No GPU was tested. The job ran on CPU, which says nothing about NCCL or CUDA."
+    if manifest.device == "cpu":
+        return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
+    if manifest.shared_gpu:
+        return "The ranks share a GPU and talk over sockets. NCCL runs, but no timing is judged and no stack can pass."
+    return None
+
+
+def judged_warning(judgement: Judgement) -> str | None:
+    if judgement.run.manifest.device == "cuda" and not judgement.gpu_tested:
+        return "No GPU was tested: NCCL did not complete a collective between two ranks in this run."
+    return warning(judgement.run.manifest)
+
+
+def enough_budget_s(run: Run) -> float | None:
+    """The --budget that would do, where the one given cut a promised check."""
+    return max((skip.enough_budget_s for skip in run.skips.values() if skip.enough_budget_s), default=None)

@@ -1,127 +1,377 @@
-"""summary.json: the part of a run that programs may rely on."""
+"""summary.json: the part of a run that programs may rely on. Fields may be added, and keep their meaning."""
 
-import math
-from pathlib import Path
+import json
+from typing import Any, Literal
 
-from stackproof.diagnose import nodes
-from stackproof.judge import acceptance, launches
-from stackproof.judge.compare import Comparison
-from stackproof.judge.explanation import NO_EXPLANATION
-from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.nccl_tests import published
-from stackproof.report import decision
-from stackproof.store import Json, Manifest, Run
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
-SCHEMA = 1
-EXPLAINED = ("cause", "diagnosis", "remedy", "reproduce")
-OBSERVED = ("torch", "cuda", "nccl_built", "nccl_loaded")
+from stackproof.judge.enums import Change, ExitCode, ExperimentResult, Noise, SizeRange, Verdict
+from stackproof.report.decision import enough_budget_s as enough_budget_s
+from stackproof.report.decision import warning as warning
+from stackproof.store import Acceptance, Json
+from stackproof_suites.protocol import Outcome, Phase, SkipCause
 
 
-def warning(manifest: Manifest) -> str | None:
-    """What must be said first about a run that did not put NCCL on separate GPUs."""
-    if manifest.rehearsal:
-        return (
-            "No GPU was tested. This host has none, so this is a rehearsal on CPU with Gloo: it says nothing "
-            "about NCCL or CUDA, and comparisons between stacks do not decide the exit code."
-        )
-    if manifest.device == "cpu" and manifest.source == "watch":
-        return "No GPU was tested. The job ran on CPU, which says nothing about NCCL or CUDA."
-    if manifest.device == "cpu":
-        return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
-    if manifest.shared_gpu:
-        return "The ranks share a GPU and talk over sockets. NCCL runs, but no timing is judged and no stack can pass."
-    return None
+class _Part(BaseModel):
+    # Unknown fields are kept, so that the summary of a later release can be read.
+    model_config = ConfigDict(
+        frozen=True, extra="allow", populate_by_name=True, serialize_by_alias=True, use_attribute_docstrings=True
+    )
 
 
-def judged_warning(judgement: Judgement) -> str | None:
-    if judgement.run.manifest.device == "cuda" and not judgement.gpu_tested:
-        return "No GPU was tested: NCCL did not complete a collective between two ranks in this run."
-    return warning(judgement.run.manifest)
+class Observed(_Part):
+    """What was found inside a stack. Beside these versions it holds the libraries, variables and GPUs."""
+
+    torch: str | None = None
+    cuda: str | None = None
+    nccl_built: str | None = None
+    """The NCCL that torch was built against."""
+    nccl_loaded: str | None = None
+    """The NCCL that ran."""
 
 
-def enough_budget_s(run: Run) -> float | None:
+class Build(_Part):
+    """What a stack was made of, which is enough to make it again."""
+
+    runtime: str
+    target: str
+    """The image or the interpreter that ran."""
+    python: str | None
+    packages: list[str]
+    base: str | None
+    base_digest: str | None
+    image_id: str | None
+
+
+class Starts(_Part):
+    """Launches of a correct program on all ranks, whichever checks they ran."""
+
+    trials: int
+    failures: int
+    """Those that failed before their first collective was done."""
+
+
+class Finding(_Part):
+    """One reason why a stack does not pass."""
+
+    verdict: Verdict
+    check: str | None
+    text: str
+    gates: bool
+    """This alone makes the exit code other than 0."""
+    accepted: str | None
+    """The acceptance that covers it, in words."""
+    settle: str | None = None
+    """The command that would settle a doubt."""
+
+
+class PointsAt(_Part):
+    """What the other stacks of the run say about a finding."""
+
+    at: str
+    """host, node, stack, torch, CUDA, NCCL or variables."""
+    text: str
+
+
+class Cause(_Part):
+    """A cause from the catalogue, and the evidence for it."""
+
+    id: str
+    """`unknown` if the evidence fits none."""
+    confidence: Literal["definite", "likely"] | None
+    explanation: str
+    remedy: str | None
+    experiment: str | None
+    """How a person can confirm it."""
+    evidence: list[str]
+
+
+class Diagnosis(Cause):
+    """The best cause of a finding."""
+
+    points_at: PointsAt | None
+
+
+class Side(_Part):
+    """The trials on one side of an experiment."""
+
+    trials: int
+    failed: int
+
+
+class Bandwidth(_Part):
+    """What a setting costs in all-reduce bandwidth."""
+
+    bytes: int
+    busbw_gb_s: float
+    against: Literal["unchanged", "baseline"] | None
+    ratio: float | None
+    """The bandwidth with the setting, over that of `against`."""
+    launches: int
+
+
+class Experiment(_Part):
+    """A rerun of a finding with one setting changed."""
+
+    env: dict[str, str]
+    shm_size: str | None
+    setting: str
+    """The change as it would be typed."""
+    verified: bool
+    result: ExperimentResult
+    text: str
+    changed: Side
+    unchanged: Side
+    time_ratio: float | None
+    """The time with the setting, over the time without."""
+    bandwidth: Bandwidth | None
+
+
+class Difference(_Part):
+    """One way in which a stack differs from its baseline."""
+
+    kind: str
+    """version, library, transport, network, algorithm, variable or nccl.conf."""
+    name: str
+    before: str | None
+    after: str | None
+
+
+class GpuPair(_Part):
+    """One trial of a failed check on two GPUs alone."""
+
+    gpus: list[int]
+    outcome: Outcome
+
+
+class NodePair(_Part):
+    """One trial of a check on two nodes alone."""
+
+    nodes: list[str]
+    outcome: Outcome
+    time_us: float | None
+
+
+class Stack(_Part):
+    """The verdict on one stack. Its cause, diagnosis, remedy and command are those of its worst finding."""
+
+    name: str
+    verdict: Verdict
+    observed: Observed
+    starts: Starts = Starts(trials=0, failures=0)
+    spec: str
+    """The stack as a command line names it."""
+    baseline: bool
+    control: bool
+    """A second copy of the baseline, which shows how much the host varies."""
+    reasons: list[str]
+    """Why it does not pass, the worst first."""
+    decision: str
+    """The verdict in one sentence."""
+    accepted: bool
+    """It has findings, and all are accepted."""
+    findings: list[Finding]
+    """The same reasons, as data."""
+    known_hazards: list[str]
+    """Hazards that end badly, but no worse than on the baseline."""
+    cause: str | None
+    diagnosis: Diagnosis | None
+    remedy: Experiment | None
+    reproduce: str | None
+    network: str | None
+    nccl_choices: Json
+    """The transports, network and algorithms in NCCL's log."""
+    build: Build | None
+
+
+class Check(_Part):
+    """What one check showed on one stack. Details of a failure are those of its worst outcome."""
+
+    stack: str
+    check: str
+    trials: int
+    outcomes: dict[Outcome, int]
+    change: Change
+    """It covers the outcomes and the timings that gate."""
+    phase: Phase | None
+    suspect_ranks: list[int]
+    suspect_nodes: list[str]
+    cause: str | None
+    """The id of the diagnosis. Null unless something failed or is slower."""
+    diagnosis: Diagnosis | None
+    remedy: Experiment | None
+    """The experiment that helped."""
+    experiments: list[Experiment]
+    differences: list[Difference]
+    gpu_pairs: list[GpuPair]
+    node_pairs: list[NodePair]
+    reproduce: str | None
+    """A command that shows it again."""
+    accepted: Acceptance | None
+    reason: str | None
+    """Why it was skipped."""
+    skip_cause: SkipCause | None = None
+    blame: str | None
+    """Which ranks waited for which."""
+    message: str | None
+    wrong: list[Json]
+    """The values that were wrong, by rank."""
+    failure_rate: str | None
+    failure_interval: tuple[float, float] | None
+    """At 95%."""
+    failed_after_s: float | None
+    phases_s: dict[Phase, float]
+    """Medians over the healthy start-ups on the most ranks."""
+    notes: list[str]
+
+
+class Measurement(_Part):
+    """One message size: the median over launches, or a row of nccl-tests with all its columns.
+
+    A field that does not apply is absent.
+    """
+
+    stack: str
+    check: str
+    bytes: int
+    ranks: int
+    nodes: int
+    dtype: str
+    mode: str
+    time_us: float
+    algbw_gb_s: float | None
+    busbw_gb_s: float | None
+    collective: str | None = None
+    """In a check that runs several."""
+    api: str | None = None
+    """The function of torch that was timed."""
+    launches: int | None = None
+    fastest_us: float | None = None
+    slowest_us: float | None = None
+    interval_us: tuple[float, float] | None = None
+    """Of the median, at 95%, from six launches up."""
+    p50_us: float | None = None
+    """Of single calls, in blocking mode."""
+    p99_us: float | None = None
+    calls: int | None = None
+    slowest_rank: int | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in serialize(self).items() if name in self.model_fields_set}
+
+
+class Comparison(_Part):
+    """A stack's time against its baseline's, over a range of sizes."""
+
+    stack: str
+    check: str
+    ranks: int
+    dtype: str | None
+    mode: str
+    nodes: int
+    range: SizeRange
+    bytes_from: int
+    bytes_to: int
+    ratio: float
+    """Above 1 is slower."""
+    interval: tuple[float, float] | None
+    """Of the ratio, at 95%. Null with too few launches."""
+    p_slower: float
+    launches: tuple[int, int]
+    """Of the baseline, and of the stack."""
+    primary: bool
+    """It was chosen beforehand to decide the verdict."""
+    confirmed: bool
+    """Fresh launches showed it to be worse."""
+    change: Change
+    flags: list[Noise]
+
+
+class Published(_Part):
+    """Someone else's all-reduce figure for this hardware, beside the stack's own at the nearest size."""
+
+    stack: str
+    system: str
+    source: str
+    published_bytes: int | None
+    published_busbw_gb_s: int | float
+    bytes: int
+    busbw_gb_s: float
+
+
+class DoctorLine(_Part):
+    """One result of the doctor's check of the host."""
+
+    check: str
+    status: Literal["ok", "warning", "failure", "could not check"]
+    text: str
+    fix: str | None = None
+    stack: str | None = None
+
+
+class BadNode(_Part):
+    """A node that is at fault."""
+
+    node: str
+    reason: str
+
+
+class LeftOut(_Part):
+    """A stack that was asked for and cannot run on this host."""
+
+    name: str
+    reason: str
+
+
+class Summary(_Part):
+    """The judgement of one run of stackproof."""
+
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    stackproof_version: str | None = None
+    """The release that made the run. Null for a run in format 1."""
+    run: str
+    """The run's id."""
+    path: str
+    """The run's folder."""
+    report: str
+    """The report's page."""
+    device: Literal["cpu", "cuda"]
+    backend: Literal["gloo", "nccl"]
+    gpu_tested: bool
+    """NCCL ran between two ranks or more."""
+    shared_gpu: bool
+    """The ranks shared a GPU, so no timing is judged."""
+    rehearsal: bool
+    """The CPU was chosen for want of a GPU, so comparisons do not decide the exit code."""
+    exit_code: ExitCode
+    warning: str | None
+    """What must be read first about a run that did not put NCCL on separate GPUs."""
+    caveats: list[str]
+    nodes: list[str]
+    """The nodes of a run on a cluster."""
+    bad_nodes: list[BadNode]
+    enough_budget_s: float | None = None
     """The --budget that would do, where the one given cut a promised check."""
-    return max((skip.enough_budget_s for skip in run.skips.values() if skip.enough_budget_s), default=None)
+    newest_safe: str | None
+    """The newest stack that passed. It holds for GPUs only if `gpu_tested`."""
+    tested: list[str]
+    not_tested: list[str]
+    notes: list[str]
+    doctor: list[DoctorLine]
+    left_out: list[LeftOut]
+    stacks: list[Stack]
+    """The baseline comes first."""
+    checks: list[Check]
+    measurements: list[Measurement]
+    comparisons: list[Comparison]
+    published: list[Published]
+
+    def to_json(self) -> str:
+        """The text of summary.json."""
+        return json.dumps(self.model_dump(mode="json", by_alias=True), indent=1, allow_nan=False) + "\n"
 
 
-def _stack(judgement: Judgement, result: StackResult) -> Json:
-    facts = judgement.run.facts[result.name]
-    failures, trials = decision.starts(judgement, result)
-    return {
-        "name": result.name,
-        "verdict": result.verdict,
-        "observed": dict.fromkeys(OBSERVED) | facts.observed,
-        "starts": {"trials": trials, "failures": failures},
-        "spec": result.entry.spec,
-        "baseline": result.baseline,
-        "control": result.entry.control,
-        "reasons": [reason.in_full for reason in result.reasons],
-        "decision": decision.sentence(judgement, result),
-        "accepted": result.accepted,
-        "findings": [
-            {"verdict": r.verdict, "check": r.check, "text": r.text, "gates": judgement.gates(result, r)}
-            | {"accepted": acceptance.describe(r.accepted) if r.accepted else None, "settle": r.settle}
-            for r in result.reasons
-        ],
-        "known_hazards": [check.check for check in result.known_hazards],
-        **{key: (result.why.as_json() if result.why else NO_EXPLANATION)[key] for key in EXPLAINED},
-        "network": facts.network,
-        "nccl_choices": facts.nccl_choices,
-        "build": facts.prepared.model_dump(exclude={"torch_packages"}) if facts.prepared else None,
-    }
-
-
-def _comparison(each: Comparison, threshold: float) -> Json:
-    bounded = math.isfinite(each.shift.high)
-    return {
-        "stack": each.stack,
-        **each.series._asdict(),
-        "range": each.range,
-        "bytes_from": each.sizes[0],
-        "bytes_to": each.sizes[-1],
-        "ratio": round(math.exp(each.shift.estimate), 4),
-        "interval": [round(math.exp(each.shift.low), 4), round(math.exp(each.shift.high), 4)] if bounded else None,
-        "p_slower": each.shift.p_larger,
-        "launches": [len(each.before), len(each.after)],
-        "primary": each.primary,
-        "confirmed": each.suspect and each.change == "worse",
-        "change": each.change,
-        "flags": each.flags(threshold),
-    }
-
-
-def summarise(judgement: Judgement, report: Path) -> Json:
-    run, manifest = judgement.run, judgement.run.manifest
-    measurements = launches.measurements(run)
-    return {
-        "schema": SCHEMA,
-        "run": manifest.id,
-        "path": str(run.folder),
-        "report": str(report),
-        "device": manifest.device,
-        "backend": "nccl" if manifest.device == "cuda" else "gloo",
-        "gpu_tested": judgement.gpu_tested,
-        "shared_gpu": manifest.shared_gpu,
-        "rehearsal": manifest.rehearsal,
-        "exit_code": judgement.exit_code,
-        "warning": judged_warning(judgement),
-        "caveats": [
-            *(f"Node {name} {text}: the node is at fault." for name, text in judgement.bad_nodes.items()),
-            *manifest.caveats,
-            *nodes.caveats(run),
-        ],
-        "nodes": manifest.host.get("nodes", []),
-        "bad_nodes": [{"node": name, "reason": text} for name, text in judgement.bad_nodes.items()],
-        "enough_budget_s": enough_budget_s(run),
-        "newest_safe": decision.newest_safe(judgement),
-        "tested": decision.tested(judgement),
-        "not_tested": decision.not_tested(judgement),
-        "notes": judgement.notes,
-        "doctor": manifest.doctor,
-        "left_out": [{"name": name, "reason": reason} for name, reason in manifest.left_out.items()],
-        "stacks": [_stack(judgement, stack) for stack in judgement.stacks],
-        "checks": [check.as_json() for stack in judgement.stacks for check in stack.checks.values()],
-        "measurements": measurements,
-        "comparisons": [_comparison(each, manifest.threshold) for each in judgement.comparisons],
-        "published": published.beside(run, measurements),
-    }
+def json_schema() -> str:
+    """The text of schemas/summary.schema.json."""
+    return json.dumps(Summary.model_json_schema(), indent=1) + "\n"

@@ -1,0 +1,169 @@
+"""What a command prints: the doctor's lines, a cause, and the verdicts at the end of a run."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from stackproof.judge import rates
+from stackproof.judge.enums import FINDINGS, ExitCode, Verdict
+from stackproof.judge.explanation import Explanation
+from stackproof.judge.verdicts import Judgement, StackResult
+from stackproof.nccl_tests import published
+from stackproof.report import words
+from stackproof.report.summary import Cause, DoctorLine, Finding, Stack, Summary
+from stackproof.runtimes.choose import RuntimeSelection
+from stackproof.stacks.select import Selection
+from stackproof.store import Json, Run
+from stackproof.system.progress import Progress, plain
+
+REASONS_SHOWN = 4
+DIFFERENCES_SHOWN = 6
+_STATUS_STYLES = {"failure": "red", "warning": "yellow", "ok": "green", "could not check": "dim"}
+_STATUS_WIDTH = 17
+
+
+def say_selection(selection: Selection, choice: RuntimeSelection, progress: Progress) -> None:
+    """Say which runtime was chosen, and which stacks were left out."""
+    progress.say(choice.why)
+    for name, reason in selection.left_out.items():
+        progress.say(f"Left out: {name}. {reason}")
+    for note in selection.notes:
+        progress.say(note)
+
+
+def _doctor_text(line: DoctorLine) -> str:
+    about = f"{line.check} ({line.stack})" if line.stack else line.check
+    text = f"{about}: {line.text}"
+    if not line.fix:
+        return text
+    if line.status == "could not check":
+        return f"{text} {line.fix}"
+    return f"{text}\n{'':{_STATUS_WIDTH}}Fix: {line.fix}"
+
+
+def print_doctor(console: Console, lines: Iterable[DoctorLine | Json]) -> None:
+    """Print the doctor's results, given as models or in their JSON form."""
+    for line in map(DoctorLine.model_validate, lines):
+        status = plain(line.status.ljust(_STATUS_WIDTH), _STATUS_STYLES[line.status])
+        console.print(status + plain(_doctor_text(line)), soft_wrap=True)
+
+
+def cause_lines(given: Cause | Json) -> list[str]:
+    """A cause with its evidence and its remedy, given as a model or in its JSON form."""
+    cause = Cause.model_validate(given)
+    if not cause.confidence:
+        return [f"Cause: unknown. {cause.explanation}"]
+    lines = [f"Cause: {cause.id} ({cause.confidence}). {cause.explanation}"]
+    lines += [f"  > {line}" for line in cause.evidence]
+    lines.append(f"Remedy: {cause.remedy}")
+    if cause.confidence == "likely":
+        lines.append(f"To confirm it: {cause.experiment}")
+    return lines
+
+
+def _explanation_lines(explanation: Explanation, stack: Stack) -> Iterator[str]:
+    if stack.diagnosis:
+        yield from cause_lines(stack.diagnosis)
+        if stack.diagnosis.points_at:
+            yield stack.diagnosis.points_at.text
+    if pairs := explanation.pairs_text:
+        yield pairs
+    if stack.remedy:
+        status = "Verified" if stack.remedy.verified else "Not proven"
+        yield f"{status}: with {stack.remedy.setting}, {stack.remedy.text}."
+    elif explanation.experiments:
+        yield f"Tried without success: {', '.join(each.change.label for each in explanation.experiments)}."
+    if explanation.differences:
+        yield f"Differs from the baseline in {'; '.join(map(str, explanation.differences[:DIFFERENCES_SHOWN]))}."
+    if stack.reproduce:
+        yield f"Reproduce: {stack.reproduce}"
+
+
+def _reason_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    for finding in findings[:REASONS_SHOWN]:
+        yield f"{finding.text} {finding.accepted}" if finding.accepted else finding.text
+        if finding.settle:
+            yield f"To settle it: {finding.settle}"
+    if len(findings) > REASONS_SHOWN:
+        yield f"And {len(findings) - REASONS_SHOWN} more in the report."
+
+
+def _detail_lines(result: StackResult, stack: Stack) -> list[str]:
+    lines = list(_reason_lines(stack.findings))
+    if result.findings and len(lines) > 1 and stack.verdict is not Verdict.BROKEN:
+        lines.append(f"More on {result.findings[0].check}:")
+    if result.why:
+        lines += _explanation_lines(result.why, stack)
+    if result.known_hazards:
+        known = [f"{each.check.partition('/')[2]} ({rates.tally(each.trials)})" for each in result.known_hazards]
+        lines.append(f"Known hazards: {', '.join(known)}.")
+    return lines
+
+
+def _verdict_style(verdict: Verdict, gpu_tested: bool) -> str:
+    if verdict in FINDINGS:
+        return "bold red"
+    if verdict is not Verdict.PASS:
+        return "yellow"
+    return "green" if gpu_tested else ""
+
+
+def _table(judgement: Judgement, summary: Summary, ruled: bool) -> Table:
+    table = Table(box=box.SIMPLE_HEAD if ruled else None, pad_edge=False)
+    for title in ("Stack", "Verdict", "torch", "NCCL loaded", "Checks run", "Failed starts"):
+        table.add_column(title, overflow="fold", no_wrap=title == "Verdict")
+    for result, stack in zip(judgement.stacks, summary.stacks, strict=True):
+        table.add_row(
+            plain(words.stack_title(stack)),
+            plain(words.stack_verdict(summary, stack), _verdict_style(stack.verdict, summary.gpu_tested)),
+            plain(stack.observed.torch or "-"),
+            plain(stack.observed.nccl_loaded or "-"),
+            f"{len(result.checks) - len(result.skipped)} of {len(result.checks)}",
+            rates.describe(stack.starts.failures, stack.starts.trials) if stack.starts.trials else "-",
+        )
+    return table
+
+
+def print_verdicts(console: Console, judgement: Judgement, summary: Summary) -> None:
+    """Print the warnings, the table of verdicts, each stack's reasons, and where the report is."""
+    console.print()
+    expired = [note for note in summary.notes if note.startswith("An acceptance expired")]
+    for text in filter(None, (summary.warning, *summary.caveats, *expired)):
+        console.print(plain(text, "bold yellow"), soft_wrap=True)
+    if not console.is_terminal:  # a name must stay on one line for grep
+        console.width = 1000
+    console.print(_table(judgement, summary, ruled=console.is_terminal))
+    if not console.is_terminal:
+        console.print()
+    for result, stack in zip(judgement.stacks, summary.stacks, strict=True):
+        console.print(plain(stack.decision), soft_wrap=True)
+        for line in _detail_lines(result, stack):
+            console.print(plain(f"  {line}"), soft_wrap=True)
+    for row in summary.published:
+        console.print(plain(published.in_words(row.model_dump())), soft_wrap=True)
+    console.print(plain(f"\nReport: {summary.report}"), soft_wrap=True)
+
+
+def resume_advice(run: Run, summary: Summary) -> str | None:
+    """The command that would finish the run, if resuming it can change its exit code."""
+    resumable = run.manifest.order and not run.manifest.compared
+    if not resumable or not run.unfinished or summary.exit_code is ExitCode.OK:
+        return None
+    advice = f"To finish it: stackproof matrix --resume {shlex.quote(str(run.folder))}"
+    if summary.enough_budget_s:
+        advice += f" --budget {summary.enough_budget_s / 60:.0f}m"
+    return advice
+
+
+def print_ending(judgement: Judgement, summary: Summary, as_json: bool, last_words: str = "") -> None:
+    """Print all that a command ends with. With `as_json`, stdout has the summary and nothing else."""
+    console = Console(stderr=as_json, highlight=False)
+    print_verdicts(console, judgement, summary)
+    closing = resume_advice(judgement.run, summary) or last_words
+    if closing:
+        console.print(plain(f"\n{closing}"), soft_wrap=True)
+    if as_json:
+        print(summary.to_json(), end="")
