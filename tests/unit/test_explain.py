@@ -6,9 +6,10 @@ import textwrap
 
 import pytest
 
-from stackproof.diagnose import log_text, remedies
+from stackproof.diagnose import remedies
 from stackproof.diagnose.catalogue import catalogue
 from stackproof.diagnose.logs import Reader, causes_in
+from stackproof.system.text import CHUNK_BYTES
 from stackproof_suites.api.registry import all_checks
 
 SHM = "h:1:1 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-Ab12 to 9637892 bytes"
@@ -55,7 +56,7 @@ def test_the_catalogue_names_real_checks_and_real_settings():
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
         lambda text: b"\xff\x00\xfe" + text.encode() + b"\xc3",
-        lambda text: "x" * (log_text.CHUNK_BYTES - 70) + text,
+        lambda text: "x" * (CHUNK_BYTES - 70) + text,
     ],
     ids=["wrapped", "cut", "colour", "utf-16", "no mark", "bad bytes", "across pieces"],
 )

@@ -68,7 +68,9 @@ class Diagnosis:
 
     @property
     def confidence(self) -> str | None:
-        return None if not self.known else "definite" if self.definite else "likely"
+        if not self.known:
+            return None
+        return "definite" if self.definite else "likely"
 
     @property
     def explanation(self) -> str:
@@ -87,5 +89,11 @@ class Diagnosis:
         return catalogue().causes[self.id].experiment if self.known else None
 
     def as_json(self) -> Json:
-        told = ("id", "confidence", "explanation", "remedy", "experiment")
-        return {name: getattr(self, name) for name in told} | {"evidence": list(self.evidence)}
+        return {
+            "id": self.id,
+            "confidence": self.confidence,
+            "explanation": self.explanation,
+            "remedy": self.remedy,
+            "experiment": self.experiment,
+            "evidence": list(self.evidence),
+        }

@@ -1,21 +1,20 @@
-"""Reads a log of any size in pieces, and strips what terminals, launchers and encodings did to it."""
+"""Cuts a log of any size into pieces, and strips what terminals and launchers added to it."""
 
 import bisect
-import codecs
 import functools
-import gzip
-import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-CHUNK_BYTES = 1 << 20
+from stackproof.system.text import strip_ansi
+from stackproof.system.text import unzipped as unzipped
+
 # The end of each piece is repeated in the next, so that no message is cut in two.
 OVERLAP_BYTES = 4096
 SHOWN_CHARACTERS = 400
+SHOWN_BEFORE_MATCH = 100
 
-_COLOUR = re.compile(rb"(?:\x1b|\\u001b|#033|\^\[)\[[0-9;?]*[A-Za-z]")
 # srun, mpirun, torchrun, Ray, pdsh, Docker Compose and CI time stamps. They matter only inside a wrapped message.
 _PREFIX = re.compile(
     rb"\n(?: *\d+: |\[[\w,.:/ -]{1,60}\](?:<std(?:out|err)>)?:|\([\w .=,]{1,60}pid=[^)\n]{1,60}\) "
@@ -31,7 +30,7 @@ def squeeze(data: bytes) -> bytes:
 
 @dataclass
 class Piece:
-    data: bytes  # UTF-8 or something like it, without colour codes
+    data: bytes  # UTF-8, without colour codes
     first_line: int
     repeated: int  # bytes at the start that the piece before also had
 
@@ -63,38 +62,32 @@ class Piece:
     def shown(self, start: int, end: int) -> str:
         """The lines that hold this stretch of `squeezed`, cut down around it if they are long."""
         first = self.line_at(start)
-        text = " ".join(b" ".join(self.lines[first : self.line_at(end - 1) + 1]).decode(errors="replace").split())
-        skip = max(start - (self._ends[first - 1] if first else 0) - 100, 0) if len(text) > SHOWN_CHARACTERS else 0
-        return "..." * bool(skip) + text[skip : skip + SHOWN_CHARACTERS] + "..." * (len(text) > skip + SHOWN_CHARACTERS)
+        lines = self.lines[first : self.line_at(end - 1) + 1]
+        text = " ".join(b" ".join(lines).decode(errors="replace").split())
+        if len(text) <= SHOWN_CHARACTERS:
+            return text
+        line_start = self._ends[first - 1] if first else 0
+        skip = max(start - line_start - SHOWN_BEFORE_MATCH, 0)
+        before = "..." if skip else ""
+        after = "..." if len(text) > skip + SHOWN_CHARACTERS else ""
+        return before + text[skip : skip + SHOWN_CHARACTERS] + after
 
 
-def unzipped(stream: io.BufferedReader) -> io.BufferedIOBase:
-    return gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+def _overlap(data: bytes) -> bytes:
+    """The end of a piece that the next one repeats, from the start of a line where possible."""
+    if len(data) <= OVERLAP_BYTES:
+        return data
+    end = data[-OVERLAP_BYTES:]
+    return end[end.find(b"\n") + 1 :]
 
 
-def _utf16(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[:400:2].count(0), head[1:400:2].count(0)
-    return None if abs(even - odd) <= len(head[:400]) / 4 else "utf-16-le" if odd > even else "utf-16-be"
-
-
-def _chunks(stream: io.BufferedIOBase) -> Iterator[bytes]:
-    head = stream.read(CHUNK_BYTES)
-    chunks = itertools.chain([head], iter(functools.partial(stream.read, CHUNK_BYTES), b""))
-    if encoding := _utf16(head):
-        return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
-    return chunks
-
-
-def pieces(stream: io.BufferedIOBase) -> Iterator[Piece]:
-    carried, line = b"", 1
-    for chunk in _chunks(stream):
-        data = carried + chunk
-        # Looking for the bracket first spares most logs the slower search.
-        if any(mark in data for mark in (b"\x1b", b"1b[", b"33[", b"^[[")):
-            data = _COLOUR.sub(b"", data)
-        yield Piece(data, line, len(carried))
-        carried = data[-OVERLAP_BYTES:]
-        carried = carried[carried.find(b"\n") + 1 :] if len(data) > OVERLAP_BYTES else carried
+def pieces(chunks: Iterable[str]) -> Iterator[Piece]:
+    carried = b""
+    line = 1
+    for chunk in chunks:
+        # The two are stripped together, as a colour code may be cut between them.
+        before = carried.decode(errors="replace")
+        data = strip_ansi(before + chunk).encode(errors="replace")
+        yield Piece(data, line, len(before.encode()))
+        carried = _overlap(data)
         line += data.count(b"\n") - carried.count(b"\n")

@@ -12,6 +12,7 @@ import re2
 from stackproof.diagnose import log_text
 from stackproof.diagnose.catalogue import Diagnosis, Sign, catalogue
 from stackproof.diagnose.log_text import Piece
+from stackproof.system.text import CHUNK_BYTES, decode
 
 KEPT_HITS = 5
 # Matches of one sign that are examined. Past that it is no longer searched for, so a flood costs no time.
@@ -54,10 +55,14 @@ def _filter(signs: tuple[Sign, ...]) -> re2.Set:
 
 def _openings(pattern: str) -> Iterator[str]:
     """Each alternative of a pattern, up to its first gap."""
-    depth, start = 0, 0
+    depth = 0
+    start = 0
     for token in re.finditer(r"\\.|\[(?:\\.|[^\]])*\]|[()|]|$", pattern):
-        depth += {"(": 1, ")": -1}.get(token[0], 0)
-        if token[0] in ("|", "") and not depth:
+        if token[0] == "(":
+            depth += 1
+        elif token[0] == ")":
+            depth -= 1
+        elif token[0] in ("|", "") and not depth:
             yield pattern[start : token.start()].partition("...")[0]
             start = token.end()
 
@@ -72,14 +77,18 @@ def _clock(line: bytes) -> float | None:
 
 
 def _silence_before(piece: Piece, index: int) -> float:
-    stamps = [stamp for line in piece.lines[max(index - 3, 0) : index + 1] if (stamp := _clock(line)) is not None]
+    """Seconds between the last two time stamps at or just above a line."""
+    clocks = map(_clock, piece.lines[max(index - 3, 0) : index + 1])
+    stamps = [stamp for stamp in clocks if stamp is not None]
     return stamps[-1] - stamps[-2] if len(stamps) > 1 else 0
 
 
 def _holds(sign: Sign, match: re.Match[bytes], piece: Piece) -> bool:
-    for pair, wanted in ((sign.below, True), (sign.reaches, False)):
-        if pair and (int(match[pair[0]]) < int(match[pair[1]])) != wanted:
-            return False
+    """Whether a match meets the sign's conditions on numbers and on time."""
+    if sign.below and int(match[sign.below[0]]) >= int(match[sign.below[1]]):
+        return False
+    if sign.reaches and int(match[sign.reaches[0]]) < int(match[sign.reaches[1]]):
+        return False
     return not sign.gap_s or _silence_before(piece, piece.line_at(match.start())) >= sign.gap_s
 
 
@@ -103,7 +112,8 @@ class Reader:
 
     def _search(self, piece: Piece, name: str) -> None:
         wanted = tuple(s for s in _signs() if len(self._hits[s]) < KEPT_HITS and self._matches[s] < MOST_MATCHES)
-        for sign in (wanted[index] for index in _filter(wanted).Match(piece.squeezed) or ()):
+        for number in _filter(wanted).Match(piece.squeezed) or ():
+            sign = wanted[number]
             hits = self._hits[sign]
             for match in _exact(sign.text).finditer(piece.squeezed):
                 self._matches[sign] += 1
@@ -116,14 +126,20 @@ class Reader:
                     break
 
     def read(self, stream: io.BufferedIOBase, name: str = "") -> None:
+        """Search one log. `name` goes before the line numbers of its evidence."""
+        self.read_text(decode(stream), name)
+
+    def read_text(self, chunks: Iterable[str], name: str = "") -> None:
         piece = None
-        for piece in log_text.pieces(stream):
+        for piece in log_text.pieces(chunks):
             self._search(piece, name)
         self._logs += 1
         if piece:
             self.lines += piece.first_line + len(piece.data.rstrip().splitlines()) - 1
             ending = piece.squeezed[-2000:]
-            self._at_end.update(s for s in _signs() if s.last and _exact(f"(?:{s.text}){s.last}$").search(ending))
+            for sign in _signs():
+                if sign.last and _exact(f"(?:{sign.text}){sign.last}$").search(ending):
+                    self._at_end.add(sign)
 
     def _shows(self, sign: Sign) -> bool:
         def seen(text: str) -> bool:
@@ -133,31 +149,56 @@ class Reader:
             return False
         return all(map(seen, sign.beside)) and not (sign.unless and seen(sign.unless))
 
+    def _signs_by_cause(self) -> dict[str, list[Sign]]:
+        shown = {}
+        for name, cause in catalogue().causes.items():
+            signs = [sign for sign in cause.signs if self._shows(sign)]
+            if signs:
+                shown[name] = signs
+        return shown
+
+    def _evidence(self, signs: list[Sign]) -> list[str]:
+        """The first few lines that show these signs."""
+        hits = sorted(hit for sign in signs for hit in self._hits[sign][:2])
+        by_line = {hit.line: hit.text for hit in hits}
+        return list(dict.fromkeys(by_line.values()))[:SHOWN_LINES]
+
+    def _diagnosis(self, name: str, signs: list[Sign], explained: bool) -> Diagnosis | None:
+        """`explained`: the signs are consequences, and the log has another failure that may be behind them."""
+        proven = any(not sign.likely for sign in signs)
+        evidence = self._evidence(signs)
+        if not explained:
+            return Diagnosis(name, proven, tuple(evidence))
+        if not proven:
+            return None
+        exceptions = self._hits[Sign(text=EXCEPTION)]
+        if exceptions:
+            evidence.append(f"Another failure may be behind it: {exceptions[0].text}")
+        return Diagnosis(name, False, tuple(evidence))
+
     def causes(self) -> list[Diagnosis]:
-        """The best first: proofs before hints, and among equals the earliest."""
-        shown = {name: [s for s in cause.signs if self._shows(s)] for name, cause in catalogue().causes.items()}
-        shown = {name: signs for name, signs in shown.items() if signs}
-        first = {name: min(self._hits[sign][0] for sign in signs) for name, signs in shown.items()}
-        follows = {name: all(sign.consequence for sign in signs) for name, signs in shown.items()}
-        crash = self._hits[Sign(text=EXCEPTION)][:1]
-        timed = all(hit.clock is not None for hit in first.values())
-        found = {}
+        """The best first: proofs before hints, causes before consequences, and among equals the earliest."""
+        shown = self._signs_by_cause()
+        first_hits = {name: min(self._hits[sign][0] for sign in signs) for name, signs in shown.items()}
+        consequences = {name for name, signs in shown.items() if all(sign.consequence for sign in signs)}
+        has_other_failure = len(shown) > len(consequences) or bool(self._hits[Sign(text=EXCEPTION)])
+        all_stamped = all(hit.clock is not None for hit in first_hits.values())
+
+        def order(cause: Diagnosis) -> tuple[object, ...]:
+            hit = first_hits[cause.id]
+            return (not cause.definite, cause.id in consequences, hit.clock if all_stamped else 0, hit, cause.id)
+
+        found = []
         for name, signs in shown.items():
-            others = [other for other in shown if other != name and not follows[other]]
-            explained = follows[name] and bool(others or crash)
-            definite = not explained and not all(sign.likely for sign in signs)
-            if explained and not any(not sign.likely for sign in signs):
-                continue
-            lines = {hit.line: hit.text for hit in sorted(h for sign in signs for h in self._hits[sign][:2])}
-            evidence = list(dict.fromkeys(lines.values()))[:SHOWN_LINES]
-            evidence += [f"Another failure may be behind it: {hit.text}" for hit in crash if explained]
-            order = (not definite, follows[name], first[name].clock if timed else 0, first[name])
-            found[order, name] = Diagnosis(name, definite, tuple(evidence))
-        return [found[key] for key in sorted(found)]
+            diagnosis = self._diagnosis(name, signs, explained=name in consequences and has_other_failure)
+            if diagnosis:
+                found.append(diagnosis)
+        return sorted(found, key=order)
 
 
 def causes_in(texts: Iterable[str]) -> list[Diagnosis]:
+    """The causes in the logs of one job, the best first."""
     reader = Reader()
     for text in texts:
-        reader.read(io.BytesIO(text.encode(errors="replace")))
+        reader.read_text(text[start : start + CHUNK_BYTES] for start in range(0, len(text), CHUNK_BYTES))
     return reader.causes()

@@ -61,35 +61,63 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
 
 def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
     """Loopback is for one host. Across nodes, the interface of the default route takes its place."""
-    across_nodes = len(facts.nodes) > 1 and facts.observed.get("interface")
-    return {name: across_nodes if across_nodes and value == "lo" else value for name, value in env.items()}
+    interface = facts.observed.get("interface")
+    if len(facts.nodes) < 2 or not interface:
+        return dict(env)
+    return {name: interface if value == "lo" else value for name, value in env.items()}
 
 
 def _undoing(run: Run, stack: str) -> Iterator[Change]:
     """Give the stack the baseline's value of each tuning variable in which they differ."""
     for each in stack_diff.differences(run, run.baseline_of(stack), stack):
         name = each.name.removesuffix(" in nccl.conf")
-        value = each.before or ("0" if name.endswith("_DISABLE") else None)
+        value = each.before
+        if not value and name.endswith("_DISABLE"):
+            value = "0"
         if each.kind in ("variable", "nccl.conf") and _TUNABLE.match(name) and value and MASK not in value:
             yield Change(env={name: value})
 
 
+def _usable(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None) -> list[Change]:
+    """The settings of remedies.toml that could make a difference to this stack."""
+    facts = run.facts[stack]
+    backend = "nccl" if run.manifest.device == "cuda" else "gloo"
+    suspected = [cause.id for cause in causes]
+    changes = []
+    for setting in settings():
+        if cures not in setting.cures or not _means_something(setting, facts, backend):
+            continue
+        if setting.only_for and setting.only_for not in suspected:
+            continue
+        if setting.larger_shm and not larger_shm:
+            continue
+        shm_size = larger_shm if setting.larger_shm else None
+        changes.append(Change(env=_for_the_network(setting.env, facts), shm_size=shm_size))
+    return changes
+
+
+def _called_for(causes: Sequence[Diagnosis], cures: str) -> list[str]:
+    """The names of the settings that are known to cure these causes."""
+    names: list[str] = []
+    for cause in causes:
+        if cause.known:
+            entry = catalogue().causes[cause.id]
+            names += entry.cured_by_speed if cures == "speed" else entry.cured_by
+    return names
+
+
 def worth_trying(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None) -> list[Change]:
     """What the suspected causes call for, then what the baseline has, then the rest unless the cause is certain."""
-    facts = run.facts[stack]
-    known = [catalogue().causes[cause.id] for cause in causes if cause.known]
-    called_for = [name for cause in known for name in (cause.cured_by_speed if cures == "speed" else cause.cured_by)]
-    backend = "nccl" if run.manifest.device == "cuda" else "gloo"
-    usable = [
-        Change(env=_for_the_network(setting.env, facts), shm_size=larger_shm if setting.larger_shm else None)
-        for setting in settings()
-        if cures in setting.cures
-        and _means_something(setting, facts, backend)
-        and setting.only_for in (None, *(cause.id for cause in causes))
-        and (larger_shm or not setting.larger_shm)
-    ]
-    first = [change for name in called_for for change in usable if change.key == name]
+    usable = _usable(run, stack, causes, cures, larger_shm)
+    first = [change for name in _called_for(causes, cures) for change in usable if change.key == name]
+    ordered = [*first, *_undoing(run, stack)]
     certain = cures == "failure" and first and causes[0].definite
-    ordered = [*first, *_undoing(run, stack), *([] if certain else usable)]
-    present = facts.observed.get("nccl_conf", {}) | facts.observed.get("env", {})
-    return list({c.label: c for c in ordered if c.shm_size or not c.env.items() <= present.items()}.values())
+    if not certain:
+        ordered += usable
+    observed = run.facts[stack].observed
+    already_set = observed.get("nccl_conf", {}) | observed.get("env", {})
+    by_label = {}
+    for change in ordered:
+        if change.shm_size or not change.env.items() <= already_set.items():
+            by_label[change.label] = change
+    return list(by_label.values())

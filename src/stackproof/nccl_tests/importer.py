@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from stackproof.diagnose import nccl_log
 from stackproof.diagnose.logs import causes_in
@@ -10,15 +11,25 @@ from stackproof.errors import UsageError
 from stackproof.nccl_tests import infer, json_file, text
 from stackproof.nccl_tests.table import Table
 from stackproof.store import Json, Manifest, Note, Record, StackEntry, StackFacts, Traits, Trial, traits
-from stackproof.system.textfile import read_text
+from stackproof.system.text import read_text
 from stackproof_suites.api.registry import all_checks
-from stackproof_suites.protocol import Timing
+from stackproof_suites.protocol import Outcome, Phase, Timing
 
 LARGEST_LOG = 256 << 20
 
 
+class _Ending(NamedTuple):
+    outcome: Outcome
+    phase: Phase | None = None
+    message: str | None = None
+
+
+def _is_json(content: str) -> bool:
+    return content.lstrip().startswith("{")
+
+
 def _tables(path: Path, content: str) -> list[Table]:
-    if content.lstrip().startswith("{"):
+    if _is_json(content):
         try:
             return json_file.parse(content)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -34,6 +45,7 @@ def _tables(path: Path, content: str) -> list[Table]:
 
 
 def _wrong(table: Table, ranks: int) -> str | None:
+    """Say where the values were wrong, if they were, and mark that row."""
     for row in table.rows:
         for figures in filter(None, (row, row["in_place"])):
             # Where the layout gives the largest error, the footer is nccl-tests' own judgement of it.
@@ -44,23 +56,36 @@ def _wrong(table: Table, ranks: int) -> str | None:
     return f"{table.out_of_bounds} of nccl-tests' checks found values out of bounds" if table.out_of_bounds else None
 
 
-def _outcome(table: Table, ranks: int) -> Json:
-    phase = "work" if table.rows else "rendezvous"
-    if wrong := _wrong(table, ranks):
-        return {"outcome": "wrong", "phase": "work", "message": wrong}
+def _outcome_of(failure: str) -> Outcome:
+    """The outcome that one of nccl-tests' failure lines stands for."""
+    if "timeout" in failure:
+        return Outcome.HANG
+    return Outcome.CRASH if "Segmentation" in failure else Outcome.ERROR
+
+
+def _ending(table: Table, ranks: int) -> _Ending:
+    phase = Phase.WORK if table.rows else Phase.RENDEZVOUS
+    wrong = _wrong(table, ranks)
+    if wrong:
+        return _Ending(Outcome.WRONG, Phase.WORK, wrong)
     if table.failure:
-        outcome = "hang" if "timeout" in table.failure else "crash" if "Segmentation" in table.failure else "error"
-        return {"outcome": outcome, "phase": phase, "message": table.failure}
+        return _Ending(_outcome_of(table.failure), phase, table.failure)
     if not table.finished:
         last = f"after the row for {table.rows[-1]['bytes']} bytes" if table.rows else "before its first row"
-        return {"outcome": "hang", "phase": phase, "message": f"the log stops {last}: the run hung, or the log was cut"}
-    return {"outcome": "ok"}
+        return _Ending(Outcome.HANG, phase, f"the log stops {last}: the run hung, or the log was cut")
+    return _Ending(Outcome.OK)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    names = [path.name if sum(other.name == path.name for other in paths) == 1 else str(path) for path in paths]
+    """A stack name for each log: its file name, or its path if that is not unique, numbered if it is given twice."""
+    file_names = Counter(path.name for path in paths)
     seen: Counter[str] = Counter()
-    return [name if (seen.update([name]) or seen[name]) == 1 else f"{name} #{seen[name]}" for name in names]
+    names = []
+    for path in paths:
+        name = path.name if file_names[path.name] == 1 else str(path)
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return names
 
 
 def _shares_a_gpu(table: Table) -> bool:
@@ -69,7 +94,36 @@ def _shares_a_gpu(table: Table) -> bool:
     return len(set(places)) < len(places)
 
 
+def _trial(stack: str, number: int, table: Table, collective: str, ranks: int, causes: list[Json]) -> Trial:
+    ending = _ending(table, ranks)
+    document = {
+        "stack": stack,
+        "check": f"bench/{collective}",
+        "ranks": ranks,
+        "launcher": "nccl-tests",
+        "round": number,
+        "rows": [row | {"mode": table.mode} for row in table.rows],
+        "notes": list(dict.fromkeys(table.notes)),
+        "outcome": ending.outcome,
+    }
+    if ending.outcome is not Outcome.OK:
+        document.update(phase=ending.phase, message=ending.message, evidence={"log_causes": causes})
+    return Trial.model_validate(document)
+
+
+def _facts(stack: str, table: Table, content: str) -> StackFacts:
+    devices = table.devices.values()
+    observed = {
+        "nccl_loaded": table.nccl,
+        "gpu_names": [gpu for _, _, gpu in devices],
+        "hosts": len({host for host, _, _ in devices}),
+    }
+    has_nccl_log = "NCCL INFO" in content and not _is_json(content)
+    return StackFacts(stack=stack, observed=observed, nccl_choices=nccl_log.choices(content) if has_nccl_log else {})
+
+
 def read(paths: Sequence[Path], collective: str | None, ranks: int | None) -> tuple[Manifest, list[Record]]:
+    """Read logs as a run. `collective` and `ranks` fill in what a log does not say."""
     records: list[Record] = []
     names = _names(paths)
     shared = False
@@ -78,22 +132,12 @@ def read(paths: Sequence[Path], collective: str | None, ranks: int | None) -> tu
         tables = _tables(path, content)
         causes = [cause.as_json() for cause in causes_in([content])]
         for number, table in enumerate(tables):
-            found, count = infer.resolve(table, str(path), collective, ranks)
-            outcome = _outcome(table, count)
-            rows = [row | {"mode": table.mode} for row in table.rows]
-            notes = list(dict.fromkeys(table.notes))
-            trial = {"launcher": "nccl-tests", "round": number, "rows": rows, "notes": notes, **outcome}
-            if outcome["outcome"] != "ok":
-                trial["evidence"] = {"log_causes": causes}
-            records.append(Trial(stack=name, check=f"bench/{found}", ranks=count, **trial))
-            records += [Note(text=f"{name}: {note}.") for note in notes]
+            its_collective, its_ranks = infer.resolve(table, str(path), collective, ranks)
+            trial = _trial(name, number, table, its_collective, its_ranks, causes)
+            records.append(trial)
+            records += [Note(text=f"{name}: {note}.") for note in trial.notes]
             shared |= _shares_a_gpu(table)
-        devices = tables[0].devices.values()
-        observed = {"nccl_loaded": tables[0].nccl, "gpu_names": [gpu for _, _, gpu in devices]}
-        choices = nccl_log.choices(content) if "NCCL INFO" in content and not content.lstrip().startswith("{") else {}
-        records.append(
-            StackFacts(stack=name, observed=observed | {"hosts": len({d[0] for d in devices})}, nccl_choices=choices)
-        )
+        records.append(_facts(name, tables[0], content))
     trials = [record for record in records if isinstance(record, Trial)]
     known = all_checks()
     manifest = Manifest(

@@ -38,25 +38,32 @@ COLLECTIVES = (*SHAPES, "hypercube", "all_to_allv")
 
 
 def _width(dtype: str) -> int:
+    """The bytes in one element."""
     return int(re.sub(r"e\dm\d|\D", "", dtype) or 8) // 8
 
 
-def _fits(table: Table, name: str, n: int, row: Json, columns: bool) -> bool:
-    shape = SHAPES[name]
-    if row["bytes"] != row["count"] * _width(row["dtype"]) * (n if shape.split else 1):
+def _figures_fit(shape: Shape, ranks: int, row: Json) -> bool:
+    """Whether a row's size and bandwidths are those of this collective on this many ranks."""
+    parts = ranks if shape.split else 1
+    if row["bytes"] != row["count"] * _width(row["dtype"]) * parts:
         return False
-    algbw, busbw = row["algbw_gb_s"] or 0, row["busbw_gb_s"] or 0
-    # Until 2020 the split collectives printed the two bandwidths alike.
-    factors = [shape.factor(n), *([1.0] if shape.split and "error" in row else [])]
+    algbw = row["algbw_gb_s"] or 0
+    busbw = row["busbw_gb_s"] or 0
+    factors = [shape.factor(ranks)]
+    if shape.split and "error" in row:
+        factors.append(1.0)  # until 2020 the split collectives printed the two bandwidths alike
     rounding = 0.016 if algbw < 1000 else 0.16
-    if not any(abs(busbw - algbw * factor) <= rounding for factor in factors):
-        return False
-    if not columns:
-        return True
+    return any(abs(busbw - algbw * factor) <= rounding for factor in factors)
+
+
+def _columns_fit(table: Table, name: str, row: Json) -> bool:
+    """Whether a row's root, reduction and in-place columns are those that this collective prints."""
+    shape = SHAPES[name]
+    rooted = row["root"] is not None and row["root"] >= 0
     reduces = row["redop"] not in (None, "none")
-    if shape.rooted != (row["root"] is not None and row["root"] >= 0) or (
-        shape.reduces != reduces and name != "sendrecv"
-    ):
+    if shape.rooted != rooted:
+        return False
+    if shape.reduces != reduces and name != "sendrecv":
         return False
     if table.blank_redop is not None and table.blank_redop != (name == "all_to_all"):
         return False
@@ -65,36 +72,47 @@ def _fits(table: Table, name: str, n: int, row: Json, columns: bool) -> bool:
 
 
 def _stated_ranks(table: Table) -> int | None:
+    """The rank count by the log's list of devices, unless that list has gaps."""
     ranks = [rank for group, rank in table.devices if group == 0]
-    return (
-        len(ranks)
-        if len(ranks) == len(table.devices) == max(ranks, default=-1) + 1 or len(ranks) < len(table.devices)
-        else None
-    )
+    if not ranks:
+        return None
+    several_groups = len(ranks) < len(table.devices)
+    return len(ranks) if several_groups or len(ranks) == max(ranks) + 1 else None
+
+
+def _fitting(table: Table, collective: str | None, ranks: int | None) -> list[tuple[str, int]]:
+    """Each collective and rank count that fits the table, within what is already known."""
+    # The fastest rows lose the least to rounding.
+    rows = sorted((row for row in table.rows if row["bytes"]), key=lambda row: -(row["algbw_gb_s"] or 0))[:6]
+    names = [collective] if collective else [n for n in SHAPES if all(_columns_fit(table, n, row) for row in rows)]
+    counts = [ranks] if ranks else range(1, MOST_RANKS + 1)
+    fitting = []
+    for name in names:
+        for count in counts:
+            if name not in SHAPES or all(_figures_fit(SHAPES[name], count, row) for row in rows):
+                fitting.append((name, count))
+    return fitting
 
 
 def resolve(table: Table, source: str, collective: str | None, ranks: int | None) -> tuple[str, int]:
-    """What the log says wins; the options fill in what it leaves open."""
-    name, n = table.collective, _stated_ranks(table) or None
-    if name and n:
-        return name, n
-    rows = sorted((row for row in table.rows if row["bytes"]), key=lambda row: -(row["algbw_gb_s"] or 0))[:6]
-    names = [name] if name else [collective] if collective else list(SHAPES)
-    counts = [n or ranks] if n or ranks else range(1, MOST_RANKS + 1)
-    fitting = [
-        (each, count)
-        for each in names
-        for count in counts
-        if count and (each not in SHAPES or all(_fits(table, each, count, row, len(names) > 1) for row in rows))
-    ]
-    found_names = list(dict.fromkeys(each for each, _ in fitting))
+    """The table's collective and rank count. What the log says wins, and the options fill in what it leaves open."""
+    stated_ranks = _stated_ranks(table)
+    if table.collective and stated_ranks:
+        return table.collective, stated_ranks
+    collective = table.collective or collective
+    ranks = stated_ranks or ranks
+    fitting = _fitting(table, collective, ranks)
     if len(fitting) == 1:
         return fitting[0]
     if not fitting:
-        tried = f"{names[0] if len(names) == 1 else 'any known collective'}" + (
-            f" on {n or ranks} ranks" if n or ranks else ""
-        )
+        tried = collective or "any known collective"
+        if ranks:
+            tried += f" on {ranks} ranks"
         raise UsageError(f"{source}: its sizes and bandwidths do not fit {tried}. Check --collective and --ranks.")
-    asks = [f"--collective (it could be {' or '.join(found_names)})"] if len(found_names) > 1 else []
-    asks += ["--ranks"] if len({count for _, count in fitting}) > 1 else []
-    raise UsageError(f"{source} does not say what it measured. Give {' and '.join(asks)}.")
+    names = list(dict.fromkeys(name for name, _ in fitting))
+    needed = []
+    if len(names) > 1:
+        needed.append(f"--collective (it could be {' or '.join(names)})")
+    if len({count for _, count in fitting}) > 1:
+        needed.append("--ranks")
+    raise UsageError(f"{source} does not say what it measured. Give {' and '.join(needed)}.")

@@ -47,7 +47,8 @@ def parse(text: str) -> list[Table]:
     config = document["config"]
     table = Table(collective=collective_of((document.get("args") or [""])[0]))
     table.nccl = version_text(int(document["nccl_version"])) if "nccl_version" in document else None
-    table.graph, table.blocking = _true(config.get("graph")), _true(config.get("blocking_collectives"))
+    table.graph = _true(config.get("graph"))
+    table.blocking = _true(config.get("blocking_collectives"))
     table.gpus_per_process = int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))
     # There is one entry per process, however many GPUs it drives.
     for process, device in enumerate(config.get("devices", [])):
@@ -63,5 +64,6 @@ def parse(text: str) -> list[Table]:
             table.rows.append(row(int(result["size"]), int(result["count"]), result["type"], redop, root, placements))
     table.finished = "out_of_bounds" in document
     table.out_of_bounds = int(document.get("out_of_bounds", {}).get("count", 0))
-    table.failure = next((str(error).strip() for error in document.get("errors", []) if str(error).strip()), None)
+    errors = [str(error).strip() for error in document.get("errors", [])]
+    table.failure = next(filter(None, errors), None)
     return [table]

@@ -10,6 +10,7 @@ from importlib import resources
 from stackproof.store import Json, Run
 from stackproof.system import units
 
+CHECK = "bench/all_reduce"  # what the published figures measure
 LARGE = 8 << 30
 # Bandwidth climbs with the size up to about here, so a much smaller message would make a healthy host look slow.
 PLATEAU = 1 << 30
@@ -30,24 +31,38 @@ def in_words(row: Json) -> str:
     return f"{row['stack']}: {ours}; published for {row['system']}: {theirs} ({row['source']})"
 
 
+def _nearest(figure: Json, measurements: Sequence[Json]) -> Json | None:
+    """The measurement on as many ranks and hosts whose size is nearest to the figure's, if any is near."""
+    size = figure.get("bytes", LARGE)
+    layout = (figure["ranks"], figure.get("hosts", 1))
+    smallest = min(size / NEAR, PLATEAU)
+    near = [row for row in measurements if (row["ranks"], row["nodes"]) == layout and row["bytes"] >= smallest]
+    return min(near, key=lambda row: (abs(math.log(row["bytes"] / size)), row["mode"] != "pipelined"), default=None)
+
+
 def beside(run: Run, measurements: Sequence[Json]) -> list[Json]:
     """For each stack, its own figure at the size nearest to each published one for its hardware, if that is near."""
+    if run.manifest.shared_gpu:
+        return []
+    all_reduces = [row for row in measurements if row["check"] == CHECK and row["bytes"] and row["busbw_gb_s"]]
     found = []
     for name, facts in run.facts.items():
         gpus = facts.observed.get("gpu_names")
-        own = [
-            m
-            for m in measurements
-            if (m["stack"], m["check"]) == (name, "bench/all_reduce") and m["bytes"] and m["busbw_gb_s"]
-        ]
-        for figure in _figures() if gpus and not run.manifest.shared_gpu else ():
-            same = all(re.search(figure["gpu"], gpu) for gpu in gpus or ())
-            size = figure.get("bytes", LARGE)
-            matching = [m for m in own if (m["ranks"], m["nodes"]) == (figure["ranks"], figure.get("hosts", 1))]
-            matching = [m for m in matching if m["bytes"] >= min(size / NEAR, PLATEAU)]
-            if same and matching:
-                ours = min(matching, key=lambda m: (abs(math.log(m["bytes"] / size)), m["mode"] != "pipelined"))
-                theirs = {"published_bytes": figure.get("bytes"), "published_busbw_gb_s": figure["busbw_gb_s"]}
-                about = {"stack": name, "system": figure["system"], "source": figure["source"]}
-                found.append(about | theirs | {"bytes": ours["bytes"], "busbw_gb_s": ours["busbw_gb_s"]})
+        if not gpus:
+            continue
+        own = [row for row in all_reduces if row["stack"] == name]
+        for figure in _figures():
+            ours = _nearest(figure, own)
+            if ours and all(re.search(figure["gpu"], gpu) for gpu in gpus):
+                found.append(
+                    {
+                        "stack": name,
+                        "system": figure["system"],
+                        "source": figure["source"],
+                        "published_bytes": figure.get("bytes"),
+                        "published_busbw_gb_s": figure["busbw_gb_s"],
+                        "bytes": ours["bytes"],
+                        "busbw_gb_s": ours["busbw_gb_s"],
+                    }
+                )
     return found

@@ -30,11 +30,13 @@ class Table:
 
     @property
     def mode(self) -> str:
-        return "graph" if self.graph else "blocking" if self.blocking else "pipelined"
+        if self.graph:
+            return "graph"
+        return "blocking" if self.blocking else "pipelined"
 
 
 def row(size: int, count: int, dtype: str, redop: str | None, root: int | None, placements: list[Json]) -> Json:
-    """Out of place is the figure that nccl-tests' users quote, so it leads."""
+    """One row as it is stored. The out-of-place figures lead, as those are what nccl-tests' users quote."""
     first, *rest = placements
     labels = {"bytes": size, "count": count, "dtype": TYPE_NAMES.get(dtype, dtype), "redop": redop, "root": root}
     return labels | first | {"in_place": rest[0] if rest else None}

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from stackproof.nccl_tests.table import Table, collective_of, row
 from stackproof.store import Json
+from stackproof.system.text import strip_ansi
 from stackproof_suites.harness.probe import version_text
 
-_TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|\[\d+\](?= |$)|\x1b\[[0-9;]*m")
+_TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|\[\d+\](?= |$)")
 _PREFIX = re.compile(r"^(?:\s*(?:\d{4}-\d\d-\d\dT[\d:.]+Z|\d+:(?=\s|#|$)|\[[\w./:-]+\]:?(?=\s|#)|>))+")
 _NCCL_LINE = re.compile(
     r"(?:\[[\d\- :.]+\] )?[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] .*NCCL (?:INFO|WARN|ATTN).*|NCCL version \d.*"
@@ -46,6 +47,7 @@ class _Reader:
         return self.tables[-1]
 
     def _fresh(self) -> Table:
+        """The table of a run that is beginning: a new one, unless the last is still unused."""
         if self.table.rows or self.table.finished or self.table.failure:
             self.tables.append(Table())
         return self.table
@@ -61,15 +63,17 @@ class _Reader:
         }
         if cells[3].lower().lstrip("-") in ("nan", "inf"):
             return figures | {"wrong": 1}
-        return figures | (
-            {"wrong": None if check is None else 0, "error": check} if self.deviation else {"wrong": check}
-        )
+        if self.deviation:
+            return figures | {"wrong": None if check is None else 0, "error": check}
+        return figures | {"wrong": check}
 
     def _row(self, line: str) -> bool:
-        """True if the line is a whole row."""
+        """Add the line to the table if it is a whole row, and say whether it was."""
         cells = line.split()
         rest = cells[3:]
-        redop = rest.pop(0) if rest and re.fullmatch(r"[a-z]+", rest[0]) and not _FIGURE.fullmatch(rest[0]) else None
+        redop = None
+        if rest and re.fullmatch(r"[a-z]+", rest[0]) and not _FIGURE.fullmatch(rest[0]):
+            redop = rest.pop(0)
         while rest and not _FIGURE.fullmatch(rest[-1]):  # the date and time of -S
             rest.pop()
         if len(rest) == self.width * self.placements + 1 and re.fullmatch(r"-?\d+", rest[0]):
@@ -94,7 +98,8 @@ class _Reader:
         self.deviation = "res" in words or "error" in words
         self.placements = words.count("algbw")
         self.width = 8 if "i_min" in words else 4
-        self.has_root, self.has_redop = "root" in words, "redop" in words
+        self.has_root = "root" in words
+        self.has_redop = "redop" in words
         if "cputime" in words:
             self.table.notes.append("its time column is CPU enqueue time (-C 1); the bandwidths use the full time")
 
@@ -124,17 +129,20 @@ class _Reader:
     def read(self, raw: str) -> None:
         if version := re.search(r"NCCL version (\d+\.\d+\.\d+)", raw):
             self.table.nccl = self.table.nccl or version[1]
-        line = _PREFIX.sub("", _TAG.sub(" ", _NCCL_LINE.sub("", raw)))
+        line = _PREFIX.sub("", _TAG.sub(" ", _NCCL_LINE.sub("", strip_ansi(raw))))
         cells = line.split()
         starts_row = len(cells) >= 3 and cells[0].isdigit() and cells[1].isdigit() and _TYPE.fullmatch(cells[2])
         continues = self.pending and cells and _FIGURE.fullmatch(cells[0])
         if starts_row and self.pending:
             self.table.notes.append(f"the row for {self.pending.split()[0]} bytes is damaged and was left out")
+        if continues and not starts_row:
+            line = f"{self.pending} {line}"
         if starts_row or continues:
-            line = line if starts_row else f"{self.pending} {line}"
-            self.pending = "" if self._row(line) else line
-        if not (starts_row or continues) or self.pending:
-            self._comment(line)
+            if self._row(line):
+                self.pending = ""
+                return
+            self.pending = line
+        self._comment(line)
 
 
 def parse(text: str) -> list[Table]:
@@ -152,9 +160,8 @@ def rows_of_output(output: Sequence[Json]) -> list[Json]:
     lines: dict[str, list[str]] = defaultdict(list)
     for entry in output:
         lines[entry["collective"]].append(entry["line"])
-    return [
-        each | {"collective": collective, "mode": table.mode}
-        for collective, text in lines.items()
-        for table in parse("\n".join(text))
-        for each in table.rows
-    ]
+    rows = []
+    for collective, text in lines.items():
+        for table in parse("\n".join(text)):
+            rows += [each | {"collective": collective, "mode": table.mode} for each in table.rows]
+    return rows

@@ -16,7 +16,8 @@ from stackproof.stacks import spec
 from stackproof.stacks.config import Config, Container, Exclusion, Slurm
 from stackproof.store import Acceptance
 from stackproof.system import paths, units
-from stackproof.system.textfile import read_text
+from stackproof.system.redact import map_strings
+from stackproof.system.text import read_text
 from stackproof_suites.api.registry import all_checks
 
 LARGEST_BYTES = 1 << 20
@@ -37,16 +38,15 @@ def _lowered(table: Any, section: type[BaseModel]) -> Any:
         return table
     found = {}
     for key, value in table.items():
-        plain = key.strip().lower().replace("-", "_")
-        name = plain if plain in section.model_fields and plain not in table and plain not in found else key
-        chosen = isinstance(value, str) and name in _CHOICES
-        found[name] = (
-            _lowered(value, _SECTIONS[name])
-            if section is Config and name in _SECTIONS
-            else value.strip().lower()
-            if chosen
-            else value
-        )
+        name = key.strip().lower().replace("-", "_")
+        if name not in section.model_fields or name in table or name in found:
+            name = key
+        if section is Config and name in _SECTIONS:
+            found[name] = _lowered(value, _SECTIONS[name])
+        elif isinstance(value, str) and name in _CHOICES:
+            found[name] = value.strip().lower()
+        else:
+            found[name] = value
     return found
 
 
@@ -59,18 +59,21 @@ class _Mistake(Exception):
 def _explain(error: ValidationError) -> _Mistake:
     problem = error.errors()[0]
     place = [str(part) for part in problem["loc"] if not isinstance(part, int)]
-    key, section = ".".join(place), _SECTIONS.get(place[0], Config) if len(place) > 1 else Config
+    key = ".".join(place)
+    section = _SECTIONS.get(place[0], Config) if len(place) > 1 else Config
     if problem["type"] != "extra_forbidden":
         return _Mistake(f"{key}: {problem['msg']}.", *place)
     if section is not Config and place[-1] in Config.model_fields:
         return _Mistake(f"{key} is in the wrong place. Move {place[-1]} above the first [section].", *place)
-    if section is Config and (owner := next((n for n, s in _SECTIONS.items() if place[-1] in s.model_fields), None)):
-        return _Mistake(f"{key} is in the wrong place. Move it under [{owner}].", *place)
+    owners = [name for name, model in _SECTIONS.items() if place[-1] in model.model_fields]
+    if section is Config and owners:
+        return _Mistake(f"{key} is in the wrong place. Move it under [{owners[0]}].", *place)
     return _Mistake(f"unknown key {key!r}. {suggest(place[-1], section.model_fields)}", *place)
 
 
 @contextlib.contextmanager
 def _at(*words: object) -> Iterator[None]:
+    """Tie an error in the block to the line that these words lead to."""
     try:
         yield
     except UsageError as error:
@@ -78,7 +81,8 @@ def _at(*words: object) -> Iterator[None]:
 
 
 def _check_acceptance(rule: Acceptance) -> None:
-    checks, causes = [*all_checks(), "watch/command"], [*catalogue().causes, UNKNOWN]
+    checks = [*all_checks(), "watch/command"]
+    causes = [*catalogue().causes, UNKNOWN]
     if not (rule.check or rule.cause or (rule.stack and rule.verdict)):
         raise UsageError("an [[accept]] this wide would hide new findings. Give its check, or its stack and verdict.")
     if rule.check and not fnmatch.filter(checks, rule.check):
@@ -95,11 +99,35 @@ def _check_variable(name: str, value: str) -> None:
         raise UsageError(f"env.{name} holds a NUL character. Remove it.")
 
 
-def _check(config: Config) -> None:
+def _check_versions(table: Config | Exclusion) -> None:
     for key in ("torch", "cuda", "nccl"):
-        for text in (text for table in (config, *config.exclude) for text in getattr(table, key)):
+        for text in getattr(table, key):
             with _at(key, text):
                 spec.version(key, text)
+
+
+def _check_mount(mount: str) -> None:
+    source, *rest = mount.split(":")
+    if len(rest) not in (1, 2) or not rest[0].startswith("/") or not source.startswith("/"):
+        raise UsageError(f"the mount {mount!r} is not of the form /host/path:/container/path[:ro].")
+
+
+def _check_undamaged(field: str, text: str) -> str:
+    """Refuse a value that a stray byte has garbled, by making a UTF-8 file read as a Windows one."""
+    hidden_utf8 = text.encode("cp1252", "replace").decode("utf-8", "ignore")
+    if "\ufffd" in text or not hidden_utf8.isascii():
+        raise _Mistake(
+            f"{field} is garbled, as the file has a stray byte or mixes encodings. Save it as UTF-8.",
+            *field.split("."),
+            text,
+        )
+    return text
+
+
+def _check(config: Config) -> None:
+    _check_versions(config)
+    for exclusion in config.exclude:
+        _check_versions(exclusion)
     for text in config.stacks:
         with _at("stacks", text):
             spec.parse(text)
@@ -112,21 +140,26 @@ def _check(config: Config) -> None:
     with _at("shm_size"):
         units.parse_bytes(config.container.shm_size)
     for mount in config.container.mounts:
-        source, *rest = mount.split(":")
-        if len(rest) not in (1, 2) or not rest[0].startswith("/") or not source.startswith("/"):
-            raise _Mistake(f"the mount {mount!r} is not of the form /host/path:/container/path[:ro].", "mounts", mount)
+        with _at("mounts", mount):
+            _check_mount(mount)
 
 
 def _line(text: str, words: list[str]) -> int:
-    """tomllib keeps no positions, so the line is looked for: each word in turn, outside comments."""
-    lines, number = [line.lower() for line in text.split("\n")], 0
+    """The number of the line that the words lead to, each in turn and outside comments. tomllib keeps no positions."""
+    lines = text.lower().split("\n")
+    found = 0
     for word in words:
-        holds = re.compile(rf"^[^#]*(?<![\w.]){re.escape(word.lower()).replace('_', '[-_]')}(?!\w)")
-        number = next((n for n in range(number, len(lines)) if holds.search(lines[n])), number)
-    return number + 1
+        spelling = re.escape(word.lower()).replace("_", "[-_]")
+        pattern = re.compile(rf"^[^#]*(?<![\w.]){spelling}(?!\w)")
+        for number in range(found, len(lines)):
+            if pattern.search(lines[number]):
+                found = number
+                break
+    return found + 1
 
 
 def load(path: Path | None) -> Config:
+    """Read a config file, or the default matrix."""
     path = path or paths.IMAGES / "matrix.toml"
     text = read_text(path, LARGEST_BYTES, "Is it the config file?")
     try:
@@ -138,6 +171,7 @@ def load(path: Path | None) -> Config:
         ) from None
     try:
         config = Config.model_validate(_lowered(document, Config))
+        map_strings(config.model_dump(), _check_undamaged)
         _check(config)
     except (ValidationError, _Mistake) as error:
         mistake = _explain(error) if isinstance(error, ValidationError) else error

@@ -1,4 +1,4 @@
-"""Writes a run. Nothing is ever rewritten, and every string passes the redactor."""
+"""Writes a run. Nothing is ever rewritten, and secrets are masked on the way."""
 
 import json
 import os
@@ -7,10 +7,12 @@ import secrets
 from datetime import UTC, datetime
 from pathlib import Path
 
+import filelock
+
 from stackproof import store
 from stackproof.errors import Halted, UsageError
-from stackproof.store import Manifest, Record, Resume, Run
-from stackproof.system import interrupts, locks
+from stackproof.store import Manifest, Record, Resume, Run, masking
+from stackproof.system import interrupts
 from stackproof.system.redact import Redactor
 
 
@@ -18,45 +20,63 @@ def new_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def _claim(folder: Path) -> None:
-    """Held until this process ends."""
+def _claim(folder: Path) -> filelock.BaseFileLock:
+    """Lock a run against other writers."""
+    lock = filelock.FileLock(folder / "run.lock", thread_local=False)
     try:
-        free = locks.try_lock(os.open(folder / "records.jsonl", os.O_WRONLY | os.O_CREAT, 0o666))
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(
+            f"Run {folder.name} is still going in another process. Wait for it, or end it first."
+        ) from None
     except OSError:  # a file system without locks
-        return
-    if not free:
-        raise UsageError(f"Run {folder.name} is still going in another process. Wait for it, or end it first.")
+        pass
+    return lock
+
+
+def _ends_in_half_a_line(path: Path) -> bool:
+    if not path.exists() or not path.stat().st_size:
+        return False
+    with open(path, "rb") as stream:
+        stream.seek(-1, os.SEEK_END)
+        return stream.read() != b"\n"
 
 
 class RunWriter:
-    def __init__(self, run: Run, redactor: Redactor) -> None:
+    """Appends to one run folder, which it holds until it is closed or dropped."""
+
+    def __init__(self, run: Run, redactor: Redactor, lock: filelock.BaseFileLock | None = None) -> None:
         self.run = run
         self._redactor = redactor
+        self._lock = lock
         run.fresh = True
+
+    def close(self) -> None:
+        """Let another writer resume the run."""
+        if self._lock:
+            self._lock.release()
 
     @classmethod
     def new(cls, results: Path, manifest: Manifest, redactor: Redactor) -> "RunWriter":
-        manifest.format, manifest.id, manifest.started = store.FORMAT, new_id(), datetime.now(UTC).isoformat()
-        stored = redactor.data(manifest.model_dump(mode="json"))
-        # Names are keys, and were masked when they were made.
-        for entry, original in zip(stored["stacks"], manifest.stacks, strict=True):
-            entry.update(name=original.name, against=original.against)
+        manifest.format = store.FORMAT
+        manifest.id = new_id()
+        manifest.started = datetime.now(UTC).isoformat()
+        stored = masking.masked(manifest.model_dump(mode="json"), redactor)
         folder = results.absolute() / manifest.id
         (folder / "logs").mkdir(parents=True)
-        _claim(folder)
+        lock = _claim(folder)
+        (folder / "records.jsonl").touch()
         (folder / "run.part").write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
         (folder / "run.part").rename(folder / "run.json")
-        return cls(Run(folder, Manifest.model_validate(stored)), redactor)
+        return cls(Run(folder, Manifest.model_validate(stored)), redactor, lock)
 
     @classmethod
     def resuming(cls, folder: Path, redactor: Redactor) -> "RunWriter":
-        _claim(folder)
-        writer = cls(store.load(folder), redactor)
+        lock = _claim(folder)
+        writer = cls(store.load(folder), redactor, lock)
         (folder / "logs").mkdir(exist_ok=True)
-        with open(folder / "records.jsonl", "rb") as stream:
-            stream.seek(max(os.fstat(stream.fileno()).st_size - 1, 0))
-            half_written = stream.read() not in (b"", b"\n")
-        writer._append(folder / "records.jsonl", "\n" * half_written)
+        if _ends_in_half_a_line(folder / "records.jsonl"):
+            writer._append(folder / "records.jsonl", "\n")
         writer.add(Resume(format=store.FORMAT))
         return writer
 
@@ -68,9 +88,7 @@ class RunWriter:
             raise Halted(f"{path} cannot be written: {error.strerror}") from None
 
     def add(self, record: Record) -> None:
-        given = record.model_dump(exclude_unset=True)
-        keys = {key: given[key] for key in ("stack", "check") if key in given}
-        stored = {"kind": record.kind} | self._redactor.data(given) | keys
+        stored = masking.masked({"kind": record.kind} | record.model_dump(exclude_unset=True), self._redactor)
         path = self.run.folder / "records.jsonl"
         with interrupts.deferred():
             size = path.stat().st_size if path.exists() else 0
@@ -82,8 +100,9 @@ class RunWriter:
             self.run.add(store.parse_record(stored))
 
     def log_path(self, stack: str, topic: str) -> Path:
-        stem = f"{list(self.run.facts).index(stack)}-{re.sub(r'[^A-Za-z0-9.]+', '-', stack)[-60:].strip('-')}"
-        return self.run.folder / "logs" / f"{stem}.{topic}.log"
+        number = list(self.run.facts).index(stack)
+        safe_name = re.sub(r"[^A-Za-z0-9.]+", "-", stack)[-60:].strip("-")
+        return self.run.folder / "logs" / f"{number}-{safe_name}.{topic}.log"
 
     def log(self, stack: str, topic: str, text: str) -> None:
         self._append(self.log_path(stack, topic), self._redactor.text(text) + "\n")

@@ -4,7 +4,7 @@ import ctypes
 import signal
 import subprocess
 from collections.abc import Callable, Sequence
-from typing import IO, Any
+from typing import IO
 
 from stackproof.errors import BrokenStack, Halted
 
@@ -17,15 +17,21 @@ def _die_with_parent() -> None:
 
 
 def run(command: Sequence[str], limit_s: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
-    text: dict[str, Any] = {"capture_output": True, "text": True, "errors": "replace"}
-    return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, timeout=limit_s, **text)
+    """Run a short command to its end, and capture what it prints."""
+    return subprocess.run(
+        command, env=env, stdin=subprocess.DEVNULL, timeout=limit_s, capture_output=True, text=True, errors="replace"
+    )
 
 
 def start(
     command: Sequence[str], env: dict[str, str], out: IO[bytes], lifeline: bool = False, dies_with_us: bool = False
 ) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that Ctrl-C reaches us and we end it in order. A lifeline is a pipe as its input."""
-    stdin, setup = subprocess.PIPE if lifeline else subprocess.DEVNULL, _die_with_parent if dies_with_us else None
+    """Start a command in a session of its own, so that Ctrl-C reaches only us and we can end it in order.
+
+    With `lifeline`, its input is a pipe that closes when we end. With `dies_with_us`, it then gets SIGTERM.
+    """
+    stdin = subprocess.PIPE if lifeline else subprocess.DEVNULL
+    setup = _die_with_parent if dies_with_us else None
     return subprocess.Popen(
         command, env=env, stdin=stdin, stdout=out, stderr=out, start_new_session=True, preexec_fn=setup
     )
@@ -34,17 +40,26 @@ def start(
 def failure(output: Sequence[str]) -> str:
     """The part of an installer's output that says what went wrong."""
     lines = [line.strip() for line in output if line.strip()]
-    start = next((i for i, line in enumerate(lines) if line.startswith(("error", "\u00d7"))), max(len(lines) - 4, 0))
-    return " ".join(lines[start:])[:800]
+    for index, line in enumerate(lines):
+        if line.startswith(("error", "\u00d7")):
+            return " ".join(lines[index:])[:800]
+    return " ".join(lines[-4:])[:800]
 
 
 def follow(command: Sequence[str], log: Callable[[str], None], what: str, env: dict[str, str] | None = None) -> None:
     """Run a step of a build, and pass its output on."""
     output = []
-    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
         process = subprocess.Popen(
-            command, env=env, cwd="/", text=True, errors="replace", preexec_fn=_die_with_parent, **pipes
+            command,
+            env=env,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            preexec_fn=_die_with_parent,
         )
     except OSError as error:
         raise BrokenStack(f"{what} needs {command[0]}, which cannot be run: {error.strerror}") from None
@@ -61,5 +76,5 @@ def follow(command: Sequence[str], log: Callable[[str], None], what: str, env: d
 
 
 def build_failure(text: str) -> Exception:
-    """A full disk says nothing about the stack."""
+    """The error for a failed build: the stack is broken, unless the disk was full."""
     return Halted(f"The disk is full: {text}") if "No space left on device" in text else BrokenStack(text)

@@ -6,8 +6,8 @@ import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
-from stackproof.accelerators.nvidia import Gpu
 from stackproof.system import paths
 from stackproof.system.progress import Progress
 
@@ -15,7 +15,18 @@ from stackproof.system.progress import Progress
 FOLDER = "/tmp"
 
 
+class Gpu(Protocol):
+    """What a lock needs to know of a GPU."""
+
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def uuid(self) -> str: ...
+
+
 def _open(path: str) -> int:
+    """Open a lock file that all users share. filelock would need to write to it."""
     try:
         made = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o444)
     except FileExistsError:  # another user's file in /tmp may be opened, but not with O_CREAT
@@ -34,6 +45,7 @@ def try_lock(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def on_gpus(gpus: Sequence[Gpu], progress: Progress) -> Iterator[None]:
+    """Hold these GPUs against other stackproof runs, waiting for any that has one."""
     with contextlib.ExitStack() as held:
         # In one order, so that two runs never hold half each.
         for gpu in sorted(gpus, key=lambda gpu: gpu.uuid):
@@ -53,13 +65,14 @@ def _cache_lock() -> int:
 
 @functools.cache
 def use_cache() -> None:
-    """Keeps `clean` away until this process ends."""
+    """Keep `clean` away until this process ends."""
     with contextlib.suppress(OSError):  # a cache that cannot be locked cannot be told to be in use either
         fcntl.flock(_cache_lock(), fcntl.LOCK_SH)
 
 
 @contextlib.contextmanager
 def cache_alone() -> Iterator[bool]:
+    """Hold the cache against other runs, and say whether that was possible."""
     if not paths.cache().exists():
         yield True
         return

@@ -10,14 +10,19 @@ from rich.status import Status
 from rich.text import Text
 
 from stackproof.system.redact import Redactor
+from stackproof.system.text import strip_ansi
 
 QUIET_S = 10.0
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub("", strip_ansi(text))
 
 
 def plain(text: str, style: str = "") -> Text:
     """Text from users and stacks, with no markup and no terminal codes."""
-    return Text(_CONTROL.sub("", text), style=style)
+    return Text(_printable(text), style=style)
 
 
 class Progress:
@@ -32,11 +37,11 @@ class Progress:
         self.console.print(plain(self.redactor.text(text), style), soft_wrap=True)
 
     def relay(self, text: str) -> None:
-        """A watched job's own output, which may be too much for rich to lay out."""
-        print(_CONTROL.sub("", self.redactor.text(text)), file=self.console.file, flush=True)
+        """Print a watched job's own output as it is, since it may be too much for rich to lay out."""
+        print(_printable(self.redactor.text(text)), file=self.console.file, flush=True)
 
     def doing(self, text: str) -> None:
-        """What is happening now. A log file gets a line of it now and then."""
+        """Show what is happening now. A log file gets a line of it now and then."""
         if self._status:
             self._status.update(plain(self.redactor.text(text))[: self.console.width - 3])
         elif time.monotonic() - self._said_at > QUIET_S:

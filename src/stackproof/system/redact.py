@@ -2,16 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
 MASK = "***"
 _SECRET_NAME = re.compile(
-    r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API|ACCESS|PRIVATE)?KEY(?:_|$)|(?:^|_)(?:AUTH|PASS|PAT)$"
+    # Not TOKENIZERS_PARALLELISM or MAX_TOKENS.
+    r"TOKEN(?!IZ|S)|(?:API|ACCESS|AUTH|BEARER|GITHUB|HF)_?TOKENS"
+    r"|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API|ACCESS|PRIVATE)?KEY(?:_|$)|(?:^|_)(?:AUTH|PASS|PAT)$"
 )
 _SECRET_OPTION = re.compile(r"(?i)(?:token|secret|password|passwd|(?:api|access|private)[-_]?key)$")
-_URL_LOGIN = re.compile(r"(?<=://)([^/\s@]+)@")
+_URL = re.compile(r"://\S+")
+_URL_LOGIN = re.compile(r"(?<=://)([^/\s@]+)@(?!sha256:)")
 # What well-known services' keys look like, and a value that is printed after a telling name.
 _SECRET_VALUE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|nvapi-|pypi-|sk-|xox[abprs]-)[\w-]{20,}"
@@ -27,56 +30,93 @@ _SHORTEST = 6
 
 
 def is_secret(name: str) -> bool:
+    """Whether a variable of this name holds a secret."""
     return bool(_SECRET_NAME.search(name.upper()))
 
 
-def _by_look(text: str) -> str:
+def _mask_patterns(text: str) -> str:
+    """Mask whatever has the form of a secret."""
     if len(text) < _SHORTEST:
         return text
-    return _NAMED_VALUE.sub(rf"\1{MASK}", _SECRET_VALUE.sub(MASK, _URL_LOGIN.sub(MASK + "@", text)))
+    text = _URL_LOGIN.sub(MASK + "@", text)
+    text = _SECRET_VALUE.sub(MASK, text)
+    return _NAMED_VALUE.sub(rf"\1{MASK}", text)
+
+
+def masked_name(name: str) -> str:
+    """A name, such as an image's or a package's, unchanged but for the credentials of a URL in it."""
+    return _URL.sub(lambda url: _mask_patterns(url[0]), name)
 
 
 def masked(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: MASK if is_secret(name) else _by_look(value) for name, value in env.items()}
+    """Variables, with the values of secret ones masked."""
+    return {name: MASK if is_secret(name) else _mask_patterns(value) for name, value in env.items()}
 
 
 def in_command(words: Sequence[str]) -> dict[str, str]:
     """The values of a command's options and assignments, by name, so that secrets among them are recognised."""
     found: dict[str, str] = {}
     for word, following in zip(words, [*words[1:], ""], strict=True):
-        pairs = re.findall(r"([\w-]+)=(\S+)", word) + re.findall(r"--([\w-]+) +([^\s-]\S*)", f"{word} {following}")
-        # Only a name that ends so: --tokenizer and --max-tokens hold no secret.
-        found |= {name.replace("-", "_"): value for name, value in pairs if _SECRET_OPTION.search(name)}
+        assignments = re.findall(r"([\w-]+)=(\S+)", word)
+        options = re.findall(r"--([\w-]+) +([^\s-]\S*)", f"{word} {following}")
+        for name, value in assignments + options:
+            # Only the end of the name counts: --tokenizer and --max-tokens hold no secret.
+            if _SECRET_OPTION.search(name):
+                found[name.replace("-", "_")] = value
     return found
 
 
 def masked_command(words: Sequence[str]) -> list[str]:
-    values = "|".join(map(re.escape, in_command(words).values()))
-    return [re.sub(rf"(?<![^\s=])(?:{values})(?!\S)", MASK, word) if values else word for word in words]
+    """A command, with the values of its secret options masked."""
+    secrets = "|".join(map(re.escape, in_command(words).values()))
+    if not secrets:
+        return list(words)
+    return [re.sub(rf"(?<![^\s=])(?:{secrets})(?!\S)", MASK, word) for word in words]
 
 
-def _hides(key: object, value: object) -> bool:
-    """A variable that a stack has set for itself, under a secret's name."""
-    return isinstance(value, str) and isinstance(key, str) and key.isupper() and is_secret(key)
+def _secrets_in(name: str, value: str) -> list[str]:
+    """The whole value of a secret variable, or the passwords in another one's URLs."""
+    if is_secret(name):
+        return [value]
+    passwords = [login.rpartition(":")[2] for login in _URL_LOGIN.findall(value)]
+    return [*passwords, *map(unquote, passwords)]
+
+
+def map_strings(data: Any, change: Callable[[str, str], str], field: str = "") -> Any:
+    """A copy of a document with `change(field, string)` for each string, and the values of secret variables masked.
+
+    A field is the keys that lead to the string, joined by dots. Keys themselves never change.
+    """
+    if isinstance(data, str):
+        return change(field, data)
+    if isinstance(data, list | tuple):
+        return [map_strings(item, change, field) for item in data]
+    if not isinstance(data, dict):
+        return data
+    copy = {}
+    for key, value in data.items():
+        if isinstance(value, str) and str(key).isupper() and is_secret(str(key)):
+            copy[key] = MASK
+        else:
+            copy[key] = map_strings(value, change, f"{field}.{key}" if field else str(key))
+    return copy
 
 
 class Redactor:
+    """Masks the secrets of this process's environment and of `envs`, and whatever has the form of one."""
+
     def __init__(self, envs: Iterable[Mapping[str, str]] = ()) -> None:
         values: set[str] = set()
         for env in (os.environ, *envs):
             for name, value in env.items():
-                passwords = [login.rpartition(":")[2] for login in _URL_LOGIN.findall(value)]
-                values.update([value] if is_secret(name) else [*passwords, *map(unquote, passwords)])
+                values.update(_secrets_in(name, value))
         self._values = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
 
     def text(self, text: str) -> str:
         for value in self._values:
             text = text.replace(value, MASK)
-        return _by_look(text)
+        return _mask_patterns(text)
 
     def data(self, data: Any) -> Any:
-        if isinstance(data, str):
-            return self.text(data)
-        if isinstance(data, dict):
-            return {key: MASK if _hides(key, value) else self.data(value) for key, value in data.items()}
-        return [self.data(item) for item in data] if isinstance(data, list) else data
+        """Mask every string of a document as free text. What is stored goes through store.masking instead."""
+        return map_strings(data, lambda _, text: self.text(text))

@@ -1,7 +1,20 @@
-"""Text from terminals and files."""
+"""Text from files and terminals. This is the one place where a user's bytes become text."""
 
+import codecs
+import functools
+import gzip
+import io
+import itertools
 import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
 
+from stackproof.errors import UsageError
+from stackproof.system import units
+
+CHUNK_BYTES = 1 << 20
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 # The escape character itself, and as JSON, syslog and `cat -v` write it.
 _ANSI = re.compile(r"(?:\x1b|\\u001b|#033|\^\[)\[[0-9;?]*[A-Za-z]")
 
@@ -9,3 +22,36 @@ _ANSI = re.compile(r"(?:\x1b|\\u001b|#033|\^\[)\[[0-9;?]*[A-Za-z]")
 def strip_ansi(text: str) -> str:
     """Remove the codes that colour text or move the cursor."""
     return _ANSI.sub("", text)
+
+
+def unzipped(stream: io.BufferedReader) -> io.BufferedIOBase:
+    """The content of a stream that may be gzipped."""
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=stream)
+    return stream
+
+
+def decode(stream: io.BufferedIOBase) -> Iterator[str]:
+    """The text of a stream of any size, in chunks. A byte that its encoding lacks becomes U+FFFD."""
+    import chardet  # here, to keep --help instant
+
+    head = stream.read(CHUNK_BYTES)
+    detected = chardet.detect(head, max_bytes=CHUNK_BYTES, include_encodings=ENCODINGS, no_match_encoding="utf-8")
+    rest = iter(functools.partial(stream.read, CHUNK_BYTES), b"")
+    # chardet names no encoding for a log with control characters in it.
+    return codecs.iterdecode(itertools.chain([head], rest), detected["encoding"] or "utf-8", "replace")
+
+
+def read_text(path: Path, most_bytes: int, advice: str) -> str:
+    """A whole file, with plain line ends and spaces. `advice` says what to do with one that is too large."""
+    try:
+        with open(path, "rb") as stream:
+            data = unzipped(stream).read(most_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+    except (EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path}: {error}. Check the file.") from None
+    if len(data) > most_bytes:
+        raise UsageError(f"{path} is over the limit of {units.show_bytes(most_bytes)}. {advice}")
+    text = "".join(decode(io.BytesIO(data)))
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ")

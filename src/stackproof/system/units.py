@@ -5,22 +5,33 @@ import re
 from stackproof.errors import UsageError
 
 GIB = 1 << 30
+_NUMBER = r"(\d+(?:\.\d+)?)"
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])i?)?b?")
+_DURATION = re.compile(rf"(?:{_NUMBER}\s*h)?\s*(?:{_NUMBER}\s*m(?:in)?)?\s*(?:{_NUMBER}\s*s)?")
+_BYTES_IN = {None: 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
 def parse_bytes(text: str) -> int:
     """Suffixes are powers of 1024, as in nccl-tests and Docker."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", text.strip(), re.IGNORECASE)
-    size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
+    match = _SIZE.fullmatch(text.strip().lower())
+    size = int(float(match[1]) * _BYTES_IN[match[2]]) if match else 0
     if size < 1:
         raise UsageError(f"{text!r} is not a size. Write it like 8, 64K, 16M or 2G.")
     return size
 
 
 def parse_seconds(text: str, or_zero: bool = False) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|m|min|h)?", text.strip().lower())
-    if not match or not (float(match[1]) or or_zero):
-        raise UsageError(f"{text!r} is not a duration. Write it like 90s, 20m or 2h.")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
+    """Read a duration such as 90s or 1h30m. A bare number is in seconds."""
+    written = text.strip().lower()
+    if re.fullmatch(_NUMBER, written):
+        written += "s"
+    match = _DURATION.fullmatch(written)
+    if written and match:
+        hours, minutes, seconds = (float(part or 0) for part in match.groups())
+        total = hours * 3600 + minutes * 60 + seconds
+        if total or or_zero:
+            return total
+    raise UsageError(f"{text!r} is not a duration. Write it like 90s, 20m or 1h30m.")
 
 
 def show_bytes(size: float) -> str:
@@ -29,9 +40,16 @@ def show_bytes(size: float) -> str:
 
 
 def show_seconds(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.3g} ms"
-    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+    milliseconds = round(seconds * 1000, 4)
+    if milliseconds < 999.5:
+        return f"{milliseconds:.3g} ms"
+    if seconds < 100:
+        return f"{seconds:.3g} s"
+    minutes = round(seconds / 60)
+    if minutes < 120:
+        return f"{minutes} min"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if minutes else f"{hours} h"
 
 
 def show_gb(size: float) -> str:

@@ -1,0 +1,80 @@
+"""Masks the secrets in a run's documents, field by field.
+
+A password may be a word such as "nvidia". Masking it in a name would break the name, and give the password away.
+So the fields listed here keep their text. Any other field is free text, so a new one is masked until it is listed.
+"""
+
+import enum
+import fnmatch
+import functools
+import re
+
+from stackproof.store import Json
+from stackproof.system.redact import MASK, Redactor, is_secret, map_strings, masked_name
+
+# Each line is a place in run.json or in a record, and the fields there. `*` stands for any keys.
+_NAMES = {
+    # run.json
+    "": "id started stackproof_version source device profile optional compared checks.* traits.* groups.*",
+    "host": "name kernel user salt nodes gpus.name gpus.uuid gpus.driver",
+    "stacks": "name ref against versions.*",
+    "doctor": "check status stack",
+    "accepted": "check stack cause verdict expires",
+    "order": "config runtime base_image network device gpus profile only dtypes modes partition account container",
+    "config": "torch cuda nccl exclude.* base_image",
+    "config.accept": "check stack cause verdict expires",
+    "config.container": "mounts devices ipc network gpus",
+    "config.slurm": "partition account container",
+    # records.jsonl
+    "prepared": "runtime target python packages torch_packages base base_digest image_id",
+    "observed": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface",
+    "nodes.*": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface",
+    "nccl_choices": "transports network algorithms.*",
+    "samples": "api collective dtype mode",
+    "rows": "collective dtype mode redop",
+    "wrong": "phase",
+    "evidence.ranks": "outcome phase state node timeline.marks groups.*.op",
+    "evidence.log_causes": "id confidence",
+}
+_RECORD_NAMES = "kind stack check outcome phase launcher network hosts cures side cause verdict run"
+# Stacks as they were typed: names, and then variables, whose values are free text.
+_SPECS = ("stacks.spec", "config.stacks", "config.baseline")
+_BEFORE_SETTING = re.compile(r"(?=,\s*(?:env\.\w+|name|torch|cuda|nccl|python)\s*=)", re.IGNORECASE)
+_VARIABLE = re.compile(r"(,\s*env\.(\w+)\s*=)(.*)", re.IGNORECASE | re.DOTALL)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_name(field: str) -> bool:
+    """Whether a field holds a name or one of a fixed set of words, and not free text."""
+    patterns = _RECORD_NAMES.split()
+    for place, names in _NAMES.items():
+        patterns += [f"{place}.{name}".lstrip(".") for name in names.split()]
+    return any(fnmatch.fnmatchcase(field, pattern) for pattern in patterns)
+
+
+def _masked_spec(spec: str, redactor: Redactor) -> str:
+    text = ""
+    for part in _BEFORE_SETTING.split(spec):
+        variable = _VARIABLE.fullmatch(part)
+        if variable:
+            assignment, name, value = variable.groups()
+            text += assignment + (MASK if is_secret(name) else redactor.text(value))
+        else:
+            text += masked_name(part)
+    return text
+
+
+def masked(document: Json, redactor: Redactor) -> Json:
+    """A manifest or a record as it may be stored."""
+
+    def mask(field: str, text: str) -> str:
+        if isinstance(text, enum.Enum):
+            return text
+        if field in _SPECS:
+            return _masked_spec(text, redactor)
+        if is_name(field):
+            return masked_name(text)
+        return redactor.text(text)
+
+    stored: Json = map_strings(document, mask)
+    return stored
