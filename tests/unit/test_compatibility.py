@@ -1,0 +1,106 @@
+"""What release 0.1.0 stored still opens with the same results, and its commands still work."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import typer.main
+
+from stackproof import cli
+from stackproof.stacks import config_file
+from stackproof.system import interrupts
+from support.harness import ROOT
+
+RELEASE = ROOT / "tests/data/release-0.1.0"
+COMMANDS = json.loads((RELEASE / "commands.json").read_text())
+RUNS = [ROOT / "results/example", RELEASE / "watch", RELEASE / "import", RELEASE / "compare"]
+# These fields must still exist, but they hold paths or sentences for people, which may be reworded.
+FREE = {"path", "report", "tested", "stacks.reasons", "stacks.findings.text"}
+
+
+def judged_by_todays_rules(summary):
+    """The one result that has changed on purpose: a start now counts as slower only past a wider margin."""
+    for row in summary["checks"] + summary["comparisons"]:
+        if (row["stack"], row["check"], row["change"]) == ("torch=2.5.1", "init/startup", "inconclusive"):
+            row["change"] = "same"
+    return summary
+
+
+def differences(old, new, field=""):
+    """Each place where the new document lacks or changes something of the old. It may have more keys."""
+    if field in FREE:
+        return [] if type(old) is type(new) else [f"{field}: {old!r} became {new!r}"]
+    found = []
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old:
+            inner = f"{field}.{key}".lstrip(".")
+            found += differences(old[key], new[key], inner) if key in new else [f"{inner} is gone"]
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for before, after in zip(old, new, strict=True):
+            found += differences(before, after, field)
+    elif new != (pytest.approx(old) if isinstance(old, float) else old):
+        found.append(f"{field}: {old!r} became {new!r}")
+    return found
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit code and its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(interrupts, "treat_termination_as_interrupt", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stackproof", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)
+def test_a_stored_run_has_the_same_summary_and_exit_code(command, tmp_path, folder):
+    old = judged_by_todays_rules(json.loads((folder / "summary.json").read_text()))
+    code, out = command("report", shutil.copytree(folder, tmp_path / "run"), "--json")
+    assert differences(old, json.loads(out)) == []
+    assert code == old["exit_code"]
+
+
+@pytest.mark.parametrize("name", ["init", "every-key"])
+def test_a_stored_config_means_the_same(name):
+    old = json.loads((RELEASE / f"{name}.json").read_text())
+    assert differences(old, config_file.load(RELEASE / f"{name}.toml").model_dump(mode="json")) == []
+
+
+def shape(parameter):
+    return {
+        "takes_value": not getattr(parameter, "is_flag", False),
+        "repeats": parameter.multiple or parameter.nargs == -1,
+        "required": parameter.required,
+    }
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_takes_the_same_arguments_and_flags(name):
+    parameters = typer.main.get_command(cli.app).commands[name].params
+    arguments = [shape(each) for each in parameters if each.param_type_name == "argument"]
+    flags = {word: shape(each) for each in parameters for word in (*each.opts, *each.secondary_opts)}
+    old_arguments = []
+    for old in COMMANDS[name].values():
+        old_shape = {key: value for key, value in old.items() if key != "spellings"}
+        if not old["spellings"]:
+            old_arguments.append(old_shape)
+        for word in old["spellings"]:
+            assert flags.get(word) == old_shape, word
+    assert arguments == old_arguments
+
+
+def test_exit_codes_keep_their_meaning(command, tmp_path):
+    (tmp_path / "job.log").write_text("NCCL WARN Error: failed to extend /dev/shm/nccl-x")
+    cut = shutil.copytree(ROOT / "results/example", tmp_path / "cut")
+    (cut / "records.jsonl").write_text("")
+    assert command("import", ROOT / "tests/data/synthetic-2022.log")[0] == 0
+    assert command("explain", "job.log")[0] == 1
+    assert command("report", "no-such-run")[0] == 2
+    assert command("report", cut)[0] == 3
