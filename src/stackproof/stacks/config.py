@@ -1,5 +1,6 @@
 """What a config may hold."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -15,8 +16,10 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-Text = Annotated[str, BeforeValidator(_text)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
+# The schema allows what is read: a number for a text, and one item for a list.
+_Scalar = str | float | bool
+Text = Annotated[str, BeforeValidator(_text, json_schema_input_type=_Scalar)]
+Texts = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[_Scalar] | _Scalar)]
 
 
 class _Section(BaseModel):
@@ -24,12 +27,16 @@ class _Section(BaseModel):
 
 
 class Exclusion(_Section):
+    """Combinations to leave out of the crossed matrix."""
+
     torch: Texts = []
     cuda: Texts = []
     nccl: Texts = []
 
 
 class Container(_Section):
+    """How a stack's container is started."""
+
     mounts: Texts = []
     devices: Texts = []
     shm_size: Text = "8G"
@@ -40,6 +47,8 @@ class Container(_Section):
 
 
 class Slurm(_Section):
+    """The allocation for --runtime slurm."""
+
     nodes: int | None = Field(default=None, ge=1)
     partition: Text | None = None
     account: Text | None = None
@@ -50,11 +59,19 @@ class Slurm(_Section):
     container_options: Texts = []  # for pyxis or for Apptainer
 
 
+Exclusions = Annotated[list[Exclusion], BeforeValidator(_listed, json_schema_input_type=list[Exclusion] | Exclusion)]
+Acceptances = Annotated[
+    list[Acceptance], BeforeValidator(_listed, json_schema_input_type=list[Acceptance] | Acceptance)
+]
+
+
 class Config(_Section):
+    """A stackproof config file. The lists torch, cuda and nccl are crossed."""
+
     torch: Texts = []
     cuda: Texts = ["default"]
     nccl: Texts = ["bundled"]
-    exclude: Annotated[list[Exclusion], BeforeValidator(_listed)] = []
+    exclude: Exclusions = []
     stacks: Texts = []
     baseline: str | None = None
     base_image: str | None = None
@@ -62,4 +79,10 @@ class Config(_Section):
     env: dict[str, Text] = {}
     container: Container = Container()
     slurm: Slurm = Slurm()
-    accept: Annotated[list[Acceptance], BeforeValidator(_listed)] = []
+    accept: Acceptances = []
+
+
+def json_schema() -> str:
+    """The text of schemas/config.schema.json."""
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Config.model_json_schema()
+    return json.dumps(schema, indent=1) + "\n"
