@@ -10,6 +10,7 @@ nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.sessions = ["lint", "tests"]
 
+LOCK = "dev-constraints.txt"
 LOCAL_BASE = "stackproof/base:local"
 # nox would kill the command half a second after Ctrl-C, before it has removed its containers.
 CLEAN_UP_S = 120
@@ -52,34 +53,57 @@ def watch(session: nox.Session) -> None:
     session.run(*command, external=True, log=False, interrupt_timeout=CLEAN_UP_S)
 
 
-def _install_with_torch(session: nox.Session) -> None:
+def _install(session: nox.Session, extra: str) -> None:
+    """Install stackproof and one of its extras, at the locked versions."""
+    session.install("--constraint", LOCK, "-e", ".")
     # uv links torch from its cache, where pip would copy 5 GB into each session.
-    session.install("-e", ".")
-    session.run_install("python", "-c", UV_WITH_PIP_SETTINGS, "pip", "install", "--quiet", "-e", ".[dev]", log=False)
+    arguments = ["pip", "install", "--quiet", "--constraint", LOCK, "-e", f".[{extra}]"]
+    session.run_install("python", "-c", UV_WITH_PIP_SETTINGS, *arguments, log=False)
     # uv installs no bytecode, and without it each of the tests' commands would compile pandas and torch again.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
 
 
+def _pytest(session: nox.Session, paths: list[str], *options: str) -> None:
+    """Run the tests in these paths, or in those that are named after `--`."""
+    session.run(
+        "pytest", "-o", f"testpaths={' '.join(paths)}", *options, *session.posargs, interrupt_timeout=CLEAN_UP_S
+    )
+
+
+@nox.session(reuse_venv=True)
+def unit(session: nox.Session) -> None:
+    """Run the quick tests, which need no torch, Docker or browser."""
+    _install(session, "unit")
+    _pytest(session, ["tests/unit"], "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
+
+
 @nox.session(reuse_venv=True)
 def tests(session: nox.Session) -> None:
-    """Run the tests, with pretend GPUs in place of real ones."""
-    _install_with_torch(session)
+    """Run all tests but the clusters', with pretend GPUs in place of real ones, and report coverage."""
+    _install(session, "dev")
     # Most tests wait for a rank or a deadline, so three keep two cores busy.
     parallel = ["--numprocesses=3", "--dist=loadgroup", "--no-loadscope-reorder"]
-    session.run("pytest", *parallel, *session.posargs, interrupt_timeout=CLEAN_UP_S)
+    _pytest(session, ["tests/unit", "tests/integration", "tests/test_gpu.py"], *parallel, "--cov")
+
+
+@nox.session(reuse_venv=True)
+def clusters(session: nox.Session) -> None:
+    """Run the tests across the nodes of a Slurm that they start. They need root."""
+    _install(session, "dev")
+    _pytest(session, ["tests/clusters"])
 
 
 @nox.session(reuse_venv=True)
 def gpu(session: nox.Session) -> None:
     """Run the end-to-end GPU tests on real cards. They fail where there is none."""
-    _install_with_torch(session)
+    _install(session, "dev")
     session.run("pytest", "-m", "gpu", "tests/test_gpu.py", *session.posargs, interrupt_timeout=CLEAN_UP_S)
 
 
 @nox.session(reuse_venv=True)
 def lint(session: nox.Session) -> None:
     """Check style and types, and that the suites need no more than Python 3.6."""
-    _install_with_torch(session)
+    _install(session, "dev")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
@@ -87,9 +111,20 @@ def lint(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True)
+def lock(session: nox.Session) -> None:
+    """Pin the versions for development. Pass --upgrade to move those that are already pinned."""
+    session.install("-e", ".")
+    # Without a header or annotations, the file holds only names and versions, and so suits any index.
+    options = ["--quiet", "--extra=dev", "--universal", "--no-header", "--no-annotate", f"--output-file={LOCK}"]
+    session.run(
+        "python", "-c", UV_WITH_PIP_SETTINGS, "pip", "compile", "pyproject.toml", *options, *session.posargs, log=False
+    )
+
+
+@nox.session(reuse_venv=True)
 def benchmark(session: nox.Session) -> None:
     """Measure stackproof's own speed, memory and error rates against their targets."""
-    _install_with_torch(session)
+    _install(session, "dev")
     session.run(
         "python", "-m", "benchmark", *session.posargs, env={"PYTHONPATH": "tests"}, interrupt_timeout=CLEAN_UP_S
     )

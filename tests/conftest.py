@@ -9,7 +9,12 @@ import pytest
 import pretend_gpus
 from support.harness import ROOT, Cli, unavailable
 
-LONGEST = "containers slurm faults gpu cuda watch recovery real_stacks why"
+LONGEST = "containers faults gpu cuda watch recovery real_stacks why"
+
+
+def pytest_configure(config):
+    if config.getoption("--cov", default=None):
+        Cli.coverage_file = ROOT / ".coverage"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -66,6 +71,12 @@ def shared():
     if not (ROOT.parent / "shared" / "nccl-tests-logs").is_dir():
         pytest.skip("needs the real logs in ../shared")
     return ROOT.parent / "shared"
+
+
+@pytest.fixture(scope="session")
+def needs_git():
+    if not shutil.which("git"):
+        unavailable("git")
 
 
 @pytest.fixture(scope="session")

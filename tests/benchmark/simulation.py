@@ -14,6 +14,7 @@ from stackproof.judge.compare import Launch, Series
 from stackproof.planning import plan
 from stackproof.planning.settings import Settings, select_checks
 from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
+from stackproof_suites.protocol import Timing
 
 STACKS = ("baseline", "a", "b", "c")
 SLOWED = Series("bench/all_reduce", 8, "float32", "pipelined")
@@ -32,7 +33,8 @@ NOISES = {
 def measured():
     """The sizes of every series that the standard profile compares."""
     settings = Settings(select_checks([]), [Gpu(i, "", "", "", 0, 0) for i in range(8)], [8], "standard")
-    series = {Series(check.name, 8, None, "forked"): [0] for check in settings.checks if check.timed}
+    starts = [check for check in settings.checks if check.timing is Timing.START]
+    series = {Series(check.name, 8, None, "forked"): [0] for check in starts}
     series[Series("bench/ddp_step", 8, "float32", "pipelined")] = [1]
     for check, sweeps in settings.params()["sweeps"].items():
         series.update({Series(check, 8, s["dtype"], mode): s["sizes"] for s in sweeps for mode in s["modes"]})

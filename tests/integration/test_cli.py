@@ -11,7 +11,7 @@ import pytest
 from stackproof.accelerators import nvidia
 from stackproof.errors import UsageError
 from stackproof_suites.api.registry import all_checks
-from support.harness import HERE, ROOT
+from support.harness import HERE, ROOT, python_path
 
 NO_DOCKER = {"DOCKER_HOST": "unix:///no/such/socket"}
 
@@ -105,5 +105,16 @@ def test_a_killed_run_opens_as_incomplete_and_a_newer_format_is_refused(cli):
 
 
 def test_the_host_never_imports_torch():
-    code = "import sys, stackproof.cli, stackproof.report.html, stackproof.settings as s; s.select_checks([])"
-    subprocess.run([sys.executable, "-c", code + "; assert 'torch' not in sys.modules"], check=True)
+    code = """
+import importlib, pkgutil, sys, stackproof
+from stackproof_suites.api.registry import all_checks
+for module in pkgutil.walk_packages(stackproof.__path__, "stackproof."):
+    if module.name != "stackproof.__main__":
+        importlib.import_module(module.name)
+all_checks()
+print(*sys.modules)
+"""
+    env = {"PYTHONPATH": python_path(ROOT / "src", ROOT / "suites")}
+    loaded = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split()
+    assert {"stackproof.run.schedule", "stackproof.runtimes.venv", "stackproof.doctor.host"} <= set(loaded)
+    assert "torch" not in loaded

@@ -13,7 +13,7 @@ from stackproof_suites.checks.init import programs
 from stackproof_suites.evidence import snapshot
 from stackproof_suites.harness import events
 from stackproof_suites.system import procs
-from support.harness import DOUBLES, doubled
+from support.harness import ROOT, doubled
 
 MIB = 1 << 20
 PREAMBLE = """
@@ -203,7 +203,7 @@ int main(int, char** words) {
 
 def build_all_reduce_perf(folder, gpus):
     """A double that uses the pretend stack's NCCL, takes the real one's memory and prints a synthetic table."""
-    libraries, table = gpus.python.parents[1] / "lib", DOUBLES.parent / "data/synthetic-2022.log"
+    libraries, table = gpus.python.parents[1] / "lib", ROOT / "tests/data/synthetic-2022.log"
     link = ["-Wl,--no-as-needed", f"-Wl,-rpath,{libraries}", libraries / "libnccl.so.2", libraries / "libcuda.so.1"]
     command = ["g++", "-std=c++17", f'-DTABLE="{table}"', "-xc++", "-", "-xnone", "-o", folder / "all_reduce_perf"]
     subprocess.run([*command, *link], input=ALL_REDUCE_PERF, text=True, check=True)

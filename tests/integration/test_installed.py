@@ -15,7 +15,7 @@ import uv
 
 from stackproof.build import indexes
 from stackproof.cli import COMMANDS
-from support.harness import HERE, ROOT, loopback_only
+from support.harness import HERE, ROOT, loopback_only, unavailable
 
 # The interpreters may lie in root's own folder. A private mount namespace shows the user just those.
 AS_NOBODY = """
@@ -47,7 +47,11 @@ def as_a_user(home, *command):
     env = {"HOME": str(home), "PATH": os.defpath + ":/usr/sbin:/sbin", "LANG": "C.UTF-8"}
     needed = {Path(path).resolve() for path in (sys.base_prefix, sys.prefix)}
     closed = sorted({str(folder) for path in needed for folder in path.parents if not folder.stat().st_mode & 1})
-    user = ["unshare", "--mount", "sh", "-c", AS_NOBODY, "sh"] if os.geteuid() == 0 else []
+    user = []
+    if os.geteuid() == 0:
+        if not shutil.which("setpriv") or subprocess.run(["unshare", "--mount", "true"]).returncode:
+            unavailable("mount namespaces and setpriv, to run as another user than root")
+        user = ["unshare", "--mount", "sh", "-c", AS_NOBODY, "sh"]
     return run(
         *loopback_only(),
         *user,
@@ -58,14 +62,16 @@ def as_a_user(home, *command):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_stackproof_runs_the_matrix(home, source):
+def test_an_installed_stackproof_runs_the_matrix(home, source, request):
     env, copy = indexes.environment(), home / "source"
     skipped = shutil.ignore_patterns(".*", "__pycache__", "results", "reports", "dist")
-    run("git", "init", "--quiet", shutil.copytree(ROOT, copy, ignore=skipped))
+    shutil.copytree(ROOT, copy, ignore=skipped)
     if source == "wheel":
         run(uv.find_uv_bin(), "build", "--wheel", "--out-dir", home, copy, env=env)
         (wanted,) = home.glob("*.whl")
     else:
+        request.getfixturevalue("needs_git")
+        run("git", "init", "--quiet", copy)
         run("git", "add", "--all", cwd=copy)
         run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "x", cwd=copy)
         wanted = f"stackproof @ git+{copy.as_uri()}"
@@ -79,6 +85,7 @@ def test_an_installed_stackproof_runs_the_matrix(home, source):
     summary = json.loads(as_a_user(home, command, "matrix", HERE, "--only", "init/startup", "--trials", 2, *options))
     assert (summary["stacks"][0]["verdict"], Path(summary["report"]).stat().st_uid != 0) == ("pass", True)
     assert list(home.glob("env/lib/*/site-packages/stackproof/_images/Dockerfile"))
+    assert list(home.glob("env/lib/*/site-packages/stackproof/schemas/config.schema.json"))
 
 
 def test_help_has_examples_and_imports_nothing_heavy():

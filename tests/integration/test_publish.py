@@ -38,7 +38,7 @@ def test_every_stack_has_its_trend(cli):
     assert (trends.count('class="name"'), trends.count("<svg")) == (14, 2)
 
 
-def test_two_people_at_once_both_land_on_a_branch_and_the_checkout_is_untouched(cli, runs):
+def test_two_people_at_once_both_land_on_a_branch_and_the_checkout_is_untouched(cli, runs, needs_git):
     remote = cli.folder.parent / f"{cli.folder.name}.git"
     git(cli.folder, "init", "--bare", remote)
     git(cli.folder, "init")

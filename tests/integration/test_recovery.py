@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import HERE, Cli, assert_resumes, doubled, loopback_only, wait_until
+from support.harness import HERE, Cli, assert_resumes, doubled, loopback_only, unavailable, wait_until
 
 BENCHMARK = ("--only", "bench/all_reduce", "--sizes", "1K", "--rounds", 12)
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
@@ -80,7 +80,7 @@ def test_a_full_disk(tmp_path, quickest):
     disk = tmp_path / "results"
     disk.mkdir()
     if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24k", "tmpfs", disk]).returncode:
-        pytest.skip("needs root, to mount a small disk")
+        unavailable("root, to mount a small disk")
     try:
         cli = Cli(tmp_path)
         full = cli.finish(start(cli, quickest, *BENCHMARK[:3], "8:1K", *BENCHMARK[4:]))

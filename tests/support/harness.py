@@ -125,17 +125,31 @@ class Result:
 
 
 class Cli:
+    """The real command, in a folder of its own."""
+
+    coverage_file = None  # set by conftest.py under --cov
+
     def __init__(self, folder, prefix=()):
         self.prefix = prefix
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
         self._running = set()
 
+    def _entry(self, impatient):
+        if impatient:
+            return ["-c", _IMPATIENT]
+        if self.coverage_file:
+            options = ["--parallel-mode", f"--rcfile={ROOT / 'pyproject.toml'}", f"--data-file={self.coverage_file}"]
+            return ["-m", "coverage", "run", *options, "-m", "stackproof"]
+        return ["-m", "stackproof"]
+
     def start(self, *arguments, env=None, network=False, stdin=False, impatient=False, out=subprocess.PIPE):
         path = python_path(ROOT / "src", ROOT / "suites")
         own = {"PYTHONPATH": path, "TEST_MARK": self.mark, "STACKPROOF_CACHE": str(self.folder / "cache")}
-        entry = ("-c", _IMPATIENT) if impatient else ("-m", "stackproof")
-        command = [*(self.prefix or ([] if network else loopback_only())), sys.executable, *entry, *map(str, arguments)]
+        prefix = self.prefix
+        if not prefix and not network:
+            prefix = loopback_only()
+        command = [*prefix, sys.executable, *self._entry(impatient), *map(str, arguments)]
         pipes = {"stdout": out, "stderr": out, "text": True}
         pipes["stdin"] = subprocess.PIPE if stdin else subprocess.DEVNULL
         process = subprocess.Popen(command, cwd=self.folder, env=os.environ | own | (env or {}), **pipes)

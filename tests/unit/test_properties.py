@@ -1,12 +1,12 @@
 """Seeded property tests of the parsers: what is well formed means what it says, and the rest is refused in words."""
 
-import contextlib
 import io
 import json
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from stackproof import store
 from stackproof.diagnose import nccl_log
 from stackproof.diagnose.logs import Reader
 from stackproof.errors import UsageError
@@ -135,13 +135,25 @@ def test_a_cause_is_found_among_any_bytes(before, after, width, prefix):
     reader = Reader()
     reader.read(io.BytesIO(b"plain text to begin with\n" * 20 + before + wrapped.encode() + b"\n" + after))
     assert reader.causes()[0].id == "shm-too-small"
-    assert json.dumps(nccl_log.choices(before.decode(errors="replace")))
+
+
+@seeded
+@given(st.binary(max_size=200), st.binary(max_size=200))
+def test_nccls_transport_is_found_among_any_bytes(before, after):
+    line = b"\nh:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\n"
+    assert nccl_log.choices((before + line + after).decode(errors="replace"))["transports"] == ["P2P/CUMEM"]
 
 
 @seeded
 @given(st.one_of(*(damaged(ROOT / "tests/data" / name) for name in ("synthetic-2022.log", "synthetic.json"))))
 def test_any_nccl_tests_log_is_imported_or_refused(tmp_path, data):
     (tmp_path / "log").write_bytes(data)
-    with contextlib.suppress(UsageError):
-        _, records = importer.read([tmp_path / "log"], None, None)
-        assert json.dumps([record.model_dump() for record in records], allow_nan=False)
+    try:
+        manifest, records = importer.read([tmp_path / "log"], None, None)
+    except UsageError as error:
+        assert str(tmp_path / "log") in str(error)
+        return
+    assert {record.check for record in records if record.kind == "trial"} == set(manifest.checks) != set()
+    for record in records:
+        stored = json.dumps(record.model_dump(), allow_nan=False)
+        assert store.parse_record(json.loads(stored)) == record
