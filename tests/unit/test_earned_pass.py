@@ -1,14 +1,15 @@
 """Neither skipping a promised check nor merging runs ever turns another verdict into `pass`."""
 
+import itertools
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from stackproof.judge import merge
 from stackproof.judge.verdicts import FINDINGS, VERDICTS, judge
-from stackproof.report import decision
-from stackproof.store import Acceptance, End, Manifest, Run, Skip, StackEntry
+from stackproof.report import decision, merge
+from stackproof.store import Acceptance, End, Manifest, Pair, Run, Skip, StackEntry
 from support.histories import REINIT, bench, declared, trials
 
 seeded = settings(
@@ -118,3 +119,31 @@ def test_accepted_hangs_that_left_checks_unrun_do_not_open_the_gate():
     judgement = judge(run)
     assert judgement.exit_code == 3
     assert decision.sentence(judgement, judgement.stacks[0]).startswith("No decision on old")
+
+
+def test_a_comparison_still_blames_the_bad_node_and_not_the_stack():
+    def on_four_nodes(number):
+        run = stored({"old": HEALTHY | {"init/reinit": "hang"}}, ["init/reinit"], number=number)
+        for pair in itertools.combinations(range(4), 2):
+            hosts = [f"n{node}" for node in pair]
+            outcome = "hang" if 3 in pair else "ok"
+            run.add(Pair(stack="old", check="init/reinit", members=pair, hosts=hosts, outcome=outcome))
+        return run
+
+    judgement = compared([on_four_nodes(1), on_four_nodes(2)])
+    assert list(judgement.bad_nodes) == ["n3"]
+    assert set(verdicts(judgement).values()) == {"inconclusive"}
+    assert "node n3 is at fault" in decision.sentence(judgement, judgement.stacks[1])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "warning"),
+    [("1.0", "1.0", None), ("1.0", "1.1", "1.0 \u2192 1.1"), (None, "1.1", "not recorded \u2192 1.1")],
+)
+def test_a_comparison_warns_of_another_version_of_stackproof(before, after, warning):
+    first, second = (stored({"old": HEALTHY}, number=number) for number in (1, 2))
+    first.manifest.stackproof_version = before
+    second.manifest.stackproof_version = after
+    *caveats, _ = compared([first, second]).run.manifest.caveats
+    assert len(caveats) == bool(warning)
+    assert all(f"version of stackproof differs in run-2: {warning}" in caveat for caveat in caveats)

@@ -2,7 +2,9 @@
 
 import pytest
 
-from stackproof.judge import launches, rates
+from stackproof.judge import rates
+from stackproof.report import wording
+from stackproof.report.measurements import measurements
 from stackproof.store import Fault, Skip, StackFacts, Trial
 from support.histories import MIB, REINIT, bench, judged, trials
 
@@ -70,7 +72,7 @@ def test_timing_verdicts():
     assert judged(bench("old"), bench("new", 0.5)).stacks[1].checks["bench/all_reduce"].change == "better"
     slower = judged(bench("old"), bench("new", 1.2))
     assert outcome(slower) == (["pass", "regresses"], 1)
-    assert [reason.text for reason in slower.stacks[1].reasons] == [
+    assert [wording.reason(reason) for reason in slower.stacks[1].reasons] == [
         "bench/all_reduce takes 1.20x the time (1.19 to 1.20) in the bandwidth range (1 MiB to 4 MiB), "
         "2 ranks, float32, pipelined."
     ]
@@ -82,10 +84,10 @@ def test_noise_and_too_few_rounds_are_inconclusive():
     assert outcome(judged(*noisy)) == (["pass", "inconclusive"], 0)
     assert judged(*noisy, strict=True).exit_code == 1
     assert judged(*noisy).comparisons[0].flags(0.05) == ["noisy"]
-    assert judged(*noisy).stacks[1].reasons[0].text.startswith("Too noisy")
+    assert wording.reason(judged(*noisy).stacks[1].reasons[0]).startswith("Too noisy")
     few = judged(bench("old", rounds=2), bench("new", 3, rounds=2))
     assert outcome(few) == (["pass", "inconclusive"], 0)
-    assert few.stacks[1].reasons[0].text.startswith("Too few launches")
+    assert wording.reason(few.stacks[1].reasons[0]).startswith("Too few launches")
 
 
 def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
@@ -98,11 +100,11 @@ def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
     first = bench("old", sizes=sizes) + cliff(bench("new", sizes=sizes), 1.3)
     fresh = {"sizes": sizes, "confirming": True, "look": 1}
     assert outcome(judged(first))[0][1] == "inconclusive"
-    assert "was not rerun to confirm it" in judged(first).stacks[1].reasons[0].text
+    assert "was not rerun to confirm it" in wording.reason(judged(first).stacks[1].reasons[0])
     assert outcome(judged(first, bench("old", **fresh), bench("new", **fresh)))[0][1] == "pass"
     confirmed = judged(first, bench("old", **fresh), cliff(bench("new", **fresh), 1.3))
     assert confirmed.stacks[1].verdict == "regresses"
-    assert "at 8 MiB" in confirmed.stacks[1].reasons[0].text
+    assert "at 8 MiB" in wording.reason(confirmed.stacks[1].reasons[0])
 
 
 def test_a_control_that_differs_from_its_baseline_voids_the_finding():
@@ -147,9 +149,9 @@ def test_figures_combine_ranks_as_each_mode_says():
     samples = [sample(0, "pipelined", [100]), sample(1, "pipelined", [300])]
     samples += [sample(0, "blocking", [10, 10, 90]), sample(1, "blocking", [20, 40, 60])]
     run = judged(Trial(stack="old", check="bench/all_reduce", outcome="ok", ranks=4, samples=samples)).run
-    pipelined, blocking = launches.measurements(run)
-    assert (pipelined["time_us"], pipelined["algbw_gb_s"], pipelined["busbw_gb_s"]) == (200, 5.24288, 7.86432)
-    assert (blocking["p50_us"], blocking["p99_us"], blocking["slowest_rank"]) == (40, 90, 1)
+    pipelined, blocking = measurements(run)
+    assert (pipelined.time_us, pipelined.algbw_gb_s, pipelined.busbw_gb_s) == (200, 5.24288, 7.86432)
+    assert (blocking.p50_us, blocking.p99_us, blocking.slowest_rank) == (40, 90, 1)
 
 
 def test_rates_say_what_they_rule_out():
@@ -162,3 +164,14 @@ def test_a_noisy_stack_beyond_the_primary_family_is_no_pass():
     judgement = judged(*(bench(name, sd=0.3 if name == names[-1] else 0.005) for name in names), stacks=names)
     assert not any(each.primary for each in judgement.stacks[-1].checks["bench/all_reduce"].comparisons)
     assert outcome(judgement)[0][-2:] == ["pass", "inconclusive"]
+
+
+def test_a_fallback_to_sockets_that_is_no_slower_is_explained_across_two_releases():
+    def facts(stack, torch, nccl, transport):
+        observed = {"torch": torch, "nccl_loaded": nccl}
+        return StackFacts(stack=stack, observed=observed, nccl_choices={"transports": [transport]})
+
+    old, new = facts("old", "2.7.1", "2.26.2", "P2P/CUMEM"), facts("new", "2.8.0", "2.27.3", "NET/Socket")
+    judgement = judged(old, new, bench("old"), bench("new"), device="cuda")
+    assert outcome(judgement) == (["pass", "regresses"], 1)
+    assert judgement.stacks[1].explanation.cause.id == "socket-fallback"

@@ -7,7 +7,7 @@ import pytest
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.planning import plan
 from stackproof.planning.settings import GIB, MIB, PROFILES, Settings, select_checks
-from stackproof.report import decision, summary
+from stackproof.report import decision, wording
 from stackproof.store import Acceptance
 from support.virtual_host import Host, Stack, cut, minutes_per_stack, run
 
@@ -78,8 +78,8 @@ def test_quick_keeps_its_promise_and_convicts_a_slow_stack(start_s):
     assert outcome(judgement) == (["pass", "regresses"], 1)
     assert all(stack.checks[name].trials for stack in judgement.stacks for name in judgement.run.manifest.promised)
     assert "conform/bitwise" in judgement.run.manifest.promised
-    assert all("budget" in judgement.stacks[1].checks[name].skipped for name in cut(judgement))
-    assert any("went over the quick profile's" in note for note in judgement.notes) == (start_s == 20)
+    assert all("budget" in judgement.stacks[1].checks[name].skip.reason for name in cut(judgement))
+    assert any("went over the quick profile's" in note for note in judgement.run.notes) == (start_s == 20)
 
 
 def test_standard_runs_every_check_however_slow_the_host():
@@ -118,8 +118,8 @@ def test_an_accepted_hazard_does_not_keep_the_next_from_being_settled():
 def test_a_budget_that_cuts_a_promise_is_incomplete_and_names_one_that_would_do(gpus, start_s, budget):
     short = run(Host(start_s, gpus), Stack(), Stack(), budget=budget)
     assert outcome(short) == (["incomplete"] * 2, 3)
-    enough_s = summary.enough_budget_s(short.run)
-    assert f"--budget {enough_s / 60:.0f}m would do" in short.stacks[0].reasons[0].text
+    enough_s = decision.enough_budget_s(short.run)
+    assert f"--budget {enough_s / 60:.0f}m would do" in wording.reason(short.stacks[0].reasons[0])
     assert cut(run(Host(start_s, gpus, seed=1), Stack(), Stack(), budget=enough_s)) == []
 
 

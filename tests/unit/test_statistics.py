@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 from benchmark import simulation
-from stackproof.judge import compare, stats
+from stackproof.judge import compare, rates, stats
 from stackproof.planning import plan
 
 
@@ -69,3 +69,20 @@ def test_turns_are_balanced(count):
     for position in range(count):
         assert collections.Counter(order[position] for order in orders) == dict.fromkeys(range(count), 2)
     assert orders[1] == orders[0][::-1]
+
+
+@pytest.mark.parametrize(("k", "n"), [(1, 2), (3, 30), (30, 30), (1000, 20000)])
+def test_failure_intervals_are_clopper_pearsons(k, n):
+    assert rates.interval(k, n) == pytest.approx(tuple(scipy.stats.binomtest(k, n).proportion_ci()))
+
+
+def test_a_table_that_lands_exactly_on_a_level_reaches_it():
+    assert rates.p_more(3, 3, 0, 3) == 0.05
+    assert rates.p_more(2, 2, 0, 3) == rates.SUSPECT_P
+
+
+@pytest.mark.parametrize("count", [6, 9, 40])
+def test_the_interval_of_a_median_is_scipys_and_takes_six_values(count):
+    values = list(range(count))
+    assert stats.median_interval(values) == tuple(scipy.stats.quantile_test(values).confidence_interval())
+    assert stats.median_interval(values[:5]) is None

@@ -90,7 +90,7 @@ def test_switching_the_flight_recorder_off_is_tried_and_explains_a_slowdown_that
         for side, time_us in (("changed", 10), ("unchanged", 13))
     ]
     new = two_torches(bench("old"), bench("new", 1.3), attempts).stacks[1]
-    assert (new.verdict, new.why.cause.id) == ("regresses", "flight-recorder-overhead")
+    assert (new.verdict, new.explanation.cause.id) == ("regresses", "flight-recorder-overhead")
 
 
 @pytest.mark.parametrize(

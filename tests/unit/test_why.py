@@ -26,7 +26,7 @@ def facts(stack, torch="2.7.1", nccl="2.26.2", transports=None, env=None, **choi
 
 
 def why(judgement, check):
-    return judgement.stacks[-1].checks[check].why
+    return judgement.stacks[-1].checks[check].explanation
 
 
 @pytest.mark.parametrize(

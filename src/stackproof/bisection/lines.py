@@ -18,11 +18,14 @@ ORDER = ("env", "nccl", "cuda", "python", "torch", "ngc")
 
 @dataclass(frozen=True)
 class Stop:
+    """One release on the way from the good stack to the bad one."""
+
     release: str
     stack: Stack
 
 
 def _respelt(stack: Stack) -> Stack:
+    """With a spec that says what it now is."""
     if stack.kind == "built":
         head = [f"{key}={getattr(stack, key)}" for key in VERSION_KEYS if getattr(stack, key)]
     else:
@@ -32,6 +35,7 @@ def _respelt(stack: Stack) -> Stack:
 
 
 def value(stack: Stack, component: str) -> str | None:
+    """A stack's release of a component, where it is known."""
     if component == "env":
         return " ".join(f"{name}={text}" for name, text in sorted(stack.env.items()))
     if stack.kind != "built":
@@ -43,6 +47,7 @@ def value(stack: Stack, component: str) -> str | None:
 
 
 def differing(good: Stack, bad: Stack) -> list[str]:
+    """The components in which two stacks differ, the cheapest to change first."""
     comparable = good.kind == bad.kind == "built" or good.ref == bad.ref or (value(good, "ngc") and value(bad, "ngc"))
     if not comparable:
         raise UsageError(
@@ -56,6 +61,7 @@ def differing(good: Stack, bad: Stack) -> list[str]:
 
 
 def changed(stack: Stack, component: str, release: str) -> Stack:
+    """`stack` with another release of one component."""
     if component == "ngc":
         return _respelt(replace(stack, ref=re.sub(r":\d\d\.\d\d", f":{release}", stack.ref)))
     return _respelt(replace(stack, **{component: release}))  # type: ignore[arg-type]
@@ -82,9 +88,13 @@ def _releases(stack: Stack, component: str) -> Iterable[str]:
 
 
 def _variables(good: Stack, bad: Stack) -> list[Stop]:
-    env, stops = dict(good.env), [Stop("the good stack's variables", good)]
+    """Make the bad stack's changes to the variables one by one."""
+    env = good.env
+    stops = [Stop("the good stack's variables", good)]
     for name in sorted(name for name in good.env | bad.env if good.env.get(name) != bad.env.get(name)):
-        env = {key: text for key, text in env.items() if key != name} | {k: v for k, v in bad.env.items() if k == name}
+        env = {key: text for key, text in env.items() if key != name}
+        if name in bad.env:
+            env[name] = bad.env[name]
         release = f"{name}={masked(env)[name]}" if name in env else f"{name} unset"
         stops.append(Stop(release, _respelt(replace(good, env=env))))
     return [*stops[:-1], Stop(stops[-1].release, bad)]

@@ -1,5 +1,6 @@
 """Runs one stack of a bisection as a small matrix, says whether it is bad, and removes what was built for it."""
 
+import enum
 import math
 import re
 from collections.abc import Callable
@@ -7,35 +8,66 @@ from dataclasses import dataclass, replace
 
 from stackproof.bisection.search import Answer
 from stackproof.errors import HarnessFault, UsageError
-from stackproof.judge import rates
+from stackproof.judge import rates, traits
 from stackproof.judge.checks import CheckResult
-from stackproof.judge.verdicts import FINDINGS, Judgement, StackResult
+from stackproof.judge.enums import Change, Verdict
+from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.planning.settings import Settings
+from stackproof.report import wording
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json
 from stackproof.system.progress import Progress
+from stackproof_suites.protocol import SkipCause
 
 MISS_CHANCE = 0.02  # of calling a bad release good
+LEAST_TRIALS = 3
 MOST_TRIALS = 500
 FIRST_TRIALS = 30
 Runner = Callable[[list[Stack], Settings, bool], Judgement]  # the stacks, and whether they are throwaways
 
 
-@dataclass
+class Kind(enum.StrEnum):
+    """The way in which the bad stack is bad."""
+
+    BROKEN = "broken"
+    MISSING = "missing"
+    FAILS = "fails"
+    FAILS_MORE_OFTEN = "fails more often"
+    SLOWER = "slower"
+
+
+@dataclass(frozen=True)
 class Symptom:
-    kind: str  # broken, missing, fails, fails more often, or slower
+    """What a release must show to count as bad."""
+
+    kind: Kind
     text: str
-    check: CheckResult | None = None
+    check: CheckResult | None = None  # on the bad stack, unless that is broken
+
+    @property
+    def comparative(self) -> bool:
+        """It shows only beside the good stack."""
+        return self.kind in (Kind.FAILS_MORE_OFTEN, Kind.SLOWER)
+
+
+def _first_reason(stack: StackResult) -> str:
+    return wording.reason(stack.reasons[0])
+
+
+def _tally(result: CheckResult) -> str:
+    return f"{result.check}: {rates.tally(result.trials)}"
 
 
 def _trials_to_meet(result: CheckResult) -> int:
-    """Judged by the low end of the bad stack's rate, so that a flaky release is not called good by luck."""
+    """Trials enough for the low end of the bad stack's rate, so that a flaky release is not called good by luck."""
     low = rates.interval(result.failed, len(result.trials))[0]
-    return min(max(math.ceil(math.log(MISS_CHANCE) / math.log1p(-low)), 3), MOST_TRIALS)
+    trials = math.ceil(math.log(MISS_CHANCE) / math.log1p(-low))
+    return min(max(trials, LEAST_TRIALS), MOST_TRIALS)
 
 
-def _fail_alike(start: CheckResult | None, known: CheckResult | None) -> bool:
-    """A failure at start-up that comes often enough makes a stack `broken`, and is still the same symptom."""
+def _starts_alike(stack: StackResult, known: CheckResult | None) -> bool:
+    """Whether a broken stack fails its start as the bad stack fails its check, which is still the same symptom."""
+    start = next((result for result in stack.checks.values() if result.traits.plain_start), None)
     if not (start and start.example and known and known.example):
         return False
     ways = {(t.outcome, t.phase, re.sub(r"\d+", "", t.message or "")) for t in (start.example, known.example)}
@@ -43,19 +75,64 @@ def _fail_alike(start: CheckResult | None, known: CheckResult | None) -> bool:
 
 
 def _symptom(good: StackResult, bad: StackResult) -> Symptom | None:
-    if bad.verdict == "broken":
-        return Symptom("broken", bad.reasons[0].text)
+    if bad.verdict is Verdict.BROKEN:
+        return Symptom(Kind.BROKEN, _first_reason(bad))
     for result in bad.findings:
         if result.lost:
-            return Symptom("missing", bad.reasons[0].text, result)
+            return Symptom(Kind.MISSING, _first_reason(bad), result)
         if result.example and not result.hazard and not good.checks[result.check].failed:
-            return Symptom("fails", f"{result.check}: {rates.tally(result.trials)}", result)
-        if result.change == "worse":
-            return Symptom("fails more often" if result.example else "slower", bad.reasons[0].text, result)
+            return Symptom(Kind.FAILS, _tally(result), result)
+        if result.change is Change.WORSE:
+            return Symptom(Kind.FAILS_MORE_OFTEN if result.example else Kind.SLOWER, _first_reason(bad), result)
     return None
 
 
+def _by_speed(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
+    """For a release that is not shown to be slower. Noise may still rule out a slowdown like the bad stack's."""
+    if not known.slower:  # the bad stack's NCCL fell back to sockets
+        return "good", "its NCCL does not fall back to sockets"
+    worst = max(known.slower, key=lambda each: each.shift.estimate)
+    alike = [each for each in result.comparisons if (each.series, each.sizes) == (worst.series, worst.sizes)]
+    if alike and alike[0].shift.high < worst.shift.estimate and not alike[0].looks_worse:
+        return "good", f"{result.check} is not as slow as on the bad stack"
+    return "skipped", f"{result.check} is too noisy to tell"
+
+
+def _by_trials(kind: Kind, stack: StackResult, known: CheckResult) -> tuple[Answer, str]:
+    result = stack.checks[known.check]
+    if kind is Kind.MISSING:
+        return "good", _tally(result)
+    if kind is Kind.FAILS:
+        return "bad" if result.failed else "good", _tally(result)
+    if result.change is Change.WORSE:
+        return "bad", _first_reason(stack)
+    if kind is Kind.FAILS_MORE_OFTEN:
+        return "skipped" if result.change is Change.INCONCLUSIVE else "good", _tally(result)
+    return _by_speed(result, known)
+
+
+def _answer(symptom: Symptom, judgement: Judgement) -> tuple[Answer, str]:
+    """Whether the last stack of a run has the symptom, and the reason."""
+    stack = judgement.stacks[-1]
+    if stack.verdict is Verdict.BROKEN:
+        built = judgement.run.facts[stack.name].prepared
+        same = symptom.kind is Kind.BROKEN or _starts_alike(stack, symptom.check)
+        return "bad" if built and same else "skipped", _first_reason(stack)
+    if not symptom.check:
+        return ("skipped", _first_reason(stack)) if stack.verdict is Verdict.INCOMPLETE else ("good", "it starts")
+    result = stack.checks.get(symptom.check.check)
+    if not result:
+        return "skipped", "the check could not be run"
+    if symptom.kind is Kind.MISSING and result.skip_cause == SkipCause.MISSING:
+        return "bad", f"{result.check}: {wording.skip_reason(result)}"
+    if result.skipped or judgement.run.faults:
+        return "skipped", wording.skip_reason(result) or "the check could not be run"
+    return _by_trials(symptom.kind, stack, symptom.check)
+
+
 class Prober:
+    """Answers the search's questions, and keeps a record of each step."""
+
     def __init__(self, good: Stack, settings: Settings, run: Runner, progress: Progress) -> None:
         self._good = good
         self._settings = settings
@@ -77,79 +154,58 @@ class Prober:
             raise HarnessFault(f"{stopped.reason.rstrip('.')}. The steps so far are in {judgement.run.folder.parent}.")
         return judgement
 
-    def compare_the_ends(self, bad: Stack, checked: bool) -> None:
-        """Finds the symptom. `checked` is False if the user named no check."""
+    def _run_the_ends(self, bad: Stack, checked: bool) -> Judgement:
         settings = self._settings
-        if checked and not settings.trials and not any(check.group == "bench" for check in settings.checks):
+        benchmarks = any(check.timing in traits.BENCHMARK_TIMINGS for check in settings.checks)
+        if checked and not settings.trials and not benchmarks:
             settings = replace(settings, trials=FIRST_TRIALS)
         judgement = self._judged([self._good, bad], settings, False)
         before, after = judgement.stacks
-        if not judgement.run.facts[after.name].prepared or "incomplete" in (before.verdict, after.verdict):
-            raise HarnessFault(f"the two stacks could not both be run: {(after.reasons or before.reasons)[0].text}")
-        if not checked and after.verdict != "broken":
-            raise UsageError(f"{bad.name} is not broken, so say which check it changes, as in --only init/startup.")
-        self.symptom = _symptom(before, after)
-        if before.verdict == "broken" or (before.verdict in FINDINGS and not self.symptom):
-            raise HarnessFault(f"{before.name} is not good: {before.reasons[0].text} Give the good stack first.")
-        if not self.symptom and after.verdict == "inconclusive":
-            raise HarnessFault(f"the two stacks cannot be told apart. {after.reasons[0].text} Raise --trials.")
+        if not judgement.run.facts[after.name].prepared or Verdict.INCOMPLETE in (before.verdict, after.verdict):
+            raise HarnessFault(
+                f"the two stacks could not both be run: {_first_reason(after if after.reasons else before)}"
+            )
+        if not checked and after.verdict is not Verdict.BROKEN:
+            example = traits.plain_start(judgement.run.manifest)
+            raise UsageError(f"{bad.name} is not broken, so say which check it changes, as in --only {example}.")
+        return judgement
+
+    def compare_the_ends(self, bad: Stack, checked: bool) -> None:
+        """Find the symptom and its cause. `checked` is False if the user named no check."""
+        judgement = self._run_the_ends(bad, checked)
+        before, after = judgement.stacks
+        symptom = self.symptom = _symptom(before, after)
+        if before.verdict is Verdict.BROKEN or (before.rejected and not symptom):
+            raise HarnessFault(f"{before.name} is not good: {_first_reason(before)} Give the good stack first.")
+        if not symptom and after.verdict is Verdict.INCONCLUSIVE:
+            raise HarnessFault(f"the two stacks cannot be told apart. {_first_reason(after)} Raise --trials.")
         self._note(self._good, "good", "it is the reference", judgement)
-        self._note(bad, *(("bad", self.symptom.text) if self.symptom else ("good", "nothing is worse")), judgement)
-        why = self.symptom.check.why if self.symptom and self.symptom.check else after.why
-        self.why = why.cause.as_json() if why else None
+        if symptom:
+            self._note(bad, "bad", symptom.text, judgement)
+        else:
+            self._note(bad, "good", "nothing is worse", judgement)
+        explanation = symptom.check.explanation if symptom and symptom.check else after.explanation
+        self.why = wording.cause(explanation).as_json() if explanation else None
 
     def _settings_for(self, symptom: Symptom) -> Settings:
-        settings, result = self._settings, symptom.check
+        """The least that must be run to tell whether a release has the symptom."""
+        settings = self._settings
+        result = symptom.check
         if not result:
-            return replace(
-                settings,
-                checks=[c for c in settings.checks if c.name == "init/startup"] or settings.checks[:1],
-                trials=1,
-            )
-        settings = replace(settings, checks=[check for check in settings.checks if check.name == result.check])
-        if symptom.kind in ("slower", "missing"):
-            return settings
-        wanted = _trials_to_meet(result) if symptom.kind == "fails" else len(result.trials)
-        return replace(
-            settings, checks=settings.checks or self._settings.checks, trials=max(wanted, settings.trials or 0)
-        )
-
-    def _answer(self, symptom: Symptom, judgement: Judgement) -> tuple[Answer, str]:
-        stack, known = judgement.stacks[-1], symptom.check
-        if stack.verdict == "broken":
-            built = judgement.run.facts[stack.name].prepared
-            same = symptom.kind == "broken" or _fail_alike(stack.checks.get("init/startup"), known)
-            return "bad" if built and same else "skipped", stack.reasons[0].text
-        if not known:
-            return ("skipped", stack.reasons[0].text) if stack.verdict == "incomplete" else ("good", "it starts")
-        result = stack.checks.get(known.check)
-        if symptom.kind == "missing" and result and result.skip_cause == "missing":
-            return "bad", f"{result.check}: {result.skipped}"
-        if not result or not result.trials or judgement.run.faults:
-            return "skipped", (result and result.skipped) or "the check could not be run"
-        told = f"{result.check}: {rates.tally(result.trials)}"
-        if symptom.kind == "missing":
-            return "good", told
-        if symptom.kind == "fails":
-            return "bad" if result.failed else "good", told
-        if result.change == "worse":
-            return "bad", stack.reasons[0].text
-        if symptom.kind == "fails more often":
-            return "skipped" if result.change == "inconclusive" else "good", told
-        # Noise may leave the threshold open, and still rule out a slowdown like the bad stack's.
-        if not known.slower:  # the bad stack's NCCL fell back to sockets
-            return "good", "its NCCL does not fall back to sockets"
-        worst = max(known.slower, key=lambda each: each.shift.estimate)
-        alike = [each for each in result.comparisons if (each.series, each.sizes) == (worst.series, worst.sizes)]
-        if alike and alike[0].shift.high < worst.shift.estimate and not alike[0].looks_worse:
-            return "good", f"{result.check} is not as slow as on the bad stack"
-        return "skipped", f"{result.check} is too noisy to tell"
+            starts = [check for check in settings.checks if check.plain_start]
+            return replace(settings, checks=starts or settings.checks[:1], trials=1)
+        checks = [check for check in settings.checks if check.name == result.check]
+        if symptom.kind in (Kind.SLOWER, Kind.MISSING):
+            return replace(settings, checks=checks)
+        wanted = _trials_to_meet(result) if symptom.kind is Kind.FAILS else len(result.trials)
+        return replace(settings, checks=checks or settings.checks, trials=max(wanted, settings.trials or 0))
 
     def __call__(self, stack: Stack) -> Answer:
         assert self.symptom
-        beside = [] if self.symptom.kind in ("broken", "missing", "fails") else [self._good]
+        beside = [self._good] if self.symptom.comparative else []
         try:
             judgement = self._judged([*beside, stack], self._settings_for(self.symptom), True)
         except UsageError as error:  # no such build, no Python for it, or no room
             return self._note(stack, "skipped", str(error), None)
-        return self._note(stack, *self._answer(self.symptom, judgement), judgement)
+        answer, reason = _answer(self.symptom, judgement)
+        return self._note(stack, answer, reason, judgement)

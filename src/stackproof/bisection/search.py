@@ -16,6 +16,8 @@ Probe = Callable[[Stack], Answer]
 
 @dataclass
 class Found:
+    """The result of a search."""
+
     component: str | None = None  # None: no single one does it
     cleared: list[str] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)  # they could not be changed alone
@@ -26,7 +28,7 @@ class Found:
 
 
 def _isolate(good: Stack, bad: Stack, probe: Probe, found: Found) -> tuple[Stack, Stack]:
-    """Two stacks that differ in the responsible component."""
+    """Change one component at a time, and note the answers in `found`. Returns the two ends for the search."""
     *others, last = lines.differing(good, bad)
     for component in others:
         forward = lines.borrowing(good, component, bad)
@@ -39,7 +41,10 @@ def _isolate(good: Stack, bad: Stack, probe: Probe, found: Found) -> tuple[Stack
             if answer == "good":
                 found.component = component
                 return backward, bad
-        (found.untested if answer == "skipped" else found.cleared).append(component)
+        if answer == "skipped":
+            found.untested.append(component)
+        else:
+            found.cleared.append(component)
     # A release of torch or of NGC brings its own other components, so it cannot be changed alone.
     alone = None if last in ("torch", "ngc") or not others else lines.borrowing(good, last, bad)
     if alone and probe(alone) != "bad":
@@ -49,40 +54,53 @@ def _isolate(good: Stack, bad: Stack, probe: Probe, found: Found) -> tuple[Stack
     return good, alone or bad
 
 
-def _middle(places: list[int], low: int, high: int) -> int:
-    return min(places, key=lambda place: abs(2 * place - low - high))
+def _next_place(answers: dict[int, Answer], low: int, high: int) -> int | None:
+    """Of the places between two that have not been tried, the nearest to the middle."""
+    untried = [place for place in range(low + 1, high) if place not in answers]
+    return min(untried, key=lambda place: abs(2 * place - low - high), default=None)
+
+
+def _contradictions(stops: list[Stop], answers: dict[int, Answer], low: int, high: int, probe: Probe) -> list[str]:
+    """Halving can never contradict itself, so one more release is tried in the widest gap on each side."""
+    gaps = list(itertools.pairwise(sorted(answers)))
+    before = [gap for gap in gaps if gap[1] <= low]
+    after = [gap for gap in gaps if gap[0] >= high]
+    found = []
+    for unexpected, side in (("bad", before), ("good", after)):
+        if not side:
+            continue
+        widest = max(side, key=lambda gap: gap[1] - gap[0])
+        place = _next_place(answers, *widest)
+        if place is not None and probe(stops[place].stack) == unexpected:
+            found.append(f"{stops[place].release} is {unexpected}")
+    return found
 
 
 def search(good: Stack, bad: Stack, probe: Probe) -> Found:
+    """Find the component that makes the difference, and then its first bad release."""
     found = Found()
     good, bad = _isolate(good, bad, probe, found)
     if not found.component:
         return found
     stops = lines.line(good, bad, found.component)
-    low, high = 0, len(stops) - 1
+    low = 0
+    high = len(stops) - 1
     answers: dict[int, Answer] = {low: "good", high: "bad"}
-
-    def unasked(first: int, last: int) -> list[int]:
-        return [place for place in range(first + 1, last) if place not in answers]
-
-    while places := unasked(low, high):
-        place = _middle(places, low, high)
+    while (place := _next_place(answers, low, high)) is not None:
         answers[place] = probe(stops[place].stack)
-        low, high = {"good": (place, high), "bad": (low, place), "skipped": (low, high)}[answers[place]]
-    found.last_good, found.first_bad = stops[low], stops[high]
+        if answers[place] == "good":
+            low = place
+        elif answers[place] == "bad":
+            high = place
+    found.last_good = stops[low]
+    found.first_bad = stops[high]
     found.skipped = [stop.release for stop in stops[low + 1 : high]]
-    # Halving can never contradict itself, so one more release is tried in the widest gap on each side.
-    gaps = sorted(itertools.pairwise(sorted(answers)), key=lambda gap: gap[0] - gap[1])
-    sides = {"bad": [gap for gap in gaps if gap[1] <= low], "good": [gap for gap in gaps if gap[0] >= high]}
-    for unexpected, (first, last) in ((answer, side[0]) for answer, side in sides.items() if side):
-        if places := unasked(first, last):
-            stop = stops[_middle(places, first, last)]
-            if probe(stop.stack) == unexpected:
-                found.contradictions.append(f"{stop.release} is {unexpected}")
+    found.contradictions = _contradictions(stops, answers, low, high, probe)
     return found
 
 
 def conclusion(found: Found) -> list[str]:
+    """The result in sentences."""
     if not (found.component and found.first_bad and found.last_good):
         return ["No component is responsible alone: it takes several of the differences together."]
     said = [

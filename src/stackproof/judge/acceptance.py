@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from datetime import date
 from fnmatch import fnmatchcase
 
+from stackproof.judge.enums import Verdict
 from stackproof.store import Acceptance, StackEntry
+
+# Whoever accepted a hang has not accepted wrong data, or a stack that does not start.
+DEFAULT_VERDICTS = (Verdict.HANGS, Verdict.REGRESSES)
 
 
 def _matches(pattern: str | None, *texts: str) -> bool:
@@ -14,17 +18,19 @@ def _matches(pattern: str | None, *texts: str) -> bool:
 def covering(
     rules: Sequence[Acceptance], entry: StackEntry, check: str, verdict: str, cause: str | None
 ) -> list[Acceptance]:
-    def fits(rule: Acceptance) -> bool:
-        # Whoever accepted a hang has not accepted wrong data, or a stack that does not start.
-        kind = rule.verdict == verdict if rule.verdict else verdict in ("hangs", "regresses")
-        return kind and rule.cause in (None, cause) and _matches(rule.check, check)
+    """The rules that match a finding, whether or not they have expired."""
 
-    return [rule for rule in rules if fits(rule) and _matches(rule.stack, entry.name, entry.spec)]
+    def fits(rule: Acceptance) -> bool:
+        verdicts = (rule.verdict,) if rule.verdict else DEFAULT_VERDICTS
+        return (
+            verdict in verdicts
+            and rule.cause in (None, cause)
+            and _matches(rule.check, check)
+            and _matches(rule.stack, entry.name, entry.spec)
+        )
+
+    return [rule for rule in rules if fits(rule)]
 
 
 def expired(rule: Acceptance, today: date) -> bool:
     return bool(rule.expires and rule.expires < today)
-
-
-def describe(rule: Acceptance) -> str:
-    return f"Accepted{f' until {rule.expires}' if rule.expires else ''}: {rule.reason}"

@@ -1,13 +1,19 @@
 """Compares each candidate's times with the baseline's. docs/method.md gives the reasoning."""
 
+import bisect
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from stackproof.judge import stats
-from stackproof.planning.settings import ESSENTIAL, KIB, MIB, MODES
+from stackproof.judge.enums import Change, Noise, SizeRange
+from stackproof.judge.traits import is_time_critical
+from stackproof.planning.settings import KIB, MIB, MODES
+from stackproof.store import Traits
+from stackproof_suites.api import registry
+from stackproof_suites.protocol import Timing
 
 PRIMARY_LIMIT = 50
 # The run's 1% chance of a false alarm, shared between the looks at the primary family and the confirmation.
@@ -28,10 +34,12 @@ START_FLOOR_S = {"cuda": 1.0, "cpu": 0.02}
 NOISY = 0.10
 # Where the middle range and the bandwidth range begin.
 RANGE_EDGES = {"cuda": (128 * KIB, 32 * MIB), "cpu": (32 * KIB, MIB)}
-RANGE_NAMES = ("latency", "middle", "bandwidth")
+RANGES = (SizeRange.LATENCY, SizeRange.MIDDLE, SizeRange.BANDWIDTH)
 
 
 class Series(NamedTuple):
+    """The times of one check in one setting."""
+
     check: str
     ranks: int
     dtype: str | None
@@ -56,64 +64,81 @@ Sides = tuple[list[float], list[float]]  # the baseline's log times, and the can
 Launches = Mapping[str, Mapping[Series, Sequence[Launch]]]  # by stack
 
 
-@dataclass(eq=False)
-class Comparison:
+class Comparison(NamedTuple):
+    """A candidate's times against its baseline's, over a range of sizes.
+
+    A tuple, because the scheduler makes thousands of them after every round.
+    """
+
     stack: str
     series: Series
-    range: str  # one of RANGE_NAMES, "one size", or "whole" where there are no sizes
+    range: SizeRange
     sizes: tuple[int, ...]
-    before: list[float]
-    after: list[float]
-    look: int
-    batches: dict[int, Sides]  # the launches of each confirmation of its check, by that confirmation's number
+    planned: Sides
+    batches: Mapping[int, Sides]  # the launches of each confirmation of its check, by that confirmation's number
+    look: int  # how many times rounds were added
     limit: float  # the log of the smallest ratio that counts
-    primary: bool = False
-    change: str = "inconclusive"
+    judged: Sides  # the launches that `shift` rests on
+    shift: stats.Shift
+    change: Change
+    primary: bool = False  # it was chosen beforehand to decide the verdict
     suspect: bool = False  # it looked worse, and is to be judged by fresh launches
     open: bool = False  # a slowdown that counts is neither shown nor ruled out
     looks_worse: bool = False
-    fresh: Sides = field(default_factory=lambda: ([], []))  # since it became a suspect
+    fresh: Sides = ([], [])  # since it became a suspect
     confirmations: int = 0
-    retested: bool = False  # `before` and `after` are those fresh launches
-    shift: stats.Shift = field(init=False)
+    retested: bool = False  # `judged` is those fresh launches
 
-    def __post_init__(self) -> None:
-        self.planned: Sides = (self.before, self.after)
-        self.shift = stats.shift(self.before, self.after)
+    @property
+    def before(self) -> list[float]:
+        return self.judged[0]
 
-    def rest_on(self, sides: Sides, fresh: bool) -> None:
-        self.before, self.after = sides
-        self.shift, self.retested = stats.shift(*sides), fresh
+    @property
+    def after(self) -> list[float]:
+        return self.judged[1]
 
-    def flags(self, threshold: float) -> list[str]:
-        sides = (self.before, self.after)
-        two_modes = any(stats.has_two_modes(side, math.log1p(threshold)) for side in sides)
-        calm, rough = sorted(map(stats.spread, sides))
-        noisy = rough > NOISY or (rough > threshold and rough > 3 * calm)
-        return ["two modes"] if two_modes else ["noisy"] if noisy else []
+    @property
+    def stack_and_check(self) -> tuple[str, str]:
+        return self.stack, self.series.check
+
+    def flags(self, threshold: float) -> list[Noise]:
+        """What makes its launches hard to read."""
+        if any(stats.has_two_modes(side, math.log1p(threshold)) for side in self.judged):
+            return [Noise.TWO_MODES]
+        calm, rough = sorted(map(stats.spread, self.judged))
+        if rough > NOISY or (rough > threshold and rough > 3 * calm):
+            return [Noise.NOISY]
+        return []
 
 
-def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-    for place, name in enumerate(RANGE_NAMES):
-        inside = tuple(size for size in sizes if sum(size >= edge for edge in RANGE_EDGES[device]) == place)
+def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[SizeRange, tuple[int, ...]]]:
+    for place, name in enumerate(RANGES):
+        inside = tuple(size for size in sizes if bisect.bisect_right(RANGE_EDGES[device], size) == place)
         if inside:
             yield name, inside
         if len(inside) > 1:  # an average over the range could hide a cliff at one size
-            yield from (("one size", (size,)) for size in inside)
+            for size in inside:
+                yield SizeRange.ONE_SIZE, (size,)
 
 
 def _start_limit(before: Sequence[float], ratio: float, floor_s: float) -> float:
     return max(math.log(ratio), math.log1p(floor_s / math.exp(statistics.median(before))))
 
 
-def _figures(sides: Sequence[Sequence[Launch]], sizes: Sequence[int]) -> Sides:
+def _mean_times(sides: Sequence[Sequence[Launch]], sizes: Sequence[int]) -> Sides:
+    """Each launch's mean log time over these sizes."""
     before, after = ([sum(each.log_times[size] for size in sizes) / len(sizes) for each in side] for side in sides)
     return before, after
 
 
+def _by_interval(shift: stats.Shift, limit: float) -> Change:
+    return Change.SAME if -limit < shift.low and shift.high < limit else Change.INCONCLUSIVE
+
+
 def _of_series(
-    stack: str, series: Series, sides: Sequence[Sequence[Launch]], device: str, threshold: float
+    stack: str, series: Series, sides: Sequence[Sequence[Launch]], by_size: bool, device: str, threshold: float
 ) -> Iterator[Comparison]:
+    """The comparisons of one series, judged by their intervals alone."""
     planned = [[launch for launch in side if not launch.confirming] for side in sides]
     if not all(planned):
         return
@@ -125,39 +150,49 @@ def _of_series(
     if not sizes:
         return
     look = max(launch.look for launch in planned[1])
-    swept = series.check.startswith("bench/") and series.check != "bench/ddp_step"
-    for name, inside in _ranges(sizes, device) if swept else [("whole", tuple(sizes))]:
-        before, after = _figures(planned, inside)
-        fresh = {number: _figures(batch, inside) for number, batch in batches.items() if all(batch)}
+    ranges = _ranges(sizes, device) if by_size else [(SizeRange.WHOLE, tuple(sizes))]
+    for name, inside in ranges:
+        times = _mean_times(planned, inside)
+        fresh = {number: _mean_times(batch, inside) for number, batch in batches.items() if all(batch)}
         limit = math.log1p(threshold)
         if series.is_startup:
-            limit = _start_limit(before, 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
-        yield Comparison(stack, series, name, inside, before, after, look, fresh, limit)
+            limit = _start_limit(times[0], 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
+        shift = stats.shift(*times)
+        change = _by_interval(shift, limit)
+        yield Comparison(stack, series, name, inside, times, fresh, look, limit, times, shift, change)
 
 
-def _eligible(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    """By what was measured and never by how it came out: each benchmark's ranges, and the start-up time."""
-
-    def preference(series: Series) -> tuple[object, ...]:
-        mode = MODES.index(series.mode) if series.mode in MODES else 0
-        return (-series.nodes, -series.ranks, series.dtype != "float32", mode, series.dtype or "")
-
-    lead: dict[str, Series] = {}
-    for series in sorted({each.series for each in comparisons}, key=lambda series: str(series)):
-        if series.check.startswith("bench/") or series.check in ESSENTIAL:
-            lead[series.check] = min(lead.get(series.check, series), series, key=preference)
-    eligible = [each for each in comparisons if lead.get(each.series.check) == each.series and each.range != "one size"]
-    eligible.sort(key=lambda each: (each.series.check not in ESSENTIAL, each.series.check))
-    return eligible
+def _preference(series: Series) -> tuple[object, ...]:
+    """The series that stands for a check is the least by this: the widest, in fp32 and in the first mode."""
+    mode = MODES.index(series.mode) if series.mode in MODES else 0
+    return (-series.nodes, -series.ranks, series.dtype != "float32", mode, series.dtype or "", str(series))
 
 
-def _by_interval(each: Comparison) -> str:
-    return "same" if -each.limit < each.shift.low and each.shift.high < each.limit else "inconclusive"
+def _eligible(comparisons: Sequence[Comparison], traits: Mapping[str, Traits]) -> list[int]:
+    """The places of those that may decide a verdict, the essential first: each benchmark's ranges, and the start-up.
+
+    They are chosen by what was measured, and never by how it came out.
+    """
+    leading: dict[str, Series] = {}
+    for series in sorted({each.series for each in comparisons}, key=_preference):
+        if is_time_critical(traits[series.check]):
+            leading.setdefault(series.check, series)
+
+    def priority(place: int) -> tuple[bool, str]:
+        check = comparisons[place].series.check
+        return not traits[check].essential, check
+
+    places = [
+        place
+        for place, each in enumerate(comparisons)
+        if each.range is not SizeRange.ONE_SIZE and leading.get(each.series.check) == each.series
+    ]
+    return sorted(places, key=priority)
 
 
 def _looks_worse(each: Comparison) -> bool:
     shift = each.shift
-    if shift.estimate <= each.limit:
+    if shift.estimate <= each.limit or each.change is Change.WORSE:
         return False
     if shift.p_larger <= (PRIMARY_SUSPECT_P if each.primary else SUSPECT_P):
         return True
@@ -170,28 +205,47 @@ def _looks_worse(each: Comparison) -> bool:
     return shift.p_least <= PRIMARY_SUSPECT_P and shift.estimate > math.log(FEW_ROUNDS_RATIO)
 
 
-def _judge_primary(each: Comparison, alpha: float) -> None:
+def _as_primary(each: Comparison, family_size: int) -> Comparison:
     shift = each.shift
-    each.primary = True
+    alpha = LOOK_ALPHAS[min(each.look, len(LOOK_ALPHAS) - 1)] / family_size
     if shift.p_larger <= alpha and shift.estimate > each.limit:
-        each.change = "worse"
-    elif shift.p_smaller <= alpha and shift.estimate < -each.limit:
-        each.change = "better"
-    else:
-        each.open = shift.high >= each.limit
+        return each._replace(primary=True, change=Change.WORSE)
+    if shift.p_smaller <= alpha and shift.estimate < -each.limit:
+        return each._replace(primary=True, change=Change.BETTER)
+    return each._replace(primary=True, open=shift.high >= each.limit)
+
+
+def _by_planned_launches(
+    comparisons: Sequence[Comparison], eligible: Sequence[int], least_family: int
+) -> list[Comparison]:
+    """Test the primary family, and screen every comparison for a slowdown."""
+    judged = list(comparisons)
+    primary = eligible[:PRIMARY_LIMIT]
+    for place in primary:
+        judged[place] = _as_primary(judged[place], max(len(primary), least_family))
+    for place in eligible[PRIMARY_LIMIT:]:  # with many stacks these are only screened, which must not make them a pass
+        each = judged[place]
+        judged[place] = each._replace(open=each.shift.high >= each.limit)
+    return [each._replace(looks_worse=True) if _looks_worse(each) else each for each in judged]
 
 
 def found_worse(comparisons: Sequence[Comparison]) -> set[tuple[str, str]]:
     """The stacks and checks in which a slowdown is shown."""
-    return {(each.stack, each.series.check) for each in comparisons if each.change == "worse"}
+    return {each.stack_and_check for each in comparisons if each.change is Change.WORSE}
+
+
+def _suspect_places(comparisons: Sequence[Comparison]) -> list[int]:
+    found = found_worse(comparisons)
+    looking = {
+        place: each for place, each in enumerate(comparisons) if each.looks_worse and each.stack_and_check not in found
+    }
+    led = {each.stack_and_check for each in looking.values() if each.primary}
+    return [place for place, each in looking.items() if each.primary or each.stack_and_check not in led]
 
 
 def suspects(comparisons: Sequence[Comparison]) -> list[Comparison]:
     """What is to be confirmed. Where a whole range looks worse, its single sizes and other modes wait."""
-    found = found_worse(comparisons)
-    looking = [each for each in comparisons if each.looks_worse and (each.stack, each.series.check) not in found]
-    led = {(each.stack, each.series.check) for each in looking if each.primary}
-    return [each for each in looking if each.primary or (each.stack, each.series.check) not in led]
+    return [comparisons[place] for place in _suspect_places(comparisons)]
 
 
 def confirmation_alpha(batch: int) -> float:
@@ -201,57 +255,74 @@ def confirmation_alpha(batch: int) -> float:
     return CONFIRMATION_ALPHA / (batch * (batch + 1))
 
 
-def _retest(each: Comparison, batch: int, alpha: float) -> None:
-    """Only fresh launches count: the first ones were picked for looking bad."""
-    each.suspect = each.open = True
-    each.confirmations += 1
-    each.fresh = (each.fresh[0] + each.batches[batch][0], each.fresh[1] + each.batches[batch][1])
-    if min(map(len, each.fresh)) < LEAST_FRESH:
-        return
-    each.rest_on(each.fresh, fresh=True)
-    slower = each.shift.estimate > each.limit
-    if slower and each.shift.p_larger <= alpha:
-        each.change, each.open, each.looks_worse = "worse", False, False
-    else:
-        each.change, each.open = _by_interval(each), slower
-        each.looks_worse = slower and each.shift.p_larger <= RETESTED_P
+def _pooled(*parts: Sides) -> Sides:
+    return [time for part in parts for time in part[0]], [time for part in parts for time in part[1]]
 
 
-def _rule_out(each: Comparison) -> None:
+def _retested(each: Comparison, batch: int, alpha: float) -> Comparison:
+    """Judge a suspect by its fresh launches alone, as the first ones were picked for looking bad."""
+    fresh = _pooled(each.fresh, each.batches[batch])
+    each = each._replace(suspect=True, open=True, confirmations=each.confirmations + 1, fresh=fresh)
+    if min(map(len, fresh)) < LEAST_FRESH:
+        return each
+    shift = stats.shift(*fresh)
+    each = each._replace(judged=fresh, shift=shift, retested=True)
+    slower = shift.estimate > each.limit
+    if slower and shift.p_larger <= alpha:
+        return each._replace(change=Change.WORSE, open=False, looks_worse=False)
+    looks_worse = slower and shift.p_larger <= RETESTED_P
+    return each._replace(change=_by_interval(shift, each.limit), open=slower, looks_worse=looks_worse)
+
+
+def _by_confirmations(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Retest the suspects with each batch of fresh launches in turn."""
+    judged = list(comparisons)
+    for batch in sorted({number for each in comparisons for number in each.batches}):
+        tested = [place for place in _suspect_places(judged) if batch in judged[place].batches]
+        for place in tested:
+            judged[place] = _retested(judged[place], batch, confirmation_alpha(batch) / len(tested))
+    return judged
+
+
+def _by_all_launches(each: Comparison) -> Comparison:
     """To rule a slowdown out, every launch counts: one that was picked for looking bad only makes that harder."""
-    parts = [each.planned, *each.batches.values()]
-    each.rest_on(([time for part in parts for time in part[0]], [time for part in parts for time in part[1]]), False)
-    each.change, each.open = _by_interval(each), each.shift.high >= each.limit
+    in_doubt = each.open or each.suspect
+    if not each.batches or not in_doubt or each.change is Change.WORSE or each.looks_worse:
+        return each
+    pooled = _pooled(each.planned, *each.batches.values())
+    shift = stats.shift(*pooled)
+    change = _by_interval(shift, each.limit)
+    return each._replace(judged=pooled, shift=shift, retested=False, change=change, open=shift.high >= each.limit)
 
 
 def compare(
-    launches: Launches, baselines: Mapping[str, str], device: str, threshold: float, least_family: int = 0
+    launches: Launches,
+    baselines: Mapping[str, str],
+    device: str,
+    threshold: float,
+    least_family: int = 0,
+    traits: Mapping[str, Traits] | None = None,
 ) -> list[Comparison]:
-    """`least_family` corrects as if the primary family had that many members already."""
-    comparisons = [
-        each
-        for stack, by_series in launches.items()
-        if stack != baselines[stack]
-        for series, after in by_series.items()
-        for each in _of_series(stack, series, (launches[baselines[stack]].get(series, ()), after), device, threshold)
-    ]
-    for each in comparisons:
-        each.change = _by_interval(each)
-    eligible = _eligible(comparisons)
-    primary = eligible[:PRIMARY_LIMIT]
-    for each in eligible[PRIMARY_LIMIT:]:  # with many stacks these are only screened, which must not make them a pass
-        each.open = each.shift.high >= each.limit
-    for each in primary:
-        _judge_primary(each, LOOK_ALPHAS[min(each.look, len(LOOK_ALPHAS) - 1)] / max(len(primary), least_family))
-    for each in comparisons:
-        each.looks_worse = each.change != "worse" and _looks_worse(each)
-    for batch in sorted({number for each in comparisons for number in each.batches}):
-        tested = [each for each in suspects(comparisons) if batch in each.batches]
-        for each in tested:
-            _retest(each, batch, confirmation_alpha(batch) / len(tested))
-    for each in eligible:
-        if each.batches and (each.open or each.suspect) and each.change != "worse" and not each.looks_worse:
-            _rule_out(each)
-    for each in suspects(comparisons):
-        each.suspect = each.open = True
-    return comparisons
+    """Compare every series of every candidate with its baseline's.
+
+    `least_family` corrects as if the primary family had that many members already. `traits` are by check, and are
+    by default those of the checks that are installed.
+    """
+    if traits is None:
+        known = registry.all_checks()
+        traits = {name: Traits(timing=check.timing, essential=check.essential) for name, check in known.items()}
+    measured: list[Comparison] = []
+    for stack, by_series in launches.items():
+        if stack == baselines[stack]:
+            continue
+        for series, after in by_series.items():
+            before = launches[baselines[stack]].get(series, ())
+            by_size = traits[series.check].timing is Timing.BY_SIZE
+            measured += _of_series(stack, series, (before, after), by_size, device, threshold)
+    eligible = _eligible(measured, traits)
+    judged = _by_confirmations(_by_planned_launches(measured, eligible, least_family))
+    for place in eligible:
+        judged[place] = _by_all_launches(judged[place])
+    for place in _suspect_places(judged):
+        judged[place] = judged[place]._replace(suspect=True, open=True)
+    return judged

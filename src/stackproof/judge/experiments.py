@@ -2,37 +2,54 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from stackproof.judge import rates, stats
-from stackproof.store import Attempt, Change, Json, Run
-from stackproof.system import units
+from stackproof.judge.enums import ExperimentResult
+from stackproof.store import Attempt, Change, Run
+from stackproof_suites.protocol import Outcome
 
 # A dozen settings may be tried on one finding. Any failure rules a setting out, so that test can be the looser.
 FAILURE_ALPHA = 0.005
 SPEED_ALPHA = 0.001
 
 
-def _failed(attempts: list[Attempt]) -> int:
-    return sum(attempt.outcome != "ok" for attempt in attempts)
+def failures(attempts: Sequence[Attempt]) -> int:
+    return sum(attempt.outcome != Outcome.OK for attempt in attempts)
 
 
-def _log_times(attempts: list[Attempt]) -> list[float]:
+def _log_times(attempts: Sequence[Attempt]) -> list[float]:
     return [math.log(attempt.time_us) for attempt in attempts if attempt.time_us]
 
 
-@dataclass
+@dataclass(frozen=True)
+class Cost:
+    """All-reduce with a setting, against the stack without it or, if that cannot run, against the baseline."""
+
+    bytes: int
+    busbw_gb_s: float
+    launches: int
+    against: Literal["unchanged", "baseline"] | None = None
+    ratio: float | None = None
+
+
+@dataclass(frozen=True)
 class Experiment:
+    """The trials of one check with and without one setting."""
+
     change: Change
-    cures: str
+    cures: Literal["failure", "speed"]
     threshold: float
-    changed: list[Attempt] = field(default_factory=list)
-    unchanged: list[Attempt] = field(default_factory=list)
-    costs: list[Attempt] = field(default_factory=list)
+    changed: Sequence[Attempt] = ()
+    unchanged: Sequence[Attempt] = ()
+    costs: Sequence[Attempt] = ()
 
     @property
     def failed(self) -> bool:
-        return bool(_failed(self.changed))
+        return bool(failures(self.changed))
 
     @property
     def gain(self) -> stats.Shift | None:
@@ -41,80 +58,85 @@ class Experiment:
         return stats.shift(*sides) if all(sides) else None
 
     @property
+    def time_ratio(self) -> float | None:
+        """The time with the setting, over the time without."""
+        gain = self.gain
+        return math.exp(-gain.estimate) if gain else None
+
+    @property
     def promising(self) -> bool:
+        """The setting seems to help, significantly or not."""
         if self.failed or not self.changed:
             return False
         if self.cures == "speed":
-            return bool(self.gain and self.gain.estimate > math.log1p(self.threshold))
-        return bool(_failed(self.unchanged))
+            gain = self.gain
+            return bool(gain and gain.estimate > math.log1p(self.threshold))
+        return bool(failures(self.unchanged))
 
     @property
     def verified(self) -> bool:
+        """The setting helps significantly."""
         if not self.promising:
             return False
         if self.cures == "speed":
-            return bool(self.gain and self.gain.p_larger <= SPEED_ALPHA)
-        return rates.p_more(_failed(self.unchanged), len(self.unchanged), 0, len(self.changed)) <= FAILURE_ALPHA
+            gain = self.gain
+            return bool(gain and gain.p_larger <= SPEED_ALPHA)
+        return rates.p_more(failures(self.unchanged), len(self.unchanged), 0, len(self.changed)) <= FAILURE_ALPHA
 
     @property
-    def result(self) -> str:
-        if self.verified or self.promising:
-            return "verified" if self.verified else "unproven"
-        return "no cure" if self.failed or self.gain else "did not recur"
+    def result(self) -> ExperimentResult:
+        if self.verified:
+            return ExperimentResult.VERIFIED
+        if self.promising:
+            return ExperimentResult.UNPROVEN
+        if self.failed or self.gain:
+            return ExperimentResult.NO_CURE
+        return ExperimentResult.DID_NOT_RECUR
+
+    def _bandwidth(self, side: str) -> float | None:
+        figures = [each.busbw_gb_s for each in self.costs if each.side == side and each.busbw_gb_s]
+        return statistics.median(figures) if figures else None
 
     @property
-    def bandwidth(self) -> Json | None:
-        """All-reduce with the setting, against the stack without it or, if that cannot run, against the baseline."""
-        medians = {
-            side: statistics.median(times)
-            for side in ("changed", "unchanged", "baseline")
-            if (times := [each.busbw_gb_s for each in self.costs if each.side == side and each.busbw_gb_s])
-        }
-        if "changed" not in medians:
+    def cost(self) -> Cost | None:
+        ours = self._bandwidth("changed")
+        if not ours:
             return None
-        against = next((side for side in ("unchanged", "baseline") if side in medians), None)
-        return {
-            "bytes": next(each.bytes for each in self.costs if each.bytes),
-            "busbw_gb_s": float(f"{medians['changed']:.4g}"),
-            "against": against,
-            "ratio": round(medians["changed"] / medians[against], 3) if against else None,
-            "launches": sum(each.side == "changed" for each in self.costs),
-        }
+        size = next(each.bytes for each in self.costs if each.bytes)
+        launches = sum(each.side == "changed" for each in self.costs)
+        rounded = float(f"{ours:.4g}")
+        for side in ("unchanged", "baseline"):
+            if theirs := self._bandwidth(side):
+                return Cost(size, rounded, launches, side, round(ours / theirs, 3))
+        return Cost(size, rounded, launches)
 
     @property
     def text(self) -> str:
-        if self.gain and not self.failed:
-            text = f"{math.exp(-self.gain.estimate):.2f}x the time, over {len(self.changed)} launches each"
-        else:
-            text = f"failed {_failed(self.changed)} of {len(self.changed)}"
-            text += f", against {_failed(self.unchanged)} of {len(self.unchanged)} unchanged" * bool(self.unchanged)
-        if cost := self.bandwidth:
-            text += f"; {cost['busbw_gb_s']:g} GB/s at {units.show_bytes(cost['bytes'])}"
-            whose = "the baseline's" if cost["against"] == "baseline" else "the unchanged stack's"
-            text += (
-                f", {cost['ratio']:.2f}x {whose} over {cost['launches']} launches"
-                if cost["ratio"]
-                else ", with no stack to compare it with"
-            )
+        """Its counts or its ratio, for a line of progress."""
+        ratio = self.time_ratio
+        if ratio and not self.failed:
+            return f"{ratio:.2f}x the time, over {len(self.changed)} launches each"
+        text = f"failed {failures(self.changed)} of {len(self.changed)}"
+        if self.unchanged:
+            text += f", against {failures(self.unchanged)} of {len(self.unchanged)} unchanged"
         return text
 
-    def as_json(self) -> Json:
-        sides = {"changed": self.changed, "unchanged": self.unchanged}
-        return {
-            **self.change.model_dump(),
-            "setting": self.change.label,
-            "verified": self.verified,
-            "result": self.result,
-            "text": self.text,
-            **{name: {"trials": len(side), "failed": _failed(side)} for name, side in sides.items()},
-            "time_ratio": round(math.exp(-self.gain.estimate), 4) if self.gain else None,
-            "bandwidth": self.bandwidth,
-        }
+
+def _experiment(attempts: Sequence[Attempt], threshold: float) -> Experiment:
+    trials = [attempt for attempt in attempts if not attempt.cost]
+    return Experiment(
+        attempts[0].change,
+        attempts[0].cures,
+        threshold,
+        changed=[attempt for attempt in trials if attempt.side == "changed"],
+        unchanged=[attempt for attempt in trials if attempt.side != "changed"],
+        costs=[attempt for attempt in attempts if attempt.cost],
+    )
 
 
 def of(run: Run, stack: str, check: str) -> list[Experiment]:
-    found: dict[str, Experiment] = {}
+    """One experiment for each setting that was tried on this check, in the order of trying."""
+    by_setting: dict[str, list[Attempt]] = defaultdict(list)
     for attempt in run.attempts.get((stack, check), []):
-        each = found.setdefault(attempt.change.label, Experiment(attempt.change, attempt.cures, run.manifest.threshold))
-        (each.costs if attempt.cost else each.changed if attempt.side == "changed" else each.unchanged).append(attempt)
-    return list(found.values())
+        by_setting[attempt.change.label].append(attempt)
+    return [_experiment(attempts, run.manifest.threshold) for attempts in by_setting.values()]

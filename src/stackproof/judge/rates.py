@@ -1,85 +1,128 @@
 """Outcomes as k of n: their intervals, and whether a candidate fails a hazard worse than the baseline."""
 
+import enum
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stackproof.judge import stats
-from stackproof.store import Run, Trial
-from stackproof_suites.protocol import OUTCOMES
+from stackproof.judge import stats, traits
+from stackproof.judge.enums import Change, Verdict
+from stackproof.store import Manifest, Run, Traits, Trial
+from stackproof_suites.protocol import Outcome
 
 # The run's 1% chance of calling a hazard worse by luck, shared between the planned trials and the confirmations.
 PLANNED_ALPHA = 0.002
 CONFIRMATION_ALPHA = 0.008
 SUSPECT_P = 0.1
 FEW_TRIALS = 10
-SEVERITY = {"ok": 0, "error": 1, "crash": 1, "hang": 2, "wrong": 3}
-VERDICTS = {1: "regresses", 2: "hangs", 3: "wrong"}  # by severity
+CACHED_TABLES = 1 << 16  # the scheduler asks about the same few counts after every round
 
 
-def counts(trials: Sequence[Trial]) -> dict[str, int]:
-    seen: Counter[str] = Counter(trial.outcome for trial in trials)
-    return {outcome: seen[outcome] for outcome in OUTCOMES}
+class Severity(enum.IntEnum):
+    """How bad an outcome is. An error and a crash are equally bad."""
+
+    NONE = 0
+    FAILS = 1
+    HANGS = 2
+    WRONG = 3
+
+
+SEVERITY = {
+    Outcome.OK: Severity.NONE,
+    Outcome.ERROR: Severity.FAILS,
+    Outcome.CRASH: Severity.FAILS,
+    Outcome.HANG: Severity.HANGS,
+    Outcome.WRONG: Severity.WRONG,
+}
+VERDICTS = {Severity.FAILS: Verdict.REGRESSES, Severity.HANGS: Verdict.HANGS, Severity.WRONG: Verdict.WRONG}
+
+
+def counts(trials: Sequence[Trial]) -> dict[Outcome, int]:
+    seen = Counter(trial.outcome for trial in trials)
+    return {outcome: seen[outcome] for outcome in Outcome}
 
 
 def tally(trials: Sequence[Trial]) -> str:
-    failed = [f"{count} {outcome}" for outcome, count in reversed(counts(trials).items()) if count and outcome != "ok"]
+    """The failures, the worst first, as in `2 hang, 1 error of 30`."""
     if not trials:
         return "not run"
-    return f"{', '.join(failed) or f'{len(trials)} ok'} of {len(trials)}"
+    seen = {outcome: count for outcome, count in reversed(counts(trials).items()) if count}
+    if len(seen) > 1:
+        seen.pop(Outcome.OK, None)
+    listed = ", ".join(f"{count} {outcome}" for outcome, count in seen.items())
+    return f"{listed} of {len(trials)}"
 
 
+@functools.lru_cache(maxsize=CACHED_TABLES)
 def interval(k: int, n: int) -> tuple[float, float]:
-    """Clopper-Pearson at 95%; one-sided when nothing failed."""
-    if k == 0:
-        return 0.0, 1 - math.pow(0.05, 1 / n)
-    from scipy.special import betaincinv  # slow to import, and a clean run never needs it
+    """The Clopper-Pearson interval at 95%; one-sided when nothing failed."""
+    from scipy.special import betaincinv  # slow to import, though far less so than scipy.stats
 
-    return float(betaincinv(k, n - k + 1, 0.025)), 1.0 if k == n else float(betaincinv(k + 1, n - k, 0.975))
+    if k == 0:
+        return 0.0, float(betaincinv(1, n, 0.95))
+    high = 1.0 if k == n else float(betaincinv(k + 1, n - k, 0.975))
+    return float(betaincinv(k, n - k + 1, 0.025)), high
+
+
+def upper_bound(n: int) -> str:
+    """The failure rate that n clean trials rule out, rounded up."""
+    high = interval(0, n)[1]
+    return f"{math.ceil(high * 100)}%" if high > 0.01 else f"{math.ceil(high * 1000) / 10}%"
 
 
 def describe(k: int, n: int) -> str:
-    low, high = interval(k, n)
+    """k of n with its interval, as in `3 of 30 (2% to 27%)`."""
     if k == 0:
-        return (
-            f"0 of {n}: under {math.ceil(high * 100)}%"
-            if high > 0.01
-            else f"0 of {n}: under {math.ceil(high * 1000) / 10}%"
-        )
+        return f"0 of {n}: under {upper_bound(n)}"
+    low, high = interval(k, n)
     return f"{k} of {n} ({math.floor(low * 100)}% to {math.ceil(high * 100)}%)"
 
 
+@functools.lru_cache(maxsize=CACHED_TABLES)
 def p_more(k: int, n: int, other_k: int, other_n: int) -> float:
     """Fisher's exact test, one-sided: k of n is a higher rate than the other."""
-    total = k + other_k
-    ways = sum(math.comb(n, x) * math.comb(other_n, total - x) for x in range(k, min(n, total) + 1))
-    return ways / math.comb(n + other_n, total)
+    if k == 0:
+        return 1.0
+    from scipy.stats import hypergeom  # slow to import, and a clean run never needs it
+
+    p = hypergeom.sf(k - 1, n + other_n, k + other_k, n)
+    # Small tables land exactly on a level, as 3 of 3 against 0 of 3 does on 0.05. The last bits must not decide.
+    return float(f"{p:.12g}")
 
 
 @dataclass(frozen=True)
 class RateChange:
-    change: str
-    severity: int = 0  # of the worst outcome that is more frequent
+    """How a candidate's outcomes in one check compare with its baseline's."""
+
+    change: Change
+    severity: Severity = Severity.NONE  # of the worst outcome that is more frequent
     looks_worse: bool = False  # but is not shown to be
 
 
 Table = tuple[int, int, int, int]  # k of n on the candidate, and on the baseline
 
 
-def _tables(ours: Sequence[Trial], theirs: Sequence[Trial], levels: Sequence[int]) -> dict[Table, int]:
+def _at_least(trials: Sequence[Trial], level: Severity) -> int:
+    return sum(SEVERITY[trial.outcome] >= level for trial in trials)
+
+
+def _tables(ours: Sequence[Trial], theirs: Sequence[Trial], levels: Sequence[Severity]) -> dict[Table, Severity]:
     """How often each side was at least this bad. Levels that nothing reached, or that count alike, are one test."""
-    tables: dict[Table, int] = {}
+    tables: dict[Table, Severity] = {}
     for level in levels:
-        mine, base = (sum(SEVERITY[trial.outcome] >= level for trial in side) for side in (ours, theirs))
-        if 0 < mine + base < len(ours) + len(theirs):
-            tables.setdefault((mine, len(ours), base, len(theirs)), level)
+        our_count = _at_least(ours, level)
+        their_count = _at_least(theirs, level)
+        if 0 < our_count + their_count < len(ours) + len(theirs):
+            tables.setdefault((our_count, len(ours), their_count, len(theirs)), level)
     return tables
 
 
-def _worse_at(tables: dict[Table, int], alpha: float) -> int:
-    """The worst severity that is significantly more frequent, or 0."""
-    return max((level for table, level in tables.items() if p_more(*table) <= alpha / len(tables)), default=0)
+def _worse_at(tables: dict[Table, Severity], alpha: float) -> Severity:
+    """The worst severity that is significantly more frequent."""
+    significant = [level for table, level in tables.items() if p_more(*table) <= alpha / len(tables)]
+    return max(significant, default=Severity.NONE)
 
 
 def _looks_worse(k: int, n: int, other_k: int, other_n: int) -> bool:
@@ -100,32 +143,47 @@ def trials_to_confirm(batch: int, confirmed: int) -> int:
     return stats.least_launches(_confirmation_alpha(batch, confirmed))
 
 
-def _confirmed_at(run: Run, stack: str, check: str, levels: Sequence[int]) -> int:
-    """Only fresh trials count, as the first were picked for looking bad. So only what was rerun is corrected for."""
+def _confirmed_at(run: Run, stack: str, check: str, levels: Sequence[Severity]) -> Severity:
+    """The worst severity that fresh trials show to be more frequent. The first trials were picked for looking bad."""
     sides = [[trial for trial in run.of(name, check) if trial.confirming] for name in (stack, run.baseline_of(stack))]
     batches = sorted({trial.look for trial in sides[0] if trial.look})
     candidates = [name for name in run.entries if run.baseline_of(name) != name]
     for batch in batches:
+        # Only what was rerun is corrected for.
         confirmed = sum(any(t.confirming and t.look == batch for t in run.of(name, check)) for name in candidates)
         ours, theirs = ([trial for trial in side if batches[0] <= trial.look <= batch] for side in sides)
         if level := _worse_at(_tables(ours, theirs, levels), _confirmation_alpha(batch, confirmed)):
             return level
-    return 0
+    return Severity.NONE
+
+
+def _levels(declared: Traits) -> tuple[Severity, ...]:
+    """The severities that count. For a mistake, a prompt error is as good as getting away with it."""
+    if declared.must_be_ok or declared.should_work:
+        return Severity.WRONG, Severity.HANGS, Severity.FAILS
+    return Severity.WRONG, Severity.HANGS
+
+
+def _planned_alpha(manifest: Manifest) -> float:
+    hazards = sum(not traits.of(manifest, name).must_be_ok for name in manifest.checks)
+    return PLANNED_ALPHA / max(hazards, 1) / max(len(manifest.stacks) - 1, 1)
 
 
 def compare(run: Run, stack: str, check: str) -> RateChange:
-    manifest = run.manifest
-    ours, theirs = run.of(stack, check), run.of(run.baseline_of(stack), check)
+    """Whether a stack ends a check badly more or less often than its baseline."""
+    ours = run.of(stack, check)
+    theirs = run.of(run.baseline_of(stack), check)
     if not ours or not theirs:
-        return RateChange("inconclusive")
-    # For a mistake, a prompt error is as good as getting away with it.
-    levels = (3, 2) if check.startswith("hazard/") and check not in manifest.should_work else (3, 2, 1)
-    hazards = max(sum(name.startswith("hazard/") for name in manifest.checks), 1)
-    alpha = PLANNED_ALPHA / hazards / max(len(manifest.stacks) - 1, 1)
-    planned, planned_base = ([trial for trial in side if not trial.confirming] for side in (ours, theirs))
-    level = _worse_at(_tables(planned, planned_base, levels), alpha) or _confirmed_at(run, stack, check, levels)
+        return RateChange(Change.INCONCLUSIVE)
+    levels = _levels(traits.of(run.manifest, check))
+    tables = _tables(ours, theirs, levels)
+    if not tables:  # every trial of both ended alike
+        return RateChange(Change.SAME)
+    alpha = _planned_alpha(run.manifest)
+    our_planned, their_planned = ([trial for trial in side if not trial.confirming] for side in (ours, theirs))
+    level = _worse_at(_tables(our_planned, their_planned, levels), alpha) or _confirmed_at(run, stack, check, levels)
     if level:
-        return RateChange("worse", level)
-    if any(_looks_worse(*table) for table in _tables(ours, theirs, levels)):
-        return RateChange("inconclusive", looks_worse=True)
-    return RateChange("better" if _worse_at(_tables(theirs, ours, levels), alpha) else "same")
+        return RateChange(Change.WORSE, level)
+    if any(_looks_worse(*table) for table in tables):
+        return RateChange(Change.INCONCLUSIVE, looks_worse=True)
+    return RateChange(Change.BETTER if _worse_at(_tables(theirs, ours, levels), alpha) else Change.SAME)

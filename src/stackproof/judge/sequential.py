@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from stackproof.judge import compare, stats
 from stackproof.judge.compare import Comparison
+from stackproof.judge.enums import Change
 
 ADDED_ROUNDS = (4, 6, 8)  # before each of the later looks
 MOST_CONFIRMATIONS = 2  # of one comparison
@@ -13,6 +14,8 @@ BaselineOf = Callable[[str], str]
 
 @dataclass(frozen=True)
 class Step:
+    """Rounds to add, of these checks on these stacks."""
+
     checks: frozenset[str]
     stacks: frozenset[str]
     rounds: int
@@ -39,7 +42,7 @@ def confirmation(comparisons: Sequence[Comparison], checks: Collection[str], bas
 def looks_worse(comparisons: Sequence[Comparison], step: Step) -> bool:
     """Whether a confirmation that is under way may still end in a finding."""
     own = [each for each in comparisons if each.series.check in step.checks and each.stack in step.stacks]
-    return any(each.looks_worse or each.change == "worse" for each in own)
+    return any(each.looks_worse or each.change is Change.WORSE for each in own)
 
 
 def next_look(

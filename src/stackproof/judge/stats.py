@@ -41,6 +41,7 @@ class Shift:
 
 
 def shift(first: Sequence[float], second: Sequence[float]) -> Shift:
+    """Compare two samples by the Mann-Whitney test."""
     differences = sorted(b - a for a in first for b in second)
     cumulative = _cumulative(*sorted((len(first), len(second))))
     pairs = len(differences)
@@ -61,22 +62,31 @@ def least_launches(alpha: float) -> int:
     return next(count for count in itertools.count(1) if 1 / math.comb(2 * count, count) <= alpha)
 
 
+@functools.cache
+def _median_rank(count: int) -> int:
+    """How far from either end of `count` ordered values their median's interval ends, or 0 if there is none."""
+    from scipy.special import bdtr  # slow to import
+
+    tails = bdtr(range(count // 2), count, 0.5)
+    return int(sum(tails <= (1 - CONFIDENCE) / 2))
+
+
 def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """From the order of the values alone, which takes six of them."""
-    count, ordered = len(values), sorted(values)
-    tails = itertools.accumulate(math.comb(count, k) / 2**count for k in range(count // 2))
-    outside = sum(tail <= (1 - CONFIDENCE) / 2 for tail in tails)
-    return (ordered[outside - 1], ordered[-outside]) if outside else None
+    """The interval of the median, from the order of the values alone. It takes six of them."""
+    rank = _median_rank(len(values))
+    ordered = sorted(values)
+    return (ordered[rank - 1], ordered[-rank]) if rank else None
 
 
 def spread(values: Sequence[float]) -> float:
-    mean = sum(values) / len(values)
-    return math.sqrt(sum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1))
+    """The standard deviation, or 0 for a single value."""
+    return statistics.stdev(values) if len(values) > 1 else 0.0
 
 
 def has_two_modes(values: Sequence[float], least_gap: float) -> bool:
     """Two groups, each a quarter of the values or more, much further apart than either is wide."""
-    ordered, fewest = sorted(values), max(math.ceil(len(values) / 4), 2)
+    ordered = sorted(values)
+    fewest = max(math.ceil(len(values) / 4), 2)
     for cut in range(fewest, len(ordered) - fewest + 1):
         gap = ordered[cut] - ordered[cut - 1]
         if gap > least_gap and gap > 4 * max(spread(ordered[:cut]), spread(ordered[cut:])):

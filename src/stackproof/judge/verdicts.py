@@ -1,195 +1,280 @@
-"""The verdict on each stack, and the exit code of the run."""
+"""The verdict on each stack, and the exit code of the run. Every function here returns new values."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 
 from stackproof.diagnose import nodes
-from stackproof.judge import acceptance, explanation, launches, rates, reasons
+from stackproof.judge import acceptance, explain, facts, launches, rates, reasons, traits
 from stackproof.judge.checks import CheckResult, judge_check
 from stackproof.judge.compare import Comparison
+from stackproof.judge.enums import FINDINGS as FINDINGS
+from stackproof.judge.enums import VERDICTS as VERDICTS
+from stackproof.judge.enums import Change, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.reasons import Reason
-from stackproof.store import Run, StackEntry
+from stackproof.store import Acceptance, Run, StackEntry
+from stackproof_suites.protocol import Outcome
 
-VERDICTS = ("broken", "wrong", "hangs", "regresses", "incomplete", "inconclusive", "pass")
-FINDINGS = VERDICTS[:4]
+_DIFFERENT = (Change.WORSE, Change.BETTER)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class StackResult:
+    """One stack's checks, and the reasons why it does not pass."""
+
     entry: StackEntry
     baseline: bool
-    checks: dict[str, CheckResult]
-    reasons: list[Reason]
-    broken_why: Explanation | None = None
+    checks: Mapping[str, CheckResult]
+    reasons: Sequence[Reason]  # the worst first
+    broken_explanation: Explanation | None = None
 
     @property
     def name(self) -> str:
         return self.entry.name
 
     @property
-    def verdict(self) -> str:
-        return self.reasons[0].verdict if self.reasons else "pass"
-
-    @property
-    def accepted(self) -> bool:
-        """It has findings, and all are accepted."""
-        return self.verdict in FINDINGS and all(r.accepted for r in self.reasons if r.verdict in FINDINGS)
-
-    @property
-    def known_hazards(self) -> list[CheckResult]:
-        hazards = [check for check in self.checks.values() if check.hazard and check.change != "worse"]
-        return [check for check in hazards if check.hazardous]
-
-    @property
-    def findings(self) -> list[CheckResult]:
-        """The checks behind a bad verdict, the worst first."""
-        found = [c for c in self.checks.values() if c.why and (c.change == "worse" or not c.hazard)]
-        return sorted(
-            found,
-            key=lambda c: (c.acquitted, bool(c.accepted), -rates.SEVERITY.get(c.worst, 0), c.check != "init/startup"),
-        )
-
-    @property
-    def why(self) -> Explanation | None:
-        return self.broken_why or next((check.why for check in self.findings), None)
+    def verdict(self) -> Verdict:
+        return self.reasons[0].verdict if self.reasons else Verdict.PASS
 
     @property
     def rejected(self) -> bool:
         return self.verdict in FINDINGS
 
     @property
+    def accepted(self) -> bool:
+        """It has findings, and all are accepted."""
+        return self.rejected and all(reason.accepted for reason in self.reasons if reason.is_finding)
+
+    @property
+    def known_hazards(self) -> list[CheckResult]:
+        """The hazards that end badly, but no worse than on the baseline."""
+        hazards = [result for result in self.checks.values() if result.hazard and result.change is not Change.WORSE]
+        return [result for result in hazards if result.hazardous]
+
+    @property
+    def findings(self) -> list[CheckResult]:
+        """The checks behind a bad verdict, the worst first."""
+
+        def weight(result: CheckResult) -> tuple[object, ...]:
+            severity = rates.SEVERITY[result.worst]
+            return result.node_at_fault, bool(result.accepted), -severity, not result.traits.plain_start
+
+        explained = [result for result in self.checks.values() if result.explanation]
+        return sorted((each for each in explained if each.change is Change.WORSE or not each.hazard), key=weight)
+
+    @property
+    def explanation(self) -> Explanation | None:
+        """That of its worst finding."""
+        return self.broken_explanation or next((result.explanation for result in self.findings), None)
+
+    @property
     def skipped(self) -> list[CheckResult]:
-        return [check for check in self.checks.values() if check.skipped]
+        return [result for result in self.checks.values() if result.skipped]
+
+    def cause_of(self, reason: Reason) -> str | None:
+        """The id of the cause behind one of its reasons."""
+        if reason.earlier:
+            return reason.earlier.cause
+        result = self.checks.get(reason.check or "")
+        explanation = result.explanation if result else self.explanation
+        return explanation.cause.id if explanation else None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judgement:
+    """All that is concluded from one run."""
+
     run: Run
-    stacks: list[StackResult]
-    comparisons: list[Comparison]
-    notes: list[str]
-    bad_nodes: dict[str, str]
+    stacks: Sequence[StackResult]
+    comparisons: Sequence[Comparison]
+    unreliable_checks: Sequence[str]  # the control differs from the baseline in their times
+    bad_nodes: Mapping[str, str]  # each with what it does
+    expired_acceptances: Sequence[Acceptance]
+    unused_acceptances: Sequence[Acceptance]
 
     @property
     def gpu_tested(self) -> bool:
         """NCCL ran between two ranks or more."""
+        if self.run.manifest.device != "cuda":
+            return False
         trials = [trial for trials in self.run.trials.values() for trial in trials]
-        if self.run.manifest.source == "watch":
+        if traits.source(self.run.manifest).own_job:
             trials = [trial for trial in trials if trial.evidence.get("used_nccl")]
-        return self.run.manifest.device == "cuda" and any(t.ranks > 1 and (t.outcome == "ok" or t.rows) for t in trials)
+        return any(trial.ranks > 1 and (trial.outcome == Outcome.OK or trial.rows) for trial in trials)
 
     def gates(self, stack: StackResult, reason: Reason) -> bool:
         """Whether this reason alone makes the exit code other than 0."""
         manifest = self.run.manifest
         if stack.entry.control:
             return False
-        if reason.verdict == "incomplete":
+        if reason.verdict is Verdict.INCOMPLETE:
             # A stack that stopped for its own hangs has its verdict, unless those were accepted.
-            return not (reason.after_hang and stack.verdict in FINDINGS and not stack.accepted)
+            return not (reason.after_hang and stack.rejected and not stack.accepted)
         if stack.baseline and any(not (other.baseline or other.entry.control) for other in self.stacks):
             return False
-        excused = reason.accepted or (manifest.rehearsal and reason.comparative)
-        return not excused and (reason.verdict in FINDINGS or manifest.strict)
+        if reason.accepted or (manifest.rehearsal and reason.comparative):
+            return False
+        return reason.is_finding or manifest.strict
 
     @property
-    def exit_code(self) -> int:
+    def exit_code(self) -> ExitCode:
         if not self.run.end or any(fault.stack is None for fault in self.run.faults):
-            return 3
+            return ExitCode.UNFINISHED
         gating = {reason.verdict for stack in self.stacks for reason in stack.reasons if self.gates(stack, reason)}
-        return 1 if gating & set(FINDINGS) or self.bad_nodes else 3 if "incomplete" in gating else int(bool(gating))
+        if self.bad_nodes or gating.intersection(FINDINGS):
+            return ExitCode.FINDING
+        if Verdict.INCOMPLETE in gating:
+            return ExitCode.UNFINISHED
+        if Verdict.INCONCLUSIVE in gating:  # it gates only under --strict
+            return ExitCode.FINDING
+        return ExitCode.OK
 
 
-def _distrust(run: Run, comparisons: Sequence[Comparison]) -> list[str]:
-    """Where the baseline differs from itself, this host cannot tell stacks apart."""
-    controls = {entry.name for entry in run.manifest.stacks if entry.control}
-    shaky = {each.series.check for each in comparisons if each.stack in controls and each.change in ("worse", "better")}
+def _unreliable_checks(run: Run, comparisons: Sequence[Comparison]) -> list[str]:
+    """Where the baseline differs from its own copy, this host cannot tell stacks apart."""
+    of_controls = [each for each in comparisons if run.entries[each.stack].control]
+    return sorted({each.series.check for each in of_controls if each.change in _DIFFERENT})
+
+
+def _as_trusted(run: Run, each: Comparison, unreliable: Sequence[str]) -> Comparison:
+    """A candidate's change in an unreliable check is only a doubt."""
+    if each.series.check not in unreliable or run.entries[each.stack].control or each.change not in _DIFFERENT:
+        return each
+    return each._replace(change=Change.INCONCLUSIVE, open=True, looks_worse=each.change is Change.WORSE)
+
+
+def _by_own_trials(run: Run, entry: StackEntry, comparisons: Sequence[Comparison]) -> StackResult:
+    """A stack by its trials and its baseline's. Its reasons are in the order of its checks."""
+    by_check: dict[str, list[Comparison]] = defaultdict(list)
     for each in comparisons:
-        if each.series.check in shaky and each.stack not in controls and each.change in ("worse", "better"):
-            each.looks_worse = each.change == "worse"
-            each.change, each.open = "inconclusive", True
-    return [
-        f"The control differs from the baseline in {check}, so no change in its time counts." for check in sorted(shaky)
-    ]
+        if each.stack == entry.name:
+            by_check[each.series.check].append(each)
+    # A first start that failed is recorded under its check, whether or not that was selected.
+    names = dict.fromkeys([*run.manifest.checks, *(check for stack, check in run.trials if stack == entry.name)])
+    results = {check: judge_check(run, entry.name, check, by_check[check]) for check in names}
+    is_baseline = run.baseline_of(entry.name) == entry.name
+    return StackResult(entry, is_baseline, results, reasons.against(run, entry.name, results))
 
 
-def _acquit(run: Run, stacks: Sequence[StackResult]) -> dict[str, str]:
-    """What a bad node does is not held against a stack. Returns the bad nodes."""
-    everywhere = {name: text for stack in stacks for name, text in nodes.blamed(run, stack.name, nodes.SURVEY).items()}
-    bad = dict(everywhere)
+def _another_stack_copes(run: Run, result: CheckResult) -> bool:
+    others = [run.of(name, result.check) for name in run.entries if name != result.stack]
+    return any(trials and all(trial.outcome == Outcome.OK for trial in trials) for trials in others)
+
+
+def _allowing_for_nodes(run: Run, stack: StackResult, surveyed: Mapping[str, str]) -> StackResult:
+    """What a bad node does is not held against a stack. `surveyed` nodes are bad whatever the check."""
+    results = dict(stack.checks)
+    against = []
+    if surveyed and not stack.baseline:
+        against.append(Reason(Verdict.INCONCLUSIVE, facts.BadNodes(tuple(surveyed))))
+    for reason in stack.reasons:
+        if not (reason.check and reason.is_finding):
+            against.append(reason)
+            continue
+        result = results[reason.check]
+        if reason.comparative and not result.bad_nodes:
+            result = replace(result, bad_nodes=surveyed)
+        # If another stack copes with that node, the two together are at fault, and the finding stands.
+        if result.bad_nodes and (surveyed or not _another_stack_copes(run, result)):
+            results[reason.check] = replace(result, node_at_fault=True)
+            against.append(replace(reason, verdict=Verdict.INCONCLUSIVE, nodes_at_fault=tuple(result.bad_nodes)))
+        else:
+            against.append(reason)
+    return replace(stack, checks=results, reasons=against)
+
+
+def _surveyed_nodes(run: Run) -> dict[str, str]:
+    """The nodes that the survey before the checks found bad."""
+    found: dict[str, str] = {}
+    for name in run.entries:
+        found |= nodes.blamed(run, name, nodes.SURVEY)
+    return found
+
+
+def _nodes_behind_findings(stacks: Sequence[StackResult]) -> dict[str, str]:
+    found: dict[str, str] = {}
     for stack in stacks:
-        for reason in (reason for reason in stack.reasons if reason.check and reason.verdict in FINDINGS):
-            result = stack.checks[reason.check or ""]
-            result.bad_nodes = result.bad_nodes or (everywhere if reason.comparative else {})
-            bad |= result.bad_nodes
-            # If another stack copes with that node, the two together are at fault, and the finding stands.
-            others = [run.of(other.name, result.check) for other in stacks if other is not stack]
-            copes = any(trials and all(trial.outcome == "ok" for trial in trials) for trials in others)
-            if result.bad_nodes and not (copes and not everywhere):
-                reason.verdict, result.acquitted = "inconclusive", True
-                reason.text = f"Node {', '.join(result.bad_nodes)} is at fault, and not the stack. {reason.text}"
-        if everywhere and not stack.baseline:
-            text = f"Node {', '.join(everywhere)} spoils the results across nodes. Run again without it."
-            stack.reasons.insert(0, Reason("inconclusive", text))
-    return bad
+        for reason in stack.reasons:
+            if reason.check and reason.is_finding:
+                found |= stack.checks[reason.check].bad_nodes
+    return found
 
 
-def _explain(run: Run, stacks: Sequence[StackResult]) -> None:
-    results = [result for stack in stacks for result in stack.checks.values()]
-    slower = [result for result in results if result.slower]
-    for result in results:
-        result.why = explanation.of_check(run, result, [other.stack for other in slower if other.check == result.check])
+def _with_own_run(run: Run, stack: StackResult) -> StackResult:
+    """With what its own run found, in a comparison of runs, and with the worst reason first."""
+    against = [*stack.reasons, *reasons.from_own_run(run, stack.name, stack.reasons)]
+    return replace(stack, reasons=sorted(against, key=lambda reason: VERDICTS.index(reason.verdict)))
+
+
+def _explained(run: Run, stack: StackResult, slower: Mapping[str, Sequence[str]]) -> StackResult:
+    """`slower` has, by check, the stacks that are slower than their baselines."""
+    results = {
+        check: replace(result, explanation=explain.of_check(run, result, slower.get(check, ())))
+        for check, result in stack.checks.items()
+    }
+    broken = explain.of_broken(run, stack.name, list(results.values())) if stack.verdict is Verdict.BROKEN else None
+    return replace(stack, checks=results, broken_explanation=broken)
+
+
+def _slower_stacks(stacks: Sequence[StackResult]) -> dict[str, list[str]]:
+    slower = defaultdict(list)
     for stack in stacks:
-        if stack.verdict == "broken":
-            stack.broken_why = explanation.of_broken(run, stack.entry, stack.checks.get("init/startup"))
-
-
-def _accept(run: Run, stacks: Sequence[StackResult], today: date) -> list[str]:
-    """Mark the accepted findings. Returns notes on the rules that have expired or that match nothing."""
-    rules, used = run.manifest.accepted, []
-    for stack in stacks:
-        for reason in (reason for reason in stack.reasons if reason.verdict in FINDINGS):
-            result = stack.checks.get(reason.check or "")
-            found = result.why if result else stack.why
-            cause = found.cause.id if found else None
-            if reason.earlier:
-                cause = reason.earlier.cause
-            covering = acceptance.covering(rules, stack.entry, reason.check or "", reason.verdict, cause)
-            reason.accepted = next((rule for rule in covering if not acceptance.expired(rule, today)), None)
-            used += covering
         for result in stack.checks.values():
-            own = [reason.accepted for reason in stack.reasons if reason.check == result.check]
-            result.accepted = own[0] if own and all(own) else None
-    lapsed = [f"An acceptance expired on {r.expires}: {r.reason}" for r in rules if acceptance.expired(r, today)]
-    return lapsed + [f"An acceptance matches no finding of this run: {r.reason}" for r in rules if r not in used]
+            if result.slower:
+                slower[result.check].append(stack.name)
+    return slower
+
+
+def _covering(rules: Sequence[Acceptance], stack: StackResult, reason: Reason) -> list[Acceptance]:
+    if not rules or not reason.is_finding:
+        return []
+    return acceptance.covering(rules, stack.entry, reason.check or "", reason.verdict, stack.cause_of(reason))
+
+
+def _with_acceptances(stack: StackResult, rules: Sequence[Acceptance]) -> StackResult:
+    """Each finding with the first rule that covers it. A check is accepted once all its reasons are."""
+    against = [replace(reason, accepted=next(iter(_covering(rules, stack, reason)), None)) for reason in stack.reasons]
+    results = dict(stack.checks)
+    for check, result in stack.checks.items():
+        own = [reason.accepted for reason in against if reason.check == check]
+        if own and all(own):
+            results[check] = replace(result, accepted=own[0])
+    return replace(stack, checks=results, reasons=against)
+
+
+def _expired(run: Run, today: date | None) -> list[Acceptance]:
+    rules = run.manifest.accepted
+    return [rule for rule in rules if acceptance.expired(rule, today or date.fromisoformat(run.manifest.started[:10]))]
+
+
+def _unused(rules: Sequence[Acceptance], stacks: Sequence[StackResult]) -> list[Acceptance]:
+    used = [rule for stack in stacks for reason in stack.reasons for rule in _covering(rules, stack, reason)]
+    return [rule for rule in rules if rule not in used]
 
 
 def judge(run: Run, today: date | None = None) -> Judgement:
-    """Acceptances expire by the day of the run, unless `today` is given."""
-    comparisons = launches.comparisons(run)
-    compared: dict[tuple[str, str], list[Comparison]] = defaultdict(list)
-    for each in comparisons:
-        compared[each.stack, each.series.check].append(each)
-    notes = run.notes + _distrust(run, comparisons)
-    # A first start that failed is recorded under init/startup, whether or not that was selected.
-    names = list(dict.fromkeys([*run.manifest.checks, *(check for _, check in run.trials)]))
-    stacks = []
-    for entry in run.manifest.stacks:
-        own = [check for check in names if check in run.manifest.checks or run.of(entry.name, check)]
-        checks = {check: judge_check(run, entry.name, check, compared[entry.name, check]) for check in own}
-        if broken := run.facts[entry.name].broken:
-            against = [Reason("broken", broken)]
-        else:
-            against = [reason for result in checks.values() for reason in reasons.findings(run, result)]
-            against += [*reasons.gaps(run, entry.name, checks), *reasons.doubts(run, entry.name, checks)]
-        stacks.append(StackResult(entry, run.baseline_of(entry.name) == entry.name, checks, against))
-    bad_nodes = _acquit(run, stacks)
-    for stack in stacks:
-        stack.reasons += list(reasons.from_own_run(run, stack.name, stack.reasons))
-        stack.reasons.sort(key=lambda reason: VERDICTS.index(reason.verdict))
-    _explain(run, stacks)
-    if run.manifest.accepted:
-        notes += _accept(run, stacks, today or date.fromisoformat(run.manifest.started[:10]))
-    return Judgement(run, stacks, comparisons, notes, bad_nodes)
+    """Judge a run as it stands. Acceptances expire by the day of the run, unless `today` is given."""
+    measured = launches.comparisons(run)
+    unreliable = _unreliable_checks(run, measured)
+    comparisons = [_as_trusted(run, each, unreliable) for each in measured]
+
+    as_run = [_by_own_trials(run, entry, comparisons) for entry in run.manifest.stacks]
+    surveyed = _surveyed_nodes(run)
+    judged = [_with_own_run(run, _allowing_for_nodes(run, stack, surveyed)) for stack in as_run]
+
+    slower = _slower_stacks(judged)
+    explained = [_explained(run, stack, slower) for stack in judged]
+
+    expired = _expired(run, today)
+    in_force = [rule for rule in run.manifest.accepted if rule not in expired]
+    return Judgement(
+        run,
+        stacks=[_with_acceptances(stack, in_force) for stack in explained],
+        comparisons=comparisons,
+        unreliable_checks=unreliable,
+        bad_nodes=surveyed | _nodes_behind_findings(as_run),
+        expired_acceptances=expired,
+        unused_acceptances=_unused(run.manifest.accepted, explained),
+    )

@@ -10,13 +10,15 @@ from typing import Any
 
 from stackproof.diagnose import failure
 from stackproof.diagnose.logs import causes_in
+from stackproof.judge import traits
 from stackproof.store import Json, Manifest, Record, Run, Trial, parse_record
+from stackproof_suites.protocol import Outcome
 
 # Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
 _OURS = re.compile(
     "kind|checks?|outcome|phase|state|device|mode|dtype|launcher|id|side|cures|source|api|status|started|op|marks"
     "|confidence|verdict|cause|profile|runtime|optional|traits|title|noun|compared|torch|cuda|nccl_built|nccl_loaded|driver"
-    "|transports|versions|expires|collective|libraries|.*_VERSION"
+    "|transports|versions|expires|collective|libraries|stackproof_version|.*_VERSION"
 )
 _HOSTS = re.compile(
     r"([A-Za-z][\w.-]*):\d+:\d+ \[|Pid +\d+ on +([\w.-]+)|\(([A-Za-z][\w.-]*), \d{2,5}\)|\bhost +: +([\w.-]+)"
@@ -46,12 +48,15 @@ _REGISTRY = re.compile(r"(?<=image:)(?!nvcr\.io/)[\w.:-]+(?:/[\w.-]+)*(?=/)")
 def _strings(data: Any) -> Iterator[str]:
     if isinstance(data, str):
         yield data
-    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
-        yield from _strings(item)
+    elif isinstance(data, dict):
+        yield from _strings(list(data.values()))
+    elif isinstance(data, list):
+        for item in data:
+            yield from _strings(item)
 
 
 class Scrubber:
-    """Equal things get equal stand-ins, so that stacks stay apart and a host keeps its trend."""
+    """Replaces what is private. Equal things get equal stand-ins, so that stacks stay apart and trends hold."""
 
     def __init__(self, host: Json, everything: str) -> None:
         self._salt = str(host.get("salt", ""))
@@ -105,9 +110,9 @@ class Scrubber:
         return self.text(data) if isinstance(data, str) else data
 
 
-def _dumped(record: Record) -> Json:
+def _dumped(manifest: Manifest, record: Record) -> Json:
     document = record.model_dump(mode="json")
-    if isinstance(record, Trial) and record.outcome != "ok" and not record.check.startswith("hazard/"):
+    if isinstance(record, Trial) and record.outcome != Outcome.OK and traits.of(manifest, record.check).must_be_ok:
         # Some causes turn on an address, so they are found while it is still there.
         found = [cause.as_json() for cause in causes_in(failure.logs_of(record))]
         document["evidence"]["log_causes"] = [*record.evidence.get("log_causes", []), *found]
@@ -115,7 +120,9 @@ def _dumped(record: Record) -> Json:
 
 
 def copy_of(run: Run) -> Run:
-    manifest, records = run.manifest.model_dump(mode="json"), [_dumped(record) for record in run.records()]
+    """The run as it may be shown to strangers."""
+    manifest = run.manifest.model_dump(mode="json")
+    records = [_dumped(run.manifest, record) for record in run.records()]
     scrubber = Scrubber(run.manifest.host, "\n".join(_strings([manifest, records])))
     copy = Run(run.folder, Manifest.model_validate(scrubber.data(manifest)))
     for record in records:

@@ -1,6 +1,6 @@
 """Where a site lives. Two publishers at once both land: a folder is locked, and a push is retried."""
 
-import fcntl
+import contextlib
 import os
 import random
 import re
@@ -9,6 +9,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+import filelock
 
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.publish import site
@@ -24,13 +26,13 @@ _CHECKOUT_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT
 
 
 def to_folder(root: Path, pages: Sequence[Page]) -> bool:
+    """Add the runs to a site in a folder. True if anything changed."""
     try:
         root.mkdir(parents=True, exist_ok=True)
-        lock = os.open(root / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        held = filelock.FileLock(root / ".lock").acquire()
     except OSError as error:
         raise UsageError(f"{root} cannot be written: {error.strerror}. Choose another folder.") from None
-    with open(lock) as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with held:
         return site.add(root, pages)
 
 
@@ -48,18 +50,29 @@ def _git(
         raise HarnessFault(f"git {arguments[0]} did not end in {GIT_LIMIT_S} s.") from None
 
 
+def _url_of_remote(name: str) -> str | None:
+    """Where the remote of this name pushes to, in the checkout that we are in."""
+    if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*", name):
+        return None
+    with contextlib.suppress(UsageError):  # no git, so no remotes
+        return _git("remote", "get-url", "--push", name).stdout.strip() or None
+    return None
+
+
+def _is_repository(place: str) -> bool:
+    bare = all(os.path.exists(os.path.join(place, name)) for name in ("HEAD", "objects"))
+    return bare or place.endswith(".git") or bool(_URL.match(place))
+
+
 def remote_of(destination: str, branch: str | None) -> tuple[str, str] | None:
     """The URL and the branch, if the destination is a git remote and not a folder."""
-    place, mark, named = destination.rpartition("#") if not os.path.exists(destination) else ("", "", "")
-    place, branch = (place, branch or named) if mark else (destination, branch)
-    bare = all(os.path.exists(os.path.join(place, name)) for name in ("HEAD", "objects"))
-    if not os.path.exists(place) and re.fullmatch(r"\w[\w.-]*", place):
-        try:
-            if url := _git("remote", "get-url", "--push", place).stdout.strip():
-                place, bare = url, True
-        except UsageError:  # no git, so no remotes
-            pass
-    if not (branch or bare or _URL.match(place) or place.endswith(".git")):
+    place = destination
+    if "#" in destination and not os.path.exists(destination):
+        place, _, named = destination.rpartition("#")
+        branch = branch or named
+    if url := _url_of_remote(place):
+        place = url
+    elif not (branch or _is_repository(place)):
         return None
     branch = branch or DEFAULT_BRANCH
     if _git("check-ref-format", f"refs/heads/{branch}").returncode:
@@ -83,41 +96,72 @@ def _environment(anonymous: bool) -> dict[str, str]:
     return env
 
 
+class _Clone:
+    """A throwaway clone of one branch."""
+
+    def __init__(self, folder: Path, url: str, branch: str, anonymous: bool) -> None:
+        self._folder = folder
+        self._url = url
+        self._ref = f"refs/heads/{branch}"
+        self._anonymous = anonymous
+        self._env = _environment(anonymous)
+        self._run("init", "--quiet", "--template=")
+
+    def _run(self, *arguments: str) -> str:
+        done = _git(*arguments, cwd=self._folder, env=self._env)
+        if done.returncode:
+            message = f"git {arguments[0]} failed: {' '.join(done.stderr.split())}"
+            raise HarnessFault(Redactor([{"url": self._url}]).text(message))
+        return done.stdout
+
+    def _remote_tip(self) -> str:
+        return self._run("ls-remote", "--", self._url, self._ref)
+
+    def fetch(self) -> str:
+        """Check out the remote's branch, and return its tip. That is empty if there is no such branch yet."""
+        tip = self._remote_tip()
+        if tip:
+            self._run("fetch", "--quiet", "--depth=1", "--", self._url, self._ref)
+            self._run("reset", "--quiet", "--hard", "FETCH_HEAD")
+        return tip
+
+    def commit(self, message: str) -> bool:
+        """Commit every file. False if none has changed."""
+        self._run("add", "--all", "--force")
+        if not self._run("status", "--porcelain"):
+            return False
+        signing = ["--no-gpg-sign"] if self._anonymous else []
+        self._run("commit", "--quiet", "--no-verify", *signing, "-m", message)
+        return True
+
+    def push(self, tip: str) -> bool:
+        """Push onto `tip`. If another publisher came first, drop the commit and return False."""
+        try:
+            self._run("push", "--quiet", "--", self._url, f"HEAD:{self._ref}")
+        except HarnessFault as refusal:
+            # Unless the branch has moved or is being moved, it was not another publisher.
+            if self._remote_tip() == tip and "lock" not in str(refusal):
+                raise
+            self._run("update-ref", "-d", "HEAD")
+            return False
+        return True
+
+
 def to_branch(url: str, branch: str, below: Path, pages: Sequence[Page]) -> bool:
-    anonymous, ref = any(page.redacted for page in pages), f"refs/heads/{branch}"
-    env, redactor = _environment(anonymous), Redactor([{"url": url}])
-    with tempfile.TemporaryDirectory(prefix="stackproof-") as folder:
-        clone = Path(folder)
-
-        def git(*arguments: str) -> str:
-            done = _git(*arguments, cwd=clone, env=env)
-            if done.returncode:
-                raise HarnessFault(redactor.text(f"git {arguments[0]} failed: {' '.join(done.stderr.split())}"))
-            return done.stdout
-
-        git("init", "--quiet", "--template=")
+    """Add the runs to a site in the folder `below` of a remote's branch. True if anything changed."""
+    with tempfile.TemporaryDirectory(prefix="stackproof-") as name:
+        folder = Path(name)
+        clone = _Clone(folder, url, branch, anonymous=any(page.redacted for page in pages))
         for attempt in range(PUSHES):
-            if tip := git("ls-remote", "--", url, ref):
-                git("fetch", "--quiet", "--depth=1", "--", url, ref)
-                git("reset", "--quiet", "--hard", "FETCH_HEAD")
-            if not (clone / below).resolve().is_relative_to(clone.resolve()):
+            tip = clone.fetch()
+            if not (folder / below).resolve().is_relative_to(folder.resolve()):
                 raise UsageError(f"{below} leads out of the branch. Choose another --folder.")
-            site.add(clone / below, pages)
+            site.add(folder / below, pages)
             if not tip:  # GitHub Pages then serves the files as they are
-                (clone / ".nojekyll").touch()
-            git("add", "--all", "--force")
-            if not git("status", "--porcelain"):
+                (folder / ".nojekyll").touch()
+            if not clone.commit("Publish " + ", ".join(page.id for page in pages)):
                 return False
-            signing = ["--no-gpg-sign"] * anonymous
-            git("commit", "--quiet", "--no-verify", *signing, "-m", "Publish " + ", ".join(page.id for page in pages))
-            try:
-                git("push", "--quiet", "--", url, f"HEAD:{ref}")
-            except HarnessFault as refusal:
-                # Unless the branch has moved or is being moved, it was not another publisher.
-                if git("ls-remote", "--", url, ref) == tip and "lock" not in str(refusal):
-                    raise
-                time.sleep(random.uniform(0, 0.3 * (attempt + 1)))
-                git("update-ref", "-d", "HEAD")
-            else:
+            if clone.push(tip):
                 return True
+            time.sleep(random.uniform(0, 0.3 * (attempt + 1)))
     raise HarnessFault(f"{branch} changed under each of {PUSHES} pushes. Try again.")

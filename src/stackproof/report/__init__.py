@@ -11,14 +11,13 @@ def files(judgement: Judgement, summary: Summary) -> dict[str, str]:
     """The text of each file of a report, by name."""
     from stackproof.report import exports, html  # pandas and matplotlib are slow to import
 
-    document = summary.model_dump(mode="json")
-    csv = exports.csv(document)
+    csv = exports.csv(summary)
     return {
         "summary.json": summary.to_json(),
-        "report.md": exports.markdown(document),
-        "junit.xml": exports.junit(document),
+        "report.md": exports.markdown(summary),
+        "junit.xml": exports.junit(summary),
         "measurements.csv": csv,
-        "index.html": html.render(judgement, document, csv),
+        "index.html": html.render(judgement, summary, csv),
     }
 
 

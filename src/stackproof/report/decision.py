@@ -2,178 +2,29 @@
 
 import math
 import re
+from collections.abc import Iterator
 
-from stackproof.judge import checks as check_words
-from stackproof.judge import rates, reasons
+from stackproof.judge import rates, traits
 from stackproof.judge.checks import CheckResult
-from stackproof.judge.verdicts import FINDINGS, Judgement, StackResult
+from stackproof.judge.enums import Verdict
+from stackproof.judge.verdicts import Judgement, StackResult
+from stackproof.report import wording
+from stackproof.report.wording import counted
 from stackproof.store import Manifest, Run
 from stackproof.system import units
+from stackproof_suites.protocol import Outcome, Timing
 
-_DOES = {"hang": "hangs", "wrong": "gives wrong data", "error": "fails", "crash": "crashes"}
-_GROUPS = {"bench": "benchmark", "conform": "conformance check", "init": "start-up check", "hazard": "hazard"}
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def _what_it_does(result: CheckResult) -> str:
-    if result.lost:
-        return f"it lacks {result.check.partition('/')[2]}, which the baseline has"
-    if result.example and result.check.startswith("watch/"):
-        return f"the job {_DOES[result.worst]}"
-    if result.example:
-        count = sum(trial.outcome == result.worst for trial in result.trials)
-        trials = "start-ups" if result.check == "init/startup" else f"trials of {result.check}"
-        if len(result.trials) == 1:
-            return f"it {_DOES[result.worst]} in {result.check}"
-        return f"it {_DOES[result.worst]} in {count} of {len(result.trials)} {trials}"
-    if not result.slower:
-        return "NCCL sends its data over sockets"
-    worst = max(result.slower, key=lambda each: each.shift.estimate)
-    where = f" {check_words.place(worst)}" if worst.range != "whole" else ""
-    return f"{result.check} takes {math.exp(worst.shift.estimate):.2f}x as long{where}"
-
-
-def _trouble(stack: StackResult) -> str:
-    if stack.reasons[0].earlier:
-        return f"its own run rejected it. {stack.reasons[0].earlier.text}"
-    broken = "it does not start" if stack.findings else "it does not build or import"
-    text = broken if stack.verdict == "broken" else _what_it_does(stack.findings[0])
-    why = stack.why
-    if why and why.cause.known:
-        text += f", {'because of' if why.cause.definite else 'likely because of'} {why.cause.id}"
-    if why and why.remedy and why.remedy.verified:
-        text += f"; {why.remedy.change.label} cured it"
-    more = len(stack.findings) - 1
-    return text + "." + f" {_counted(more, 'more check')} showed trouble." * (more > 0)
-
-
-def sentence(judgement: Judgement, stack: StackResult) -> str:
-    name, alone = stack.name, len(judgement.stacks) == 1
-    if stack.verdict in FINDINGS:
-        if stack.accepted and any(reason.verdict == "incomplete" for reason in stack.reasons):
-            return f"No decision on {name}: its tests did not finish. Its findings are accepted: {_trouble(stack)}"
-        if stack.accepted:
-            return f"{name} has only accepted findings: {_trouble(stack)}"
-        if stack.entry.control:
-            return f"The control differs from the baseline, so distrust this host's timings: {_trouble(stack)}"
-        if judgement.run.manifest.rehearsal and all(reason.comparative for reason in stack.reasons):
-            return f"In this rehearsal, which decides nothing, {name} did worse: {_trouble(stack)}"
-        lead = f"{name} is not safe" if alone else f"The baseline {name} is not safe" if stack.baseline else None
-        return f"{lead or f'Do not move to {name}'}: {_trouble(stack)}"
-    if stack.verdict == "incomplete":
-        return f"No decision on {name}: its tests did not finish."
-    if stack.verdict == "inconclusive" and judgement.bad_nodes:
-        return f"No decision on {name}: node {', '.join(judgement.bad_nodes)} is at fault, so run again without it."
-    if stack.verdict == "inconclusive" and stack.reasons[0].check:
-        return f"No decision on {name} yet: {stack.reasons[0].check} looks worse than on the baseline."
-    if stack.verdict == "inconclusive":
-        return (
-            f"No decision on {name} yet: no required check failed, but it is not shown to be as fast as the baseline."
-        )
-    compared = "" if stack.baseline else ", and nothing is worse than on the baseline"
-    if judgement.run.manifest.source == "watch":
-        return f"The job ran without a stall in {name}."
-    if not judgement.gpu_tested:
-        return f"On CPU, no required check failed on {name}{compared}. That does not show it safe on GPUs."
-    use = "to keep" if stack.baseline else "to move to"
-    return f"{name} is safe {use} as far as tested: no required check failed{compared}."
-
-
-def _identity(stack: StackResult) -> str:
-    """What makes a stack the same in two runs, whatever it was called."""
-    return stack.entry.spec or stack.name
-
-
-def starts(judgement: Judgement, stack: StackResult) -> tuple[int, int]:
-    """The failures and the trials, pooled over every launch of a correct program on all ranks."""
-    own = judgement.run.starts[stack.name]
-    return sum(start.failed for start in own), len(own)
-
-
-def _starts_lines(judgement: Judgement) -> list[str]:
-    counts = [starts(judgement, stack) for stack in judgement.stacks]
-    clean = [trials for failures, trials in counts if trials and not failures]
-    if not clean:
-        return []
-    whose = "It had" if len(counts) == 1 else "Each stack whose starts were all clean had"
-    least = "" if min(clean) == max(clean) else "at least "
-    bound = rates.describe(0, min(clean)).partition("under ")[2]
-    return [
-        f"{whose} {least}{_counted(min(clean), 'clean start')} on all ranks: a failure rate over {bound} is ruled out."
-    ]
-
-
-def newest_safe(judgement: Judgement) -> str | None:
-    """Among equal versions, the one listed last. Of compared runs, never a stack that any of them rejected."""
-
-    def age(stack: StackResult) -> list[list[int]]:
-        observed = judgement.run.facts[stack.name].observed
-        texts = (re.split(r"[^\d.]", observed.get(key) or "")[0] for key in ("torch", "cuda", "nccl_loaded"))
-        return [[int(part) for part in text.split(".") if part] for text in texts]
-
-    passed = [stack for stack in judgement.stacks if stack.verdict == "pass" and not stack.entry.control]
-    if judgement.run.manifest.compared:
-        rejected = {_identity(stack) for stack in judgement.stacks if stack.rejected}
-        passed = [stack for stack in passed if _identity(stack) not in rejected]
-    return max(reversed(passed), key=age).name if passed else None
-
-
-def tested(judgement: Judgement) -> list[str]:
-    manifest = judgement.run.manifest
-    ran = {check.check for stack in judgement.stacks for check in stack.checks.values() if check.trials}
-    if manifest.source == "watch":
-        return ["One run of your own job in each stack, on this host."]
-    counts = {noun: sum(name.startswith(group + "/") for name in ran) for group, noun in _GROUPS.items()}
-    lines = [", ".join(_counted(count, noun) for noun, count in counts.items() if count) + "."] * bool(ran)
-    sizes = [
-        row["bytes"]
-        for trials in judgement.run.trials.values()
-        for trial in trials[:1]
-        for row in (*trial.samples, *trial.rows)
-        if trial.check != "bench/ddp_step"
-    ]
-    if len(nodes := manifest.host.get("nodes", [])) > 1:
-        lines.append(f"Within one node, and across up to {len(nodes)}.")
-    if sizes:
-        lines.append(f"Messages of {units.show_bytes(min(sizes))} to {units.show_bytes(max(sizes))}.")
-    return [*lines, *_starts_lines(judgement)] or ["Nothing."]
-
-
-def not_tested(judgement: Judgement) -> list[str]:
-    run, manifest = judgement.run, judgement.run.manifest
-    lines = [] if judgement.gpu_tested else ["GPUs, CUDA and NCCL."]
-    if manifest.shared_gpu:
-        lines.append("The links between GPUs, and all timing: the ranks shared one GPU.")
-    if not any(facts.observed.get("hosts", 1) > 1 or len(facts.nodes) > 1 for facts in run.facts.values()):
-        lines.append("The network between nodes: everything ran on one host.")
-    if manifest.source == "import":
-        return [*lines, "torch, start-up and hazards: these are logs of nccl-tests."]
-    if manifest.source == "watch":
-        return [*lines, "Speed, results, and hangs that come only now and then."]
-    if manifest.unselected:
-        lines.append(f"{_counted(manifest.unselected, 'check')} that --only left out.")
-    usable = [stack for stack in judgement.stacks if stack.verdict != "broken"]
-    if skipped := list(dict.fromkeys(check.check for stack in usable for check in stack.skipped)):
-        lines.append(f"Skipped on some or all stacks: {reasons.listed(skipped)}.")
-    unsettled = [each.series.check for each in judgement.comparisons if each.open and not each.looks_worse]
-    if extras := [check for check in dict.fromkeys(unsettled) if check in manifest.optional]:
-        lines.append(
-            f"A small slowdown in {reasons.listed(extras)}, which {manifest.profile} does not promise to find."
-        )
-    return [*lines, "Your own model, and hours of load."]
+_DOES = {Outcome.HANG: "hangs", Outcome.WRONG: "gives wrong data", Outcome.ERROR: "fails", Outcome.CRASH: "crashes"}
 
 
 def warning(manifest: Manifest) -> str | None:
-    """What must be said first about a run that did not put NCCL on separate GPUs."""
+    """What must be said first about a run that does not put NCCL on separate GPUs."""
     if manifest.rehearsal:
         return (
             "No GPU was tested. This host has none, so this is a rehearsal on CPU with Gloo: it says nothing "
             "about NCCL or CUDA, and comparisons between stacks do not decide the exit code."
         )
-    if manifest.device == "cpu" and manifest.source == "watch":
+    if manifest.device == "cpu" and traits.source(manifest).own_job:
         return "No GPU was tested. The job ran on CPU, which says nothing about NCCL or CUDA."
     if manifest.device == "cpu":
         return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
@@ -183,6 +34,7 @@ def warning(manifest: Manifest) -> str | None:
 
 
 def judged_warning(judgement: Judgement) -> str | None:
+    """The same, once it is known whether NCCL ran."""
     if judgement.run.manifest.device == "cuda" and not judgement.gpu_tested:
         return "No GPU was tested: NCCL did not complete a collective between two ranks in this run."
     return warning(judgement.run.manifest)
@@ -191,3 +43,195 @@ def judged_warning(judgement: Judgement) -> str | None:
 def enough_budget_s(run: Run) -> float | None:
     """The --budget that would do, where the one given cut a promised check."""
     return max((skip.enough_budget_s for skip in run.skips.values() if skip.enough_budget_s), default=None)
+
+
+def _how_it_fails(result: CheckResult) -> str:
+    does = _DOES[result.worst]
+    if result.traits.own_job:
+        return f"the job {does}"
+    if len(result.trials) == 1:
+        return f"it {does} in {result.check}"
+    trials = "start-ups" if result.traits.plain_start else f"trials of {result.check}"
+    return f"it {does} in {result.worst_count} of {len(result.trials)} {trials}"
+
+
+def _what_it_does(result: CheckResult) -> str:
+    if result.lost:
+        return f"it lacks {traits.short_name(result.check)}, which the baseline has"
+    if result.example:
+        return _how_it_fails(result)
+    if not result.slower:
+        return "NCCL sends its data over sockets"
+    worst = max(result.slower, key=lambda each: each.shift.estimate)
+    return f"{result.check} takes {math.exp(worst.shift.estimate):.2f}x as long {wording.sizes(worst)}".rstrip()
+
+
+def _trouble(stack: StackResult) -> str:
+    """The worst finding of a rejected stack, with its cause and its cure."""
+    if earlier := stack.reasons[0].earlier:
+        return f"its own run rejected it. {earlier.text}"
+    if stack.verdict is Verdict.BROKEN:
+        text = "it does not start" if stack.findings else "it does not build or import"
+    else:
+        text = _what_it_does(stack.findings[0])
+    explanation = stack.explanation
+    if explanation and explanation.cause.known:
+        because = "because of" if explanation.cause.definite else "likely because of"
+        text += f", {because} {explanation.cause.id}"
+    if explanation and explanation.remedy and explanation.remedy.verified:
+        text += f"; {explanation.remedy.change.label} cured it"
+    if len(stack.findings) > 1:
+        text += f". {counted(len(stack.findings) - 1, 'more check')} showed trouble"
+    return text + "."
+
+
+def _rejection(judgement: Judgement, stack: StackResult) -> str:
+    name = stack.name
+    if stack.accepted and any(reason.verdict is Verdict.INCOMPLETE for reason in stack.reasons):
+        return f"No decision on {name}: its tests did not finish. Its findings are accepted"
+    if stack.accepted:
+        return f"{name} has only accepted findings"
+    if stack.entry.control:
+        return "The control differs from the baseline, so distrust this host's timings"
+    if judgement.run.manifest.rehearsal and all(reason.comparative for reason in stack.reasons):
+        return f"In this rehearsal, which decides nothing, {name} did worse"
+    if len(judgement.stacks) == 1:
+        return f"{name} is not safe"
+    return f"The baseline {name} is not safe" if stack.baseline else f"Do not move to {name}"
+
+
+def _doubt(judgement: Judgement, stack: StackResult) -> str:
+    name = stack.name
+    if judgement.bad_nodes:
+        return f"No decision on {name}: node {', '.join(judgement.bad_nodes)} is at fault, so run again without it."
+    if check := stack.reasons[0].check:
+        return f"No decision on {name} yet: {check} looks worse than on the baseline."
+    if stack.baseline:  # it was compared with nothing
+        return f"No decision on {name} yet: no required check failed, but this run cannot show that it is safe."
+    return f"No decision on {name} yet: no required check failed, but it is not shown to be as fast as the baseline."
+
+
+def _approval(judgement: Judgement, stack: StackResult) -> str:
+    if traits.source(judgement.run.manifest).own_job:
+        return f"The job ran without a stall in {stack.name}."
+    compared = "" if stack.baseline else ", and nothing is worse than on the baseline"
+    if not judgement.gpu_tested:
+        return f"On CPU, no required check failed on {stack.name}{compared}. That does not show it safe on GPUs."
+    use = "to keep" if stack.baseline else "to move to"
+    return f"{stack.name} is safe {use} as far as tested: no required check failed{compared}."
+
+
+def sentence(judgement: Judgement, stack: StackResult) -> str:
+    """What to do about a stack."""
+    if stack.rejected:
+        return f"{_rejection(judgement, stack)}: {_trouble(stack)}"
+    if stack.verdict is Verdict.INCOMPLETE:
+        return f"No decision on {stack.name}: its tests did not finish."
+    if stack.verdict is Verdict.INCONCLUSIVE:
+        return _doubt(judgement, stack)
+    return _approval(judgement, stack)
+
+
+def _identity(stack: StackResult) -> str:
+    """What makes a stack the same in two runs, whatever it was called."""
+    return stack.entry.spec or stack.name
+
+
+def _release(version: str | None) -> list[int]:
+    """The numbers that a version starts with."""
+    numbers = re.split(r"[^\d.]", version or "")[0]
+    return [int(part) for part in numbers.split(".") if part]
+
+
+def newest_safe(judgement: Judgement) -> str | None:
+    """The newest stack that passed; among equal versions, the one listed last."""
+
+    def versions(stack: StackResult) -> list[list[int]]:
+        observed = judgement.run.facts[stack.name].observed
+        return [_release(observed.get(key)) for key in ("torch", "cuda", "nccl_loaded")]
+
+    passed = [stack for stack in judgement.stacks if stack.verdict is Verdict.PASS and not stack.entry.control]
+    if judgement.run.manifest.compared:  # never one that any of the runs rejected
+        rejected = {_identity(stack) for stack in judgement.stacks if stack.rejected}
+        passed = [stack for stack in passed if _identity(stack) not in rejected]
+    return max(reversed(passed), key=versions).name if passed else None
+
+
+def starts(judgement: Judgement, stack: StackResult) -> tuple[int, int]:
+    """The failures and the trials, pooled over every launch of a correct program on all ranks."""
+    own = judgement.run.starts[stack.name]
+    return sum(start.failed for start in own), len(own)
+
+
+def _clean_starts(judgement: Judgement) -> str | None:
+    counts = [starts(judgement, stack) for stack in judgement.stacks]
+    clean = [trials for failures, trials in counts if trials and not failures]
+    if not clean:
+        return None
+    fewest = min(clean)
+    whose = "It had" if len(counts) == 1 else "Each stack whose starts were all clean had"
+    at_least = "" if fewest == max(clean) else "at least "
+    return (
+        f"{whose} {at_least}{counted(fewest, 'clean start')} on all ranks: "
+        f"a failure rate over {rates.upper_bound(fewest)} is ruled out."
+    )
+
+
+def _message_sizes(run: Run) -> list[int]:
+    sizes = []
+    for (_, check), trials in run.trials.items():
+        if traits.of(run.manifest, check).timing is not Timing.WHOLE:
+            sizes += [row["bytes"] for row in (*trials[0].samples, *trials[0].rows)]
+    return sizes
+
+
+def tested(judgement: Judgement) -> list[str]:
+    """What the run covers, a sentence each."""
+    run = judgement.run
+    if traits.source(run.manifest).own_job:
+        return ["One run of your own job in each stack, on this host."]
+    lines = []
+    if ran := list(dict.fromkeys(check for _, check in run.trials)):
+        groups = traits.by_group(run.manifest, ran)
+        lines.append(", ".join(counted(len(names), group.noun) for group, names in groups) + ".")
+    nodes = run.manifest.host.get("nodes", [])
+    if len(nodes) > 1:
+        lines.append(f"Within one node, and across up to {len(nodes)}.")
+    if sizes := _message_sizes(run):
+        lines.append(f"Messages of {units.show_bytes(min(sizes))} to {units.show_bytes(max(sizes))}.")
+    if clean_starts := _clean_starts(judgement):
+        lines.append(clean_starts)
+    return lines or ["Nothing."]
+
+
+def _hardware_not_tested(judgement: Judgement) -> Iterator[str]:
+    run = judgement.run
+    if not judgement.gpu_tested:
+        yield "GPUs, CUDA and NCCL."
+    if run.manifest.shared_gpu:
+        yield "The links between GPUs, and all timing: the ranks shared one GPU."
+    if not any(facts.observed.get("hosts", 1) > 1 or len(facts.nodes) > 1 for facts in run.facts.values()):
+        yield "The network between nodes: everything ran on one host."
+
+
+def _checks_not_tested(judgement: Judgement) -> Iterator[str]:
+    manifest = judgement.run.manifest
+    if manifest.unselected:
+        yield f"{counted(manifest.unselected, 'check')} that --only left out."
+    usable = [stack for stack in judgement.stacks if stack.verdict is not Verdict.BROKEN]
+    if skipped := list(dict.fromkeys(result.check for stack in usable for result in stack.skipped)):
+        yield f"Skipped on some or all stacks: {wording.listed(skipped)}."
+    unsettled = [each.series.check for each in judgement.comparisons if each.open and not each.looks_worse]
+    if optional := [check for check in dict.fromkeys(unsettled) if check in manifest.optional]:
+        yield f"A small slowdown in {wording.listed(optional)}, which {manifest.profile} does not promise to find."
+
+
+def not_tested(judgement: Judgement) -> list[str]:
+    """What the run says nothing about, a sentence each."""
+    source = traits.source(judgement.run.manifest)
+    lines = list(_hardware_not_tested(judgement))
+    if source.imported:
+        return [*lines, "torch, start-up and hazards: these are logs of nccl-tests."]
+    if source.own_job:
+        return [*lines, "Speed, results, and hangs that come only now and then."]
+    return [*lines, *_checks_not_tested(judgement), "Your own model, and hours of load."]

@@ -1,6 +1,7 @@
 """What all charts share: a panel, its axes, and SVG that takes the page's text colour."""
 
 import io
+import math
 import re
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -14,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 from stackproof.system import units
 
 INK = "#010203"  # a stand-in that becomes currentColor, so that one chart serves light mode, dark mode and print
+MOST_TICKS = 5
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "stackproof",
@@ -39,14 +41,17 @@ def panel(height: float = 2.9, left: float = 0.2) -> Axes:
 
 
 def sizes_across(axes: Axes, sizes: list[int]) -> None:
+    """Put message sizes on the x axis."""
     axes.set_xscale("log", base=2)
-    axes.set_xticks(ticks := sizes[:: -(len(sizes) // -5)], [units.show_bytes(size) for size in ticks])
+    ticks = sizes[:: math.ceil(len(sizes) / MOST_TICKS)]
+    axes.set_xticks(ticks, [units.show_bytes(size) for size in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel("message size")
     axes.grid()
 
 
 def log_upward(axes: Axes) -> None:
+    """Make the y axis logarithmic, with plain numbers."""
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 30 * low else (1, 1.5, 2, 3, 5, 7)))
@@ -58,6 +63,7 @@ def log_upward(axes: Axes) -> None:
 
 
 def svg(axes: Axes, label: str) -> Markup:
+    """The panel as an element of the page."""
     text = io.StringIO()
     cast(Figure, axes.figure).savefig(
         text, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))

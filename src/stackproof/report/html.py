@@ -2,28 +2,26 @@
 
 import base64
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jinja2
 from markupsafe import Markup
 
 from stackproof.diagnose import blame, stack_diff
-from stackproof.judge import acceptance, checks, rates
+from stackproof.judge import rates, traits
 from stackproof.judge.checks import CheckResult
+from stackproof.judge.compare import Comparison
+from stackproof.judge.enums import FINDINGS, Change, SizeRange, Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.report import charts, drawing, palette, timeline, words
+from stackproof.report import charts, drawing, palette, timeline, wording
+from stackproof.report.summary import Measurement, Summary
 from stackproof.store import Json
 from stackproof.system import units
 
-GROUP_TITLES = {
-    "watch": "Your own job",
-    "bench": "Benchmarks: must be ok, and as fast as the baseline",
-    "conform": "Conformance: must give the right answers",
-    "init": "Start-up and teardown: must be ok",
-    "hazard": "Hazards: mistakes on purpose. A prompt error is good; only a change from the baseline counts",
-}
 FEW_STACKS = 5  # beyond these, cells hold a sign and no words, and known hazards come without their logs
 FULL_PER_STACK = 3
 MOST_FIGURES = 600  # rows of a chart's table; the CSV has them all
@@ -39,11 +37,12 @@ SIGNS = {
 
 
 def _tone(result: CheckResult) -> str:
+    """The key of a check's sign and colour."""
     if result.skipped and not result.lost:
         return "skipped"
-    if result.acquitted or result.looks_worse:
+    if result.node_at_fault or result.looks_worse:
         return "doubt"
-    if result.change == "worse" or (result.failed and not result.hazard):
+    if result.change is Change.WORSE or (result.failed and not result.hazard):
         return "accepted" if result.accepted else "bad"
     if result.hazardous:
         return "known"
@@ -52,14 +51,73 @@ def _tone(result: CheckResult) -> str:
     return "plain" if result.hazard else "good"
 
 
+def _verdict_tone(verdict: Verdict, gpu_tested: bool, accepted: bool) -> str:
+    if accepted:
+        return "accepted"
+    if verdict in FINDINGS:
+        return "bad"
+    if verdict is not Verdict.PASS:
+        return "doubt"
+    return "good" if gpu_tested else "plain"
+
+
+def _comparison_tone(comparison: Comparison) -> str:
+    if comparison.change is Change.WORSE:
+        return "bad"
+    return "doubt" if comparison.open else ""
+
+
+def _cell_text(result: CheckResult) -> str:
+    """A check in a word or two, for the grid."""
+    if result.lost:
+        return "missing"
+    if result.skipped:
+        return "skipped"
+    if result.slower and not result.failed:
+        return "slower"
+    return "over sockets" if result.fallback else rates.tally(result.trials)
+
+
+def _cell_change(result: CheckResult) -> str:
+    if result.change is Change.BETTER:
+        return ", better"
+    if result.change is Change.WORSE and result.hazard:
+        return ", worse"
+    return ", looks worse" if result.looks_worse else ""
+
+
+def _finding_title(result: CheckResult) -> str:
+    return rates.tally(result.trials) if result.failed else _cell_text(result)
+
+
+def _shown_comparisons(result: CheckResult) -> list[Comparison]:
+    """Its ranges, and then those single sizes that looked worse."""
+    ranges = [each for each in result.comparisons if each.range is not SizeRange.ONE_SIZE]
+    return ranges + [each for each in result.comparisons if each.range is SizeRange.ONE_SIZE and each.suspect]
+
+
+def _ranks_title(alike: Sequence[Json]) -> str:
+    """Names ranks that are in the same place."""
+    first = alike[0]
+    title = blame.name(rank["rank"] for rank in alike).capitalize()
+    if first["job"]:
+        title += " of the second job"
+    if len(alike) == 1 and first.get("node"):
+        title += f" on {first['node']}"
+    return f"{title}, in {first['phase']}"
+
+
 def _algorithm_spans(algorithms: list[Json]) -> list[str]:
-    spans: list[tuple[str, list[int]]] = []
-    for entry in algorithms:
-        label = " ".join(filter(None, (entry["collective"], entry["algorithm"], entry["protocol"])))
-        if not spans or spans[-1][0] != label:
-            spans.append((label, []))
-        spans[-1][1].append(entry["bytes"])
-    return [f"{label}: {' to '.join(dict.fromkeys(map(units.show_bytes, (s[0], s[-1]))))}" for label, s in spans]
+    """Each algorithm with the neighbouring sizes at which NCCL chose it."""
+
+    def label(entry: Json) -> str:
+        return " ".join(filter(None, (entry["collective"], entry["algorithm"], entry["protocol"])))
+
+    spans = []
+    for name, entries in itertools.groupby(algorithms, label):
+        sizes = [entry["bytes"] for entry in entries]
+        spans.append(f"{name}: {wording.size_span(sizes[0], sizes[-1])}")
+    return spans
 
 
 def _breakable(name: str) -> Markup:
@@ -76,36 +134,61 @@ def _by_number(text: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", text)]
 
 
-def _version_grids(judgement: Judgement) -> list[Json]:
-    """For each CUDA, its stacks by torch and NCCL, where more than one of either was crossed."""
+@dataclass(frozen=True)
+class VersionGrid:
+    """The stacks of one CUDA, by torch and NCCL."""
+
+    cuda: str
+    cells: dict[tuple[str, str], list[StackResult]]
+
+    @property
+    def torch(self) -> list[str]:
+        return sorted({torch for torch, _ in self.cells}, key=_by_number)
+
+    @property
+    def nccl(self) -> list[str]:
+        return sorted({nccl for _, nccl in self.cells}, key=_by_number)
+
+
+def _version_grids(judgement: Judgement) -> list[VersionGrid]:
+    """A grid for each CUDA, if any of them has more than one cell."""
     cells: dict[str, dict[tuple[str, str], list[StackResult]]] = defaultdict(lambda: defaultdict(list))
-    for stack in (stack for stack in judgement.stacks if not stack.entry.control):
+    for stack in judgement.stacks:
+        observed = {key: value for key, value in judgement.run.facts[stack.name].observed.items() if value}
         # A broken stack has shown nothing, so it is placed by what was asked for.
-        known = stack.entry.versions | {k: v for k, v in judgement.run.facts[stack.name].observed.items() if v}
-        if all(known.get(key) for key in ("torch", "cuda", "nccl_loaded")):
+        known = stack.entry.versions | observed
+        if not stack.entry.control and all(known.get(key) for key in ("torch", "cuda", "nccl_loaded")):
             cells[known["cuda"]][known["torch"].partition("+")[0], known["nccl_loaded"]].append(stack)
     if all(len(own) < 2 for own in cells.values()):
         return []
-    axes = {
-        cuda: [sorted({key[side] for key in own}, key=_by_number) for side in (0, 1)] for cuda, own in cells.items()
-    }
-    ordered = sorted(cells, key=_by_number)
-    return [{"cuda": c, "torch": axes[c][0], "nccl": axes[c][1], "cells": dict(cells[c])} for c in ordered]
+    return [VersionGrid(cuda, dict(cells[cuda])) for cuda in sorted(cells, key=_by_number)]
 
 
 def _in_full(stacks: Sequence[StackResult]) -> set[tuple[str, str]]:
     """The checks whose stacks and logs are on the page, which must stay small enough to mail."""
     chosen = []
     for place, stack in enumerate(stacks):
-        kinds = {(check.worst, check.phase, check.blame.kind): check for check in reversed(stack.findings)}
-        chosen += [check for check in stack.findings if check in kinds.values()][:FULL_PER_STACK]
-        if len(stacks) <= FEW_STACKS or not place:
+        first_of_kind: dict[object, CheckResult] = {}
+        for result in stack.findings:
+            first_of_kind.setdefault((result.worst, result.phase, result.blame.kind), result)
+        chosen += list(first_of_kind.values())[:FULL_PER_STACK]
+        if len(stacks) <= FEW_STACKS or place == 0:
             chosen += stack.known_hazards
-    return {(check.stack, check.check) for check in chosen}
+    return {(result.stack, result.check) for result in chosen}
+
+
+def _figures(summary: Summary) -> dict[tuple[str, str], list[Measurement]]:
+    """The measurements by stack and check, unless there are too many to show."""
+    figures: dict[tuple[str, str], list[Measurement]] = {}
+    if len(summary.measurements) <= MOST_FIGURES:
+        for row in summary.measurements:
+            figures.setdefault((row.stack, row.check), []).append(row)
+    return figures
 
 
 @functools.cache
 def environment() -> jinja2.Environment:
+    """The templates, with the functions that they may call."""
     made = jinja2.Environment(
         loader=jinja2.PackageLoader("stackproof.report"),
         autoescape=True,
@@ -113,52 +196,64 @@ def environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    made.filters.update(bytes=units.show_bytes, seconds=units.show_seconds, tally=rates.tally, tone=_tone)
-    made.filters.update(ratio=checks.ratio, where=checks.where, ranks=blame.name, alike=blame.group_stacks)
     made.filters.update(
-        spans=_algorithm_spans, accepted=acceptance.describe, breakable=_breakable, with_code=_with_code
+        alike=blame.group_stacks,
+        breakable=_breakable,
+        bytes=units.show_bytes,
+        cell_change=_cell_change,
+        cell_text=_cell_text,
+        comparison_tone=_comparison_tone,
+        finding_title=_finding_title,
+        ranks_title=_ranks_title,
+        seconds=units.show_seconds,
+        shown_comparisons=_shown_comparisons,
+        spans=_algorithm_spans,
+        tally=rates.tally,
+        tone=_tone,
+        with_code=_with_code,
     )
     made.globals.update(
-        signs=SIGNS, phase_colours=palette.PHASES, timeline=timeline.rows, rate=rates.describe, colour=palette.colour
+        colour=palette.colour,
+        phase_colours=palette.PHASES,
+        rate=rates.describe,
+        signs=SIGNS,
+        timeline=timeline.rows,
+        verdict_tone=_verdict_tone,
+        wording=wording,
     )
     return made
 
 
-def render(judgement: Judgement, summary: Json, csv: str) -> str:
-    run, stacks = judgement.run, judgement.stacks
+def render(judgement: Judgement, summary: Summary, csv: str) -> str:
+    """The report's page, with `csv` inside it as a download."""
+    run = judgement.run
+    stacks = judgement.stacks
     places = {stack.name: place for place, stack in enumerate(stacks)}
-    names = {name: n for n, name in enumerate(dict.fromkeys(check for stack in stacks for check in stack.checks))}
-    figures: dict[tuple[str, str], list[Json]] = defaultdict(list)
-    for row in summary["measurements"] if len(summary["measurements"]) <= MOST_FIGURES else ():
-        figures[row["stack"], row["check"]].append(row)
+    checks = list(dict.fromkeys(check for stack in stacks for check in stack.checks))
+    candidates = [stack.name for stack in stacks if not stack.baseline]
     with drawing.styled():
-        curves, startups = charts.curves(summary, run.manifest.threshold), charts.startups(summary)
-        scaling = charts.scaling(summary)
-    groups = {title: [name for name in names if name.startswith(group)] for group, title in GROUP_TITLES.items()}
-    return (
-        environment()
-        .get_template("report.html")
-        .render(
-            run=run,
-            manifest=run.manifest,
-            stacks=stacks,
-            places=places,
-            many=len(stacks) > FEW_STACKS,
-            summary=summary,
-            gpu_tested=judgement.gpu_tested,
-            label=lambda stack: words.verdict_label(summary, stack.verdict),
-            anchor=lambda result: f"check-{places[result.stack] + 1}-{names[result.check]}",
-            groups={title: found for title, found in groups.items() if found},
-            version_grids=_version_grids(judgement),
-            in_full=_in_full(stacks),
-            changes={
-                s.name: stack_diff.differences(run, run.baseline_of(s.name), s.name) for s in stacks if not s.baseline
-            },
-            figures=dict(figures),
-            safe_title=words.newest_safe(summary),
-            csv=base64.b64encode(csv.encode(errors="replace")).decode(),
-            curves=curves,
-            startups=startups,
-            scaling=scaling,
-        )
+        curves = charts.curves(summary, run.manifest)
+        startups = charts.startups(summary, run.manifest)
+        scaling = charts.scaling(summary, run.manifest)
+    template = environment().get_template("report.html")
+    return template.render(
+        run=run,
+        manifest=run.manifest,
+        source=traits.source(run.manifest),
+        stacks=stacks,
+        places=places,
+        many=len(stacks) > FEW_STACKS,
+        summary=summary,
+        gpu_tested=summary.gpu_tested,
+        label=lambda stack: wording.verdict(stack.verdict, summary.gpu_tested, summary.device),
+        anchor=lambda result: f"check-{places[result.stack] + 1}-{checks.index(result.check)}",
+        groups=traits.by_group(run.manifest, checks),
+        version_grids=_version_grids(judgement),
+        in_full=_in_full(stacks),
+        changes={name: stack_diff.differences(run, run.baseline_of(name), name) for name in candidates},
+        figures=_figures(summary),
+        csv=base64.b64encode(csv.encode(errors="replace")).decode(),
+        curves=curves,
+        startups=startups,
+        scaling=scaling,
     )

@@ -1,102 +1,196 @@
-"""summary.json: the part of a run that programs may rely on."""
+"""Turns a judgement into its summary."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 
 from stackproof.diagnose import nodes
-from stackproof.judge import acceptance, launches
+from stackproof.judge import rates, traits
+from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
-from stackproof.judge.explanation import NO_EXPLANATION
+from stackproof.judge.enums import Change
+from stackproof.judge.experiments import Experiment, failures
+from stackproof.judge.explanation import Explanation
+from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.nccl_tests import published
-from stackproof.report import decision
-from stackproof.report.summary import Summary
-from stackproof.store import Json
+from stackproof.report import decision, summary, wording
+from stackproof.report.measurements import measurements
+from stackproof.store import Manifest, Prepared
 
-EXPLAINED = ("cause", "diagnosis", "remedy", "reproduce")
-OBSERVED = ("torch", "cuda", "nccl_built", "nccl_loaded")
+_UNEXPLAINED = Explanation(causes=(), reproduce=None)
 
 
-def _stack(judgement: Judgement, result: StackResult) -> Json:
-    facts = judgement.run.facts[result.name]
-    failures, trials = decision.starts(judgement, result)
-    return {
-        "name": result.name,
-        "verdict": result.verdict,
-        "observed": dict.fromkeys(OBSERVED) | facts.observed,
-        "starts": {"trials": trials, "failures": failures},
-        "spec": result.entry.spec,
-        "baseline": result.baseline,
-        "control": result.entry.control,
-        "reasons": [reason.in_full for reason in result.reasons],
-        "decision": decision.sentence(judgement, result),
-        "accepted": result.accepted,
-        "findings": [
-            {"verdict": r.verdict, "check": r.check, "text": r.text, "gates": judgement.gates(result, r)}
-            | {"accepted": acceptance.describe(r.accepted) if r.accepted else None, "settle": r.settle}
-            for r in result.reasons
+def _diagnosis(explanation: Explanation | None) -> summary.Diagnosis | None:
+    if not explanation:
+        return None
+    pointer = wording.pointer(explanation)
+    points_at = summary.PointsAt(at=pointer.at, text=pointer.text) if pointer else None
+    return summary.Diagnosis(**wording.cause(explanation).as_json(), points_at=points_at)
+
+
+def _experiment(tried: Experiment) -> summary.Experiment:
+    return summary.Experiment(
+        env=tried.change.env,
+        shm_size=tried.change.shm_size,
+        setting=tried.change.label,
+        verified=tried.verified,
+        result=tried.result,
+        text=wording.experiment(tried),
+        changed=summary.Side(trials=len(tried.changed), failed=failures(tried.changed)),
+        unchanged=summary.Side(trials=len(tried.unchanged), failed=failures(tried.unchanged)),
+        time_ratio=None if tried.time_ratio is None else round(tried.time_ratio, 4),
+        bandwidth=summary.Bandwidth(**asdict(tried.cost)) if tried.cost else None,
+    )
+
+
+def _finding(judgement: Judgement, stack: StackResult, reason: Reason) -> summary.Finding:
+    return summary.Finding(
+        verdict=reason.verdict,
+        check=reason.check,
+        text=wording.reason(reason),
+        gates=judgement.gates(stack, reason),
+        accepted=wording.acceptance(reason.accepted) if reason.accepted else None,
+        settle=reason.settle,
+    )
+
+
+def _build(prepared: Prepared) -> summary.Build:
+    return summary.Build(**prepared.model_dump(exclude={"torch_packages"}))
+
+
+def _stack(judgement: Judgement, stack: StackResult) -> summary.Stack:
+    facts = judgement.run.facts[stack.name]
+    failed_starts, starts = decision.starts(judgement, stack)
+    diagnosis = _diagnosis(stack.explanation)
+    explanation = stack.explanation or _UNEXPLAINED
+    return summary.Stack(
+        name=stack.name,
+        verdict=stack.verdict,
+        observed=summary.Observed.model_validate(facts.observed),
+        starts=summary.Starts(trials=starts, failures=failed_starts),
+        spec=stack.entry.spec,
+        baseline=stack.baseline,
+        control=stack.entry.control,
+        reasons=[wording.reason_in_full(reason) for reason in stack.reasons],
+        decision=decision.sentence(judgement, stack),
+        accepted=stack.accepted,
+        findings=[_finding(judgement, stack, reason) for reason in stack.reasons],
+        known_hazards=[result.check for result in stack.known_hazards],
+        cause=diagnosis.id if diagnosis else None,
+        diagnosis=diagnosis,
+        remedy=_experiment(explanation.remedy) if explanation.remedy else None,
+        reproduce=explanation.reproduce,
+        network=facts.network,
+        nccl_choices=facts.nccl_choices,
+        build=_build(facts.prepared) if facts.prepared else None,
+    )
+
+
+def _failure_interval(result: CheckResult) -> tuple[float, float] | None:
+    if not result.trials:
+        return None
+    low, high = rates.interval(result.failed, len(result.trials))
+    return round(low, 5), round(high, 5)
+
+
+def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
+    diagnosis = _diagnosis(result.explanation)
+    explanation = result.explanation or _UNEXPLAINED
+    on_gpus = [pair for pair in explanation.pairs if not pair.hosts]
+    on_nodes = [pair for pair in explanation.pairs if pair.hosts]
+    return summary.Check(
+        stack=result.stack,
+        check=result.check,
+        trials=len(result.trials),
+        outcomes=rates.counts(result.trials),
+        change=result.change,
+        phase=result.phase,
+        suspect_ranks=list(result.blame.ranks),
+        suspect_nodes=list(result.bad_nodes or result.blame.nodes),
+        cause=diagnosis.id if diagnosis else None,
+        diagnosis=diagnosis,
+        remedy=_experiment(explanation.remedy) if explanation.remedy else None,
+        experiments=[_experiment(each) for each in explanation.experiments],
+        differences=[summary.Difference(**asdict(each)) for each in explanation.differences],
+        gpu_pairs=[summary.GpuPair(gpus=list(pair.members), outcome=pair.outcome) for pair in on_gpus],
+        node_pairs=[
+            summary.NodePair(nodes=pair.hosts, outcome=pair.outcome, time_us=pair.time_us) for pair in on_nodes
         ],
-        "known_hazards": [check.check for check in result.known_hazards],
-        **{key: (result.why.as_json() if result.why else NO_EXPLANATION)[key] for key in EXPLAINED},
-        "network": facts.network,
-        "nccl_choices": facts.nccl_choices,
-        "build": facts.prepared.model_dump(exclude={"torch_packages"}) if facts.prepared else None,
-    }
+        reproduce=explanation.reproduce,
+        accepted=result.accepted,
+        reason=wording.skip_reason(result),
+        skip_cause=result.skip_cause,
+        blame=result.blame.text or None,
+        message=result.example.message if result.example else None,
+        wrong=result.example.wrong if result.example else [],
+        failure_rate=wording.failure_rate(result),
+        failure_interval=_failure_interval(result),
+        failed_after_s=result.failed_after_s,
+        phases_s=result.phases_s if traits.is_start_up(manifest, result.check) else {},
+        notes=result.notes,
+    )
 
 
-def _comparison(each: Comparison, threshold: float) -> Json:
-    bounded = math.isfinite(each.shift.high)
-    return {
-        "stack": each.stack,
+def _ratio(log_ratio: float) -> float:
+    return round(math.exp(log_ratio), 4)
+
+
+def _comparison(each: Comparison, threshold: float) -> summary.Comparison:
+    shift = each.shift
+    return summary.Comparison(
+        stack=each.stack,
         **each.series._asdict(),
-        "range": each.range,
-        "bytes_from": each.sizes[0],
-        "bytes_to": each.sizes[-1],
-        "ratio": round(math.exp(each.shift.estimate), 4),
-        "interval": [round(math.exp(each.shift.low), 4), round(math.exp(each.shift.high), 4)] if bounded else None,
-        "p_slower": each.shift.p_larger,
-        "launches": [len(each.before), len(each.after)],
-        "primary": each.primary,
-        "confirmed": each.suspect and each.change == "worse",
-        "change": each.change,
-        "flags": each.flags(threshold),
-    }
+        range=each.range,
+        bytes_from=each.sizes[0],
+        bytes_to=each.sizes[-1],
+        ratio=_ratio(shift.estimate),
+        interval=(_ratio(shift.low), _ratio(shift.high)) if math.isfinite(shift.high) else None,
+        p_slower=shift.p_larger,
+        launches=(len(each.before), len(each.after)),
+        primary=each.primary,
+        confirmed=each.suspect and each.change is Change.WORSE,
+        change=each.change,
+        flags=each.flags(threshold),
+    )
 
 
-def summarise(judgement: Judgement, report: Path) -> Summary:
-    run, manifest = judgement.run, judgement.run.manifest
-    measurements = launches.measurements(run)
-    return Summary.model_validate(
-        {
-            "stackproof_version": manifest.stackproof_version,
-            "run": manifest.id,
-            "path": str(run.folder),
-            "report": str(report),
-            "device": manifest.device,
-            "backend": "nccl" if manifest.device == "cuda" else "gloo",
-            "gpu_tested": judgement.gpu_tested,
-            "shared_gpu": manifest.shared_gpu,
-            "rehearsal": manifest.rehearsal,
-            "exit_code": judgement.exit_code,
-            "warning": decision.judged_warning(judgement),
-            "caveats": [
-                *(f"Node {name} {text}: the node is at fault." for name, text in judgement.bad_nodes.items()),
-                *manifest.caveats,
-                *nodes.caveats(run),
-            ],
-            "nodes": manifest.host.get("nodes", []),
-            "bad_nodes": [{"node": name, "reason": text} for name, text in judgement.bad_nodes.items()],
-            "enough_budget_s": decision.enough_budget_s(run),
-            "newest_safe": decision.newest_safe(judgement),
-            "tested": decision.tested(judgement),
-            "not_tested": decision.not_tested(judgement),
-            "notes": judgement.notes,
-            "doctor": manifest.doctor,
-            "left_out": [{"name": name, "reason": reason} for name, reason in manifest.left_out.items()],
-            "stacks": [_stack(judgement, stack) for stack in judgement.stacks],
-            "checks": [check.as_json() for stack in judgement.stacks for check in stack.checks.values()],
-            "measurements": measurements,
-            "comparisons": [_comparison(each, manifest.threshold) for each in judgement.comparisons],
-            "published": published.beside(run, measurements),
-        }
+def _caveats(judgement: Judgement) -> list[str]:
+    at_fault = [f"Node {name} {does}: the node is at fault." for name, does in judgement.bad_nodes.items()]
+    return [*at_fault, *judgement.run.manifest.caveats, *nodes.caveats(judgement.run)]
+
+
+def summarise(judgement: Judgement, page: Path) -> summary.Summary:
+    """`page` is where the report's page will be."""
+    run = judgement.run
+    manifest = run.manifest
+    figures = measurements(run)
+    beside_ours = published.beside(run, [each.model_dump() for each in figures])
+    return summary.Summary(
+        stackproof_version=manifest.stackproof_version,
+        run=manifest.id,
+        path=str(run.folder),
+        report=str(page),
+        device=manifest.device,
+        backend="nccl" if manifest.device == "cuda" else "gloo",
+        gpu_tested=judgement.gpu_tested,
+        shared_gpu=manifest.shared_gpu,
+        rehearsal=manifest.rehearsal,
+        exit_code=judgement.exit_code,
+        warning=decision.judged_warning(judgement),
+        caveats=_caveats(judgement),
+        nodes=manifest.host.get("nodes", []),
+        bad_nodes=[summary.BadNode(node=name, reason=does) for name, does in judgement.bad_nodes.items()],
+        enough_budget_s=decision.enough_budget_s(run),
+        newest_safe=decision.newest_safe(judgement),
+        tested=decision.tested(judgement),
+        not_tested=decision.not_tested(judgement),
+        notes=wording.notes(judgement),
+        doctor=[summary.DoctorLine.model_validate(line) for line in manifest.doctor],
+        left_out=[summary.LeftOut(name=name, reason=reason) for name, reason in manifest.left_out.items()],
+        stacks=[_stack(judgement, stack) for stack in judgement.stacks],
+        checks=[_check(manifest, result) for stack in judgement.stacks for result in stack.checks.values()],
+        measurements=figures,
+        comparisons=[_comparison(each, manifest.threshold) for each in judgement.comparisons],
+        published=[summary.Published.model_validate(row) for row in beside_ours],
     )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from stackproof.judge.enums import Change, ExitCode, ExperimentResult, Noise, SizeRange, Verdict
-from stackproof.report.decision import enough_budget_s as enough_budget_s
+from stackproof.report import wording
 from stackproof.report.decision import warning as warning
 from stackproof.store import Acceptance, Json
 from stackproof_suites.protocol import Outcome, Phase, SkipCause
@@ -182,6 +182,10 @@ class Stack(_Part):
     nccl_choices: Json
     """The transports, network and algorithms in NCCL's log."""
     build: Build | None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (baseline)" if self.baseline else self.name
 
 
 class Check(_Part):
@@ -366,6 +370,11 @@ class Summary(_Part):
     measurements: list[Measurement]
     comparisons: list[Comparison]
     published: list[Published]
+
+    def label(self, stack: Stack) -> str:
+        """A stack's verdict as people are shown it."""
+        label = wording.verdict(stack.verdict, self.gpu_tested, self.device)
+        return f"{label}, accepted" if stack.accepted else label
 
     def to_json(self) -> str:
         """The text of summary.json."""

@@ -7,12 +7,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from stackproof.judge import rates
+from stackproof.judge import rates, traits
 from stackproof.judge.enums import FINDINGS, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.nccl_tests import published
-from stackproof.report import words
+from stackproof.report import wording
 from stackproof.report.summary import Cause, DoctorLine, Finding, Stack, Summary
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.stacks.select import Selection
@@ -69,7 +69,7 @@ def _explanation_lines(explanation: Explanation, stack: Stack) -> Iterator[str]:
         yield from cause_lines(stack.diagnosis)
         if stack.diagnosis.points_at:
             yield stack.diagnosis.points_at.text
-    if pairs := explanation.pairs_text:
+    if pairs := wording.pairs(explanation):
         yield pairs
     if stack.remedy:
         status = "Verified" if stack.remedy.verified else "Not proven"
@@ -95,10 +95,10 @@ def _detail_lines(result: StackResult, stack: Stack) -> list[str]:
     lines = list(_reason_lines(stack.findings))
     if result.findings and len(lines) > 1 and stack.verdict is not Verdict.BROKEN:
         lines.append(f"More on {result.findings[0].check}:")
-    if result.why:
-        lines += _explanation_lines(result.why, stack)
+    if result.explanation:
+        lines += _explanation_lines(result.explanation, stack)
     if result.known_hazards:
-        known = [f"{each.check.partition('/')[2]} ({rates.tally(each.trials)})" for each in result.known_hazards]
+        known = [f"{traits.short_name(each.check)} ({rates.tally(each.trials)})" for each in result.known_hazards]
         lines.append(f"Known hazards: {', '.join(known)}.")
     return lines
 
@@ -117,8 +117,8 @@ def _table(judgement: Judgement, summary: Summary, ruled: bool) -> Table:
         table.add_column(title, overflow="fold", no_wrap=title == "Verdict")
     for result, stack in zip(judgement.stacks, summary.stacks, strict=True):
         table.add_row(
-            plain(words.stack_title(stack)),
-            plain(words.stack_verdict(summary, stack), _verdict_style(stack.verdict, summary.gpu_tested)),
+            plain(stack.title),
+            plain(summary.label(stack), _verdict_style(stack.verdict, summary.gpu_tested)),
             plain(stack.observed.torch or "-"),
             plain(stack.observed.nccl_loaded or "-"),
             f"{len(result.checks) - len(result.skipped)} of {len(result.checks)}",
@@ -130,7 +130,7 @@ def _table(judgement: Judgement, summary: Summary, ruled: bool) -> Table:
 def print_verdicts(console: Console, judgement: Judgement, summary: Summary) -> None:
     """Print the warnings, the table of verdicts, each stack's reasons, and where the report is."""
     console.print()
-    expired = [note for note in summary.notes if note.startswith("An acceptance expired")]
+    expired = [wording.expiry(rule) for rule in judgement.expired_acceptances]
     for text in filter(None, (summary.warning, *summary.caveats, *expired)):
         console.print(plain(text, "bold yellow"), soft_wrap=True)
     if not console.is_terminal:  # a name must stay on one line for grep

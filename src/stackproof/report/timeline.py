@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from stackproof.diagnose import blame
 from stackproof.diagnose.blame import Blame
 from stackproof.store import Json
+from stackproof_suites.protocol import Outcome
 
 # A start takes milliseconds and the silence after it minutes, so each gets a fixed share of the width.
 ACTIVE_PERCENT = 38
@@ -14,44 +15,76 @@ EACH_RANK_UP_TO = 8
 
 @dataclass(frozen=True)
 class Row:
+    """One rank, or several that are in the same place."""
+
     label: str
     segments: list[tuple[str, float]]  # a phase, and its width in percent
     ending: str
     role: str  # suspect, waits or over
 
 
-def _ending(rank: Json, told: Blame) -> tuple[str, str]:
-    suspect = rank["rank"] in told.ranks
-    call = next((f"{c['op']} #{c['entered']}" for c in rank["groups"].values() if c["done"] < c["entered"]), None)
+def _unfinished_call(rank: Json) -> str | None:
+    for counts in rank["groups"].values():
+        if counts["done"] < counts["entered"]:
+            return f"{counts['op']} #{counts['entered']}"
+    return None
+
+
+def _doing(rank: Json, blamed: Blame) -> str:
+    """What a rank was left doing."""
+    call = _unfinished_call(rank)
     if rank["state"] == "gone":
-        text = "ended" if rank["outcome"] == "ok" else f"{rank['outcome']} in {call or rank['phase']}"
-    elif suspect:
-        place = rank["stack"][0].partition(" (")[0] + "()" if rank["stack"] else rank["phase"]
-        text = "stopped" if rank["state"] == "stopped" else f"in {call or place}"
-    else:
-        text = f"waits in {call or rank['phase']}" + (f" for {blame.name(told.ranks)}" if told.ranks else "")
-    return f"suspect: {text}" if suspect else text, "suspect" if suspect else "over" if rank[
-        "state"
-    ] == "gone" else "waits"
+        return "ended" if rank["outcome"] == Outcome.OK else f"{rank['outcome']} in {call or rank['phase']}"
+    if rank["rank"] not in blamed.ranks:
+        waits = f"waits in {call or rank['phase']}"
+        return f"{waits} for {blame.name(blamed.ranks)}" if blamed.ranks else waits
+    if rank["state"] == "stopped":
+        return "stopped"
+    place = rank["stack"][0].partition(" (")[0] + "()" if rank["stack"] else rank["phase"]
+    return f"in {call or place}"
 
 
-def rows(ranks: list[Json], told: Blame) -> tuple[list[Row], float, float]:
+def _last_activity_s(rank: Json) -> float:
+    return float(max(rank["timeline"]["last_s"], rank["timeline"]["marks"][-1][1]))
+
+
+def _segments(rank: Json, active_s: float) -> list[tuple[str, float]]:
+    marks = [("", 0.0), *rank["timeline"]["marks"], ("", _last_activity_s(rank))]
+    return [
+        (phase, ACTIVE_PERCENT * (end - start) / active_s)
+        for (phase, start), (_, end) in itertools.pairwise(marks)
+        if end > start
+    ]
+
+
+def _label(alike: list[Json]) -> str:
+    label = blame.name(rank["rank"] for rank in alike)
+    if alike[0]["job"]:
+        label += " of job 2"
+    nodes = {rank.get("node") for rank in alike}
+    if len(nodes) == 1 and None not in nodes:
+        label += f" on {nodes.pop()}"
+    return label
+
+
+def _row(alike: list[Json], blamed: Blame, active_s: float) -> Row:
+    first = alike[0]
+    segments = _segments(first, active_s)
+    doing = _doing(first, blamed)
+    if first["rank"] in blamed.ranks:
+        return Row(_label(alike), segments, f"suspect: {doing}", "suspect")
+    return Row(_label(alike), segments, doing, "over" if first["state"] == "gone" else "waits")
+
+
+def rows(ranks: list[Json], blamed: Blame) -> tuple[list[Row], float, float]:
     """The rows, the seconds of activity, and the seconds of silence after them."""
     ranks = [rank for rank in ranks if rank.get("timeline")]
     if not ranks:
         return [], 0, 0
-    active_s = max(max(rank["timeline"]["last_s"], rank["timeline"]["marks"][-1][1]) for rank in ranks) or 1e-6
-    found = []
-    for alike in blame.group_stacks(ranks) if len(ranks) > EACH_RANK_UP_TO else [[rank] for rank in ranks]:
-        line = alike[0]["timeline"]
-        marks = [("", 0.0), *line["marks"], ("", max(line["last_s"], line["marks"][-1][1]))]
-        segments = [
-            (phase, ACTIVE_PERCENT * (end - t) / active_s) for (phase, t), (_, end) in itertools.pairwise(marks)
-        ]
-        label = blame.name(rank["rank"] for rank in alike) + " of job 2" * alike[0]["job"]
-        if len(nodes := {rank.get("node") for rank in alike}) == 1 and None not in nodes:
-            label += f" on {nodes.pop()}"
-        found.append(Row(label, [each for each in segments if each[1] > 0], *_ending(alike[0], told)))
-    if told.kind == "missing":
-        found.append(Row(blame.name(told.ranks), [], "suspect: never started", "suspect"))
-    return found, active_s, max(max(rank["timeline"]["now_s"] for rank in ranks) - active_s, 0)
+    active_s = max(map(_last_activity_s, ranks)) or 1e-6
+    groups = blame.group_stacks(ranks) if len(ranks) > EACH_RANK_UP_TO else [[rank] for rank in ranks]
+    found = [_row(alike, blamed, active_s) for alike in groups]
+    if blamed.kind == "missing":
+        found.append(Row(blame.name(blamed.ranks), [], "suspect: never started", "suspect"))
+    now_s = max(rank["timeline"]["now_s"] for rank in ranks)
+    return found, active_s, max(now_s - active_s, 0)

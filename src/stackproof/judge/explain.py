@@ -1,0 +1,141 @@
+"""Joins a finding's evidence, its experiments and the rest of the matrix into one explanation."""
+
+import math
+from collections.abc import Sequence
+
+from stackproof.diagnose import failure, stack_diff
+from stackproof.diagnose.catalogue import Diagnosis, catalogue
+from stackproof.diagnose.logs import causes_in
+from stackproof.diagnose.stack_diff import Pointer
+from stackproof.judge import commands, experiments, rates, traits
+from stackproof.judge.checks import CheckResult
+from stackproof.judge.enums import Change
+from stackproof.judge.experiments import Experiment
+from stackproof.judge.explanation import Explanation
+from stackproof.store import Run
+from stackproof_suites.protocol import Outcome, Phase
+
+CLEAN_P = 0.05  # a stack counts as free of a failure only after enough trials to have shown it
+MISS_CHANCE = 0.05  # that the command which reproduces a failure does not meet it
+LEAST_TRIALS = 3
+
+
+def _reproduce(run: Run, result: CheckResult) -> str | None:
+    both = [run.baseline_of(result.stack), result.stack]
+    if not result.example:
+        return commands.rerun(run, both, [result.check])
+    if result.hazard and result.change is Change.WORSE:
+        return commands.rerun(run, both, [result.check], len(result.trials))
+    rate = result.worst_count / (len(result.trials) + 1)
+    trials = math.ceil(math.log(MISS_CHANCE) / math.log1p(-rate))
+    return commands.rerun(run, [result.stack], [result.check], max(trials, LEAST_TRIALS))
+
+
+def _by_cure(cure: Experiment, suspected: Sequence[Diagnosis], wrong: bool) -> Diagnosis | None:
+    """A verified cure confirms a cause that was suspected, or else suggests one."""
+    if suspected and suspected[0].definite:
+        return None
+    if wrong and cure.change.key == "NCCL_PROTO":
+        return Diagnosis("wrong-result-ll128", cure.change.env["NCCL_PROTO"] == "^LL128")
+    fitting = [
+        name
+        for name, cause in catalogue().causes.items()
+        if cure.change.key in (cause.cured_by_speed if cure.cures == "speed" else cause.cured_by)
+    ]
+    for each in suspected:
+        if each.id in fitting:
+            return Diagnosis(each.id, True, each.evidence)
+    return Diagnosis(fitting[0]) if len(fitting) == 1 else None
+
+
+def _by_matrix(run: Run, result: CheckResult, pointer: Pointer | None) -> list[Diagnosis]:
+    """The cause that the other stacks suggest."""
+    if not pointer:
+        return []
+    if pointer.at == "torch":
+        return [Diagnosis("torch-version-bug", False, (pointer.text,))]
+    if pointer.at == "NCCL" and run.manifest.device == "cuda":  # on Gloo, NCCL does not run
+        return [Diagnosis("nccl-version-bug", False, (pointer.text,))]
+    stuck = pointer.at == "host" and result.blame.kind == "transport" and result.phase == Phase.FIRST_COLLECTIVE
+    if stuck and result.example and any("via P2P" in log for log in failure.logs_of(result.example)):
+        return [Diagnosis("p2p-broken", False, (result.blame.text, pointer.text))]
+    return []
+
+
+def _failure_pointer(run: Run, result: CheckResult) -> Pointer | None:
+    failing, clean = [], []
+    for name in run.facts:
+        outcomes = [trial.outcome for trial in run.of(name, result.check)]
+        if result.worst in outcomes:
+            failing.append(name)
+        elif set(outcomes) == {Outcome.OK}:
+            p = rates.p_more(result.worst_count, len(result.trials), 0, len(outcomes))
+            if p <= CLEAN_P:
+                clean.append(name)
+    return stack_diff.pointer(run, result.stack, failing, clean)
+
+
+def _pointer(run: Run, result: CheckResult, slower: Sequence[str]) -> Pointer | None:
+    if not result.example:
+        affected = list(slower) or [result.stack]  # a fallback to sockets need not be slower
+        return stack_diff.pointer(run, result.stack, affected, [run.baseline_of(result.stack)])
+    return None if result.hazard else _failure_pointer(run, result)
+
+
+def _suspected(run: Run, result: CheckResult) -> list[Diagnosis]:
+    """The causes that the check's own evidence supports."""
+    if result.example:
+        return failure.candidates(result.example, result.blame)
+    sizes = [size for each in result.slower for size in each.sizes]
+    cause = stack_diff.of_slowdown(run, result.stack, sizes)
+    return [cause] if cause.known else []
+
+
+def _of_stack(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation:
+    baseline = run.baseline_of(result.stack)
+    suspected = _suspected(run, result)
+    pointer = _pointer(run, result, slower)
+    tried = experiments.of(run, result.stack, result.check)
+    cure = next((each for each in tried if each.verified), None)
+    cured = _by_cure(cure, suspected, result.worst == Outcome.WRONG) if cure else None
+    causes = [cured] if cured else []
+    compared = result.stack != baseline and (not result.hazard or result.change is Change.WORSE)
+    return Explanation(
+        [*causes, *suspected, *_by_matrix(run, result, pointer)],
+        _reproduce(run, result),
+        pointer=pointer,
+        shown_by=cure if cured else None,
+        differences=stack_diff.differences(run, baseline, result.stack) if compared else (),
+        experiments=tried,
+        pairs=run.pairs.get((result.stack, result.check), ()),
+    )
+
+
+def _of_bad_nodes(run: Run, result: CheckResult) -> Explanation:
+    return Explanation(
+        failure.candidates(result.example, result.blame) if result.example else (),
+        _reproduce(run, result),
+        bad_nodes=tuple(result.bad_nodes.items()),
+        experiments=experiments.of(run, result.stack, result.check),
+        pairs=run.pairs.get((result.stack, result.check), ()),
+    )
+
+
+def of_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation | None:
+    """None if nothing went wrong. `slower` names the stacks on which this check is slower than on the baseline."""
+    if result.lost:
+        differences = stack_diff.differences(run, run.baseline_of(result.stack), result.stack)
+        return Explanation((), _reproduce(run, result), differences=differences)
+    if not (result.example or result.slower or result.fallback):
+        return None
+    return _of_bad_nodes(run, result) if result.bad_nodes else _of_stack(run, result, slower)
+
+
+def of_broken(run: Run, stack: str, results: Sequence[CheckResult]) -> Explanation:
+    """Why a stack does not start: by its first start if it came that far, and else by its error."""
+    for result in results:
+        if result.traits.plain_start and result.explanation:
+            return result.explanation
+    start = traits.plain_start(run.manifest)
+    reproduce = commands.rerun(run, [stack], [start] if start else [], trials=1)
+    return Explanation(causes_in([run.facts[stack].broken or ""]), reproduce)

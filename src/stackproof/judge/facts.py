@@ -1,0 +1,127 @@
+"""Each kind of fact that can keep a stack from passing. report/wording.py has a sentence for each."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stackproof.judge.checks import CheckResult
+from stackproof.judge.compare import Comparison
+from stackproof.store import Earlier, Fault, Trial
+
+
+@dataclass(frozen=True)
+class Broken:
+    """The stack cannot be built, imported or started."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A check that must be ok was not."""
+
+    result: CheckResult
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The baseline has a collective that the stack lacks."""
+
+    result: CheckResult
+
+
+@dataclass(frozen=True)
+class HazardWorse:
+    """A hazard ends badly more often than on the baseline."""
+
+    result: CheckResult
+    on_baseline: Sequence[Trial]
+    significant: bool
+
+
+@dataclass(frozen=True)
+class OverSockets:
+    """NCCL fell back to sockets, and the baseline's did not."""
+
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Promised checks that the stack could have run, and that were left out for one cause."""
+
+    results: Sequence[CheckResult]
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The stack cannot run a check without which the run says nothing."""
+
+    result: CheckResult
+
+
+class Obstacle(enum.Enum):
+    """What keeps a timing from being settled."""
+
+    ONE_LOG = enum.auto()
+    FEW_LAUNCHES = enum.auto()
+    NOT_CONFIRMED = enum.auto()
+    NOISE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Unsettled:
+    """In `count` comparisons a slowdown is neither shown nor ruled out."""
+
+    count: int
+    nearest: Comparison
+    obstacle: Obstacle
+
+
+@dataclass(frozen=True)
+class NoBaseline:
+    """The baseline has no usable result in this check."""
+
+    check: str
+
+
+@dataclass(frozen=True)
+class NoCommonTiming:
+    """The stack and its baseline timed this check in different ways."""
+
+    check: str
+
+
+@dataclass(frozen=True)
+class BadNodes:
+    """These nodes spoil every result across nodes."""
+
+    names: Sequence[str]
+
+
+class Limit(enum.Enum):
+    """Something about the run itself that rules out a pass."""
+
+    NOT_ENDED = enum.auto()
+    SHARED_GPU = enum.auto()
+    ONE_RANK = enum.auto()
+    VALUES_UNCHECKED = enum.auto()
+
+
+Fact = (
+    Broken
+    | Failed
+    | Lost
+    | HazardWorse
+    | OverSockets
+    | Comparison  # it is slower
+    | Fault  # the harness failed
+    | Cut
+    | Skipped
+    | Unsettled
+    | NoBaseline
+    | NoCommonTiming
+    | BadNodes
+    | Limit
+    | Earlier  # in a comparison of runs, what the stack's own run held against it
+)

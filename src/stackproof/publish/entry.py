@@ -1,0 +1,96 @@
+"""entry.json: what the site's front page needs of one run. Those of earlier releases stay readable."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator
+
+from stackproof.judge import traits
+from stackproof.judge.enums import Verdict
+from stackproof.report import wording
+from stackproof.report.summary import Measurement, Stack, Summary
+from stackproof.store import Manifest
+from stackproof_suites.protocol import Phase
+
+
+class StackEntry(BaseModel):
+    """One stack's verdict, and its points in the trends."""
+
+    name: str
+    verdict: Verdict
+    baseline: bool
+    accepted: bool
+    label: str
+    all_reduce: dict[int, tuple[float, float | None]]  # by size: the time in microseconds, and the bus bandwidth
+    setting: Annotated[str | None, BeforeValidator(lambda text: text or None)]  # earlier releases wrote [] for none
+    startup_s: float | None
+
+
+class Entry(BaseModel):
+    """One published run."""
+
+    id: str
+    started: str
+    kind: str  # the command that made it
+    host: str | None
+    hardware: str
+    gpu_tested: bool
+    redacted: bool
+    stacks: list[StackEntry]
+
+    @property
+    def has_trends(self) -> bool:
+        """Its figures were measured on its host, at its time."""
+        return self.kind == "matrix"
+
+
+def _main_curve(manifest: Manifest, summary: Summary, stack: str) -> list[Measurement]:
+    """The main benchmark in its first type and mode, on the most nodes and ranks."""
+    check = traits.main_benchmark(manifest)
+    rows = [row for row in summary.measurements if row.stack == stack and row.check == check and row.bytes]
+    rows = [row for row in rows if (row.dtype, row.mode) == (rows[0].dtype, rows[0].mode)]
+    widest = max(((row.nodes, row.ranks) for row in rows), default=None)
+    return [row for row in rows if (row.nodes, row.ranks) == widest]
+
+
+def _startup_s(manifest: Manifest, summary: Summary, stack: str) -> float | None:
+    start = traits.plain_start(manifest)
+    for check in summary.checks:
+        if check.stack == stack and check.check == start:
+            return sum(seconds for phase, seconds in check.phases_s.items() if phase is not Phase.IMPORT) or None
+    return None
+
+
+def _stack(manifest: Manifest, summary: Summary, stack: Stack) -> StackEntry:
+    curve = _main_curve(manifest, summary, stack.name)
+    return StackEntry(
+        name=stack.name,
+        verdict=stack.verdict,
+        baseline=stack.baseline,
+        accepted=stack.accepted,
+        label=wording.verdict(stack.verdict, summary.gpu_tested, summary.device),
+        all_reduce={row.bytes: (row.time_us, row.busbw_gb_s) for row in curve},
+        setting=f"{curve[0].ranks} ranks, {curve[0].dtype}, {curve[0].mode}" if curve else None,
+        startup_s=_startup_s(manifest, summary, stack.name),
+    )
+
+
+def _hardware(manifest: Manifest, summary: Summary) -> str:
+    text = "CPU with Gloo" if manifest.device == "cpu" else "GPUs"
+    if gpus := manifest.host.get("gpus"):
+        text = f"{len(gpus)} x {gpus[0]['name']}"
+    if summary.nodes:
+        text = f"{len(summary.nodes)} nodes of {text}"
+    return f"{text}, shared" if manifest.shared_gpu else text
+
+
+def entry_of(manifest: Manifest, summary: Summary, redacted: bool) -> Entry:
+    return Entry(
+        id=manifest.id,
+        started=manifest.started,
+        kind="compare" if manifest.compared else manifest.source,
+        host=manifest.host.get("name"),
+        hardware=_hardware(manifest, summary),
+        gpu_tested=summary.gpu_tested,
+        redacted=redacted,
+        stacks=[_stack(manifest, summary, stack) for stack in summary.stacks],
+    )

@@ -1,0 +1,294 @@
+"""The words for what the judge found: comparisons, reasons, experiments and notes. Every output shares them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stackproof.diagnose.catalogue import Diagnosis
+from stackproof.diagnose.stack_diff import Pointer
+from stackproof.judge import facts, rates
+from stackproof.judge.checks import CheckResult
+from stackproof.judge.compare import Comparison
+from stackproof.judge.enums import SizeRange, Verdict
+from stackproof.judge.experiments import Cost, Experiment, failures
+from stackproof.judge.explanation import Explanation
+from stackproof.judge.facts import Limit, Obstacle
+from stackproof.judge.reasons import Reason
+from stackproof.judge.verdicts import Judgement
+from stackproof.store import Acceptance, Earlier, Fault
+from stackproof.system import units
+from stackproof_suites.protocol import Outcome
+
+NAMED_CHECKS = 4
+NAMED_PAIRS = 30
+_LIMITS = {
+    Limit.NOT_ENDED: "The run has not ended: it was killed, or is still going.",
+    Limit.SHARED_GPU: "Its ranks shared a GPU over sockets, so no timing is judged.",
+    Limit.ONE_RANK: "It ran on one rank, so NCCL moved no data.",
+    Limit.VALUES_UNCHECKED: "nccl-tests did not check the values in this log.",
+}
+_OBSTACLES = {
+    Obstacle.ONE_LOG: "One log per side cannot show significance",
+    Obstacle.FEW_LAUNCHES: "Too few launches to tell",
+    Obstacle.NOT_CONFIRMED: "What looks slower was not rerun to confirm it",
+    Obstacle.NOISE: "Too noisy to tell",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    text = ", ".join(names[:NAMED_CHECKS])
+    return f"{text} and {len(names) - NAMED_CHECKS} more" if len(names) > NAMED_CHECKS else text
+
+
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def verdict(found: Verdict, gpu_tested: bool, device: str) -> str:
+    """A verdict's label. A pass without GPUs must never read as a pass."""
+    if found is not Verdict.PASS or gpu_tested:
+        return found.value
+    return "pass on CPU" if device == "cpu" else "pass without NCCL"
+
+
+def newest_safe_title(gpu_tested: bool) -> str:
+    """What goes before the name of the newest stack that passed."""
+    return "Newest safe stack" if gpu_tested else "Newest stack that passed, without a GPU test"
+
+
+def size_span(first: int, last: int) -> str:
+    low = units.show_bytes(first)
+    high = units.show_bytes(last)
+    return low if low == high else f"{low} to {high}"
+
+
+def sizes(comparison: Comparison) -> str:
+    """The sizes that a comparison covers, or nothing if its check has none."""
+    if comparison.range is SizeRange.WHOLE:
+        return ""
+    span = size_span(comparison.sizes[0], comparison.sizes[-1])
+    return f"at {span}" if comparison.range is SizeRange.ONE_SIZE else f"in the {comparison.range} range ({span})"
+
+
+def ranks(count: int, nodes: int) -> str:
+    return f"{count} ranks on {nodes} nodes" if nodes > 1 else f"{count} ranks"
+
+
+def where(comparison: Comparison) -> str:
+    """The sizes and the settings that a comparison covers."""
+    series = comparison.series
+    return ", ".join(filter(None, (sizes(comparison), ranks(series.ranks, series.nodes), series.dtype, series.mode)))
+
+
+def ratio(comparison: Comparison) -> str:
+    """How much longer the candidate takes, with the interval."""
+    shift = comparison.shift
+    interval = "too few launches for an interval"
+    if math.isfinite(shift.high):
+        interval = f"{math.exp(shift.low):.2f} to {math.exp(shift.high):.2f}"
+    return f"{math.exp(shift.estimate):.2f}x the time ({interval})"
+
+
+def skip_reason(result: CheckResult) -> str | None:
+    """Why a check has no trials."""
+    if not result.skipped:
+        return None
+    if result.skip:
+        return result.skip.reason
+    return "the stack is broken" if result.stack_broken else "not run"
+
+
+def failure_rate(result: CheckResult) -> str | None:
+    return rates.describe(result.failed, len(result.trials)) if result.trials else None
+
+
+@functools.singledispatch
+def fact(found: object) -> str:
+    """The sentence for one of judge/facts.py."""
+    raise TypeError(f"There is no sentence for {type(found).__name__}.")
+
+
+@fact.register
+def _broken(found: facts.Broken) -> str:
+    return found.error
+
+
+@fact.register
+def _failed(found: facts.Failed) -> str:
+    result = found.result
+    text = f"{result.check}: {rates.tally(result.trials)}"
+    if result.phase:
+        text += f", in {result.phase}"
+    message = result.example.message if result.example else None
+    if detail := result.blame.text or message:
+        text += f": {detail}"
+    return text.rstrip(".") + "."
+
+
+@fact.register
+def _lost(found: facts.Lost) -> str:
+    return f"{found.result.check} runs on the baseline, but this stack has {skip_reason(found.result)}."
+
+
+@fact.register
+def _hazard_worse(found: facts.HazardWorse) -> str:
+    ours = rates.tally(found.result.trials)
+    text = f"{found.result.check}: {ours}, against {rates.tally(found.on_baseline)} on the baseline."
+    return text if found.significant else f"A hazard looks worse, in too few trials to be sure. {text}"
+
+
+@fact.register
+def _over_sockets(found: facts.OverSockets) -> str:
+    return found.evidence
+
+
+@fact.register
+def _slower(found: Comparison) -> str:
+    separator = ", " if found.range is SizeRange.WHOLE else " "
+    return f"{found.series.check} takes {ratio(found)}{separator}{where(found)}."
+
+
+@fact.register
+def _fault(found: Fault) -> str:
+    return _capitalised(found.reason).rstrip(".") + "."
+
+
+@fact.register
+def _cut(found: facts.Cut) -> str:
+    names = [result.check for result in found.results]
+    verb = "was" if len(names) == 1 else "were"
+    return f"{listed(names)} {verb} promised and {skip_reason(found.results[0])}."
+
+
+@fact.register
+def _skipped(found: facts.Skipped) -> str:
+    return f"{found.result.check} was skipped: {skip_reason(found.result)}."
+
+
+@fact.register
+def _unsettled(found: facts.Unsettled) -> str:
+    percent = math.expm1(found.nearest.limit) * 100
+    return (
+        f"{_OBSTACLES[found.obstacle]}: a {percent:.3g}% slowdown is not ruled out in "
+        f"{counted(found.count, 'comparison')}. The nearest to one: {fact(found.nearest)}"
+    )
+
+
+@fact.register
+def _no_baseline(found: facts.NoBaseline) -> str:
+    return f"The baseline has no usable result for {found.check} to compare with."
+
+
+@fact.register
+def _no_common_timing(found: facts.NoCommonTiming) -> str:
+    return f"{found.check} has no timing in common with the baseline."
+
+
+@fact.register
+def _bad_nodes(found: facts.BadNodes) -> str:
+    return f"Node {', '.join(found.names)} spoils the results across nodes. Run again without it."
+
+
+@fact.register
+def _limit(found: Limit) -> str:
+    return _LIMITS[found]
+
+
+@fact.register
+def _earlier(found: Earlier) -> str:
+    return f"In its own run, {found.run}: {found.text}"
+
+
+def reason(found: Reason) -> str:
+    """One reason why a stack does not pass."""
+    if found.nodes_at_fault:
+        return f"Node {', '.join(found.nodes_at_fault)} is at fault, and not the stack. {fact(found.fact)}"
+    return fact(found.fact)
+
+
+def reason_in_full(found: Reason) -> str:
+    """With the command that would settle it."""
+    return f"{reason(found)} To settle it: {found.settle}" if found.settle else reason(found)
+
+
+def acceptance(rule: Acceptance) -> str:
+    return f"Accepted until {rule.expires}: {rule.reason}" if rule.expires else f"Accepted: {rule.reason}"
+
+
+def expiry(rule: Acceptance) -> str:
+    return f"An acceptance expired on {rule.expires}: {rule.reason}"
+
+
+def notes(judgement: Judgement) -> list[str]:
+    """The run's own notes, and then the judge's."""
+    lines = list(judgement.run.notes)
+    for check in judgement.unreliable_checks:
+        lines.append(f"The control differs from the baseline in {check}, so no change in its time counts.")
+    lines += [expiry(rule) for rule in judgement.expired_acceptances]
+    lines += [f"An acceptance matches no finding of this run: {rule.reason}" for rule in judgement.unused_acceptances]
+    return lines
+
+
+def _cost(cost: Cost) -> str:
+    text = f"{cost.busbw_gb_s:g} GB/s at {units.show_bytes(cost.bytes)}"
+    if not cost.ratio:
+        return f"{text}, with no stack to compare it with"
+    whose = "the baseline's" if cost.against == "baseline" else "the unchanged stack's"
+    return f"{text}, {cost.ratio:.2f}x {whose} over {cost.launches} launches"
+
+
+def experiment(tried: Experiment) -> str:
+    """What a setting did, and what it costs."""
+    if tried.time_ratio and not tried.failed:
+        text = f"{tried.time_ratio:.2f}x the time, over {len(tried.changed)} launches each"
+    else:
+        text = f"failed {failures(tried.changed)} of {len(tried.changed)}"
+        if tried.unchanged:
+            text += f", against {failures(tried.unchanged)} of {len(tried.unchanged)} unchanged"
+    return f"{text}; {_cost(tried.cost)}" if tried.cost else text
+
+
+def cause(explanation: Explanation) -> Diagnosis:
+    """The best cause, with the cure that showed it among its evidence."""
+    cure = explanation.shown_by
+    if not cure:
+        return explanation.cause
+    evidence = f"{cure.change.label} cures it: {experiment(cure)}."
+    return replace(explanation.cause, evidence=(*explanation.cause.evidence, evidence))
+
+
+def pointer(explanation: Explanation) -> Pointer | None:
+    """Where the rest of the run points: at its bad nodes, or else where the other stacks do."""
+    if explanation.bad_nodes:
+        return Pointer("node", " ".join(f"Node {name} {does}." for name, does in explanation.bad_nodes))
+    return explanation.pointer
+
+
+def pairs(explanation: Explanation) -> str | None:
+    """Which pairs of GPUs or of nodes show a failure on their own."""
+    kind = "node" if any(pair.hosts for pair in explanation.pairs) else "GPU"
+    tested, failing = set(), set()
+    for pair in explanation.pairs:
+        if not pair.time_us:
+            names = tuple(map(str, pair.hosts or pair.members))
+            tested.add(names)
+            if pair.outcome != Outcome.OK:
+                failing.add(names)
+    if not tested:
+        return None
+    if not failing:
+        return f"None of {len(tested)} pairs of {kind}s shows it alone."
+    if failing == tested:
+        return f"All {len(tested)} pairs of {kind}s that were tested show it."
+    named = ", ".join("+".join(names) for names in sorted(failing)[:NAMED_PAIRS])
+    text = f"{len(failing)} of {len(tested)} pairs of {kind}s show it: {named}."
+    common = set.intersection(*map(set, failing))
+    if len(failing) > 1 and common:
+        text += f" {_capitalised(kind)} {common.pop()} is in all of them."
+    return text
