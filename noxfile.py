@@ -16,7 +16,7 @@ LOCAL_BASE = "stackproof/base:local"
 CLEAN_UP_S = 120
 UV_WITH_PIP_SETTINGS = """
 import os, sys, uv
-from stackproof.build.indexes import environment
+from stackproof.builder.indexes import environment
 os.execve(uv.find_uv_bin(), ["uv", *sys.argv[1:], "--python", sys.executable], environment())
 """
 

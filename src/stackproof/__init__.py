@@ -1,1 +1,29 @@
-"""The host side of stackproof. It never imports torch."""
+"""The host side of stackproof, which never imports torch. docs/api.md describes the names below."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from stackproof.errors import Halted, HarnessFault, UsageError
+
+__all__ = [
+    "BisectResult",
+    "BuildResult",
+    "Halted",
+    "HarnessFault",
+    "Summary",
+    "UsageError",
+    "bisect",
+    "build",
+    "matrix",
+    "watch",
+]
+
+if TYPE_CHECKING:
+    from stackproof.app.api import BisectResult, BuildResult, Summary, bisect, build, matrix, watch
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load the API on first use, so that importing stackproof stays cheap."""
+        if name in __all__:
+            return getattr(importlib.import_module("stackproof.app.api"), name)
+        raise AttributeError(f"module 'stackproof' has no attribute {name!r}")

@@ -8,13 +8,16 @@ def main() -> int:
     here = os.path.dirname(os.path.abspath(__file__))
     # Our own folder would shadow the stack's top-level modules.
     sys.path[:] = [os.path.dirname(here)] + [p for p in sys.path if os.path.realpath(p) != os.path.realpath(here)]
-    from stackproof_suites.harness import probe, rank_main, reaper
+    from stackproof_suites.harness import probe, rank_main, reaper, relay
 
     # torch.distributed.launch puts its rank argument before ours.
     options = [word for word in sys.argv[1:] if word.startswith("--")]
     role, *words = [word for word in sys.argv[1:] if not word.startswith("--")]
     if role == "supervise":
-        return reaper.main(*words)
+        node = int(options[0].partition("--node-index=")[2]) if options else 0
+        return reaper.main(node, *words)
+    if role == "relay":
+        return relay.main(*words)
     if role == "probe":
         return probe.main(*words)
     return rank_main.main(words[0], options)

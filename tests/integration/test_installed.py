@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import uv
 
-from stackproof.build import indexes
+from stackproof.builder import indexes
 from stackproof.cli import COMMANDS
 from support.harness import HERE, ROOT, loopback_only, unavailable
 

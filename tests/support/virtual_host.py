@@ -18,7 +18,7 @@ from stackproof.run import manifest as manifests
 from stackproof.run import matrix
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
-from stackproof.store import Prepared, Resume, Run
+from stackproof.store import Prepared, Resume, Run, StackFacts
 from stackproof_suites.api.registry import all_checks
 
 IMPORT_S = 6.0
@@ -199,6 +199,11 @@ class RunWriter:
         pass
 
 
+def _record(stack, prepared, writer):
+    writer.add(StackFacts(stack=stack.name, prepared=prepared))
+    return prepared
+
+
 def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, **options):
     """The judgement of a matrix whose baseline is the first of `stacks`. They are named a, b and so on."""
     gpus = [Gpu(index, f"GPU-{index}", "invented", "0", 80000, 0) for index in range(host.gpus)]
@@ -210,8 +215,8 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
     stored.manifest.accepted, stored.manifest.started = list(accepted), "2026-01-01"
     if resuming:
         stored.add(Resume())
-    runtime = SimpleNamespace(prepare=lambda *_: Prepared(runtime="docker", target="invented"))
-    choice = SimpleNamespace(runtimes=dict.fromkeys(named, runtime), slurm=True)  # as on Slurm, nothing is built
+    prepared = Prepared(runtime="docker", target="invented")
+    preparer = SimpleNamespace(runtime=None, prepare_and_record=lambda stack, writer: _record(stack, prepared, writer))
     quiet = SimpleNamespace(say=lambda *_: None, doing=lambda *_: None)
     with contextlib.ExitStack() as patched:
         patched.enter_context(mock.patch.multiple(time, monotonic=lambda: host.now, sleep=host.sleep))
@@ -220,7 +225,7 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
                 matrix, "SupervisorClient", lambda _, s, *__: SupervisorClient(host, s.name, named[s.name])
             )
         )
-        matrix.Matrix(selection, choice, settings, RunWriter(stored), quiet).run(allow_busy=True)
+        matrix.Matrix(selection.stacks, preparer, settings, RunWriter(stored), quiet).run(allow_busy=True)
     return judge(stored)
 
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from stackproof.cli import parse
+from stackproof.app import parse
 from stackproof.errors import UsageError
 from stackproof.runtimes import choose
 from stackproof.runtimes.interface import Need

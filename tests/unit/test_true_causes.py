@@ -4,6 +4,7 @@ import pytest
 import typer
 
 from stackproof import doctor
+from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.cli import output
 from stackproof.diagnose import nccl_log, remedies, stack_diff
@@ -11,7 +12,8 @@ from stackproof.diagnose.logs import causes_in
 from stackproof.doctor import host
 from stackproof.doctor.line import DoctorResult
 from stackproof.runtimes.choose import RuntimeSelection
-from stackproof.runtimes.venv import VenvRuntime
+from stackproof.runtimes.docker import queries
+from stackproof.runtimes.venv.runtime import VenvRuntime
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
 from stackproof.store import Attempt, Change, StackFacts
@@ -142,12 +144,12 @@ class EngineWithoutGpus:
     ("spec", "in_venv", "status"), [(HERE, False, "ok"), ("torch=2.5.1", True, "ok"), ("torch=2.5.1", False, "failure")]
 )
 def test_the_gpu_toolkit_is_missed_only_by_containers(monkeypatch, tmp_path, spec, in_venv, status):
-    monkeypatch.setattr(host, "connect", EngineWithoutGpus)
-    monkeypatch.setattr(host, "CDI_FOLDERS", ())
+    monkeypatch.setattr(queries, "connect", EngineWithoutGpus)
+    monkeypatch.setattr(nvidia, "CDI_FOLDERS", ())
     monkeypatch.setattr(host, "name_lookups", lambda: DoctorResult("name-lookups", "ok", ""))
     monkeypatch.setattr(doctor, "examine_stacks", lambda *_: [])
     monkeypatch.setenv("PATH", str(tmp_path))
     stack, config = parse(spec), Config()
-    choice = RuntimeSelection({stack.name: VenvRuntime()}, "", [], config.container) if in_venv else None
+    choice = RuntimeSelection(VenvRuntime(config), "", []) if in_venv else None
     lines = doctor.examine([stack], config, [Gpu(0, "", "card", "580", 0, 0)], choice, DoctorResult("gpus", "ok", ""))
     assert [line.status for line in lines if line.check == "gpu-toolkit"] == [status]

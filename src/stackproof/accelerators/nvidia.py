@@ -1,8 +1,9 @@
-"""This host's GPUs, as nvidia-smi reports them."""
+"""All that the host knows of NVIDIA: its GPUs as nvidia-smi reports them, and how a process is given some."""
 
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackproof.errors import UsageError
+from stackproof.system import debug
+from stackproof.system.text import strip_ansi
 
 # An idle GPU shows a few hundred MiB at most; a CUDA context with NCCL takes more.
 BUSY_MIB = 1024
@@ -18,6 +21,10 @@ ASLEEP_MIB = 128
 # What a desktop may hold where its processes cannot be seen, as from inside a container.
 UNSEEN_DESKTOP_MIB = 4096
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+SMI = "nvidia-smi"
+DRIVER_FOLDER = "/proc/driver/nvidia"  # exists where the driver is loaded
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class SmiError(Exception):
@@ -27,7 +34,8 @@ class SmiError(Exception):
 class NoUsableGpu(UsageError):
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem} {fix}")
-        self.problem, self.fix = problem, fix
+        self.problem = problem
+        self.fix = fix
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,16 @@ class Gpu:
 
 
 def smi(*arguments: str) -> str:
+    debug.command([SMI, *arguments])
     try:
-        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60)
+        done = subprocess.run([SMI, *arguments], capture_output=True, text=True, timeout=60)
     except FileNotFoundError:
         raise SmiError("nvidia-smi is not installed") from None
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SmiError(f"nvidia-smi does not answer ({error})") from None
     if done.returncode:
         raise SmiError(f"nvidia-smi failed: {(done.stdout + done.stderr).strip()[:300]}")
-    return re.sub(r"\x1b\[[0-9;]*m", "", done.stdout)
+    return strip_ansi(done.stdout)
 
 
 def _smi(query: str, ask: Callable[..., str] = smi) -> list[list[str]]:
@@ -133,7 +142,8 @@ def nvidia_devices() -> list[Path]:
     for device in PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
-            found += [device] * (vendor.startswith("0x10de") and kind.startswith("0x03"))
+            if vendor.startswith("0x10de") and kind.startswith("0x03"):
+                found.append(device)
     return found
 
 
@@ -164,9 +174,11 @@ def choose(device: str, wanted: str | None) -> list[Gpu]:
             raise UsageError("--gpus has no meaning with --device cpu. Leave out one of them.")
         return []
     try:
-        gpus, problem = list_gpus(), "nvidia-smi lists no GPU"
+        gpus = list_gpus()
+        problem = "nvidia-smi lists no GPU"
     except SmiError as error:
-        gpus, problem = [], str(error)
+        gpus = []
+        problem = str(error)
     if not gpus:
         if has_nvidia_hardware():
             raise NoUsableGpu(
@@ -177,8 +189,8 @@ def choose(device: str, wanted: str | None) -> list[Gpu]:
         return []
     if wanted:
         return _pick(gpus, wanted, "--gpus")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return gpus if visible is None else _pick(gpus, visible, "CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(VISIBLE)
+    return gpus if visible is None else _pick(gpus, visible, VISIBLE)
 
 
 def _overfull(present: Sequence[Gpu]) -> list[Gpu]:
@@ -195,7 +207,8 @@ def _overfull(present: Sequence[Gpu]) -> list[Gpu]:
 
 
 def _taken(present: Sequence[Gpu]) -> list[Gpu]:
-    running, overfull = processes(), _overfull(present)
+    running = processes()
+    overfull = _overfull(present)
     return [gpu for gpu in present if gpu.uuid in running or gpu in overfull]
 
 
@@ -203,6 +216,17 @@ def _afresh(gpus: Sequence[Gpu]) -> list[Gpu]:
     """The figures in hand may be from before a wait for another run."""
     wanted = {gpu.uuid for gpu in gpus}
     return [gpu for gpu in list_gpus() if gpu.uuid in wanted]
+
+
+def read_again(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The same GPUs in the same order, with today's figures where nvidia-smi gives them."""
+    if not gpus:
+        return []
+    try:
+        now = {gpu.uuid: gpu for gpu in list_gpus()}
+    except SmiError:
+        return list(gpus)
+    return [now.get(gpu.uuid, gpu) for gpu in gpus]
 
 
 def busy(gpus: Sequence[Gpu]) -> str:
@@ -213,7 +237,7 @@ def busy(gpus: Sequence[Gpu]) -> str:
 def advice_when_busy(gpus: Sequence[Gpu]) -> str:
     """Other GPUs are offered only where two are free, since no timing is judged on one."""
     # The variable may be a scheduler's, and then the host's other GPUs are not ours to offer.
-    present = _afresh(gpus) if "CUDA_VISIBLE_DEVICES" in os.environ else list_gpus()
+    present = _afresh(gpus) if VISIBLE in os.environ else list_gpus()
     taken = _taken(present)
     free = [str(gpu.index) for gpu in present if gpu not in taken]
     if len(free) > 1:
@@ -221,9 +245,52 @@ def advice_when_busy(gpus: Sequence[Gpu]) -> str:
     return "Wait for what `nvidia-smi` lists there to end, or pass --allow-busy."
 
 
-def refuse_busy(gpus: list[Gpu]) -> None:
+def refuse_busy(gpus: Sequence[Gpu]) -> None:
     try:
         if taken := busy(gpus):
             raise UsageError(f"In use by others: {taken}. {advice_when_busy(gpus)}")
     except SmiError as error:
         raise UsageError(f"Cannot tell whether the GPUs are free: {error}. Pass --allow-busy to go on.") from None
+
+
+def pair_table(gpus: Sequence[Gpu], *arguments: str) -> dict[tuple[int, int], str]:
+    """The cell for each pair of GPUs in a table of `nvidia-smi topo`."""
+    rows = re.findall(r"^\s*GPU(\d+)\s+(?!GPU\d)(.+)$", smi("topo", *arguments), re.MULTILINE)
+    cells = {int(index): rest.split() for index, rest in rows}
+    try:
+        return {(a.index, b.index): cells[a.index][b.index] for a in gpus for b in gpus if a.index < b.index}
+    except LookupError:
+        raise SmiError("nvidia-smi printed no such table") from None
+
+
+def process_environment(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The variables that show a process of this host only these GPUs."""
+    return {VISIBLE: ",".join(gpu.uuid for gpu in gpus)}
+
+
+def user_job_environment(device: str, named: Sequence[Gpu]) -> dict[str, str | None]:
+    """The same for the user's own job, where None unsets a variable. `named` are the GPUs of --gpus."""
+    # Launchers read numbers from the variable, so it stays as the user has it unless an option says otherwise.
+    if named:
+        return {VISIBLE: ",".join(str(gpu.index) for gpu in named), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return {VISIBLE: "" if device == "cpu" else os.environ.get(VISIBLE)}
+
+
+def container_environment(with_gpus: bool) -> dict[str, str]:
+    """Keeps an image's own variable from bringing every GPU into a container that should have none."""
+    return {} if with_gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
+
+
+def cdi_name(gpu: Gpu) -> str:
+    return f"nvidia.com/gpu={gpu.index}"
+
+
+def sign_of_container_toolkit(engine_runtimes: str) -> str | None:
+    """What shows that the NVIDIA Container Toolkit is installed, if anything does."""
+    if "nvidia" in engine_runtimes:
+        return "the engine has the nvidia runtime"
+    if shutil.which("nvidia-container-runtime-hook"):
+        return "its hook is installed"
+    if any(any(folder.glob("*nvidia*")) for folder in CDI_FOLDERS):
+        return "it has a CDI file"
+    return None

@@ -5,14 +5,30 @@ Commands import what does the work only when they run, so that --help answers at
 
 import sys
 import traceback
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from stackproof.cli import bisect, build, doctor, explain, housekeeping, matrix, publish, stored, watch
+from stackproof.cli import (
+    base,
+    bisect,
+    build,
+    clean,
+    compare,
+    doctor,
+    explain,
+    import_,
+    init,
+    matrix,
+    options,
+    publish,
+    report,
+    watch,
+)
 from stackproof.errors import Halted, HarnessFault, UsageError
 from stackproof.system import interrupts
 
+# Each command, with the arguments of its examples.
 COMMANDS: dict[str, tuple[Any, ...]] = {
     "matrix": (matrix.matrix, "image:CURRENT ngc:25.06", "torch=2.7.1 torch=2.7.1,nccl=2.27.7 --only 'init/*'"),
     "doctor": (doctor.doctor, "ngc:25.06"),
@@ -20,12 +36,13 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
     "explain": (explain.explain, "job.log"),
     "bisect": (bisect.bisect, "ngc:24.10 ngc:25.06 --only init/startup"),
     "build": (build.build, "torch=2.7.1,cuda=12.6"),
-    "report": (stored.report, "--threshold 10%"),
-    "compare": (stored.compare, "results/BEFORE results/AFTER"),
-    "import": (stored.import_logs, "before.log after.log"),
+    "report": (report.report, "--threshold 10%"),
+    "compare": (compare.compare, "results/BEFORE results/AFTER"),
+    "import": (import_.import_logs, "before.log after.log"),
     "publish": (publish.publish, "origin --redact"),
-    "init": (housekeeping.init, "stackproof.toml"),
-    "clean": (housekeeping.clean, "--dry-run"),
+    "init": (init.init, "stackproof.toml"),
+    "clean": (clean.clean, "--dry-run"),
+    "base": (base.base, "-- /etc/apt/sources.list"),
 }
 _INTERRUPTED = 130  # what typer makes of Ctrl-C
 
@@ -44,7 +61,26 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for _name, (_command, *_arguments) in COMMANDS.items():
-    app.command(_name, epilog=_examples(*(f"{_name} {words}" for words in _arguments)))(_command)
+    app.command(_name, epilog=_examples(*(f"{_name} {words}" for words in _arguments)))(options.expanded(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from stackproof.system import version
+
+        print(f"stackproof {version.installed()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version, and stop.", callback=_print_version, is_eager=True)
+    ] = False,
+    verbose: options.Verbose = False,
+) -> None:
+    if verbose:
+        options.show_debug_lines()
 
 
 def _fail(text: str, code: int) -> None:

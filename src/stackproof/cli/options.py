@@ -1,30 +1,15 @@
-"""The options that commands share."""
+"""Turns a command's options class into typer's parameters, and holds the few options that only the command line has."""
 
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from enum import Enum, StrEnum
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
-
-class RuntimeName(StrEnum):
-    auto = "auto"
-    docker = "docker"
-    venv = "venv"
-    slurm = "slurm"
-
-
-class DeviceName(StrEnum):
-    auto = "auto"
-    cuda = "cuda"
-    cpu = "cpu"
-
-
-class ProfileName(StrEnum):
-    quick = "quick"
-    standard = "standard"
-    soak = "soak"
-
+from stackproof.app.options import Options
+from stackproof.system.option import Option, declared
 
 Stacks = Annotated[
     list[str] | None,
@@ -34,28 +19,67 @@ Stacks = Annotated[
         ",name=NAME and ,env.VAR=VALUE. The first is the baseline. Default: the config's matrix.",
     ),
 ]
-ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A file like images/matrix.toml.")]
-Runtime = Annotated[RuntimeName, typer.Option(case_sensitive=False, help="Where built stacks run.")]
-Device = Annotated[
-    DeviceName, typer.Option(case_sensitive=False, help="auto picks CPU only on a host with no NVIDIA GPU.")
-]
-Ranks = Annotated[
-    str | None, typer.Option(metavar="N[,N...]", help="Default: one per GPU, or 2. Benchmarks run on each count.")
-]
-Gpus = Annotated[str | None, typer.Option(metavar="4,5,6,7", help="The GPUs to use. Default: all.")]
-AllowBusy = Annotated[bool, typer.Option("--allow-busy", help="Use GPUs that others are using.")]
-Profile = Annotated[
-    ProfileName | None, typer.Option(case_sensitive=False, help="Default: standard on GPUs, quick on CPU.")
-]
-Trials = Annotated[int | None, typer.Option(min=1, help="Trials of each check, whatever the budget.")]
-Timeout = Annotated[str | None, typer.Option(metavar="SECONDS", help="torch's timeout in init and hazard checks.")]
-Sizes = Annotated[str | None, typer.Option(metavar="LIST", help="Message sizes, like 1M,64M, or 8:1G for doublings.")]
-BaseImage = Annotated[str | None, typer.Option(metavar="REF", help="The image that stacks are built on.")]
-Results = Annotated[Path, typer.Option(metavar="DIR", help="Where runs are stored.")]
-Reports = Annotated[Path, typer.Option(metavar="DIR", help="Where reports are written.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and stop.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Exit 1 for `inconclusive` too.")]
-Threshold = Annotated[
-    str | None, typer.Option(metavar="PERCENT", help="The smallest slowdown that counts. Default: 5%.")
-]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Log the commands started and the jobs sent, on stderr.")]
+
+
+def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _from_field(name: str, option: Option, kind: Any, default: object) -> inspect.Parameter:
+    if option.choices:
+        choices: Any = StrEnum(name, {choice: choice for choice in option.choices})  # type: ignore[misc]
+        kind = choices | None
+    info = typer.Option(
+        str(option.flag), help=option.help, metavar=option.metavar, min=option.minimum, case_sensitive=False
+    )
+    return _parameter(name, Annotated[kind, info], default)
+
+
+def _from_class(options: type[Options]) -> list[inspect.Parameter]:
+    kinds = get_type_hints(options)
+    defaults = options()
+    return [_from_field(name, own, kinds[name], getattr(defaults, name)) for name, own in declared(options).items()]
+
+
+def _gather(options: type[Options], arguments: dict[str, Any]) -> Options:
+    """Take this class's values out of `arguments`."""
+    values = {}
+    for name in declared(options):
+        value = arguments.pop(name)
+        if value not in (None, []):
+            values[name] = value.value if isinstance(value, Enum) else value
+    return options.from_values(values)
+
+
+def show_debug_lines() -> None:
+    from stackproof.system import debug, version
+
+    debug.show_on_stderr()
+    debug.log.debug("stackproof %s", version.installed())
+
+
+def expanded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer needs it: with a parameter for each field of its `options`, and with --verbose."""
+    options: type[Options] | None = get_type_hints(command).get("options")
+    parameters = []
+    for own in inspect.signature(command).parameters.values():
+        if options and own.name == "options":
+            parameters += _from_class(options)
+        else:
+            parameters.append(own.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    parameters.append(_parameter("verbose", Verbose, False))
+
+    @functools.wraps(command)
+    def call(verbose: bool, **arguments: Any) -> None:
+        if verbose:
+            show_debug_lines()
+        if options:
+            arguments["options"] = _gather(options, arguments)
+        command(**arguments)
+
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call

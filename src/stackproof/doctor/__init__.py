@@ -8,11 +8,12 @@ from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor import host, stacks
 from stackproof.doctor.line import DoctorResult
 from stackproof.runtimes.choose import RuntimeSelection
+from stackproof.runtimes.docker import queries
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 
 
-def examine_stacks(chosen: Sequence[Stack], gpus: Sequence[Gpu], engine: host.Engine = None) -> list[DoctorResult]:
+def examine_stacks(chosen: Sequence[Stack], gpus: Sequence[Gpu], engine: queries.Engine = None) -> list[DoctorResult]:
     return [line for stack in chosen for line in stacks.against_gpus(stack, gpus, engine)]
 
 
@@ -25,8 +26,11 @@ def examine(
 ) -> list[DoctorResult]:
     """`choice` is how the stacks will run, where that is known."""
     needs = choice.needs if choice else None
-    in_containers = choice.in_docker if choice else any(stack.kind != "python" for stack in chosen)
-    engine = host.connect()
+    if choice:
+        in_containers = any(choice.runtime.in_container(stack) for stack in chosen)
+    else:
+        in_containers = any(stack.kind != "python" for stack in chosen)
+    engine = queries.connect()
     # Each waits on another program, and a sick host makes those slow.
     with ThreadPoolExecutor() as pool:
         parts = [

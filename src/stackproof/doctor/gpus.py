@@ -41,12 +41,9 @@ def _between(check: str, gpus: Sequence[Gpu], *arguments: str) -> DoctorResult |
     if len(gpus) < 2:
         return DoctorResult(check, "could not check", "It takes two GPUs.", "Run this on a host with several.")
     try:
-        rows = re.findall(r"^\s*GPU(\d+)\s+(?!GPU\d)(.+)$", nvidia.smi("topo", *arguments), re.MULTILINE)
-        cells = {int(index): rest.split() for index, rest in rows}
-        return {(a.index, b.index): cells[a.index][b.index] for a in gpus for b in gpus if a.index < b.index}
-    except (SmiError, LookupError) as error:
-        why = f"{error}." if isinstance(error, SmiError) else "nvidia-smi printed no such table."
-        return DoctorResult(check, "could not check", why, f"See `nvidia-smi topo {' '.join(arguments)}`.")
+        return nvidia.pair_table(gpus, *arguments)
+    except SmiError as error:
+        return DoctorResult(check, "could not check", f"{error}.", f"See `nvidia-smi topo {' '.join(arguments)}`.")
 
 
 def peer_access(gpus: Sequence[Gpu]) -> DoctorResult:

@@ -9,43 +9,26 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-import docker
-
+from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
-from stackproof.build import layers
+from stackproof.builder import layers
 from stackproof.doctor.line import DoctorResult, no_gpu
 from stackproof.errors import UsageError
 from stackproof.runtimes import choose
-from stackproof.runtimes.docker import images
+from stackproof.runtimes.docker import queries
+from stackproof.runtimes.docker.queries import Engine
 from stackproof.runtimes.interface import Need
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.system import paths, units
 
-ENGINE_LIMIT_S = 5
 LOOKUP_LIMIT_S = 2.0
 SHM_BYTES = 1 << 30  # what NCCL's guide asks for
 INFINIBAND = Path("/sys/class/infiniband")
-CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
-Engine = docker.DockerClient | None
-
-
-def connect() -> Engine:
-    with contextlib.suppress(*images.ENGINE_ERRORS):
-        client = docker.from_env(timeout=ENGINE_LIMIT_S)
-        client.ping()
-        return client
-    return None
-
-
-def _info(client: Engine) -> dict[str, object]:
-    with contextlib.suppress(*images.ENGINE_ERRORS):
-        return dict(client.info()) if client else {}
-    return {}
 
 
 def engine(client: Engine, stacks: Sequence[Stack]) -> DoctorResult:
-    if info := _info(client):
+    if info := queries.info(client):
         return DoctorResult("engine", "ok", f"Docker {info.get('ServerVersion')} answers.")
     fix = "Start Docker, and see that `docker info` works for this user."
     if any(stack.kind == "image" for stack in stacks):
@@ -64,12 +47,8 @@ def toolkit(client: Engine, gpus: Sequence[Gpu], in_containers: bool) -> DoctorR
         return DoctorResult("gpu-toolkit", "ok", "These stacks run in no container, so they do not need it.")
     if not client:
         return DoctorResult("gpu-toolkit", "could not check", "Docker does not answer.", "Only containers need it.")
-    signs = {
-        "the engine has the nvidia runtime": "nvidia" in str(_info(client).get("Runtimes")),
-        "its hook is installed": shutil.which("nvidia-container-runtime-hook"),
-        "it has a CDI file": any(path for folder in CDI_FOLDERS for path in folder.glob("*nvidia*")),
-    }
-    if seen := next((sign for sign, holds in signs.items() if holds), None):
+    seen = nvidia.sign_of_container_toolkit(str(queries.info(client).get("Runtimes")))
+    if seen:
         return DoctorResult("gpu-toolkit", "ok", f"The NVIDIA Container Toolkit is there: {seen}.")
     fix = "Install the NVIDIA Container Toolkit and restart Docker, or pass --runtime venv."
     return DoctorResult("gpu-toolkit", "failure", "Nothing here can pass a GPU into a container.", fix)
@@ -103,8 +82,14 @@ def memlock() -> DoctorResult:
 def _matches(variable: str, value: str, present: list[str]) -> bool:
     if variable.startswith("GLOO"):
         return all(name in present for name in value.split(","))
-    excluding, exact, names = value.startswith("^"), "=" in value[:2], value.lstrip("^=").split(",")
-    return any(any(each == n if exact else each.startswith(n) for n in names) != excluding for each in present)
+    names = tuple(value.lstrip("^=").split(","))
+    if "=" in value[:2]:
+        named = [interface for interface in present if interface in names]
+    else:
+        named = [interface for interface in present if interface.startswith(names)]
+    if value.startswith("^"):
+        return len(named) < len(present)
+    return bool(named)
 
 
 def interfaces(stacks: Sequence[Stack]) -> DoctorResult:
@@ -154,7 +139,7 @@ def disk(client: Engine, needs: Sequence[Need] | None) -> DoctorResult:
             "disk", "failure", str(error), "Free some space; `stackproof clean` lists what is stackproof's."
         )
     places = {"environments": paths.cache()}
-    if root := _info(client).get("DockerRootDir"):
+    if root := queries.info(client).get("DockerRootDir"):
         places["images"] = Path(str(root))
     free = {what: shutil.disk_usage(paths.nearest_existing(folder)).free for what, folder in places.items()}
     text = " and ".join(f"{units.show_gb(size)} for {what}" for what, size in free.items()) + " is free."

@@ -1,14 +1,13 @@
 """Each stack's CUDA against the driver, and its architectures against the GPUs. Nothing is built or imported."""
 
-import contextlib
 import re
 import subprocess
 from collections.abc import Sequence
 
 from stackproof.accelerators.nvidia import Gpu
-from stackproof.doctor.host import Engine
 from stackproof.doctor.line import DoctorResult, no_gpu
-from stackproof.runtimes.docker import images
+from stackproof.runtimes.docker import queries
+from stackproof.runtimes.docker.queries import Engine
 from stackproof.stacks import catalog, compat
 from stackproof.stacks.spec import Stack
 
@@ -17,20 +16,25 @@ _READ_VERSION = (
 )
 
 
+def _cuda_of_interpreter(python: str) -> str | None:
+    try:
+        text = subprocess.run([python, "-c", _READ_VERSION], capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"^cuda\b.*= *'(\d+\.\d+)", text, re.MULTILINE)
+    return found[1] if found else None
+
+
 def _described(stack: Stack, engine: Engine) -> tuple[str | None, str]:
     """The stack's CUDA, and its list of architectures, as far as they can be told."""
     if stack.kind == "built":
         return catalog.resolve(stack).cuda, ""
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired, *images.ENGINE_ERRORS):
-        if stack.kind == "python":
-            text = subprocess.run([stack.ref, "-c", _READ_VERSION], capture_output=True, text=True, timeout=10).stdout
-            return next(iter(re.findall(r"^cuda\b.*= *'(\d+\.\d+)", text, re.MULTILINE)), None), ""
-        if image := engine and images.find(engine, stack.ref):
-            # The labels of NGC images say CUDA 9.0 whatever they hold.
-            env = images.environment(image)
-            cuda = re.match(r"\d+\.\d+", env.get("CUDA_VERSION", ""))
-            return cuda[0] if cuda else None, env.get("TORCH_CUDA_ARCH_LIST", "")
-    return None, ""
+    if stack.kind == "python":
+        return _cuda_of_interpreter(stack.ref), ""
+    # The labels of NGC images say CUDA 9.0 whatever they hold.
+    env = queries.image_environment(engine, stack.ref)
+    cuda = re.match(r"\d+\.\d+", env.get("CUDA_VERSION", ""))
+    return cuda[0] if cuda else None, env.get("TORCH_CUDA_ARCH_LIST", "")
 
 
 def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[DoctorResult]:
@@ -57,7 +61,8 @@ def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[Doct
             driver,
             DoctorResult("architecture", "could not check", why, "`matrix` runs a kernel on each GPU.", name),
         ]
-    if lacking := compat.not_listed(listed, gpus) if re.search(r"\d\.\d", listed) else compat.unsupported(cuda, gpus):
+    lacking = compat.not_listed(listed, gpus) if re.search(r"\d\.\d", listed) else compat.unsupported(cuda, gpus)
+    if lacking:
         return [driver, DoctorResult("architecture", "failure", lacking, "Choose a build that covers this card.", name)]
     source = f"It is built for {listed}." if listed else f"torch for CUDA {cuda} covers these GPUs."
     return [driver, DoctorResult("architecture", "ok", source, stack=name)]

@@ -1,13 +1,16 @@
 """Builds a stack without running checks on it, anew or from a stored run's packages."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+from pydantic import BaseModel
 
 from stackproof import store
 from stackproof.errors import BrokenStack, UsageError, suggest
 from stackproof.run import calibration
-from stackproof.run.matrix import prepare
+from stackproof.run.preparation import Preparer
 from stackproof.run.supervisor_client import SupervisorClient
-from stackproof.runtimes.interface import Runtime
+from stackproof.runtimes.interface import IN_PLACE
 from stackproof.stacks import spec
 from stackproof.stacks.select import Selection
 from stackproof.store import Json, Prepared
@@ -15,13 +18,25 @@ from stackproof.system.progress import Progress
 from stackproof.system.redact import MASK
 
 
-def from_run(run: store.Run, names: list[str]) -> tuple[Selection, dict[str, Prepared]]:
-    for name in set(names) - set(run.facts):
-        raise UsageError(f"Run {run.manifest.id} has no stack {name!r}. {suggest(name, run.facts)}")
-    selection, locks = Selection(), {}
-    for entry in (entry for entry in run.manifest.stacks if entry.name in (names or run.facts) and not entry.control):
+class BuiltStack(BaseModel):
+    name: str
+    broken: str | None = None  # why
+    build: Prepared | None = None
+    observed: Json | None = None
+
+
+def from_run(run: store.Run, names: Sequence[str]) -> tuple[Selection, dict[str, Prepared]]:
+    """The named stacks of a stored run, or else all of them, and what each was made of."""
+    for name in names:
+        if name not in run.facts:
+            raise UsageError(f"Run {run.manifest.id} has no stack {name!r}. {suggest(name, run.facts)}")
+    selection = Selection()
+    locks = {}
+    for entry in run.manifest.stacks:
+        if entry.control or (names and entry.name not in names):
+            continue
         prepared = run.facts[entry.name].prepared
-        if not prepared or prepared.runtime == "in place":
+        if not prepared or prepared.runtime == IN_PLACE:
             selection.left_out[entry.name] = "That run did not build it."
             continue
         env = {name: value for name, value in entry.env.items() if MASK not in value}
@@ -32,27 +47,34 @@ def from_run(run: store.Run, names: list[str]) -> tuple[Selection, dict[str, Pre
     return selection, locks
 
 
-def build_one(stack: spec.Stack, runtime: Runtime, lock: Prepared | None, progress: Progress) -> Json:
+def _check_against_lock(stack: spec.Stack, prepared: Prepared, lock: Prepared, progress: Progress) -> None:
+    differing = set(lock.packages) ^ set(prepared.packages)
+    if differing:
+        raise BrokenStack(f"its packages differ from the run's: {' '.join(sorted(differing))}")
+    if lock.base_digest and prepared.base_digest and lock.base_digest != prepared.base_digest:
+        progress.say(f"  {stack.name}: the packages are the run's, but the base image is another.", "yellow")
+
+
+def build_one(stack: spec.Stack, preparer: Preparer, lock: Prepared | None, progress: Progress) -> BuiltStack:
     """Build a stack, and import torch in it to see which NCCL it loads."""
-    result: Json = {"name": stack.name, "broken": None, "build": None, "observed": None}
+    result = BuiltStack(name=stack.name)
     try:
-        prepared = prepare(stack, runtime, progress, [], lock)
-        result["build"] = prepared.model_dump(exclude={"torch_packages"})
-        if lock and (differing := set(lock.packages) ^ set(prepared.packages)):
-            raise BrokenStack(f"its packages differ from the run's: {' '.join(sorted(differing))}")
-        if lock and lock.base_digest and prepared.base_digest and lock.base_digest != prepared.base_digest:
-            progress.say(f"  {stack.name}: the packages are the run's, but the base image is another.", "yellow")
-        supervisor = SupervisorClient(runtime, stack, prepared, [])
+        prepared = preparer.prepare(stack, lock)
+        result.build = prepared
+        if lock:
+            _check_against_lock(stack, prepared, lock, progress)
+        supervisor = SupervisorClient(preparer.runtime, stack, prepared, [])
         try:
             supervisor.start()
-            result["observed"] = observed = supervisor.wait_until_ready()["observed"]
+            observed = supervisor.wait_until_ready()["observed"]
         finally:
             supervisor.stop()
+        result.observed = observed
         calibration.check_swap(stack, observed)
         progress.say(
             f"    torch {observed['torch']}, NCCL built {observed['nccl_built']}, loaded {observed['nccl_loaded']}"
         )
     except BrokenStack as error:
-        result["broken"] = str(error)
+        result.broken = str(error)
         progress.say(f"  {stack.name} is broken: {error}", "red")
     return result

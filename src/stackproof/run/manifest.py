@@ -15,7 +15,7 @@ from stackproof.stacks import catalog
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Manifest, StackEntry, traits
-from stackproof.system import redact
+from stackproof.system import redact, version
 from stackproof_suites.api.registry import all_checks
 
 
@@ -33,9 +33,8 @@ def _versions(stack: Stack) -> dict[str, str]:
     if stack.kind != "built":
         return {}
     build = catalog.resolve(stack)
-    return {
-        key: text for key, text in {"torch": build.torch, "cuda": build.cuda, "nccl_loaded": build.nccl}.items() if text
-    }
+    versions = {"torch": build.torch, "cuda": build.cuda, "nccl_loaded": build.nccl}
+    return {key: text for key, text in versions.items() if text}
 
 
 def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
@@ -49,6 +48,7 @@ def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
 
 def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manifest:
     manifest = Manifest(
+        stackproof_version=version.installed(),
         device="cuda" if settings.gpus else "cpu",
         rehearsal=settings.rehearsal,
         shared_gpu=settings.shared_gpu,

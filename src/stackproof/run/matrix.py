@@ -1,80 +1,37 @@
 """One whole run: prepare the stacks, start them, run the schedule, and leave nothing behind."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from stackproof.diagnose.nodes import SURVEY
-from stackproof.errors import BrokenStack, Halted, HarnessFault
+from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.judge.verdicts import judge
 from stackproof.planning.settings import Settings
 from stackproof.run import calibration
+from stackproof.run.ending import recording_the_end
 from stackproof.run.experiments import Experimenter
 from stackproof.run.gpu_guard import GpuGuard
 from stackproof.run.pair_tests import PairTester
+from stackproof.run.preparation import Preparer
 from stackproof.run.schedule import Schedule
 from stackproof.run.stack_runner import StackRunner
 from stackproof.run.supervisor_client import SupervisorClient
-from stackproof.runtimes.choose import RuntimeSelection
-from stackproof.runtimes.docker import images
-from stackproof.runtimes.interface import Runtime
-from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
-from stackproof.store import Change, End, Fault, Note, Prepared, StackFacts
+from stackproof.store import Change, Fault, Note, Prepared, StackFacts
 from stackproof.store.writer import RunWriter
-from stackproof.system import interrupts, locks, units
+from stackproof.system import interrupts, units
 from stackproof.system.progress import Progress
-
-
-def prepare(
-    stack: Stack, runtime: Runtime, progress: Progress, output: list[str], lock: Prepared | None = None
-) -> Prepared:
-    """Build or pull one stack, with live progress. Its output is added to `output`."""
-
-    def log(line: str) -> None:
-        output.append(line)
-        progress.doing(f"{stack.name}: {line.strip()}")
-
-    began = time.monotonic()
-    if stack.kind != "python":
-        locks.use_cache()
-    progress.doing(f"preparing {stack.name}")
-    try:
-        prepared = runtime.prepare(stack, log, lock)
-    except images.ENGINE_ERRORS as error:
-        raise HarnessFault(f"the Docker engine failed: {images.explain(error)}") from None
-    how = f"made in {units.show_seconds(time.monotonic() - began)}" if output else "nothing to build"
-    progress.say(f"  {stack.name}: {prepared.target} ({how})")
-    return prepared
-
-
-def prepare_and_log(stack: Stack, choice: RuntimeSelection, writer: RunWriter, progress: Progress) -> Prepared:
-    output: list[str] = []
-    try:
-        runtime = choice.runtimes[stack.name]
-        # On Slurm it was prepared, with progress, before the allocation.
-        prepared = runtime.prepare(stack, output.append) if choice.slurm else prepare(stack, runtime, progress, output)
-    except (BrokenStack, HarnessFault):
-        if trouble := choice.runtimes[stack.name].trouble():
-            raise Halted(trouble) from None
-        raise
-    finally:
-        if output:
-            writer.log(stack.name, "build", "\n".join(output))
-    earlier = writer.run.facts[stack.name].prepared
-    if earlier and (earlier.packages or earlier.image_id) != (prepared.packages or prepared.image_id):
-        raise HarnessFault("it has changed since the run began. Start a new run")
-    writer.add(StackFacts(stack=stack.name, prepared=prepared))
-    return prepared
 
 
 class Matrix:
     def __init__(
-        self, selection: Selection, choice: RuntimeSelection, settings: Settings, writer: RunWriter, progress: Progress
+        self, stacks: Sequence[Stack], preparer: Preparer, settings: Settings, writer: RunWriter, progress: Progress
     ) -> None:
-        self._stacks = {stack.name: stack for stack in selection.stacks}
-        self._choice = choice
+        self._stacks = {stack.name: stack for stack in stacks}
+        self._preparer = preparer
+        self._runtime = preparer.runtime
         self._settings = replace(settings)  # its sizes may be capped for this run
         self._writer = writer
         self._progress = progress
@@ -83,7 +40,7 @@ class Matrix:
         self._admitted: dict[str, StackRunner] = {}  # also those whose first start then failed
 
     @contextmanager
-    def _contained(self, name: str) -> Iterator[None]:
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
         """A stack that cannot be built or started drops out, and the others go on."""
         try:
             yield
@@ -101,23 +58,27 @@ class Matrix:
     def _prepare(self, stack: Stack, cleanup: ExitStack) -> None:
         run = self._writer.run
         # Broken before the run was resumed. One that got as far as its first start still has experiments to come.
-        if run.facts[stack.name].broken and not run.of(stack.name, "init/startup"):
+        starts = [check for check, traits in run.manifest.traits.items() if traits.plain_start]
+        if run.facts[stack.name].broken and not any(run.of(stack.name, check) for check in starts):
             return
-        self._prepared[stack.name] = prepare_and_log(stack, self._choice, self._writer, self._progress)
+        self._prepared[stack.name] = self._preparer.prepare_and_record(stack, self._writer)
         runner = self._runner(stack)
         cleanup.callback(self._close, stack.name, runner.supervisor)
         self._runners.append(runner)
 
     def _runner(self, stack: Stack) -> StackRunner:
-        runtime, settings = self._choice.runtimes[stack.name], self._settings
+        settings = self._settings
         trains = any(check.trains for check in settings.checks)
-        supervisor = SupervisorClient(runtime, stack, self._prepared[stack.name], settings.gpus, {"trains": trains})
+        supervisor = SupervisorClient(
+            self._runtime, stack, self._prepared[stack.name], settings.gpus, {"trains": trains}
+        )
         return StackRunner(stack.name, stack.env, supervisor, settings, self._writer)
 
     @contextmanager
     def _variant(self, name: str, change: Change | None) -> Iterator[StackRunner]:
         """A new supervisor for a stack, since torch and NCCL read some variables on import."""
-        stack, change = self._stacks[name], change or Change()
+        stack = self._stacks[name]
+        change = change or Change()
         runner = self._runner(replace(stack, env=stack.env | change.env, shm_size=change.shm_size))
         runner.prove_gpus = self._admitted[name].prove_gpus
         # A stack that never started well has no deadlines of its own, so the most patient stack's apply.
@@ -131,16 +92,16 @@ class Matrix:
             runner.supervisor.stop()
 
     def _experiment(self) -> None:
-        larger_shm = f"{max(8 * units.parse_bytes(self._choice.container.shm_size) // units.GIB, 8)}G"
+        larger_shm = f"{max(8 * units.parse_bytes(self._runtime.config.container.shm_size) // units.GIB, 8)}G"
         healthy = [runner for runner in self._runners if runner.healthy and not runner.retired]
         for stack in judge(self._writer.run).stacks:
             if stack.name in self._admitted and not stack.entry.control:
-                contained = self._prepared[stack.name].runtime == "docker"
+                contained = self._runtime.in_container(self._stacks[stack.name])
                 experimenter = Experimenter(stack, self._variant, self._settings, self._writer, self._progress)
                 experimenter.run(larger_shm if contained else None, healthy)
 
     def _close(self, name: str, supervisor: SupervisorClient) -> None:
-        with self._contained(name):
+        with self._dropping_on_failure(name):
             supervisor.stop()
         if supervisor.output.strip():
             self._writer.log(name, "supervisor", supervisor.output)
@@ -171,7 +132,7 @@ class Matrix:
         if self._settings.nodes > 2 and able and not any(check == SURVEY for _, check in self._writer.run.pairs):
             self._progress.doing("testing pairs of nodes")
             runner = max(able, key=lambda runner: runner.healthy)
-            with self._contained(runner.name):
+            with self._dropping_on_failure(runner.name):
                 PairTester(runner, self._settings, self._writer, self._settings.budget_s / 2).survey()
 
     def _note(self, text: str) -> None:
@@ -180,7 +141,7 @@ class Matrix:
 
     def _run(self, cleanup: ExitStack, allow_busy: bool) -> None:
         for stack in self._stacks.values():
-            with self._contained(stack.name):
+            with self._dropping_on_failure(stack.name):
                 self._prepare(stack, cleanup)
         if self._settings.gpus:
             guard = GpuGuard(self._settings, self._runners, allow_busy, self._note)
@@ -189,7 +150,7 @@ class Matrix:
         began = time.monotonic()
         for step in (self._start, self._admit, self._first_start):
             for runner in list(self._runners):
-                with self._contained(runner.name):
+                with self._dropping_on_failure(runner.name):
                     step(runner)
         self._survey_the_nodes()
         if self._runners:
@@ -199,17 +160,12 @@ class Matrix:
             self._experiment()
 
     def run(self, allow_busy: bool) -> None:
-        began = time.monotonic()
-        cleanup = ExitStack()
-        try:
+        """With `allow_busy`, this host does not watch the GPUs' memory."""
+        with recording_the_end(self._writer):
+            cleanup = ExitStack()
             try:
                 self._run(cleanup, allow_busy)
             finally:
                 with interrupts.deferred():
                     self._progress.doing("stopping")
                     cleanup.close()
-        except KeyboardInterrupt:
-            self._writer.add(Fault(reason="the run was interrupted"))
-        except (Halted, OSError) as error:
-            self._writer.add(Fault(reason=str(error)))
-        self._writer.add(End(seconds=round(time.monotonic() - began, 1)))

@@ -14,9 +14,10 @@ from stackproof.system.redact import MASK
 
 
 def unmasked(env: dict[str, str]) -> dict[str, str]:
-    """Secrets are never stored, so they come from the environment."""
-    for name in (name for name, value in env.items() if MASK in value and name not in os.environ):
-        raise UsageError(f"The run did not store {name}, which is a secret. Export it, and resume again.")
+    """The stored variables, with their secrets taken from the environment."""
+    for name, value in env.items():
+        if MASK in value and name not in os.environ:
+            raise UsageError(f"The run did not store {name}, which is a secret. Export it, and resume again.")
     return {name: os.environ[name] if MASK in value else value for name, value in env.items()}
 
 

@@ -3,19 +3,20 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.diagnose.logs import Reader
-from stackproof.errors import BrokenStack, Halted, HarnessFault
-from stackproof.run.matrix import prepare_and_log
+from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.run.ending import recording_the_end
+from stackproof.run.preparation import Preparer
 from stackproof.run.supervisor_client import SupervisorClient
-from stackproof.runtimes.choose import RuntimeSelection
+from stackproof.runtimes.interface import IN_PLACE
 from stackproof.stacks.spec import Stack
-from stackproof.store import End, Fault, Json, Note, Prepared, StackFacts, Trial
+from stackproof.store import Fault, Json, Note, Prepared, StackFacts, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system.progress import Progress
 
@@ -24,15 +25,14 @@ POLL_S = 0.05
 LONGEST_LINE = 1 << 16
 
 
-@dataclass
-class Order:
+@dataclass(frozen=True)
+class WatchedJob:
     command: list[str]
     stall_s: float
     for_s: float | None
     kill: bool
-    gpus: list[Gpu]
-    # For stacks that are processes of this host; None unsets a variable.
-    host_env: dict[str, str | None] = field(default_factory=dict)
+    gpus: Sequence[Gpu]
+    host_env: dict[str, str | None]  # for stacks that are processes of this host; None unsets a variable
 
 
 def _inside(mounts: list[str]) -> str | None:
@@ -46,24 +46,29 @@ def _inside(mounts: list[str]) -> str | None:
 class Lines:
     """The job's output, in whole lines so that no secret is cut in two before it is masked."""
 
-    def __init__(self, path: Path, cleanup: ExitStack) -> None:
-        os.mkfifo(path)
-        path.chmod(0o666)
-        self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
-        cleanup.callback(os.close, self._pipe)
+    def __init__(self, read_output: Callable[[], bytes]) -> None:
+        self._read_output = read_output
         self._pending = b""
 
+    def _take_whole_lines(self) -> bytes:
+        end = max(self._pending.rfind(b"\n"), self._pending.rfind(b"\r")) + 1
+        if not end and len(self._pending) > LONGEST_LINE:
+            end = len(self._pending)
+        lines = self._pending[:end]
+        self._pending = self._pending[end:]
+        return lines
+
     def read(self, last: bool = False) -> Iterator[str]:
+        """What has come, for at most a second. With `last`, an unfinished line too."""
         until = time.monotonic() + 1
         while time.monotonic() < until:
-            try:
-                self._pending += os.read(self._pipe, 1 << 20)
-            except BlockingIOError:
+            data = self._read_output()
+            if not data:
                 break
-            whole = len(self._pending) > LONGEST_LINE
-            cut = max(self._pending.rfind(b"\n"), self._pending.rfind(b"\r")) + 1 or whole * len(self._pending)
-            text, self._pending = self._pending[:cut], self._pending[cut:]
-            yield from [re.sub(r"\r\n?", "\n", text.decode(errors="replace")).removesuffix("\n")] * bool(text)
+            self._pending += data
+            lines = self._take_whole_lines()
+            if lines:
+                yield re.sub(r"\r\n?", "\n", lines.decode(errors="replace")).removesuffix("\n")
         if last and self._pending:
             yield self._pending.decode(errors="replace")
             self._pending = b""
@@ -71,33 +76,35 @@ class Lines:
 
 class Watch:
     def __init__(
-        self,
-        order: Order,
-        choice: RuntimeSelection,
-        writer: RunWriter,
-        progress: Progress,
-        on_stall: Callable[[], None],
+        self, job: WatchedJob, preparer: Preparer, writer: RunWriter, progress: Progress, on_stall: Callable[[], None]
     ) -> None:
-        self._order = order
-        self._choice = choice
+        self._job = job
+        self._preparer = preparer
+        self._runtime = preparer.runtime
         self._writer = writer
         self._progress = progress
         self._on_stall = on_stall
 
-    def _job(self, stack: Stack, contained: bool) -> Json:
-        order = self._order
-        env = {} if contained else dict(order.host_env)
+    def _message(self, stack: Stack) -> Json:
+        """The job as the watcher in this stack takes it."""
+        job = self._job
+        env: dict[str, str | None] = {}
+        if self._runtime.in_container(stack):
+            cwd = _inside(self._runtime.config.container.mounts)
+        else:
+            cwd = os.getcwd()
+            env |= job.host_env
         if not stack.spec:  # the current environment, exactly as it is
             env |= {name: os.environ.get(name) for name in ("PATH", "VIRTUAL_ENV", "PYTHONHOME")}
-        cwd = _inside(self._choice.container.mounts) if contained else os.getcwd()
-        job = {"command": order.command, "stall_s": order.stall_s, "for_s": order.for_s, "kill": order.kill}
-        return job | {"env": env | stack.env, "cwd": cwd}
+        limits = {"stall_s": job.stall_s, "for_s": job.for_s, "kill": job.kill}
+        return {"command": job.command, **limits, "env": env | stack.env, "cwd": cwd}
 
     def _record(self, name: str, message: Json) -> None:
         if "note" in message:
             self._writer.add(Note(text=f"{name}: {message['note']}"))
             return
-        trial, log = message["trial"], self._writer.log_path(name, "job")
+        trial = message["trial"]
+        log = self._writer.log_path(name, "job")
         if trial["outcome"] != "ok" and log.exists():
             # The evidence keeps only the end of the output, and the cause is often at its start.
             reader = Reader()
@@ -106,20 +113,18 @@ class Watch:
             trial["evidence"]["log_causes"] = [cause.as_json() for cause in reader.causes()]
         self._writer.add(StackFacts(stack=name, observed=message["observed"]))
         self._writer.add(Trial(stack=name, check=CHECK, launcher="command", **trial))
-        if trial["outcome"] == "hang" and not self._order.kill:
+        if trial["outcome"] == "hang" and not self._job.kill:
             self._on_stall()
 
     def _follow(self, stack: Stack, prepared: Prepared) -> None:
         with ExitStack() as cleanup:
-            supervisor = SupervisorClient(
-                self._choice.runtimes[stack.name], stack, prepared, self._order.gpus, {"watch": True}
-            )
+            supervisor = SupervisorClient(self._runtime, stack, prepared, self._job.gpus, {"watch": True})
             cleanup.callback(supervisor.stop)
             supervisor.start()
             self._writer.add(StackFacts(stack=stack.name, network="host"))
             supervisor.wait_until_ready()
-            lines = Lines(supervisor.exchange / "output", cleanup)
-            job = supervisor.submit(self._job(stack, prepared.runtime == "docker"))
+            lines = Lines(supervisor.read_output)
+            job = supervisor.submit(self._message(stack))
             while not job.over:
                 time.sleep(POLL_S)
                 messages = job.poll()
@@ -132,10 +137,10 @@ class Watch:
 
     def _run(self, stack: Stack) -> None:
         try:
-            prepared = Prepared(runtime="in place", target=stack.ref)
+            prepared = Prepared(runtime=IN_PLACE, target=stack.ref)
             if stack.spec:
                 with self._progress.live():
-                    prepared = prepare_and_log(stack, self._choice, self._writer, self._progress)
+                    prepared = self._preparer.prepare_and_record(stack, self._writer)
             self._progress.say(f"Watching the job in {stack.name}.", "bold")
             self._follow(stack, prepared)
         except BrokenStack as error:
@@ -143,13 +148,7 @@ class Watch:
         except HarnessFault as fault:
             self._writer.add(Fault(stack=stack.name, reason=str(fault)))
 
-    def run(self, stacks: list[Stack]) -> None:
-        began = time.monotonic()
-        try:
+    def run(self, stacks: Sequence[Stack]) -> None:
+        with recording_the_end(self._writer):
             for stack in stacks:
                 self._run(stack)
-        except KeyboardInterrupt:
-            self._writer.add(Fault(reason="the run was interrupted"))
-        except Halted as error:
-            self._writer.add(Fault(reason=str(error)))
-        self._writer.add(End(seconds=round(time.monotonic() - began, 1)))

@@ -1,1 +1,1 @@
-"""Where a stack runs: in a container, or as a process of this host."""
+"""Where stacks run. interface.py says what a runtime does, and table.py lists them."""

@@ -1,15 +1,22 @@
 """What the rest of stackproof needs from a place to run stacks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
 
+from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
-from stackproof.store import Prepared
+from stackproof.store import Json, Prepared
+from stackproof.system import locks
+from stackproof.system.progress import Progress
+from stackproof.transport.interface import Transport
 
 Log = Callable[[str], None]
+IN_PLACE = "in place"  # what a run stores as the runtime of an interpreter that the user already has
 
 
 @dataclass(frozen=True)
@@ -22,16 +29,6 @@ class Need:
     seconds: float
 
 
-@dataclass
-class Started:
-    """A running supervisor."""
-
-    alive: Callable[[], bool]
-    stop: Callable[[], None]  # returns once nothing of it is left
-    network: str
-    notes: list[str] = field(default_factory=list)
-
-
 @dataclass(frozen=True)
 class Node:
     name: str
@@ -39,28 +36,108 @@ class Node:
     hostname: str
 
 
-class Runtime(Protocol):
+@dataclass(frozen=True)
+class Hardware:
+    gpus: Sequence[Gpu] = ()  # of one node
+    node_count: int = 1
+    remote: bool = False  # this host cannot see it, and a run has whole nodes to itself
+
+
+@dataclass(frozen=True)
+class HardwareRequest:
+    expected: Hardware = Hardware()
+    device: str = "cpu"  # as the user gave it
+    allow_busy: bool = False
+    seconds: float = 0  # how long the checks may take
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    stack: Stack
+    prepared: Prepared
+    gpus: Sequence[Gpu]
+    settings: Json  # for the transport to hand to the supervisors
+
+
+@dataclass
+class Started:
+    """A stack's running supervisors."""
+
+    transport: Transport
+    alive: Callable[[], bool]
+    network: str = "host"
+    notes: list[str] = field(default_factory=list)
+
+
+class Runtime(ABC):
+    """The methods stand in the order in which a run calls them. Their defaults suit a runtime on this host."""
+
     name: str
-    exchanges: Path | None = None  # where a supervisor can see its exchange folder, if not under TMPDIR
+    has_queue = False  # hardware is granted for a limited time, so stacks are prepared before it is asked for
 
-    @property
-    def nodes(self) -> Sequence[Node]:
-        """Empty where stacks run on this host."""
-        return ()
+    def __init__(self, config: Config, throwaway: bool = False) -> None:
+        """With `throwaway`, `discard` removes whatever this runtime builds or pulls."""
+        self.config = config
+        self.throwaway = throwaway
 
-    def trouble(self) -> str | None:
-        """Asked when a supervisor is lost: why nothing more can run here, if that is so."""
+    def check_command(self, command: str) -> None:
+        """Raise UsageError if this command of stackproof cannot run here."""
         return None
+
+    def find_hardware(self, device: str, gpus: str | None) -> Hardware:
+        """What `--device` and `--gpus` will give, as far as that is known before it is held."""
+        return Hardware(nvidia.choose(device, gpus))
+
+    @abstractmethod
+    def place(self, stacks: Sequence[Stack], locked: Mapping[str, Prepared]) -> str:
+        """Decide how these stacks will run, and say so in a sentence. Raises UsageError if one cannot."""
+
+    def name_for(self, stack: Stack) -> str:
+        """What `--dry-run` says that a stack runs in."""
+        return self.name
+
+    def in_container(self, stack: Stack) -> bool:
+        """Whether a stack runs in a container of this host, with its own files and shared memory."""
+        return False
 
     def needs(self, stack: Stack, lock: Prepared | None = None) -> list[Need]:
         """What `prepare` would fetch. Raises UsageError for what is sure to fail."""
+        return []
 
+    def preview(self, stacks: Sequence[Stack], request: HardwareRequest) -> list[list[str]]:
+        """The commands that a run would start, for `--dry-run`."""
+        return []
+
+    def check_tools(self) -> None:
+        """Raise UsageError if a program is missing that a run needs and a dry run does not."""
+        return None
+
+    @abstractmethod
     def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:
         """Build or pull the stack, with exactly the packages of `lock` if given. Raises BrokenStack."""
 
-    def discard(self) -> None:
-        """In a runtime that was made for throwaways, remove what it has built or pulled."""
+    @contextlib.contextmanager
+    def acquire(self, request: HardwareRequest, progress: Progress) -> Iterator[Hardware]:
+        """Wait for the hardware and hold it. The GPUs are read once they are held."""
+        gpus = request.expected.gpus
+        with locks.on_gpus(gpus, progress):
+            if gpus and not request.allow_busy:
+                nvidia.refuse_busy(gpus)
+            yield replace(request.expected, gpus=nvidia.read_again(gpus))
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """The nodes that are held. Empty where stacks run on this host."""
+        return ()
+
+    @abstractmethod
+    def start(self, request: StartRequest, cleanup: contextlib.ExitStack) -> Started:
+        """Start a supervisor on each node. Once `cleanup` is closed, nothing of them may be left."""
+
+    def trouble(self, stack: Stack) -> str | None:
+        """Asked when a stack fails to build or is lost: why nothing more can run here, if that is so."""
         return None
 
-    def start(self, stack: Stack, prepared: Prepared, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
-        """Start the suites that lie in `exchange`, with their output in `log`."""
+    def discard(self) -> None:
+        """In a throwaway runtime, remove what it has built or pulled."""
+        return None

@@ -44,7 +44,8 @@ class Link:
         try:
             while not closed:
                 data = self.connection.recv(1 << 20, socket.MSG_DONTWAIT)
-                self._pending, closed = self._pending + data, not data
+                self._pending += data
+                closed = not data
         except OSError as error:
             closed = not isinstance(error, BlockingIOError)
         *lines, self._pending = self._pending.split(b"\n")
@@ -58,8 +59,9 @@ class Link:
     def wait(self, kind: str, beat: Beat, limit_s: float = ANSWER_LIMIT_S) -> Json:
         limit = time.monotonic() + limit_s
         while time.monotonic() < limit:
-            for message in self.take(kind):
-                return message
+            messages = self.take(kind)
+            if messages:
+                return messages[0]
             beat()
             time.sleep(POLL_S)
         raise LostNode(f"node {self.name} did not answer for {limit_s:.0f} s")

@@ -15,9 +15,9 @@ from stackproof_suites.watch import watcher
 WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def _host_is_gone(lifeline: int, through_srun: bool) -> bool:
-    """The host holds a lock while it lives, or srun's input open, so even its SIGKILL is noticed."""
-    if through_srun:
+def _host_is_gone(lifeline: int, by_input: bool) -> bool:
+    """The host holds a lock while it lives, or our input open, so even its SIGKILL is noticed."""
+    if by_input:
         return bool(select.select([lifeline], [], [], 0)[0]) and not os.read(lifeline, 4096)
     try:
         fcntl.flock(lifeline, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -26,20 +26,22 @@ def _host_is_gone(lifeline: int, through_srun: bool) -> bool:
     return True
 
 
-def main(exchange: str, scratch_parent: Optional[str] = None) -> int:
+def main(node: int, exchange: str, scratch_parent: Optional[str] = None) -> int:
     settings = events.load(os.path.join(exchange, "settings.json"))
-    through_srun = bool(settings["nodes"])
-    lifeline = os.dup(0) if through_srun else os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
+    by_input = settings["lifeline"] == "input"
+    lifeline = os.dup(0) if by_input else os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     scratch = tempfile.mkdtemp(prefix="stackproof-", dir=scratch_parent)
     settings["cwd"] = os.getcwd()
     os.chdir(scratch)
     procs.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, WAKE)
-    serve = watcher.serve if settings.get("watch") else supervisor.serve
-    child = procs.fork(lambda: serve(exchange, scratch, settings))
+    if settings.get("watch"):
+        child = procs.fork(lambda: watcher.serve(exchange, scratch, settings))
+    else:
+        child = procs.fork(lambda: supervisor.serve(exchange, node, scratch, settings))
     code = None
-    while code is None and not _host_is_gone(lifeline, through_srun):
+    while code is None and not _host_is_gone(lifeline, by_input):
         received = signal.sigtimedwait(WAKE, 0.5)
         if received and received.si_signo != signal.SIGCHLD:
             break
@@ -48,6 +50,6 @@ def main(exchange: str, scratch_parent: Optional[str] = None) -> int:
         print(f"the supervisor ended with {'signal' if code < 0 else 'status'} {abs(code)}", flush=True)
     procs.kill_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
-    if not through_srun and _host_is_gone(lifeline, False):  # it was killed, and cannot tidy up itself
+    if not by_input and _host_is_gone(lifeline, False):  # it was killed, and cannot tidy up itself
         shutil.rmtree(settings["private"] if scratch_parent == exchange else exchange, ignore_errors=True)
     return 1 if code else 0

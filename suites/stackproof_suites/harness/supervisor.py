@@ -70,10 +70,23 @@ def _set_limits() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
-def serve(exchange: str, scratch: str, settings: Json) -> int:
+def _take_job(path: str, exchange: str, scratch: str, settings: Json, stack: Json) -> Json:
+    """Read and remove a job's file, and add what only this side knows."""
+    job: Json = dict(settings, shared=bool(settings["nodes"]), **events.load(path))
+    os.unlink(path)
+    job["features"] = stack["features"]
+    job["can_fork"] = stack["can_fork"] and job["fork"]
+    job["scratch"] = scratch
+    job["py_spy"] = os.path.join(exchange, "py-spy")
+    if job["team"]:
+        job["team"]["meeting"] = os.path.join(exchange, job["team"]["meeting"])
+    return job
+
+
+def serve(exchange: str, node: int, scratch: str, settings: Json) -> int:
     _set_limits()
-    nodes, shared = settings["nodes"], bool(settings["nodes"])
-    mailbox = events.mailbox(exchange, nodes.index(os.environ["SLURMD_NODENAME"]) if nodes else 0)
+    nodes = settings["nodes"]
+    mailbox = events.mailbox(exchange, node)
     stack = _describe(settings["device"], scratch)
     if "broken" not in stack:
         stack["features"]["across_nodes"] = len(nodes) > 1
@@ -87,14 +100,11 @@ def serve(exchange: str, scratch: str, settings: Json) -> int:
     while True:
         stem = os.path.join(mailbox, f"job-{number}")
         if events.exists(stem + ".json"):
-            job = dict(settings, shared=shared, **events.load(stem + ".json"))
-            os.unlink(stem + ".json")
-            job.update(features=stack["features"], can_fork=stack["can_fork"] and job["fork"], scratch=scratch)
-            job["py_spy"] = os.path.join(exchange, "py-spy")
+            job = _take_job(stem + ".json", exchange, scratch, settings, stack)
             running[procs.fork(functools.partial(batch.run, job, stem + ".out"))] = stem
             number += 1
             continue
         signal.sigtimedwait([signal.SIGCHLD], POLL_S * max(len(nodes) // 4, 1))  # kind to a shared file system
         for pid, code in procs.reap().items():
             if pid in running:
-                _say_over(running.pop(pid) + ".out", code, shared)
+                _say_over(running.pop(pid) + ".out", code, shared=bool(nodes))

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,21 @@ from docker.errors import APIError, NotFound
 from docker.models.containers import Container as DockerContainer
 from docker.types import DeviceRequest, Ulimit
 
+from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.runtimes.any_container import FIND_PYTHON, INFINIBAND
 from stackproof.runtimes.docker.images import ENGINE_ERRORS, environment, explain
-from stackproof.runtimes.interface import Started
+from stackproof.runtimes.interface import Started, StartRequest
 from stackproof.stacks.config import Container
 from stackproof.stacks.spec import Stack
-from stackproof.system import units
+from stackproof.system import debug, units
+from stackproof.transport.shared_folder import SharedFolder, supervise_arguments
 from stackproof_suites.system.procs import KILL_LIMIT_S
 
 LABEL = "stackproof"
 HOSTNAME = "stackproof"
 EXCHANGE = "/stackproof"
-INFINIBAND = "/dev/infiniband"
 SCRATCH = "/stackproof-scratch"
 LIMITS = {"memlock": -1, "stack": 64 << 20}  # as NGC recommends
 CAPABILITIES = ("SYS_NICE", "SYS_PTRACE")  # for NCCL's NUMA calls, and for py-spy
@@ -38,16 +40,6 @@ REFUSALS = {
     "SYS_PTRACE": ("sys_ptrace", "unable to apply caps"),
     "init": ("docker-init", "catatonit"),
 }
-# Passed as the command, so the image's own entrypoint runs first and sets up what it sets up.
-FIND_PYTHON = """
-for python in python python3; do
-  if $python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' 2>/dev/null; then
-    exec $python "$@"
-  fi
-done
-echo "this image has no python or python3 with torch on its PATH"
-exit 1
-"""
 
 
 def network_for(settings: Container, env: dict[str, str]) -> str:
@@ -59,7 +51,7 @@ def network_for(settings: Container, env: dict[str, str]) -> str:
 
 def gpu_request(gpus: Sequence[Gpu], cdi: bool) -> DeviceRequest:
     if cdi:
-        return DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={gpu.index}" for gpu in gpus])
+        return DeviceRequest(driver="cdi", device_ids=[nvidia.cdi_name(gpu) for gpu in gpus])
     return DeviceRequest(device_ids=[gpu.uuid for gpu in gpus], capabilities=[["gpu"]])
 
 
@@ -78,6 +70,26 @@ def _remove(container: DockerContainer) -> None:
             time.sleep(0.1)  # the engine is removing it too
 
 
+def _stop(container: DockerContainer, copier: threading.Thread) -> None:
+    with contextlib.suppress(*ENGINE_ERRORS):
+        container.kill("SIGTERM")
+        copier.join(KILL_LIMIT_S + 5)
+    _remove(container)
+
+
+def _copy_output(output: Iterable[bytes], log: Path) -> None:
+    with open(log, "ab", buffering=0) as out, contextlib.suppress(OSError, *ENGINE_ERRORS):
+        for chunk in output:
+            out.write(chunk)
+
+
+def _does_not_start(reason: str, gpus: Sequence[Gpu]) -> BrokenStack:
+    text = f"the container does not start: {reason}."
+    if gpus and "device" in reason.lower():
+        text += " Is the NVIDIA Container Toolkit installed?"
+    return BrokenStack(text)
+
+
 class ContainerLauncher:
     """Remembers what the engine has refused, so that each thing is asked for only once."""
 
@@ -90,26 +102,19 @@ class ContainerLauncher:
 
     def options(self, stack: Stack, exchange: Path, gpus: Sequence[Gpu], network: str) -> dict[str, Any]:
         settings = self._settings
+        devices = list(settings.devices)
+        if os.path.isdir(INFINIBAND):
+            devices.append(INFINIBAND)
         options: dict[str, Any] = {
-            "command": [
-                "sh",
-                "-c",
-                FIND_PYTHON,
-                "sh",
-                f"{EXCHANGE}/stackproof_suites/__main__.py",
-                "supervise",
-                EXCHANGE,
-                SCRATCH,
-            ],
+            "command": ["sh", "-c", FIND_PYTHON, "sh", *supervise_arguments(EXCHANGE), SCRATCH],
             "name": f"stackproof-{uuid.uuid4().hex[:12]}",
             "labels": {LABEL: str(exchange)},
             "auto_remove": True,  # also when this process is killed
             "init": "init" not in self._dropped,
-            # Where NVIDIA's is the default runtime, an image's own variable would bring every GPU in.
-            "environment": ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | stack.env,
+            "environment": nvidia.container_environment(bool(gpus)) | stack.env,
             "volumes": [f"{exchange}:{EXCHANGE}:rw,z", *settings.mounts],
             "tmpfs": {SCRATCH: "mode=1777"},
-            "devices": list(dict.fromkeys([*settings.devices, *[INFINIBAND] * os.path.isdir(INFINIBAND)])),
+            "devices": list(dict.fromkeys(devices)),
             "ipc_mode": "private" if stack.shm_size else settings.ipc,
             "shm_size": units.parse_bytes(stack.shm_size or settings.shm_size),
             "network_mode": network,
@@ -137,44 +142,37 @@ class ContainerLauncher:
         self._dropped += refused[:1]
         return bool(refused)
 
-    def start(self, stack: Stack, image: str, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
+    def _run(self, request: StartRequest, exchange: Path) -> tuple[DockerContainer, Iterable[bytes], str]:
+        """Start the container, with fewer settings each time that one is refused. Also gives its output and network."""
+        # By id, so that a tag which moves during the run changes nothing.
+        image = request.prepared.image_id or request.prepared.target
         while True:
             container = None
             try:
-                network = network_for(self._settings, environment(self._client.images.get(image)) | stack.env)
-                container = self._client.containers.create(image, **self.options(stack, exchange, gpus, network))
+                env = environment(self._client.images.get(image)) | request.stack.env
+                network = network_for(self._settings, env)
+                options = self.options(request.stack, exchange, request.gpus, network)
+                debug.log.debug("starting container %s from %s on network %s", options["name"], image, network)
+                container = self._client.containers.create(image, **options)
                 output = container.attach(stream=True, logs=True)
                 container.start()
-                break
+                return container, output, network
             except ENGINE_ERRORS as error:
                 if container:
                     _remove(container)
                 if not isinstance(error, APIError):
                     raise HarnessFault(f"the Docker engine does not answer: {error}") from None
                 if not self._give_way(explain(error)):
-                    hint = (
-                        " Is the NVIDIA Container Toolkit installed?"
-                        if gpus and "device" in explain(error).lower()
-                        else ""
-                    )
-                    raise BrokenStack(f"the container does not start: {explain(error)}.{hint}") from None
+                    raise _does_not_start(explain(error), request.gpus) from None
 
-        def copy_output() -> None:
-            with open(log, "ab", buffering=0) as out, contextlib.suppress(OSError, *ENGINE_ERRORS):
-                for chunk in output:
-                    out.write(chunk)
-
+    def start(self, request: StartRequest, cleanup: contextlib.ExitStack) -> Started:
+        folder = SharedFolder(request.settings, cleanup)
+        container, output, network = self._run(request, folder.path)
         # The stream ends when the container does, which spares asking the engine again and again.
-        copier = threading.Thread(target=copy_output, daemon=True)
+        copier = threading.Thread(target=_copy_output, args=(output, folder.log_path), daemon=True)
         copier.start()
-
-        def stop() -> None:
-            with contextlib.suppress(*ENGINE_ERRORS):
-                container.kill("SIGTERM")
-                copier.join(KILL_LIMIT_S + 5)
-            _remove(container)
-
+        cleanup.callback(_stop, container, copier)
         notes = [
             f"The Docker engine refused the container's {name} setting, so it was dropped." for name in self._dropped
         ]
-        return Started(copier.is_alive, stop, "loopback only" if network == "none" else "host", notes)
+        return Started(folder, copier.is_alive, "loopback only" if network == "none" else "host", notes)

@@ -15,11 +15,12 @@ from docker.errors import DockerException, NotFound
 from docker.models.images import Image
 from docker.utils import parse_repository_tag
 
-from stackproof.build import indexes
-from stackproof.build.layers import Layer
+from stackproof.builder import indexes
+from stackproof.builder.layers import Layer
 from stackproof.errors import BrokenStack
 from stackproof.runtimes.interface import Log
 from stackproof.system import children, interrupts, paths
+from stackproof.system.text import strip_ansi
 
 REPOSITORY = "stackproof/stack"
 RECIPE = ("Dockerfile", "install.sh", "warm.py")
@@ -93,18 +94,19 @@ def _context(layer: Layer, env: dict[str, str]) -> io.BytesIO:
 def _discard(client: docker.DockerClient, output: list[str], parent: Image) -> None:
     """Remove what an unfinished build made: its running step and its untagged layers."""
     text = "\n".join(output)
-    for container in re.findall(r"---> Running in (\w+)", text)[-1:]:
+    steps = re.findall(r"---> Running in (\w+)", text)
+    if steps:
         for _ in range(60):
             try:
-                client.api.remove_container(container, force=True)
+                client.api.remove_container(steps[-1], force=True)
             except NotFound:
                 break
             except ENGINE_ERRORS:
                 time.sleep(1)  # the engine is removing it too
-    for made in re.findall(r"---> ([0-9a-f]{12})$", text, re.MULTILINE)[-1:]:
+    made = re.findall(r"---> ([0-9a-f]{12})$", text, re.MULTILINE)
+    if made and made[-1] not in str(parent.id):
         with contextlib.suppress(*ENGINE_ERRORS):
-            if made not in str(parent.id):
-                client.api.remove_image(made)
+            client.api.remove_image(made[-1])
 
 
 def build(client: docker.DockerClient, layer: Layer, parent: Image, torch_index: str | None, log: Log) -> Image:
@@ -125,7 +127,7 @@ def build(client: docker.DockerClient, layer: Layer, parent: Image, torch_index:
             decode=True,
         )
         for event in events:
-            for line in re.sub(r"\x1b\[[0-9;]*m", "", event.get("stream", "")).splitlines():
+            for line in strip_ansi(event.get("stream", "")).splitlines():
                 output.append(line)
                 log(line)
             if "error" in event:

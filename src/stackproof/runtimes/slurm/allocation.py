@@ -1,6 +1,7 @@
 """The nodes of a run: the allocation that we are in, or one that we ask for and give back."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -13,15 +14,16 @@ from pathlib import Path
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.runtimes.interface import Node
 from stackproof.stacks.config import Slurm
-from stackproof.system import children, interrupts
+from stackproof.system import children, debug, interrupts
 from stackproof.system.progress import Progress
 
 QUERY_LIMIT_S = 60
+SPARE_MINUTES = 15
 # salloc runs this here. It ends, and the allocation with it, when our end of its input closes, however we die.
 HOLD = ["sh", "-c", 'echo "$SLURM_JOB_ID"; exec cat']
 # The rest describe the step or the job that we were started in, and would shape ours.
 _KEPT = ("SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_ACCOUNT")
-_UNFIT = re.compile(r"DOWN|FAIL|NOT_RESPONDING|\*")
+_LOST_STATES = re.compile(r"DOWN|FAIL|NOT_RESPONDING|\*")
 
 
 def environment() -> dict[str, str]:
@@ -29,6 +31,7 @@ def environment() -> dict[str, str]:
 
 
 def query(*command: str, limit_s: float = QUERY_LIMIT_S) -> str:
+    debug.command(command)
     try:
         done = children.run(command, limit_s, environment())
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -43,18 +46,19 @@ def node_count(settings: Slurm) -> int:
 
 
 class Allocation:
-    def __init__(self, settings: Slurm, minutes: int) -> None:
+    def __init__(self, settings: Slurm) -> None:
         self.settings = settings
         self.job = os.environ.get("SLURM_JOB_ID")
         self.count = node_count(settings)
         self.inside = bool(self.job)
         self.nodes: list[Node] = []
-        self._minutes = minutes
 
-    def salloc(self) -> list[str]:
+    def salloc(self, seconds: float) -> list[str]:
+        """The command that asks for the nodes, for checks that may take this long."""
+        minutes = math.ceil(seconds / 60) + SPARE_MINUTES
         settings = self.settings
         values = {"nodes": self.count, "partition": settings.partition, "account": settings.account}
-        values |= {"time": settings.time or self._minutes, "gpus-per-node": settings.gpus_per_node}
+        values |= {"time": settings.time or minutes, "gpus-per-node": settings.gpus_per_node}
         options = [f"--{name}={value}" for name, value in values.items() if value]
         return ["salloc", "--job-name=stackproof", "--exclusive", *options, *settings.options, *HOLD]
 
@@ -86,13 +90,17 @@ class Allocation:
             self.nodes.append(Node(fields["NodeName"], fields["NodeAddr"], fields["NodeHostName"]))
 
     def _wait_for(self, process: subprocess.Popen[bytes], output: Path, progress: Progress) -> None:
-        while not (granted := re.search(r"^\d+$", said := output.read_text(errors="replace"), re.MULTILINE)):
+        while True:
+            said = output.read_text(errors="replace")
+            granted = re.search(r"^\d+$", said, re.MULTILINE)
+            if granted:
+                self.job = granted[0]
+                return
             if process.poll() is not None:
                 told = " ".join(output.read_text(errors="replace").split())
                 raise UsageError(f"Slurm gave no allocation: {told}. Check --partition, --account, --time and --nodes.")
             progress.doing("waiting for Slurm: " + (said.strip().splitlines() or ["salloc"])[-1])
             time.sleep(0.1)
-        self.job = granted[0]
 
     def _give_back(self, process: subprocess.Popen[bytes], output: Path) -> None:
         with interrupts.deferred():
@@ -109,12 +117,14 @@ class Allocation:
                     query("scancel", job)
 
     @contextlib.contextmanager
-    def held(self, progress: Progress) -> Iterator[None]:
+    def held(self, seconds: float, progress: Progress) -> Iterator[None]:
         with contextlib.ExitStack() as cleanup:
             if not self.inside:
                 with interrupts.deferred():
                     log = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="stackproof-"))
-                    process = children.start(self.salloc(), environment(), log, lifeline=True, dies_with_us=True)
+                    command = self.salloc(seconds)
+                    debug.command(command)
+                    process = children.start(command, environment(), log, lifeline=True, dies_with_us=True)
                     cleanup.callback(self._give_back, process, Path(log.name))
                 self._wait_for(process, Path(log.name), progress)
             self._read_nodes()
@@ -129,7 +139,8 @@ class Allocation:
             )
         except HarnessFault as fault:
             return f"Slurm job {self.job} cannot be found: {fault}"
-        if lost := sorted({line.split()[0] for line in listed.upper().splitlines() if _UNFIT.search(line.split()[-1])}):
+        lost = {line.split()[0] for line in listed.upper().splitlines() if _LOST_STATES.search(line.split()[-1])}
+        if lost:
             names = [node.name for node in self.nodes if node.name.upper() in lost]
             return f"Node {', '.join(names)} was lost"
         return None if state == "RUNNING" else f"Slurm job {self.job} is {state.lower() or 'over'}"
@@ -143,7 +154,6 @@ class Allocation:
 
 
 def require_slurm() -> None:
-    if missing := [
-        name for name in ("srun", "salloc", "squeue", "sinfo", "scontrol", "scancel") if not shutil.which(name)
-    ]:
-        raise UsageError(f"--runtime slurm needs {missing[0]}, which is not on PATH. Run this on a login node.")
+    for program in ("srun", "salloc", "squeue", "sinfo", "scontrol", "scancel"):
+        if not shutil.which(program):
+            raise UsageError(f"--runtime slurm needs {program}, which is not on PATH. Run this on a login node.")

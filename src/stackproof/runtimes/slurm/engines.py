@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from stackproof.accelerators import nvidia
 from stackproof.errors import UsageError
 from stackproof.runtimes.slurm.allocation import QUERY_LIMIT_S
 from stackproof.stacks.config import Config
@@ -31,7 +32,8 @@ class Engine(Protocol):
 
 
 class Pyxis:
-    name, suffix = "pyxis", ".sqsh"
+    name = "pyxis"
+    suffix = ".sqsh"
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -39,11 +41,16 @@ class Pyxis:
     def convert(self, ref: str, local: bool, target: Path) -> list[str]:
         registry, slash, rest = ref.partition("/")
         named = slash and ("." in registry or ":" in registry or registry == "localhost")
-        source = f"dockerd://{ref}" if local else f"docker://{f'{registry}#{rest}' if named else ref}"
+        if local:
+            source = f"dockerd://{ref}"
+        elif named:
+            source = f"docker://{registry}#{rest}"
+        else:
+            source = f"docker://{ref}"
         return ["enroot", "import", "--output", str(target), source]
 
     def wrap(self, image: str, mounts: Sequence[str], env: dict[str, str], gpus: bool) -> Wrapped:
-        env = ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | env
+        env = nvidia.container_environment(gpus) | env
         entrypoint = (
             "--no-container-entrypoint" if self._config.container.entrypoint == [] else "--container-entrypoint"
         )
@@ -54,7 +61,8 @@ class Pyxis:
 
 
 class Apptainer:
-    name, suffix = "apptainer", ".sif"
+    name = "apptainer"
+    suffix = ".sif"
 
     def __init__(self, config: Config, program: str) -> None:
         self._config = config
@@ -73,7 +81,10 @@ class Apptainer:
     def wrap(self, image: str, mounts: Sequence[str], env: dict[str, str], gpus: bool) -> Wrapped:
         # `run` keeps the entrypoint, and `exec` skips it. Without the home, no user's packages or .nccl.conf leak in.
         verb = "exec" if self._config.container.entrypoint == [] else "run"
-        options = ["--no-eval", "--no-mount=home,cwd", "--pwd=/", *(["--nv"] * gpus), *(f"--bind={m}" for m in mounts)]
+        options = ["--no-eval", "--no-mount=home,cwd", "--pwd=/"]
+        if gpus:
+            options.append("--nv")
+        options += [f"--bind={mount}" for mount in mounts]
         prefix = "SINGULARITYENV_" if Path(self._program).name == "singularity" else "APPTAINERENV_"
         arguments = [self._program, verb, *options, *self._config.slurm.container_options, image]
         return Wrapped(arguments, {prefix + name: value for name, value in env.items()})
@@ -87,7 +98,8 @@ def _has_pyxis() -> bool:
 
 def available(config: Config) -> list[Engine]:
     """What was asked for, or else what the site has, the preferred one first."""
-    wanted, program = config.slurm.container, shutil.which("apptainer") or shutil.which("singularity")
+    wanted = config.slurm.container
+    program = shutil.which("apptainer") or shutil.which("singularity")
     if wanted != "auto":
         both: list[Engine] = [Pyxis(config), Apptainer(config, program or "apptainer")]
         return [engine for engine in both if engine.name == wanted]

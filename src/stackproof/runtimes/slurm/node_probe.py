@@ -1,51 +1,78 @@
 """What the nodes of an allocation have, which the login node does not show."""
 
 import tempfile
+from dataclasses import dataclass
+from pathlib import Path
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import HarnessFault, UsageError
-from stackproof.runtimes.docker import containers
-from stackproof.runtimes.slurm.allocation import query
-from stackproof.runtimes.slurm.runtime import SlurmRuntime
+from stackproof.runtimes.any_container import INFINIBAND
+from stackproof.runtimes.slurm.allocation import Allocation, query
+from stackproof.stacks.config import Slurm
 
 START_LIMIT_S = 600  # a prolog may check the node's health first
-_LOOK = """
+USUAL_GPUS_PER_NODE = 8
+STEP = "stackproof-probe"
+_SCRIPT = """
 [ -d "$1" ] || echo unshared "$SLURMD_NODENAME"
 [ -d "$2" ] || echo no-infiniband "$SLURMD_NODENAME"
-[ -d /proc/driver/nvidia ] && echo nvidia "$SLURMD_NODENAME"
+[ -d "$3" ] && echo gpu-driver "$SLURMD_NODENAME"
 exit 0
 """
 
 
-def gpus(runtime: SlurmRuntime, device: str) -> list[Gpu]:
-    """The first node's GPUs. Each stack's probe then compares the other nodes with it."""
-    held = runtime.allocation
-    runtime.exchanges.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=runtime.exchanges) as folder:
-        look = ["/bin/sh", "-c", _LOOK, "sh", folder, containers.INFINIBAND]
-        said = dict(
-            line.split()
-            for line in query(*held.srun("stackproof-survey"), *look, limit_s=START_LIMIT_S).splitlines()
-            if len(line.split()) == 2
-        )
-    if "unshared" in said:
-        raise UsageError(f"{said['unshared']} cannot see {runtime.exchanges}. Set STACKPROOF_CACHE to a shared folder.")
-    runtime.infiniband = "no-infiniband" not in said
-    if device == "cpu":
-        return []
+@dataclass(frozen=True)
+class NodeFacts:
+    gpus: list[Gpu]  # the first node's; each stack's own probe compares the other nodes with it
+    has_infiniband: bool
 
+
+def expected_gpus(settings: Slurm, device: str) -> list[Gpu]:
+    """Nameless GPUs to plan with before there is an allocation, as many as were asked for."""
+    asked = (settings.gpus_per_node or "").rpartition(":")[2]
+    count = 0
+    if asked.isdigit() and device != "cpu":
+        count = int(asked)
+    elif device == "cuda":
+        count = USUAL_GPUS_PER_NODE
+    return [Gpu(index, uuid="", name="", driver="0", memory_mib=0, used_mib=0) for index in range(count)]
+
+
+def _signs(held: Allocation, exchanges: Path) -> dict[str, str]:
+    """Each word that the script printed, with one node that printed it."""
+    exchanges.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=exchanges) as folder:
+        script = ["/bin/sh", "-c", _SCRIPT, "sh", folder, INFINIBAND, nvidia.DRIVER_FOLDER]
+        output = query(*held.srun(STEP), *script, limit_s=START_LIMIT_S)
+    lines = [line.split() for line in output.splitlines()]
+    return {words[0]: words[1] for words in lines if len(words) == 2}
+
+
+def _gpus(held: Allocation, required: bool) -> list[Gpu]:
     def smi(*arguments: str) -> str:
         try:
-            return query(*held.srun("stackproof-survey", held.nodes[:1]), "nvidia-smi", *arguments)
+            return query(*held.srun(STEP, held.nodes[:1]), nvidia.SMI, *arguments)
         except HarnessFault as fault:
             raise nvidia.SmiError(str(fault)) from None
 
     try:
-        found, problem = nvidia.list_gpus(smi), "nvidia-smi lists none"
+        found = nvidia.list_gpus(smi)
+        problem = f"{nvidia.SMI} lists none"
     except nvidia.SmiError as error:
-        found, problem = [], str(error)
-    if not found and (device == "cuda" or "nvidia" in said or held.settings.gpus_per_node):
+        found = []
+        problem = str(error)
+    if required and not found:
         fix = "Ask for them with --gpus-per-node, or pass --device cpu."
         raise nvidia.NoUsableGpu(f"The job has no usable GPU on {held.nodes[0].name}: {problem}.", fix)
     return found
+
+
+def probe(held: Allocation, exchanges: Path, device: str) -> NodeFacts:
+    """Look at the nodes. Raises UsageError if one cannot see `exchanges`, or if the GPUs are missing."""
+    signs = _signs(held, exchanges)
+    if "unshared" in signs:
+        raise UsageError(f"{signs['unshared']} cannot see {exchanges}. Set STACKPROOF_CACHE to a shared folder.")
+    required = device == "cuda" or "gpu-driver" in signs or bool(held.settings.gpus_per_node)
+    gpus = [] if device == "cpu" else _gpus(held, required)
+    return NodeFacts(gpus, has_infiniband="no-infiniband" not in signs)

@@ -1,32 +1,37 @@
 """Stacks that run as processes of this host: virtual environments made with uv, and the user's own interpreters."""
 
 import contextlib
-import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import filelock
 import uv
 
-from stackproof.accelerators.nvidia import Gpu
-from stackproof.build import indexes, layers
-from stackproof.build.layers import Layer
+from stackproof.accelerators import nvidia
+from stackproof.builder import indexes, layers
+from stackproof.builder.layers import Layer
 from stackproof.errors import BrokenStack, UsageError
-from stackproof.runtimes.interface import Log, Need, Runtime, Started
+from stackproof.runtimes.interface import IN_PLACE, Log, Need, Runtime, Started, StartRequest
+from stackproof.stacks.config import Config
+from stackproof.transport.shared_folder import SharedFolder, supervise_arguments
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
-from stackproof.system import children, paths
+from stackproof.system import children, debug, paths
 from stackproof_suites.system.procs import KILL_LIMIT_S
 
 FINISHED = "stackproof-packages.txt"  # written last, so an interrupted build is made again
 
 
 def _uv(arguments: Sequence[str], env: dict[str, str], log: Log) -> None:
-    children.follow([uv.find_uv_bin(), "--no-progress", "--color=never", *arguments], log, "the install", env)
+    command = [uv.find_uv_bin(), "--no-progress", "--color=never", *arguments]
+    debug.command(command)
+    children.follow(command, log, "the install", env)
 
 
 def _packages(python: str) -> list[str]:
@@ -39,7 +44,8 @@ def _interpreter(request: str) -> str:
     env = indexes.environment()
     env["PATH"] = os.pathsep.join([os.path.join(sys.base_prefix, "bin"), env.get("PATH", "")])
     find = ("python", "find", "--system", "--no-project", "--python-preference=system", request)
-    if (found := indexes.run_uv(*find, env=env)).returncode:
+    found = indexes.run_uv(*find, env=env)
+    if found.returncode:
         indexes.run_uv("python", "install", "--no-bin", request, env=env)
         found = indexes.run_uv(*find, env=env)
     if found.returncode:
@@ -51,19 +57,33 @@ def _interpreter(request: str) -> str:
 
 
 def host_environment(env: dict[str, str], stack: Stack, python: str) -> dict[str, str]:
-    """Without what would put stackproof's own environment in front of the stack's."""
-    dropped = ("VIRTUAL_ENV", "PYTHONHOME", *["PYTHONPATH"] * (stack.kind == "built"))
+    """`env` without what would put stackproof's own environment in front of the stack's."""
+    dropped = ["VIRTUAL_ENV", "PYTHONHOME"]
+    if stack.kind == "built":
+        dropped.append("PYTHONPATH")
     path = os.pathsep.join([os.path.dirname(python), env.get("PATH", "")])
     return {name: value for name, value in env.items() if name not in dropped} | {"PATH": path}
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(KILL_LIMIT_S + 5)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(5)
 
 
 class VenvRuntime(Runtime):
     name = "venv"
 
-    def __init__(self, torch_index: str | None = None, throwaway: bool = False) -> None:
-        self._torch_index = torch_index
-        self._throwaway = throwaway
+    def __init__(self, config: Config, throwaway: bool = False) -> None:
+        super().__init__(config, throwaway)
         self._made: list[Path] = []
+
+    def place(self, stacks: Sequence[Stack], locked: Mapping[str, Prepared]) -> str:
+        return "Virtual environments, as --runtime asks."
 
     def discard(self) -> None:
         while self._made:
@@ -81,7 +101,8 @@ class VenvRuntime(Runtime):
         if build.swap and build.static:
             return []
         torch = layers.torch_layer(build, lock)
-        needs, wanted = [], [torch]
+        needs = []
+        wanted = [torch]
         if (self._folder(wanted) / FINISHED).exists():
             installed = (self._folder(wanted) / FINISHED).read_text().split()
             with contextlib.suppress(BrokenStack):
@@ -100,39 +121,42 @@ class VenvRuntime(Runtime):
         build = catalog.resolve(stack)
         wanted = [layers.torch_layer(build, None)]
         package = f"nvidia-nccl-cu{(build.cuda or '12').partition('.')[0]}"
-        return self._folder(wanted + [layers.nccl_layer(build, wanted[0], [package])] * bool(build.swap)) / "bin/python"
+        if build.swap:
+            wanted.append(layers.nccl_layer(build, wanted[0], [package]))
+        return self._folder(wanted) / "bin/python"
 
-    def _make(self, stack: Sequence[Layer], log: Log) -> tuple[Path, list[str]]:
-        """Each stack has its own environment. uv links the files from its cache, so torch is stored once."""
-        folder = self._folder(stack)
+    def _install(self, recipe: Sequence[Layer], folder: Path, log: Log) -> None:
+        python = str(folder / "bin" / "python")
+        _uv(["venv", "--no-project", "--python", _interpreter(recipe[0].python), str(folder)], indexes.environment(), log)
+        for count, layer in enumerate(recipe, start=1):
+            arguments: Sequence[str] = layer.arguments
+            if layer is not recipe[-1]:  # the same versions as the stack without the swap
+                arguments = ["--no-deps", *(self._folder([layer]) / FINISHED).read_text().split()]
+            env = indexes.for_layer(layer, self.config.torch_index)
+            # A throwaway's downloads go with it, and do not stay in uv's cache.
+            own_folder = self._folder(recipe[:count])
+            if own_folder in self._made:
+                env["UV_CACHE_DIR"] = str(own_folder / "cache")
+            _uv(["pip", "install", "--python", python, *arguments], env, log)
+        subprocess.run([python, paths.IMAGES / "warm.py"], capture_output=True, check=False)
+        (folder / FINISHED).write_text("\n".join(_packages(python)))
+
+    def _make(self, recipe: Sequence[Layer], log: Log) -> tuple[Path, list[str]]:
+        """Make an environment unless it exists, and give its Python and packages. uv's links store torch only once."""
+        folder = self._folder(recipe)
         folder.parent.mkdir(parents=True, exist_ok=True)
         python = folder / "bin" / "python"
-        with open(f"{folder}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with filelock.FileLock(f"{folder}.lock"):
             if not ((folder / FINISHED).exists() and python.exists()):
                 shutil.rmtree(folder, ignore_errors=True)
-                self._made += [folder] * self._throwaway
-                _uv(
-                    ["venv", "--no-project", "--python", _interpreter(stack[0].python), str(folder)],
-                    indexes.environment(),
-                    log,
-                )
-                for layer in stack:
-                    arguments: Sequence[str] = layer.arguments
-                    if layer is not stack[-1]:  # the same versions as the stack without the swap
-                        arguments = ["--no-deps", *(self._folder([layer]) / FINISHED).read_text().split()]
-                    env = indexes.for_layer(layer, self._torch_index)
-                    # A throwaway's downloads go with it, and do not stay in uv's cache.
-                    if (own := self._folder(stack[: stack.index(layer) + 1])) in self._made:
-                        env["UV_CACHE_DIR"] = str(own / "cache")
-                    _uv(["pip", "install", "--python", str(python), *arguments], env, log)
-                subprocess.run([python, paths.IMAGES / "warm.py"], capture_output=True, check=False)
-                (folder / FINISHED).write_text("\n".join(_packages(str(python))))
+                if self.throwaway:
+                    self._made.append(folder)
+                self._install(recipe, folder, log)
         return python, (folder / FINISHED).read_text().split()
 
     def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:
         if stack.kind == "python":
-            return Prepared(runtime="in place", target=stack.ref, packages=_packages(stack.ref))
+            return Prepared(runtime=IN_PLACE, target=stack.ref, packages=_packages(stack.ref))
         build = catalog.resolve(stack)
         torch = layers.torch_layer(build, lock)
         python, below = self._make([torch], log)
@@ -142,23 +166,18 @@ class VenvRuntime(Runtime):
         version = next(python.parents[1].glob("lib/python3*")).name.removeprefix("python")
         return Prepared(runtime=self.name, target=str(python), python=version, packages=packages, torch_packages=below)
 
-    def start(self, stack: Stack, prepared: Prepared, exchange: Path, gpus: Sequence[Gpu], log: Path) -> Started:
-        env = host_environment(dict(os.environ), stack, prepared.target)
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-        entry = [f"{exchange}/stackproof_suites/__main__.py", "supervise", str(exchange), str(exchange)]
-        with open(log, "ab") as out:
+    def start(self, request: StartRequest, cleanup: contextlib.ExitStack) -> Started:
+        python = request.prepared.target
+        folder = SharedFolder(request.settings, cleanup)
+        env = host_environment(dict(os.environ), request.stack, python)
+        env |= nvidia.process_environment(request.gpus) | request.stack.env
+        # The last argument is where its scratch folder goes.
+        command = [python, *supervise_arguments(folder.path), str(folder.path)]
+        debug.command(command)
+        with open(folder.log_path, "ab") as out:
             try:
-                process = children.start([prepared.target, *entry], env | stack.env, out)
+                process = children.start(command, env, out)
             except OSError as error:
-                raise BrokenStack(f"{prepared.target} cannot be run: {error.strerror}") from None
-
-        def stop() -> None:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(KILL_LIMIT_S + 5)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, 9)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
-
-        return Started(lambda: process.poll() is None, stop, network="host")
+                raise BrokenStack(f"{python} cannot be run: {error.strerror}") from None
+        cleanup.callback(_stop, process)
+        return Started(folder, alive=lambda: process.poll() is None)

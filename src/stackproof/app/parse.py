@@ -1,9 +1,9 @@
 """Reads the values of options."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
+from stackproof.app.options import FolderOptions
 from stackproof.errors import UsageError, suggest
 from stackproof.planning.settings import DTYPES, MODES, ladder
 from stackproof.stacks import config_file
@@ -29,10 +29,9 @@ def check_writable(folder: Path, option: str) -> None:
         )
 
 
-def repeated(given: Mapping[str, object]) -> list[str]:
-    """The options that were given, as a command that repeats a finding needs them."""
-    values = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
-    return [word for name, own in values.items() for v in own if v not in (None, "auto") for word in (name, str(v))]
+def check_folders(options: FolderOptions) -> None:
+    check_writable(options.results, "--results")
+    check_writable(options.reports, "--reports")
 
 
 def tries(texts: list[str]) -> list[Change]:
@@ -85,7 +84,8 @@ def sizes(text: str | None) -> list[int]:
     found = set()
     for word in _words(text):
         first, _, last = word.partition(":")
-        low, high = units.parse_bytes(first), units.parse_bytes(last or first)
+        low = units.parse_bytes(first)
+        high = units.parse_bytes(last or first)
         if not 4 <= low <= high:
             raise UsageError(f"--sizes {word!r} must start at 4 bytes or more and go up, like 8:1G or 1M,64M.")
         found.update(ladder(low, high, 2))
@@ -94,14 +94,16 @@ def sizes(text: str | None) -> list[int]:
 
 def dtypes(text: str | None) -> list[str]:
     names = [DTYPES.get(word, word) for word in _words(text)]
-    for name in set(names) - set(DTYPES.values()):
-        raise UsageError(f"--dtypes has no {name!r}. {suggest(name, DTYPES)}")
+    for name in names:
+        if name not in DTYPES.values():
+            raise UsageError(f"--dtypes has no {name!r}. {suggest(name, DTYPES)}")
     return list(dict.fromkeys(names))
 
 
 def modes(text: str | None) -> list[str]:
-    for name in set(_words(text)) - set(MODES):
-        raise UsageError(f"--modes has no {name!r}. {suggest(name, MODES)}")
+    for name in _words(text):
+        if name not in MODES:
+            raise UsageError(f"--modes has no {name!r}. {suggest(name, MODES)}")
     return _words(text)
 
 

@@ -10,11 +10,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import platformdirs
 import uv
 
-from stackproof.build.layers import Layer
+from stackproof.builder.layers import Layer
 from stackproof.errors import UsageError
 from stackproof.stacks import catalog
+from stackproof.system import debug
 from stackproof.system.children import failure
 
 _PIP_TO_UV = {"index-url": "UV_DEFAULT_INDEX", "extra-index-url": "UV_INDEX", "trusted-host": "UV_INSECURE_HOST"}
@@ -26,12 +28,13 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE--
 
 
 def _config_home() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return platformdirs.user_config_path()
 
 
 def _pip_settings() -> dict[str, str]:
     parser = configparser.RawConfigParser(strict=False)
     files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf", _config_home() / "pip/pip.conf"]
+    files.append(Path(sys.prefix, "pip.conf"))
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
     try:
         parser.read([] if chosen == os.devnull else [*map(str, files), chosen])
@@ -64,7 +67,8 @@ def environment() -> dict[str, str]:
     if "client-cert" in pip:
         env.setdefault("SSL_CLIENT_CERT", pip["client-cert"])
     bundles = (pip.get("cert"), *map(env.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")))
-    if bundle := next(filter(None, (*bundles, ssl.get_default_verify_paths().cafile)), None):
+    bundle = next(filter(None, bundles), ssl.get_default_verify_paths().cafile)
+    if bundle:
         env["SSL_CERT_FILE"] = bundle
     for name in ("VIRTUAL_ENV", "UV_PYTHON", "UV_TORCH_BACKEND"):  # these describe our own environment
         env.pop(name, None)
@@ -107,6 +111,7 @@ def build_settings(env: dict[str, str]) -> str:
 def run_uv(*arguments: str, env: dict[str, str], stdin: str = "") -> subprocess.CompletedProcess[str]:
     # From the root folder, so that no project's own uv settings apply.
     command = [uv.find_uv_bin(), *arguments]
+    debug.command(command)
     return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, cwd="/")
 
 

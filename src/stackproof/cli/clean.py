@@ -1,30 +1,16 @@
-"""`stackproof init` and `stackproof clean`."""
+"""`stackproof clean`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stackproof.cli import options
-from stackproof.errors import UsageError
-
-
-def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("stackproof.toml")) -> None:
-    """Write a commented config file."""
-    from stackproof.system import paths
-
-    try:
-        with open(file, "x", encoding="utf-8") as stream:
-            stream.write((paths.IMAGES / "matrix.toml").read_text(encoding="utf-8"))
-    except OSError as error:
-        raise UsageError(f"{file} cannot be written: {error.strerror}. Name another file.") from None
-    print(f"Wrote {file}. Edit it, then run: stackproof matrix --config {file}")
+from stackproof.cli.options import AsJson
 
 
 def clean(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
-    as_json: options.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """List and remove stackproof's own images, environments and containers. Never results."""
     from stackproof.app import clean

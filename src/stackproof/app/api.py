@@ -1,0 +1,44 @@
+"""The Python API, which docs/api.md describes. Each keyword is an option of the command of the same name."""
+
+from collections.abc import Sequence
+
+from stackproof.app import bisect as _bisect
+from stackproof.app import build as _build
+from stackproof.app import matrix as _matrix
+from stackproof.app import watch as _watch
+from stackproof.app.bisect import BisectResult as BisectResult
+from stackproof.app.build import BuildResult as BuildResult
+from stackproof.app.options import BisectOptions, BuildOptions, MatrixOptions, WatchOptions
+from stackproof.errors import UsageError
+from stackproof.report.summary import Summary as Summary
+
+
+def _check_stacks(stacks: Sequence[object]) -> None:
+    if not all(isinstance(stack, str) for stack in stacks):
+        raise UsageError('Give each stack as a string of its own, as in matrix("image:CURRENT", "ngc:25.06").')
+
+
+def matrix(*stacks: str, **options: object) -> Summary:
+    """Build the stacks, run the checks, judge them and write the report. The first stack is the baseline."""
+    _check_stacks(stacks)
+    return _matrix.run(stacks, MatrixOptions.from_values(options)).summary
+
+
+def watch(*stacks: str, command: Sequence[str], **options: object) -> Summary:
+    """Run a command under the watchdog, in each stack or else in the current environment."""
+    _check_stacks(stacks)
+    if isinstance(command, str):
+        raise UsageError('Give the command as a list of words, as in command=["python", "train.py"].')
+    return _watch.run(stacks, command, WatchOptions.from_values(options)).summary
+
+
+def bisect(good: str, bad: str, **options: object) -> BisectResult:
+    """Find the component, and then the release, that changed a check."""
+    _check_stacks([good, bad])
+    return _bisect.run(good, bad, BisectOptions.from_values(options))
+
+
+def build(*stacks: str, **options: object) -> BuildResult:
+    """Only build the stacks, and check that each imports torch."""
+    _check_stacks(stacks)
+    return _build.run(stacks, BuildOptions.from_values(options))

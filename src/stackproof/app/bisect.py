@@ -1,0 +1,180 @@
+"""`bisect`: finds the component, and then the release, that changed a check. Each step is a small matrix."""
+
+import functools
+import json
+from dataclasses import asdict, replace
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from stackproof.accelerators import nvidia
+from stackproof.app import checks, pipeline, preview
+from stackproof.app.options import BisectOptions, MatrixOptions
+from stackproof.app.pipeline import Command, Plan
+from stackproof.app.reporting import judge_and_report
+from stackproof.bisection import lines
+from stackproof.bisection.probe import Prober
+from stackproof.bisection.search import Found, conclusion, search
+from stackproof.judge.verdicts import Judgement, judge
+from stackproof.planning.settings import Settings
+from stackproof.report import decision
+from stackproof.report.summary import Cause
+from stackproof.run.matrix import Matrix
+from stackproof.run.preparation import Preparer
+from stackproof.runtimes import choose
+from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
+from stackproof.stacks.config import Config
+from stackproof.stacks.select import Selection, select
+from stackproof.stacks.spec import Stack, with_unique_names
+from stackproof.store import Json
+from stackproof.store.writer import RunWriter, new_id
+from stackproof.system import interrupts
+
+DEFAULT_CHECK = "init/startup"
+
+
+class BisectStep(BaseModel):
+    stack: str
+    result: Literal["good", "bad", "skipped"]
+    reason: str
+    run: str | None  # its folder
+
+
+class BisectResult(BaseModel):
+    """What bisect.json holds."""
+
+    schema_version: Literal[1] = Field(default=1, serialization_alias="schema")
+    path: str
+    warning: str | None
+    symptom: str | None  # None if the bad stack is no worse
+    component: str | None
+    last_good: str | None
+    first_bad: str | None
+    last_good_stack: str | None
+    first_bad_stack: str | None
+    skipped: list[str]
+    cleared: list[str]
+    untested: list[str]
+    contradictions: list[str]
+    monotonic: bool
+    conclusion: str
+    diagnosis: Cause | None
+    steps: list[BisectStep]
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(mode="json", by_alias=True), indent=1) + "\n"
+
+
+def _as_matrix(options: BisectOptions) -> MatrixOptions:
+    """The options of each step. With no check named, one start shows whether a stack is broken."""
+    shared = MatrixOptions(**asdict(options), experiment_budget="0")
+    return shared if options.only else replace(shared, only=[DEFAULT_CHECK], trials=1)
+
+
+class BisectCommand(Command[BisectResult, BisectResult]):
+    name = "bisect"
+    options: MatrixOptions
+
+    def __init__(self, good: str, bad: str, options: BisectOptions) -> None:
+        self.options = _as_matrix(options)
+        self._ends = [good, bad]
+        self._check_named = bool(options.only)
+        self._folder = options.results / f"bisect-{new_id()}"
+
+    def find_hardware(self, runtime: Runtime) -> Hardware:
+        return checks.find_hardware(self.options, runtime)
+
+    def select_stacks(self, config: Config, hardware: Hardware) -> Selection:
+        selection = select(self._ends, config, hardware.gpus)
+        lines.differing(*selection.stacks)  # refuses two stacks with nothing to search between them
+        return selection
+
+    def request_hardware(self, hardware: Hardware, selection: Selection) -> HardwareRequest:
+        return checks.request_hardware(self.options, hardware, selection)
+
+    def settings(self, hardware: Hardware) -> Settings:
+        """A comparison on the CPU counts here, since it is all that was asked for."""
+        return replace(checks.settings_for(self.options, hardware), rehearsal=False)
+
+    def _step(
+        self,
+        plan: Plan,
+        hardware: Hardware,
+        doctor: list[Json],
+        stacks: list[Stack],
+        settings: Settings,
+        throwaway: bool,
+    ) -> Judgement:
+        """Run one small matrix. What is built for a throwaway is removed after it."""
+        selection = Selection(with_unique_names(stacks))
+        allow_busy = self.options.allow_busy or hardware.remote
+        runtime = plan.placement.runtime
+        if throwaway:
+            runtime = choose.open_runtime(self.options.runtime, plan.config, throwaway=True)
+            choose.check_disk(choose.place(runtime, selection.stacks, {}).needs)
+            if settings.gpus and not allow_busy:
+                nvidia.refuse_busy(settings.gpus)
+        manifest = checks.describe_run(self.options, plan.config, selection, settings)
+        manifest.doctor = doctor
+        writer = RunWriter.new(self._folder, manifest, plan.progress.redactor)
+        try:
+            with plan.progress.live():
+                preparer = Preparer(runtime, plan.progress)
+                Matrix(selection.stacks, preparer, settings, writer, plan.progress).run(allow_busy)
+        finally:
+            with interrupts.deferred():
+                runtime.discard()
+        if throwaway:
+            return judge(writer.run)
+        reported = judge_and_report(writer.run, self.options.reports)
+        plan.progress.say(f"The report on these two: {reported.summary.report}")
+        return reported.judgement
+
+    def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> BisectResult:
+        good, bad = plan.selection.stacks
+        settings = self.settings(hardware)
+        warning = checks.say_warning(plan, checks.describe_run(self.options, plan.config, plan.selection, settings))
+        doctor = checks.examine_host(plan, hardware)
+        prober = Prober(good, settings, functools.partial(self._step, plan, hardware, doctor), plan.progress)
+        prober.compare_the_ends(bad, self._check_named)
+        found = search(good, bad, prober) if prober.symptom else Found()
+        sentences = conclusion(found) if prober.symptom else [f"{bad.name} is no worse than {good.name} here."]
+        return BisectResult(
+            path=str(self._folder.absolute()),
+            warning=warning,
+            symptom=prober.symptom.kind if prober.symptom else None,
+            component=found.component,
+            last_good=found.last_good.release if found.last_good else None,
+            first_bad=found.first_bad.release if found.first_bad else None,
+            last_good_stack=found.last_good.stack.spec if found.last_good else None,
+            first_bad_stack=found.first_bad.stack.spec if found.first_bad else None,
+            skipped=found.skipped,
+            cleared=found.cleared,
+            untested=found.untested,
+            contradictions=found.contradictions,
+            monotonic=not found.contradictions,
+            conclusion=" ".join(sentences),
+            diagnosis=Cause.model_validate(prober.why) if prober.why else None,
+            steps=[BisectStep.model_validate(step) for step in prober.steps],
+        )
+
+    def report(self, plan: Plan, outcome: BisectResult) -> BisectResult:
+        result = BisectResult.model_validate(plan.progress.redactor.data(outcome.model_dump(mode="json")))
+        (self._folder / "bisect.json").write_text(result.to_json(), encoding="utf-8")
+        return result
+
+
+def run(good: str, bad: str, options: BisectOptions) -> BisectResult:
+    return pipeline.run(BisectCommand(good, bad, options))
+
+
+def dry_run(good: str, bad: str, options: BisectOptions) -> preview.Preview:
+    command = BisectCommand(good, bad, options)
+    plan = pipeline.make_plan(command)
+    settings = command.settings(plan.request.expected)
+    first, last = plan.selection.stacks
+    releases = {}
+    for component in lines.differing(first, last):
+        releases[component] = [stop.release for stop in lines.line(first, last, component)]
+    warning = decision.warning(checks.describe_run(command.options, plan.config, plan.selection, settings))
+    return preview.describe(plan, settings, warning, releases)

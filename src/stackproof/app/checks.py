@@ -1,0 +1,87 @@
+"""The steps of the commands that run checks, which `matrix` does once and `bisect` for each release that it tries."""
+
+from dataclasses import asdict, replace
+
+from stackproof import doctor
+from stackproof.app import parse
+from stackproof.app.options import MatrixOptions
+from stackproof.app.pipeline import Plan
+from stackproof.doctor import gpus as on_gpus
+from stackproof.planning.settings import Settings, select_checks
+from stackproof.report import decision, terminal
+from stackproof.run import manifest as manifests
+from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
+from stackproof.stacks.config import Config
+from stackproof.stacks.select import Selection
+from stackproof.store import Json, Manifest
+from stackproof.system import units
+
+
+def _seconds(text: str | None, or_zero: bool = False) -> float | None:
+    return units.parse_seconds(text, or_zero=or_zero) if text else None
+
+
+def settings_for(options: MatrixOptions, hardware: Hardware) -> Settings:
+    """What the options mean on this hardware."""
+    gpus = list(hardware.gpus)
+    counts = parse.rank_counts(options.ranks, len(gpus), hardware.node_count)
+    return Settings(
+        checks=select_checks(options.only or []),
+        chosen=bool(options.only),
+        gpus=gpus if hardware.remote else gpus[: counts[-1]],
+        rank_counts=counts,
+        nodes=hardware.node_count,
+        profile_name=options.profile or ("standard" if gpus else "quick"),
+        rehearsal=options.device == "auto" and not gpus,
+        budget=_seconds(options.budget),
+        trials=options.trials,
+        rounds=options.rounds,
+        timeout_s=_seconds(options.timeout),
+        threshold=parse.threshold(options.threshold or "5%"),
+        sizes=parse.sizes(options.sizes),
+        dtypes=parse.dtypes(options.dtypes),
+        modes=parse.modes(options.modes),
+        tries=parse.tries(options.tries or []),
+        experiment_budget=_seconds(options.experiment_budget, or_zero=True),
+    )
+
+
+def find_hardware(options: MatrixOptions, runtime: Runtime) -> Hardware:
+    """The hardware that the options name, less any GPUs that no rank would use."""
+    found = runtime.find_hardware(options.device, options.gpus)
+    return replace(found, gpus=settings_for(options, found).gpus)
+
+
+def request_hardware(options: MatrixOptions, hardware: Hardware, selection: Selection) -> HardwareRequest:
+    settings = settings_for(options, hardware)
+    seconds = len(selection.stacks) * (settings.budget_s + settings.experiment_budget_s)
+    return HardwareRequest(hardware, options.device, options.allow_busy, seconds)
+
+
+def describe_run(options: MatrixOptions, config: Config, selection: Selection, settings: Settings) -> Manifest:
+    manifest = manifests.for_matrix(selection, settings, options.strict)
+    manifest.accepted = config.accept
+    manifest.options = replace(options, device=settings.device).to_reproduce()
+    return manifest
+
+
+def say_warning(plan: Plan, manifest: Manifest) -> str | None:
+    """Say at once, and return, what must be read first about a run that does not put NCCL on separate GPUs."""
+    warning = decision.warning(manifest)
+    if warning:
+        plan.progress.say(warning, "bold yellow")
+    return warning
+
+
+def examine_host(plan: Plan, hardware: Hardware) -> list[Json]:
+    """Run the doctor, say what is worrying, and return all of its results."""
+    stacks = plan.selection.stacks
+    gpu_line = on_gpus.found(hardware.gpus)
+    if hardware.remote:  # the rest would describe the wrong host
+        results = [gpu_line, *doctor.examine_stacks(stacks, hardware.gpus)]
+    else:
+        results = doctor.examine(stacks, plan.config, hardware.gpus, plan.placement, gpu_line)
+    lines: list[Json] = plan.progress.redactor.data([asdict(result) for result in results])
+    worrying = [line for line in lines if line["status"] in ("warning", "failure") and line["check"] != "gpus"]
+    terminal.print_doctor(plan.progress.console, worrying)
+    return lines

@@ -1,0 +1,113 @@
+"""`matrix`: builds the stacks, runs the checks, judges them and writes the report, in a new run or a resumed one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from stackproof import store
+from stackproof.app import checks, parse, pipeline, preview, resuming
+from stackproof.app.options import MatrixOptions
+from stackproof.app.pipeline import Command, Plan
+from stackproof.app.reporting import Reported, judge_and_report
+from stackproof.report import decision, terminal
+from stackproof.run import resume
+from stackproof.run.matrix import Matrix
+from stackproof.run.preparation import Preparer
+from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
+from stackproof.stacks.config import Config
+from stackproof.stacks.select import Selection, select
+from stackproof.store import Manifest, Note, Run
+from stackproof.store.writer import RunWriter
+
+
+class MatrixCommand(Command[Run, Reported]):
+    name = "matrix"
+    options: MatrixOptions
+
+    def __init__(self, stacks: Sequence[str], options: MatrixOptions, earlier: Run | None) -> None:
+        """`earlier` is the run to resume."""
+        self.options = resuming.with_secrets(options) if earlier else options
+        self._named = stacks
+        self._earlier = earlier
+
+    def read_config(self) -> Config:
+        """The file, or a resumed run's copy of it, with the options laid over it."""
+        options = self.options
+        config = Config.model_validate(self._earlier.manifest.config) if self._earlier else super().read_config()
+        if options.network:
+            config.container = config.container.model_copy(update={"network": options.network})
+        options.apply_runtime_options(options.runtime, config)
+        return config
+
+    def find_hardware(self, runtime: Runtime) -> Hardware:
+        return checks.find_hardware(self.options, runtime)
+
+    def select_stacks(self, config: Config, hardware: Hardware) -> Selection:
+        if self._earlier:
+            return resume.selection(self._earlier.manifest)
+        known_gpus = [] if hardware.remote else hardware.gpus
+        return select(self._named, config, known_gpus, self.options.control)
+
+    def request_hardware(self, hardware: Hardware, selection: Selection) -> HardwareRequest:
+        return checks.request_hardware(self.options, hardware, selection)
+
+    def own_variables(self) -> Sequence[Mapping[str, str]]:
+        return [change.env for change in parse.tries(self.options.tries or [])]
+
+    def _open_run(self, plan: Plan, manifest: Manifest) -> RunWriter:
+        manifest.order = self.options.stored()
+        manifest.config = plan.config.model_dump(mode="json")
+        notes = [plan.placement.why, *plan.selection.notes]
+        nodes = [node.name for node in plan.placement.runtime.nodes]
+        if nodes:
+            manifest.host["nodes"] = nodes
+            notes.append(f"It ran on {', '.join(nodes)}.")
+        if self._earlier:
+            resume.refuse_other_hardware(self._earlier.manifest, manifest)
+            writer = RunWriter.resuming(self._earlier.folder, plan.progress.redactor)
+        else:
+            writer = RunWriter.new(self.options.results, manifest, plan.progress.redactor)
+        for text in notes:
+            writer.add(Note(text=text))
+        return writer
+
+    def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> Run:
+        settings = checks.settings_for(self.options, hardware)
+        manifest = checks.describe_run(self.options, plan.config, plan.selection, settings)
+        checks.say_warning(plan, manifest)
+        manifest.doctor = checks.examine_host(plan, hardware)
+        writer = self._open_run(plan, manifest)
+        terminal.say_selection(plan.selection, plan.placement, plan.progress)
+        with plan.progress.live():
+            matrix = Matrix(plan.selection.stacks, preparer, settings, writer, plan.progress)
+            matrix.run(allow_busy=self.options.allow_busy or hardware.remote)
+        return writer.run
+
+    def report(self, plan: Plan, outcome: Run) -> Reported:
+        return judge_and_report(outcome, self.options.reports)
+
+
+def _resolve_resume(stacks: Sequence[str], options: MatrixOptions) -> tuple[MatrixOptions, Run | None]:
+    """The options that apply, and the run to resume if there is one."""
+    if not options.resume:
+        return options, None
+    earlier = store.load(store.find(options.results, options.resume))
+    return resuming.resumed_options(earlier.manifest, stacks, options), earlier
+
+
+def run(stacks: Sequence[str], options: MatrixOptions) -> Reported:
+    options, earlier = _resolve_resume(stacks, options)
+    if earlier and not earlier.unfinished:
+        parse.check_folders(options)
+        return replace(judge_and_report(earlier, options.reports), remark="That run was complete already.")
+    return pipeline.run(MatrixCommand(stacks, options, earlier))
+
+
+def dry_run(stacks: Sequence[str], options: MatrixOptions) -> preview.Preview:
+    command = MatrixCommand(stacks, *_resolve_resume(stacks, options))
+    plan = pipeline.make_plan(command)
+    hardware = plan.request.expected
+    settings = checks.settings_for(command.options, hardware)
+    if hardware.remote and command.options.device == "auto":  # whether there are GPUs is not known yet
+        return preview.describe(plan, settings)
+    manifest = checks.describe_run(command.options, plan.config, plan.selection, settings)
+    return preview.describe(plan, settings, decision.warning(manifest))

@@ -1,0 +1,116 @@
+"""The steps that `matrix`, `bisect`, `watch` and `build` all take. `make_plan` and `run` are the table of contents."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from stackproof.app import parse
+from stackproof.app.options import FolderOptions, StackOptions
+from stackproof.run.preparation import Preparer
+from stackproof.runtimes import choose
+from stackproof.runtimes.choose import RuntimeSelection
+from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
+from stackproof.stacks.config import Config
+from stackproof.stacks.select import Selection
+from stackproof.store import Prepared
+from stackproof.system import debug
+from stackproof.system.progress import Progress
+from stackproof.system.redact import Redactor
+
+Outcome = TypeVar("Outcome")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is decided before anything is built, held or stored."""
+
+    config: Config
+    selection: Selection
+    placement: RuntimeSelection
+    request: HardwareRequest
+    progress: Progress
+
+
+class Command(ABC, Generic[Outcome, Result]):
+    """What one command does at each step, in the order of the steps."""
+
+    name: str
+    options: StackOptions
+
+    def read_config(self) -> Config:
+        return parse.load_config(self.options.config, self.options.base_image)
+
+    def find_hardware(self, runtime: Runtime) -> Hardware:
+        return Hardware()
+
+    @abstractmethod
+    def select_stacks(self, config: Config, hardware: Hardware) -> Selection:
+        """The stacks, the baseline first."""
+
+    def locked_packages(self) -> Mapping[str, Prepared]:
+        """What stacks must be rebuilt from, by name."""
+        return {}
+
+    def request_hardware(self, hardware: Hardware, selection: Selection) -> HardwareRequest:
+        return HardwareRequest(hardware)
+
+    def own_variables(self) -> Sequence[Mapping[str, str]]:
+        """Variables besides the stacks' own that may hold secrets."""
+        return []
+
+    @abstractmethod
+    def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> Outcome:
+        """Do the work, while the hardware is held."""
+
+    @abstractmethod
+    def report(self, plan: Plan, outcome: Outcome) -> Result:
+        """Make the result, once the hardware has been given back."""
+
+
+def make_plan(command: Command[Outcome, Result]) -> Plan:
+    """Decide what will run where. This changes nothing, and a dry run stops after it."""
+    _check_folders(command.options)
+    config = command.read_config()
+    runtime = choose.open_runtime(command.options.runtime, config)
+    runtime.check_command(command.name)
+    hardware = command.find_hardware(runtime)
+    selection = command.select_stacks(config, hardware)
+    progress = _masked_progress(config, selection, command.own_variables())
+    placement = choose.place(runtime, selection.stacks, command.locked_packages())
+    request = command.request_hardware(hardware, selection)
+    return Plan(config, selection, placement, request, progress)
+
+
+def run(command: Command[Outcome, Result]) -> Result:
+    plan = make_plan(command)
+    runtime = plan.placement.runtime
+    choose.check_disk(plan.placement.needs)
+    runtime.check_tools()
+    preparer = _prepare_before_queueing(plan)
+    with runtime.acquire(plan.request, plan.progress) as hardware:
+        debug.log.debug("holding %d node(s) with %d GPU(s) each", hardware.node_count, len(hardware.gpus))
+        outcome = command.execute(plan, preparer, hardware)
+    return command.report(plan, outcome)
+
+
+def _check_folders(options: StackOptions) -> None:
+    if isinstance(options, FolderOptions):
+        parse.check_folders(options)
+
+
+def _masked_progress(config: Config, selection: Selection, variables: Sequence[Mapping[str, str]]) -> Progress:
+    """Progress whose redactor knows every secret of this run. The debug log gets the same one."""
+    redactor = Redactor([{"index": config.torch_index or ""}, *(stack.env for stack in selection.stacks), *variables])
+    debug.mask_with(redactor)
+    return Progress(redactor)
+
+
+def _prepare_before_queueing(plan: Plan) -> Preparer:
+    """Where hardware comes from a queue, build now, so that none of its time is wasted. Elsewhere the run builds."""
+    preparer = Preparer(plan.placement.runtime, plan.progress)
+    if preparer.runtime.has_queue:
+        with plan.progress.live():
+            preparer.prepare_ahead(plan.selection.stacks)
+    return preparer

@@ -1,0 +1,109 @@
+"""What a dry run finds: the stacks, the checks, the commands, and what they would cost."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from stackproof.app.pipeline import Plan
+from stackproof.planning import plan as planner
+from stackproof.planning.settings import Settings
+from stackproof.report.summary import LeftOut
+from stackproof.runtimes import choose
+from stackproof.runtimes.interface import IN_PLACE, Need, Runtime
+from stackproof.stacks import catalog
+from stackproof.stacks.spec import Stack
+from stackproof_suites.api.registry import why_not
+
+# Only the host is known before a stack is probed, so it is taken to have whatever is not an extra.
+_LIKELY_FEATURES = {"can_share_gpu": True, "device_id": True, "torchrun": True}
+
+
+class PlannedStack(BaseModel):
+    name: str
+    runtime: str
+    made_of: str = Field(serialization_alias="is")
+
+
+class PlannedCheck(BaseModel):
+    check: str
+    trials: int | None  # None where it runs only if the host and the stack allow
+
+
+class DryRun(BaseModel):
+    """What `--dry-run --json` prints."""
+
+    schema_version: Literal[1] = Field(default=1, serialization_alias="schema")
+    dry_run: Literal[True] = True
+    warning: str | None
+    runtime: str
+    stacks: list[PlannedStack]
+    left_out: list[LeftOut]
+    checks: list[PlannedCheck]
+    releases: dict[str, list[str]] | None  # those that `bisect` may try, by component
+    commands: list[str]
+    estimated_disk_bytes: int
+    estimated_build_s: int
+    estimated_run_s: int
+
+
+@dataclass(frozen=True)
+class Preview:
+    document: DryRun
+    notes: Sequence[str]
+    settings: Settings | None  # None where no check would run
+    needs: Sequence[Need]
+
+    def check_disk(self) -> None:
+        """Raise UsageError if the run would not fit."""
+        choose.check_disk(self.needs)
+
+
+def _stack(stack: Stack, runtime: Runtime) -> PlannedStack:
+    made_of = stack.ref
+    if stack.kind == "built":
+        build = catalog.resolve(stack)
+        cuda = build.cuda or "as built"
+        made_of = f"torch {build.torch}, CUDA {cuda}, NCCL {build.swap or 'bundled'}, index {build.index}"
+    where = IN_PLACE if stack.kind == "python" else runtime.name_for(stack)
+    return PlannedStack(name=stack.name, runtime=where, made_of=made_of)
+
+
+def _forecast(settings: Settings) -> tuple[list[PlannedCheck], float]:
+    """The checks with their trials, and the seconds that one stack takes."""
+    features = _LIKELY_FEATURES | {"gpus": len(settings.gpus), "across_nodes": settings.nodes > 1}
+    likely = [check for check in settings.checks if not why_not(check, features, settings.on_one_node)]
+    pace = planner.TYPICAL_PACE[settings.device]
+    items = planner.forecast(likely, settings, pace, settings.budget_s)
+    trials = {check.name: item.trials for item in items for check in item.checks}
+    checks_s = sum(planner.round_s(item, settings, pace) * item.rounds for item in items)
+    checks = [PlannedCheck(check=check.name, trials=trials.get(check.name)) for check in settings.checks]
+    return checks, checks_s + pace.start_s + pace.import_s
+
+
+def describe(
+    plan: Plan,
+    settings: Settings | None = None,
+    warning: str | None = None,
+    releases: dict[str, list[str]] | None = None,
+) -> Preview:
+    stacks = plan.selection.stacks
+    runtime = plan.placement.runtime
+    needs = plan.placement.needs
+    checks, stack_s = _forecast(settings) if settings else ([], 0.0)
+    document = DryRun(
+        warning=warning,
+        runtime=plan.placement.why,
+        stacks=[_stack(stack, runtime) for stack in stacks],
+        left_out=[LeftOut(name=name, reason=reason) for name, reason in plan.selection.left_out.items()],
+        checks=checks,
+        releases=releases,
+        commands=[shlex.join(command) for command in runtime.preview(stacks, plan.request)],
+        estimated_disk_bytes=int(sum(need.disk_bytes for need in needs)),
+        estimated_build_s=round(sum(need.seconds for need in needs)),
+        estimated_run_s=round(stack_s * len(stacks)),
+    )
+    masked = DryRun.model_validate(plan.progress.redactor.data(document.model_dump()))
+    return Preview(masked, plan.selection.notes, settings, needs)

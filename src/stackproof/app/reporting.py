@@ -1,0 +1,22 @@
+"""The last step of every command that ends in a report."""
+
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from stackproof import report
+from stackproof.judge.verdicts import Judgement, judge
+from stackproof.report.summary import Summary
+from stackproof.store import Run
+
+
+@dataclass(frozen=True)
+class Reported:
+    judgement: Judgement
+    summary: Summary
+    remark: str = ""  # for the end of the output
+
+
+def judge_and_report(run: Run, reports: Path, today: date | None = None) -> Reported:
+    judgement = judge(run, today)
+    return Reported(judgement, report.write(judgement, reports))

@@ -1,0 +1,48 @@
+"""The options of a resumed `matrix`: those that the run stored, with the few that may change."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from stackproof.app.options import MatrixOptions
+from stackproof.errors import UsageError
+from stackproof.run.resume import unmasked
+from stackproof.stacks import spec
+from stackproof.store import Manifest
+from stackproof.system.option import declared
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UsageError(f"A resumed run keeps its own stacks and options. Leave out {what}, or start a new run.")
+
+
+def resumed_options(manifest: Manifest, named: Sequence[str], typed: MatrixOptions) -> MatrixOptions:
+    """The stored options, with what was typed laid over them. The original command may be typed again in full."""
+    if not manifest.order or manifest.compared:
+        raise UsageError(f"Run {manifest.id} is no matrix, so it cannot be resumed. Run it again.")
+    try:
+        stored = MatrixOptions.from_values(manifest.order)
+    except UsageError as error:
+        raise UsageError(f"This version of stackproof cannot resume run {manifest.id}. {error}") from None
+    defaults = MatrixOptions()
+    changes = {}
+    for name, option in declared(typed).items():
+        value = getattr(typed, name)
+        if value in (getattr(defaults, name), getattr(stored, name)):
+            continue
+        if option.stored and not option.resume_may_change:
+            _refuse(str(option.flag))
+        changes[name] = value
+    specs = [entry.spec for entry in manifest.stacks if not entry.control]
+    if named and [spec.parse(text).spec for text in named] != specs:
+        _refuse("the stacks")
+    return replace(stored, **changes)
+
+
+def with_secrets(options: MatrixOptions) -> MatrixOptions:
+    """The options with each masked value of --try taken from the environment."""
+    tries = []
+    for text in options.tries or []:
+        name, _, value = text.partition("=")
+        tries.append(f"{name}={unmasked({name: value})[name]}")
+    return replace(options, tries=tries)

@@ -1,0 +1,1 @@
+"""Runs each stack on this host, in Docker or as plain processes, whichever suits it."""

@@ -1,0 +1,1 @@
+"""Stacks as virtual environments, and as interpreters that the user already has."""

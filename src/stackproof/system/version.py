@@ -1,0 +1,7 @@
+"""The version of stackproof itself."""
+
+from importlib import metadata
+
+
+def installed() -> str:
+    return metadata.version("stackproof")

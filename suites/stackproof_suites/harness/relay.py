@@ -1,0 +1,153 @@
+"""Where no folder is shared with the host: carries messages between standard input and output and a local folder.
+
+The supervisor uses that folder as it would a shared one. stackproof.transport.stream is the other end.
+"""
+
+import base64
+import contextlib
+import json
+import os
+import select
+import shutil
+import subprocess
+import sys
+import time
+from typing import Any, Dict, List, Optional
+
+from stackproof_suites.api.registry import Json
+from stackproof_suites.harness import events, node_links
+from stackproof_suites.system import procs
+
+MARK = b"stackproof:"  # sets a message apart from whatever else is printed
+POLL_S = 0.01
+CHUNK_BYTES = 1 << 20
+
+
+def open_output(exchange: str) -> int:
+    """Make the named pipe that takes a watched command's output, and open it for `read_output`."""
+    path = os.path.join(exchange, "output")
+    os.mkfifo(path)
+    os.chmod(path, 0o666)
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+
+def read_output(pipe: int) -> bytes:
+    try:
+        return os.read(pipe, CHUNK_BYTES)
+    except BlockingIOError:
+        return b""
+
+
+def _tell_host(kind: str, **fields: Any) -> None:
+    sys.stdout.buffer.write(b"\n" + MARK + events.encode(kind, **fields))
+    sys.stdout.buffer.flush()
+
+
+class _Inbox:
+    """The host's messages on standard input."""
+
+    def __init__(self) -> None:
+        self._pending = b""
+
+    def take(self) -> List[Json]:
+        """Wait briefly for messages. Raises EOFError once the host has gone."""
+        if not select.select([0], [], [], POLL_S)[0]:
+            return []
+        data = os.read(0, CHUNK_BYTES)
+        if not data:
+            raise EOFError
+        *lines, self._pending = (self._pending + data).split(b"\n")
+        return [json.loads(line.decode()) for line in lines]
+
+
+class Relay:
+    def __init__(self, exchange: str, settings: Json, node: int) -> None:
+        self._exchange = exchange
+        self._node = node
+        self._mailbox = events.mailbox(exchange, node)
+        self._greeted = False
+        self._jobs_received = 0
+        self._replies: Dict[int, events.Tail] = {}  # by job, for those that this node leads
+        self._meetings_due: Dict[int, str] = {}  # likewise, until the other nodes have been told where to meet
+        self._meetings_told: Dict[str, float] = {}  # the files that other leaders sent, and when
+        self._output: Optional[int] = open_output(exchange) if settings.get("watch") else None
+        os.makedirs(self._mailbox, exist_ok=True)
+        events.publish(os.path.join(exchange, "settings.json"), dict(settings, lifeline="input"))
+
+    def receive(self, message: Json) -> None:
+        if message["kind"] == "meeting":
+            path = os.path.join(self._exchange, message["name"])
+            events.publish(path, message["place"])
+            self._meetings_told[path] = time.monotonic()
+            return
+        stem = os.path.join(self._mailbox, f"job-{self._jobs_received}")
+        self._jobs_received += 1
+        if message["answers"]:
+            open(stem + ".out", "wb").close()
+            self._replies[message["id"]] = events.Tail(stem + ".out")
+            team = message["job"]["team"]
+            if team and len(team["names"]) > 1:
+                self._meetings_due[message["id"]] = team["meeting"]
+        events.publish(stem + ".json", message["job"])
+
+    def _forward_greeting(self) -> None:
+        path = os.path.join(self._mailbox, "ready.json")
+        if not self._greeted and os.path.exists(path):
+            _tell_host("ready", node=self._node, greeting=events.load(path))
+            self._greeted = True
+
+    def _forward_meetings(self) -> None:
+        for job_id, name in list(self._meetings_due.items()):
+            with contextlib.suppress(FileNotFoundError):
+                _tell_host("meeting", id=job_id, name=name, place=events.load(os.path.join(self._exchange, name)))
+                del self._meetings_due[job_id]
+        for path, told_at in list(self._meetings_told.items()):
+            if time.monotonic() - told_at > node_links.MEET_LIMIT_S:
+                os.unlink(path)
+                del self._meetings_told[path]
+
+    def _forward_output(self) -> None:
+        data = b"" if self._output is None else read_output(self._output)
+        if data:
+            _tell_host("output", data=base64.b64encode(data).decode())
+
+    def forward(self) -> None:
+        """Send the host whatever is new in the folder."""
+        self._forward_greeting()
+        self._forward_meetings()
+        replies = [(job_id, json.loads(line)) for job_id, tail in self._replies.items() for line in tail.lines()]
+        # Read after the replies and sent before them, so that a report never overtakes the output before it.
+        self._forward_output()
+        for job_id, reply in replies:
+            _tell_host("reply", id=job_id, reply=reply)
+            if reply["kind"] == "over":
+                os.unlink(self._replies.pop(job_id).path)
+                self._meetings_due.pop(job_id, None)
+
+
+def _serve(exchange: str) -> int:
+    inbox = _Inbox()
+    messages: List[Json] = []
+    while not messages:
+        messages = inbox.take()
+    first = messages.pop(0)
+    relay = Relay(exchange, first["settings"], first["node"])
+    command = [*procs.ENTRY, "supervise", exchange, exchange, "--node-index={}".format(first["node"])]
+    # Leaving this block closes the reaper's input, which ends the stack, and waits for that.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.stderr) as reaper:
+        while reaper.poll() is None:
+            for message in messages:
+                relay.receive(message)
+            relay.forward()
+            messages = inbox.take()
+        relay.forward()
+    return reaper.returncode
+
+
+def main(exchange: str) -> int:
+    try:
+        return _serve(exchange)
+    except (EOFError, BrokenPipeError):
+        return 0
+    finally:
+        shutil.rmtree(exchange, ignore_errors=True)

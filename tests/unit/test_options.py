@@ -1,0 +1,116 @@
+"""Options are declared once, and the command line, the API and stored runs all follow that."""
+
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import stackproof
+from stackproof import cli, store
+from stackproof.app import resuming
+from stackproof.app.options import MatrixOptions, WatchOptions
+from stackproof.errors import UsageError
+from stackproof.store import Manifest, StackEntry
+from stackproof.system import debug, version
+from stackproof.system.redact import Redactor
+
+# The `order` of a run as the first release stored it. No key of it may ever be lost.
+FIRST_RELEASE = json.loads("""{
+ "config": "my.toml", "runtime": "slurm", "base_image": "base:1", "network": "host", "device": "cuda", "gpus": null,
+ "ranks": "2,4", "allow_busy": true, "profile": "soak", "budget": "20m", "only": ["init/*"], "trials": 3, "rounds": 4,
+ "timeout": "9", "tries": ["A=1"], "experiment_budget": "0", "sizes": "1M", "dtypes": "bf16", "modes": "graph",
+ "threshold": "7%", "control": true, "strict": true, "nodes": 2, "partition": "p", "account": "a", "time": "30",
+ "gpus_per_node": "2", "container": "venv", "slurm_option": ["--qos=debug"]
+}""")
+
+
+def resumed(order, **typed):
+    stacks = [StackEntry(name="a", spec="image:a")]
+    manifest = Manifest(device="cpu", ranks=2, stacks=stacks, checks={}, order=order)
+    return resuming.resumed_options(manifest, [], MatrixOptions.from_values(typed))
+
+
+def test_a_run_of_the_first_release_resumes_with_all_its_options():
+    assert resumed(FIRST_RELEASE).stored().items() >= FIRST_RELEASE.items()
+
+
+def test_a_resumed_run_takes_only_the_options_that_may_change():
+    options = resumed(FIRST_RELEASE, budget="1h", partition="q", trials=3, config="my.toml", results="elsewhere")
+    assert (options.budget, options.partition, options.results) == ("1h", "q", Path("elsewhere"))
+    with pytest.raises(UsageError, match="Leave out --trials,"):
+        resumed(FIRST_RELEASE, trials=4)
+
+
+def test_a_refused_option_is_named_by_its_flag():
+    with pytest.raises(UsageError, match="Leave out --try,"):
+        resumed(FIRST_RELEASE, tries=["B=2"])
+
+
+def test_a_stored_option_that_is_not_known_is_never_dropped():
+    with pytest.raises(UsageError, match=r"cannot resume.*'trails'"):
+        resumed(FIRST_RELEASE | {"trails": 3})
+
+
+def test_a_command_that_repeats_a_finding_has_the_flags_and_not_the_fields():
+    words = WatchOptions(duration="5", mount=["a", "b"], no_kill=True).to_reproduce()
+    assert words == ["--stall", "600", "--for", "5", "--mount", "a", "--mount", "b"]
+
+
+def test_the_command_line_fills_every_option(monkeypatch):
+    seen = []
+
+    def refuse(stacks, options):
+        seen.append(options)
+        raise UsageError
+
+    monkeypatch.setattr("stackproof.app.matrix.run", refuse)
+    words = MatrixOptions.from_values(FIRST_RELEASE).to_reproduce()
+    words += ["--allow-busy", "--budget", "20m", "--only", "init/*", "--trials", "3", "--rounds", "4", "--try", "A=1"]
+    words += ["--experiment-budget", "0", "--control", "--strict", "--time", "30", "--device", "CUDA"]
+    CliRunner().invoke(cli.app, ["matrix", *words])
+    assert asdict(seen[0]) == asdict(MatrixOptions.from_values(FIRST_RELEASE))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"trails": 3}, "Did you mean 'trials'"),
+        ({"trials": 0}, "at least 1"),
+        ({"runtime": "dokcer"}, "Did you mean 'docker'"),
+        ({"only": "init/*"}, "'only' is not valid"),
+        ({"nodes": 2}, "--nodes is for Slurm"),
+    ],
+)
+def test_the_api_refuses_bad_options(tmp_path, options, said):
+    with pytest.raises(stackproof.UsageError, match=said):
+        stackproof.matrix("image:a", results=tmp_path, reports=tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_version():
+    assert CliRunner().invoke(cli.app, ["--version"]).output == f"stackproof {version.installed()}\n"
+
+
+def test_an_error_of_the_host_during_watch_ends_in_a_report(tmp_path, monkeypatch):
+    def fail(self):
+        raise OSError("Too many open files")
+
+    monkeypatch.setattr("stackproof.run.watch.SupervisorClient.start", fail)
+    summary = stackproof.watch(command=["true"], device="cpu", results=tmp_path, reports=tmp_path / "reports")
+    assert (summary.exit_code, summary.stackproof_version) == (3, version.installed())
+    assert [fault.reason for fault in store.load(Path(summary.path)).faults] == ["Too many open files"]
+
+
+def test_debug_lines_are_masked(caplog):
+    debug.mask_with(Redactor([{"HF_TOKEN": "hunter2hunter2"}]))
+    with caplog.at_level(logging.DEBUG, "stackproof"):
+        debug.command(["train", "hunter2hunter2"])
+    assert caplog.messages == ["running train ***"]
+
+
+def test_a_base_image_needs_mmdebstrap(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "apt-get install mmdebstrap" in str(CliRunner().invoke(cli.app, ["base"]).exception)
