@@ -79,11 +79,11 @@ def unit(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=True)
 def tests(session: nox.Session) -> None:
-    """Run all tests but the clusters', with pretend GPUs in place of real ones, and report coverage."""
+    """Run all tests but the clusters', with pretend GPUs in place of real ones. Pass --cov for coverage."""
     _install(session, "dev")
     # Most tests wait for a rank or a deadline, so three keep two cores busy.
     parallel = ["--numprocesses=3", "--dist=loadgroup", "--no-loadscope-reorder"]
-    _pytest(session, ["tests/unit", "tests/integration", "tests/test_gpu.py"], *parallel, "--cov")
+    _pytest(session, ["tests/unit", "tests/integration", "tests/test_gpu.py"], *parallel)
 
 
 @nox.session(reuse_venv=True)

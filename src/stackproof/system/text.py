@@ -16,12 +16,16 @@ from stackproof.system import units
 CHUNK_BYTES = 1 << 20
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 # The escape character itself, and as JSON, syslog and `cat -v` write it.
-_ANSI = re.compile(r"(?:\x1b|\\u001b|#033|\^\[)\[[0-9;?]*[A-Za-z]")
+_ESCAPES = ("\x1b[", "\\u001b[", "#033[", "^[[")
+# One expression for each is several times faster than one for all, which matters in a log of gigabytes.
+_ANSI = [re.compile(re.escape(escape) + r"[0-9;?]*[A-Za-z]") for escape in _ESCAPES]
 
 
 def strip_ansi(text: str) -> str:
     """Remove the codes that colour text or move the cursor."""
-    return _ANSI.sub("", text)
+    for code in _ANSI:
+        text = code.sub("", text)
+    return text
 
 
 def unzipped(stream: io.BufferedReader) -> io.BufferedIOBase:
