@@ -58,12 +58,12 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
 
     def add_rounds(step):
         stacks = [stack for stack in STACKS if stack in step.stacks]
+        wanted = [series for series in measured() if series.check in step.checks]
         for number in range(step.rounds):
             for place in plan.turns(len(stacks), number):
                 clock[0] += 1
-                for series in measured():
-                    if series.check in step.checks:
-                        launches[stacks[place]][series].append(launch(stacks[place], series, step))
+                for series in wanted:
+                    launches[stacks[place]][series].append(launch(stacks[place], series, step))
         comparisons[:] = compare.compare(launches, dict.fromkeys(STACKS, STACKS[0]), "cuda", 0.05)
 
     def confirm():

@@ -77,18 +77,10 @@ def test_a_gpu_without_a_driver_is_an_error_and_not_a_cpu_run(tmp_path, monkeypa
 
 
 def test_the_stored_example_still_opens_whole(cli):
-    """It is in the released format, so this is also the test that old runs keep working."""
+    """tests/unit/test_compatibility.py compares every field of its summary."""
     before = {path: path.read_bytes() for path in (ROOT / "results/example").rglob("*") if path.is_file()}
     result = cli("report", ROOT / "results/example", "--json", env=NO_DOCKER)
     stored = json.loads((ROOT / "results/example/summary.json").read_text())
-    kept = {
-        "stacks": ("name", "verdict", "observed", "build", "cause"),
-        "checks": ("stack", "check", "outcomes", "change", "phase", "suspect_ranks", "cause", "wrong"),
-        "measurements": tuple(stored["measurements"][0]),
-    }
-    for key, names in kept.items():
-        old, new = ([[row.get(name) for name in names] for row in side[key]] for side in (stored, result.json))
-        assert new == old
     assert result.stack("stale-config")["remedy"]["verified"]
     assert result.code == stored["exit_code"]
     assert before == {path: path.read_bytes() for path in before}
