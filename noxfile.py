@@ -102,11 +102,12 @@ def gpu(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=True)
 def lint(session: nox.Session) -> None:
-    """Check style and types, and that the suites need no more than Python 3.6."""
+    """Check style, types and import layers, and that the suites need no more than Python 3.6."""
     _install(session, "dev")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--no-logo")
     session.run("vermin", "--quiet", "--no-tips", "--eval-annotations", "--target=3.6-", "--violations", "suites")
 
 
