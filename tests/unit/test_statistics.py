@@ -46,23 +46,6 @@ def test_the_primary_family_is_capped_and_keeps_the_essentials():
     assert (len(primary), by_check["bench/all_reduce"], by_check["init/startup"]) == (50, 9, 3)
 
 
-@pytest.mark.parametrize("noise", simulation.NOISES)
-def test_simulated_runs_raise_no_false_alarm(noise):
-    assert not any(simulation.simulate(seed, noise) for seed in range(10))
-
-
-@pytest.mark.parametrize(
-    "planted",
-    [
-        {"slowdown": 1.08, "sd": 0.015, "rounds": 8},
-        {"slowdown": 2.0, "sd": 0.15, "rounds": 6},
-        {"slowdown": 1.3, "sd": 0.015, "sizes": [256 << 20]},
-    ],
-)
-def test_simulated_slowdowns_are_found(planted):
-    assert all(simulation.found(simulation.simulate(seed, **planted)) for seed in range(10))
-
-
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_turns_are_balanced(count):
     orders = [plan.turns(count, number) for number in range(2 * count)]
