@@ -1,16 +1,15 @@
 """What is said about a GPU host must be so. The logs and figures here are synthetic."""
 
 import pytest
-import typer
 
-from stackproof import doctor
+from stackproof import doctor, report
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
-from stackproof.cli import output
 from stackproof.diagnose import nccl_log, remedies, stack_diff
 from stackproof.diagnose.logs import causes_in
 from stackproof.doctor import host
 from stackproof.doctor.line import DoctorResult
+from stackproof.report.terminal import print_ending
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.runtimes.docker import queries
 from stackproof.runtimes.venv.runtime import VenvRuntime
@@ -125,10 +124,9 @@ def test_a_published_figure_stands_only_beside_a_like_size_and_with_both_sizes(
 ):
     trials = [trial.model_copy(update={"ranks": ranks}) for trial in bench("old", sizes=(8, size))]
     facts = StackFacts(stack="old", observed={"gpu_names": [gpu] * ranks})
-    run = judged(facts, trials, stacks=("old",), device="cuda").run
-    run.folder = tmp_path
-    with pytest.raises(typer.Exit):
-        output.finish(run, tmp_path, as_json=False)
+    judgement = judged(facts, trials, stacks=("old",), device="cuda")
+    judgement.run.folder = tmp_path
+    print_ending(judgement, report.write(judgement, tmp_path), as_json=False)
     terminal, page = capsys.readouterr().out, (tmp_path / tmp_path.name / "index.html").read_text()
     assert ("published for" in terminal, "Is my number normal?" in page) == (bool(words), bool(words))
     for text in words:

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler
 
 from stackproof.judge.enums import Change, ExitCode, ExperimentResult, Noise, SizeRange, Verdict
 from stackproof.report import wording
-from stackproof.report.decision import warning as warning
 from stackproof.store import Acceptance, Json
 from stackproof_suites.protocol import Outcome, Phase, SkipCause
 
