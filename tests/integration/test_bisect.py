@@ -1,5 +1,8 @@
 """`bisect` on real torch. Real builds are in test_containers."""
 
+import json
+from pathlib import Path
+
 from support.harness import doubled
 
 
@@ -28,3 +31,16 @@ def test_a_lost_collective_is_traced_too(cli, quickest):
     bad = doubled("no_reduce_if_lost", "bad", quickest) + ",env.A=1,env.LOST=1"
     result = cli("bisect", good, bad, "--only", "conform/reduce", "--trials", 1, "--device", "cpu", "--json")
     assert (result.json["symptom"], result.json["first_bad"]) == ("missing", "LOST=1")
+
+
+def test_each_step_keeps_the_options_the_doctor_and_the_accepted_findings(cli, quickest):
+    (cli.folder / "my.toml").write_text('[[accept]]\ncheck = "hazard/*"\nreason = "known"\n')
+    bad = quickest + ",name=bad,env.GLOO_SOCKET_IFNAME=nope0"
+    options = ("--config", "my.toml", "--ranks", 3, "--timeout", 9, "--device", "cpu")
+    result = cli("bisect", quickest + ",name=good", bad, *options, "--json")
+    assert result.json["symptom"] == "broken"
+    manifest = json.loads(Path(result.json["steps"][0]["run"], "run.json").read_text())
+    stored = dict(zip(manifest["options"][::2], manifest["options"][1::2], strict=True))
+    assert stored == {"--config": "my.toml", "--ranks": "3", "--timeout": "9", "--device": "cpu"}
+    assert "interfaces" in [line["check"] for line in manifest["doctor"]]
+    assert [each["reason"] for each in manifest["accepted"]] == ["known"]

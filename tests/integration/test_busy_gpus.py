@@ -1,12 +1,16 @@
 """Which GPUs count as taken. The reports written here are synthetic; the real ones are in ../shared."""
 
+import json
 import os
+from pathlib import Path
 
 import pytest
 
 from stackproof.accelerators import nvidia
 from stackproof.doctor import gpus as on_gpus
 from stackproof.errors import UsageError
+from stackproof.system import locks
+from stackproof.system.progress import Progress
 
 DESKTOP = [("C+G", 300), ("G", 2200), ("C+G", 90)]
 
@@ -88,3 +92,17 @@ def test_the_advice_never_leads_to_a_single_gpu(host, count, advice):
         nvidia.refuse_busy(nvidia.list_gpus())
     assert ("--gpus" in str(refusal.value)) == (count > 2)
     assert on_gpus.busy(nvidia.list_gpus()).fix in str(refusal.value)
+
+
+def test_a_run_that_waited_for_its_gpus_reads_them_again(host, cli):
+    gpus = host(2)
+    gpus.hold(0, 5000)
+    with locks.on_gpus(nvidia.list_gpus(), Progress()):
+        options = ("--only", "init/startup", "--trials", 1, "--experiment-budget", 0, "--json")
+        waiting = cli.start("matrix", gpus.stack, *options, env=gpus.env)
+        assert "Another stackproof run has GPU 0" in waiting.stderr.readline()
+        gpus.hold(0, 0)
+    result = cli.finish(waiting)
+    assert result.code == 0, result.err
+    manifest = json.loads(Path(result.json["path"], "run.json").read_text())
+    assert [gpu["used_mib"] for gpu in manifest["host"]["gpus"]] == [1, 1]

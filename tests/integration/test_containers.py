@@ -177,4 +177,4 @@ def test_images_that_cannot_be_had_or_have_no_torch_are_broken(engine, cli):
 def test_auto_falls_back_when_the_base_cannot_be_had(engine, cli):
     result = cli("matrix", "torch=2.5.1", "--base-image", "127.0.0.1:1/none", "--device", "cpu", "--dry-run", "--json")
     assert result.json["stacks"][0]["runtime"] == "venv"
-    assert "nox -s base" in result.json["runtime"]
+    assert "stackproof base" in result.json["runtime"]

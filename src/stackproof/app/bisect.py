@@ -26,9 +26,10 @@ from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
 from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection, select
 from stackproof.stacks.spec import Stack, with_unique_names
-from stackproof.store import Json
+from stackproof.store import Json, masking
 from stackproof.store.writer import RunWriter, new_id
 from stackproof.system import interrupts
+from stackproof.system.redact import Redactor, map_strings, masked_name
 
 DEFAULT_CHECK = "init/startup"
 
@@ -63,6 +64,14 @@ class BisectResult(BaseModel):
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(mode="json", by_alias=True), indent=1) + "\n"
+
+
+def _masked_field(redactor: Redactor, field: str, text: str) -> str:
+    if field in ("last_good_stack", "first_bad_stack", "steps.stack"):
+        return masking.masked_spec(text, redactor)
+    if field in ("path", "symptom", "component", "steps.result", "steps.run", "diagnosis.id", "diagnosis.confidence"):
+        return masked_name(text)
+    return redactor.text(text)
 
 
 def _as_matrix(options: BisectOptions) -> MatrixOptions:
@@ -159,7 +168,8 @@ class BisectCommand(Command[BisectResult, BisectResult]):
         )
 
     def report(self, plan: Plan, outcome: BisectResult) -> BisectResult:
-        result = BisectResult.model_validate(plan.progress.redactor.data(outcome.model_dump(mode="json")))
+        mask = functools.partial(_masked_field, plan.progress.redactor)
+        result = BisectResult.model_validate(map_strings(outcome.model_dump(mode="json"), mask))
         (self._folder / "bisect.json").write_text(result.to_json(), encoding="utf-8")
         return result
 

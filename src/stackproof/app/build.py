@@ -16,7 +16,8 @@ from stackproof.run.preparation import Preparer
 from stackproof.runtimes.interface import Hardware
 from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection, select
-from stackproof.store import Prepared
+from stackproof.store import Prepared, masking
+from stackproof.system.redact import Redactor
 
 
 class BuildResult(BaseModel):
@@ -28,6 +29,15 @@ class BuildResult(BaseModel):
     def to_json(self) -> str:
         left_out = {"stacks": {"__all__": {"build": {"torch_packages"}}}}
         return json.dumps(self.model_dump(mode="json", by_alias=True, exclude=left_out), indent=1) + "\n"
+
+
+def _masked(stack: BuiltStack, redactor: Redactor) -> BuiltStack:
+    """Masked as a run's record of the stack would be, so that the names of images and packages stay usable."""
+    record = stack.model_dump()
+    record["prepared"] = record.pop("build")
+    record["stack"] = record.pop("name")
+    safe = masking.masked(record, redactor)
+    return BuiltStack(name=safe["stack"], broken=safe["broken"], build=safe["prepared"], observed=safe["observed"])
 
 
 class BuildCommand(Command[list[BuiltStack], BuildResult]):
@@ -59,7 +69,7 @@ class BuildCommand(Command[list[BuiltStack], BuildResult]):
         return built
 
     def report(self, plan: Plan, outcome: list[BuiltStack]) -> BuildResult:
-        return BuildResult.model_validate(plan.progress.redactor.data(BuildResult(stacks=outcome).model_dump()))
+        return BuildResult(stacks=[_masked(stack, plan.progress.redactor) for stack in outcome])
 
 
 def run(stacks: Sequence[str], options: BuildOptions) -> BuildResult:

@@ -1,6 +1,7 @@
 """`matrix`: builds the stacks, runs the checks, judges them and writes the report, in a new run or a resumed one."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from stackproof import store
@@ -77,7 +78,7 @@ class MatrixCommand(Command[Run, Reported]):
         manifest.doctor = checks.examine_host(plan, hardware)
         writer = self._open_run(plan, manifest)
         terminal.say_selection(plan.selection, plan.placement, plan.progress)
-        with plan.progress.live():
+        with closing(writer), plan.progress.live():
             matrix = Matrix(plan.selection.stacks, preparer, settings, writer, plan.progress)
             matrix.run(allow_busy=self.options.allow_busy or hardware.remote)
         return writer.run

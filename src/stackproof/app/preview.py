@@ -15,6 +15,8 @@ from stackproof.runtimes import choose
 from stackproof.runtimes.interface import IN_PLACE, Need, Runtime
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
+from stackproof.store import masking
+from stackproof.system.redact import Redactor, masked_name
 from stackproof_suites.api.registry import why_not
 
 # Only the host is known before a stack is probed, so it is taken to have whatever is not an extra.
@@ -61,14 +63,15 @@ class Preview:
         choose.check_disk(self.needs)
 
 
-def _stack(stack: Stack, runtime: Runtime) -> PlannedStack:
+def _stack(stack: Stack, runtime: Runtime, redactor: Redactor) -> PlannedStack:
+    name = masking.masked_spec(stack.name, redactor)
     made_of = stack.ref
     if stack.kind == "built":
         build = catalog.resolve(stack)
         cuda = build.cuda or "as built"
         made_of = f"torch {build.torch}, CUDA {cuda}, NCCL {build.swap or 'bundled'}, index {build.index}"
     where = IN_PLACE if stack.kind == "python" else runtime.name_for(stack)
-    return PlannedStack(name=stack.name, runtime=where, made_of=made_of)
+    return PlannedStack(name=name, runtime=where, made_of=masked_name(made_of))
 
 
 def _forecast(settings: Settings) -> tuple[list[PlannedCheck], float]:
@@ -92,18 +95,18 @@ def describe(
     stacks = plan.selection.stacks
     runtime = plan.placement.runtime
     needs = plan.placement.needs
+    redactor = plan.progress.redactor
     checks, stack_s = _forecast(settings) if settings else ([], 0.0)
     document = DryRun(
         warning=warning,
-        runtime=plan.placement.why,
-        stacks=[_stack(stack, runtime) for stack in stacks],
+        runtime=redactor.text(plan.placement.why),
+        stacks=[_stack(stack, runtime, redactor) for stack in stacks],
         left_out=[LeftOut(name=name, reason=reason) for name, reason in plan.selection.left_out.items()],
         checks=checks,
-        releases=releases,
-        commands=[shlex.join(command) for command in runtime.preview(stacks, plan.request)],
+        releases=redactor.data(releases),
+        commands=[redactor.text(shlex.join(command)) for command in runtime.preview(stacks, plan.request)],
         estimated_disk_bytes=int(sum(need.disk_bytes for need in needs)),
         estimated_build_s=round(sum(need.seconds for need in needs)),
         estimated_run_s=round(stack_s * len(stacks)),
     )
-    masked = DryRun.model_validate(plan.progress.redactor.data(document.model_dump()))
-    return Preview(masked, plan.selection.notes, settings, needs)
+    return Preview(document, plan.selection.notes, settings, needs)

@@ -52,7 +52,8 @@ def is_name(field: str) -> bool:
     return any(fnmatch.fnmatchcase(field, pattern) for pattern in patterns)
 
 
-def _masked_spec(spec: str, redactor: Redactor) -> str:
+def masked_spec(spec: str, redactor: Redactor) -> str:
+    """A stack as it was typed, with its variables masked and its names kept."""
     text = ""
     for part in _BEFORE_SETTING.split(spec):
         variable = _VARIABLE.fullmatch(part)
@@ -71,7 +72,7 @@ def masked(document: Json, redactor: Redactor) -> Json:
         if isinstance(text, enum.Enum):
             return text
         if field in _SPECS:
-            return _masked_spec(text, redactor)
+            return masked_spec(text, redactor)
         if is_name(field):
             return masked_name(text)
         return redactor.text(text)
