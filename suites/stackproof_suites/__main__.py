@@ -1,7 +1,18 @@
 """Entry point inside a stack. It is run by path, so the stack's PYTHONPATH stays as it is."""
 
+import functools
 import os
 import sys
+from typing import Any, Dict
+
+
+def _serve(node: int, exchange: str, scratch: str, settings: Dict[str, Any]) -> int:
+    from stackproof_suites.harness import supervisor
+    from stackproof_suites.watch import watcher
+
+    if settings.get("watch"):
+        return watcher.serve(exchange, scratch, settings)
+    return supervisor.serve(exchange, node, scratch, settings)
 
 
 def main() -> int:
@@ -15,7 +26,7 @@ def main() -> int:
     role, *words = [word for word in sys.argv[1:] if not word.startswith("--")]
     if role == "supervise":
         node = int(options[0].partition("--node-index=")[2]) if options else 0
-        return reaper.main(node, *words)
+        return reaper.main(functools.partial(_serve, node), *words)
     if role == "relay":
         return relay.main(*words)
     if role == "probe":

@@ -1,6 +1,7 @@
 """The list of stacks for a run: those named, or the config's matrix."""
 
 import itertools
+import math
 import os
 import shutil
 from collections.abc import Sequence
@@ -37,13 +38,15 @@ def _excludes(rule: Exclusion, stack: Stack) -> bool:
 
 
 def _cross(config: Config, gpus: Sequence[Gpu]) -> Selection:
-    if (count := len(config.torch) * len(config.cuda or [0]) * len(config.nccl or [0])) > MOST_COMBINATIONS:
+    axes = [config.torch, config.cuda or ["default"], config.nccl or ["bundled"]]
+    count = math.prod(map(len, axes))
+    if count > MOST_COMBINATIONS:
         raise UsageError(
             f"The matrix has {count:,} combinations, and the limit is {MOST_COMBINATIONS:,}. Shorten its lists."
         )
     selection = Selection()
     seen: dict[catalog.Resolved, str] = {}
-    for versions in itertools.product(config.torch, config.cuda or ["default"], config.nccl or ["bundled"]):
+    for versions in itertools.product(*axes):
         pairs = zip(spec.VERSION_KEYS, versions, strict=False)
         stack = spec.parse(",".join(f"{key}={text.strip()}" for key, text in pairs if spec.version(key, text)))
         if any(_excludes(rule, stack) for rule in config.exclude):
@@ -85,7 +88,8 @@ def _checked(stack: Stack) -> Stack:
     if stack.kind == "built":
         catalog.resolve(stack)
     if stack.is_file:
-        if not os.path.isfile(path := os.path.abspath(os.path.expanduser(stack.ref))):
+        path = os.path.abspath(os.path.expanduser(stack.ref))
+        if not os.path.isfile(path):
             raise UsageError(f"There is no image file at {stack.ref}. Check the path.")
         return replace(stack, ref=path)
     if stack.kind != "python":

@@ -54,7 +54,8 @@ def version(key: str, text: str) -> str | None:
         return None
     if key == "cuda" and text == "cpu":
         return text
-    if key == "cuda" and len(text) > 2 and (short := re.fullmatch(r"(?:cu(?:da)?[ -]?)?(\d\d?)\.?(\d)", text)):
+    short = re.fullmatch(r"(?:cu(?:da)?[ -]?)?(\d\d?)\.?(\d)", text)  # such as cu126
+    if key == "cuda" and len(text) > 2 and short:
         text = f"{short[1]}.{short[2]}"
     try:
         parsed = Version(text)
@@ -82,7 +83,8 @@ def _fields(text: str) -> list[str]:
 
 def _form(head: str) -> Stack:
     form, _, ref = head.partition(":")
-    form, ref = form.strip().lower(), ref.strip()
+    form = form.strip().lower()
+    ref = ref.strip()
     if form == "ngc":
         ref = ref.lower().removeprefix("pytorch:").removeprefix("v")
         if not re.fullmatch(r"\d\d\.\d\d(-py3[\w.-]*)?", ref):

@@ -6,11 +6,11 @@ import select
 import shutil
 import signal
 import tempfile
-from typing import Optional
+from typing import Callable, Optional
 
-from stackproof_suites.harness import events, supervisor
+from stackproof_suites.api.registry import Json
+from stackproof_suites.harness import events
 from stackproof_suites.system import procs
-from stackproof_suites.watch import watcher
 
 WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -26,7 +26,8 @@ def _host_is_gone(lifeline: int, by_input: bool) -> bool:
     return True
 
 
-def main(node: int, exchange: str, scratch_parent: Optional[str] = None) -> int:
+def main(serve: Callable[[str, str, Json], int], exchange: str, scratch_parent: Optional[str] = None) -> int:
+    """Call `serve` in a child, with the exchange folder, a scratch folder and the settings, and clean up after it."""
     settings = events.load(os.path.join(exchange, "settings.json"))
     by_input = settings["lifeline"] == "input"
     lifeline = os.dup(0) if by_input else os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
@@ -36,10 +37,7 @@ def main(node: int, exchange: str, scratch_parent: Optional[str] = None) -> int:
     os.chdir(scratch)
     procs.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, WAKE)
-    if settings.get("watch"):
-        child = procs.fork(lambda: watcher.serve(exchange, scratch, settings))
-    else:
-        child = procs.fork(lambda: supervisor.serve(exchange, node, scratch, settings))
+    child = procs.fork(lambda: serve(exchange, scratch, settings))
     code = None
     while code is None and not _host_is_gone(lifeline, by_input):
         received = signal.sigtimedwait(WAKE, 0.5)
