@@ -1,6 +1,16 @@
-"""Every message between the host and a stack. docs/protocol.md shows the order in which they pass."""
+"""Every message between the host and a stack. docs/protocol.md shows the order in which they pass.
+
+A message travels as a JSON object with these field names. `to_json` and `from_json` convert it inside a stack, and the
+host validates what it receives against the same classes.
+"""
+
+# ruff: noqa: RUF012 - a message is never changed, so its fields may share an empty default
 
 import enum
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Type, TypeVar, Union
+
+Json = Dict[str, Any]
+Message = TypeVar("Message")
 
 
 class Word(str, enum.Enum):
@@ -51,6 +61,405 @@ class Timing(Word):
     REFERENCE = "reference"  # another program's figures, which are shown and not judged
 
 
+class ProcessState(Word):
+    RUNNING = "running"
+    SLEEPING = "sleeping"
+    UNINTERRUPTIBLE = "uninterruptible"
+    STOPPED = "stopped"
+    GONE = "gone"
+
+
 OUTCOMES = tuple(Outcome)
 PHASES = tuple(Phase)
 START_PHASES = (Phase.IMPORT, Phase.RENDEZVOUS, Phase.FIRST_COLLECTIVE)
+
+
+# What a stack says of itself, once it has imported torch.
+
+
+class Fabric(NamedTuple):
+    """What a node has for a faster way between nodes than sockets."""
+
+    adapters: List[str]  # the drivers of its RDMA adapters
+    devices: bool  # /dev/infiniband is there
+    verbs: bool  # libibverbs loads
+    plugin: Optional[str]  # NCCL's network plugin
+
+
+class Observed(NamedTuple):
+    """What a stack really is, whatever was asked for. An imported log or a watched job shows only some of it."""
+
+    torch: Optional[str] = None
+    cuda: Optional[str] = None
+    python: Optional[str] = None
+    nccl_built: Optional[str] = None
+    nccl_loaded: Optional[str] = None
+    nccl_linkage: Optional[str] = None  # dynamic or static
+    nccl_conf: Dict[str, str] = {}
+    libraries: Dict[str, str] = {}  # the files of those that carry data between ranks
+    env: Dict[str, str] = {}
+    gpu_names: List[str] = []
+    driver: Optional[str] = None
+    fabric: Optional[Fabric] = None
+    interface: Optional[str] = None
+    hosts: int = 1
+
+
+class Features(NamedTuple):
+    """What decides which checks a stack can run."""
+
+    gpus: int = 0
+    free_bytes: int = 0  # on the fullest GPU; measured only for nccl-tests
+    can_share_gpu: bool = False
+    device_id: bool = False  # init_process_group takes it
+    torchrun: Optional[str] = None  # the module of torch's launcher
+    mpirun: Optional[str] = None
+    horovod: bool = False
+    nccl_tests: Dict[str, str] = {}  # the binaries, by collective
+    across_nodes: bool = False
+    bridge: Optional[str] = None  # such as docker0
+    test_link: bool = False  # the node is on stackproof's own test network
+
+
+class Ready(NamedTuple):
+    """The first message of each node's supervisor."""
+
+    broken: Optional[str] = None  # why the stack cannot run at all
+    observed: Observed = Observed()
+    features: Features = Features()
+    import_s: float = 0.0
+    can_fork: bool = False  # importing torch left CUDA alone, so that a forked child can use it
+
+
+# What the host asks a stack to run.
+
+
+class Sweep(NamedTuple):
+    dtype: str
+    modes: List[str]  # none in the survey, which times only a warm-up
+    sizes: List[int]
+
+
+class SurveyLimit(NamedTuple):
+    """Past `from_bytes`, the survey ends before a size whose call would take longer than `call_s`."""
+
+    from_bytes: int
+    call_s: float
+
+
+class Params(NamedTuple):
+    """What the checks of a launch are told."""
+
+    sweeps: Dict[str, List[Sweep]]  # by check
+    nccl_tests: Dict[str, List[int]]  # sizes, by collective
+    seconds_per_size: float
+    large_count: int  # the elements of a large conformance case
+    survey_limit: Optional[SurveyLimit] = None
+
+
+class Tags(NamedTuple):
+    """A launch's place in the run. The stack only hands it back."""
+
+    round: int = 0
+    look: int = 0
+    confirming: bool = False
+    overlapped: bool = False
+
+
+class LaunchRequest(NamedTuple):
+    checks: List[str]
+    ranks: int
+    nodes: int
+    tags: Tags
+    params: Params
+    seed: int
+
+
+class Team(NamedTuple):
+    """The nodes that run a batch together. The first leads, and answers the host."""
+
+    names: List[Optional[str]] = [None]
+    node: int = 0  # the receiver's place among them
+    address: str = "127.0.0.1"  # the leader's
+    hostname: str = "localhost"
+    token: str = ""  # by which the leader knows the others
+    meeting: str = ""  # where the leader says on which port it waits for them
+
+
+class Batch(NamedTuple):
+    """Launches to run one after another. The batch ends early after one that failed."""
+
+    launches: List[LaunchRequest]
+    env: Dict[str, str]
+    deadlines_s: Dict[Phase, float]  # how long a launch may be without progress
+    timeout_s: float  # torch's own
+    grace: bool = False  # a launch that passes a deadline gets more time before it counts as hung
+    fork: bool = True  # ranks may be forked from the supervisor
+    native_stacks: bool = False
+    keep_nccl_log: bool = False
+
+
+class WatchJob(NamedTuple):
+    """The user's own command, to run under the watcher."""
+
+    command: List[str]
+    env: Dict[str, Optional[str]]  # None unsets a variable
+    cwd: Optional[str]
+    stall_s: float
+    for_s: Optional[float]
+    kill: bool
+
+
+# What a stack answers.
+
+
+class Sample(NamedTuple):
+    """One rank's raw times at one size, in one mode."""
+
+    bytes: int
+    dtype: str
+    mode: str
+    api: str  # torch's name for the call
+    bus_factor: float
+    times_us: List[float]  # per call
+    calls_per_batch: int = 1
+    rank: int = 0
+    combined: int = 1  # the ranks that it stands for, where there are many
+
+
+def combine_ranks(samples: Sequence[Sample]) -> List[float]:
+    """The ranks' times at one size, as one. A lone call is over when its last rank is; nccl-tests averages a batch."""
+    columns = zip(*(sample.times_us for sample in samples))
+    if samples[0].mode == "blocking":
+        return [max(column) for column in columns]
+    return [sum(column) / len(column) for column in columns]
+
+
+class WrongValue(NamedTuple):
+    what: str
+    rank: int
+    phase: Phase
+    after_s: float
+    index: Optional[int] = None  # type: ignore[assignment]  # the stored name hides a method of tuple
+    expected: Optional[str] = None
+    actual: Optional[str] = None
+
+
+class GroupProgress(NamedTuple):
+    """How many of a process group's collectives a rank has entered, handed to the backend, and seen done."""
+
+    members: Optional[List[int]]  # None: every rank
+    op: str = ""  # the last that it entered
+    entered: int = 0
+    queued: int = 0
+    done: int = 0
+    site: Optional[str] = None  # in a watched job, the line that made that call
+
+    @property
+    def unfinished(self) -> bool:
+        return self.done < self.entered
+
+
+class Timeline(NamedTuple):
+    """In seconds into the trial."""
+
+    marks: List[Tuple[Phase, float]]  # when the rank entered its last phases
+    last_s: float  # its last progress
+    now_s: float
+
+
+class RankSnapshot(NamedTuple):
+    """What one process was doing when a trial failed."""
+
+    rank: Optional[int]  # None for a watched process that is no rank
+    world: Optional[int]
+    outcome: Outcome
+    phase: Phase
+    state: ProcessState
+    job: int = 0  # which of a check's two jobs
+    node: Optional[str] = None
+    groups: Dict[str, GroupProgress] = {}
+    timeline: Optional[Timeline] = None
+    wchan: str = ""
+    finished: bool = False
+    excused: bool = False  # the check itself killed or stalled it
+    exit_code: Optional[int] = None
+    failed_t: Optional[float] = None  # on the leading node's monotonic clock
+    died_silently: bool = False  # without raising, so `failed_t` is when its death was noticed
+    message: Optional[str] = None
+    log: str = ""
+    nccl_log: str = ""
+    stack: List[str] = []  # the main thread's Python frames, the innermost first
+    threads: str = ""
+    native: List[str] = []
+    flight_recorder: List[Dict[str, str]] = []
+    # Only of a watched job.
+    pid: Optional[int] = None
+    program: str = ""
+    joined: bool = False  # it got past the rendezvous
+    outlived: bool = False  # it was alive when another rank failed
+    sites: List[str] = []  # the lines from which it has made collectives
+
+
+class LogCause(NamedTuple):
+    """A cause that the host found in a log, of which the evidence keeps too little to find it again."""
+
+    id: str
+    definite: bool
+    evidence: List[str]
+
+
+class Evidence(NamedTuple):
+    ranks: List[RankSnapshot] = []
+    launcher_log: str = ""
+    ras: Optional[str] = None  # NCCL's own view of the job
+    processes: List[RankSnapshot] = []  # a watched job's other processes
+    used_nccl: bool = False  # of a watched job
+    log_causes: List[LogCause] = []
+
+
+class Failure(NamedTuple):
+    outcome: Outcome
+    phase: Optional[Phase]
+    message: Optional[str] = None
+    after_s: Optional[float] = None
+    evidence: Evidence = Evidence()
+
+
+class Skipped(NamedTuple):
+    cause: SkipCause
+    reason: str
+
+
+class TrialResult(NamedTuple):
+    """What one check showed in one launch. It is ok if it has neither `failure` nor `skipped`."""
+
+    check: str
+    failure: Optional[Failure] = None
+    skipped: Optional[Skipped] = None
+    notes: List[str] = []
+    samples: List[Sample] = []
+    wrong: List[WrongValue] = []
+    output: Dict[str, List[str]] = {}  # the lines that nccl-tests printed, by collective
+
+
+class LaunchResult(NamedTuple):
+    trials: List[TrialResult]  # of the checks that the launch reached
+    ranks: int
+    nodes: int
+    tags: Tags
+    launcher: str
+    seconds: float
+    phases_s: Dict[Phase, float]
+    deadlines_s: Dict[Phase, float]  # they grow after a launch that was slow but not hung
+    unreached: List[str] = []
+    hung: bool = False
+    killed: bool = False  # some rank had to be
+    survivors: List[int] = []  # processes that would not die
+    lookup_stall: bool = False  # a name lookup held it up
+    nccl_log: str = ""
+
+    @property
+    def failures(self) -> List[Failure]:
+        return [trial.failure for trial in self.trials if trial.failure]
+
+    @property
+    def may_have_harmed_gpus(self) -> bool:
+        return self.killed or any(each.outcome in (Outcome.ERROR, Outcome.CRASH) for each in self.failures)
+
+
+class WatchReport(NamedTuple):
+    """How the user's command ended, or that it has stalled."""
+
+    ranks: int
+    observed: Observed
+    used_nccl: bool
+    failure: Optional[Failure] = None
+    notes: List[str] = []
+
+
+class WatchNote(NamedTuple):
+    """What became of a stalled job that was left running."""
+
+    note: str
+
+
+# Between the processes of a stack.
+
+
+class Context(NamedTuple):
+    """What a supervisor adds to the host's batch."""
+
+    device: str  # cuda or cpu
+    features: Features
+    can_fork: bool
+    scratch: str
+    py_spy: str
+    team: Team
+
+
+class PlacedSlot(NamedTuple):
+    """One process of a launch, with its node and its GPU."""
+
+    rank: int
+    world: int
+    job: int
+    device: str
+    gpu: int
+    node: int
+    host: Optional[str]
+    local: int  # its number on that node
+    env: Dict[str, str]
+
+
+class RankPlan(NamedTuple):
+    """All that a rank is told about its launch."""
+
+    checks: List[str]
+    params: Params
+    seed: int
+    slots: List[PlacedSlot]
+    ports: List[int]
+    timeout_s: float
+    env: Dict[str, str]
+    features: Features
+    team: Team
+    launcher: str
+    folder: str  # for its events, logs and signals
+    watcher_pid: int  # the process that may take its stacks
+
+
+def to_json(message: Any) -> Any:
+    """Plain dicts and lists, which `json` can write."""
+    if hasattr(message, "_asdict"):
+        message = message._asdict()
+    if isinstance(message, dict):
+        return {key: to_json(value) for key, value in message.items()}
+    if isinstance(message, (list, tuple)):
+        return [to_json(value) for value in message]
+    return message
+
+
+def from_json(kind: Type[Message], document: Any) -> Message:
+    """The reverse of `to_json`. An unknown or missing field raises."""
+    message: Message = _convert(kind, document)
+    return message
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    inner = getattr(kind, "__args__", None)
+    if value is None:
+        return None
+    if getattr(kind, "__origin__", None) is Union and inner:  # Optional[X]
+        return _convert(inner[0], value)
+    if hasattr(kind, "_fields"):
+        return kind(**{name: _convert(kind.__annotations__[name], item) for name, item in value.items()})
+    if isinstance(kind, enum.EnumMeta):
+        return kind(value)
+    if inner and isinstance(value, dict):
+        return {_convert(inner[0], key): _convert(inner[1], item) for key, item in value.items()}
+    if inner and len(inner) == 1:
+        return [_convert(inner[0], item) for item in value]
+    if inner:
+        return tuple(_convert(each, item) for each, item in zip(inner, value))
+    return value

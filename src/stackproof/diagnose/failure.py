@@ -2,79 +2,88 @@
 
 from collections.abc import Sequence
 
-from stackproof.diagnose.blame import Blame
+from stackproof.diagnose.blame import Blame, BlameKind
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.diagnose.logs import causes_in
-from stackproof.store import Json, Trial
+from stackproof.store import Trial
 from stackproof_suites.evidence import failure_order
+from stackproof_suites.protocol import GroupProgress, Outcome, Phase, RankSnapshot
 
 MOST_LOGS = 32
 
 
 def logs_of(trial: Trial) -> list[str]:
-    """The rank that failed first comes first, since the others' errors may only follow from its own."""
-    ranks = failure_order.in_order(trial.evidence.get("ranks", []))
-    own = ["\n".join(rank.get(key) or "" for key in ("nccl_log", "log", "message")) for rank in ranks]
-    own = list(dict.fromkeys(text for text in own if text.strip()))[:MOST_LOGS]
-    return [*own, trial.evidence.get("launcher_log") or "", trial.message or ""]
+    """The trial's logs. Those of the rank that failed first lead, since the others' errors may only follow from it."""
+    ranks = failure_order.in_order(trial.evidence.ranks)
+    texts = ["\n".join((rank.nccl_log, rank.log, rank.message or "")) for rank in ranks]
+    distinct = list(dict.fromkeys(text for text in texts if text.strip()))
+    return [*distinct[:MOST_LOGS], trial.evidence.launcher_log, trial.message or ""]
 
 
-def _unfinished(ranks: Sequence[Json]) -> list[Json]:
-    return [counts for rank in ranks for counts in rank["groups"].values() if counts["done"] < counts["entered"]]
+def _unfinished(ranks: Sequence[RankSnapshot]) -> list[GroupProgress]:
+    return [progress for rank in ranks for progress in rank.groups.values() if progress.unfinished]
 
 
-def _of_absence(trial: Trial, told: Blame) -> Diagnosis:
+def _making_a_group(ranks: Sequence[RankSnapshot]) -> bool:
+    return any(progress.op == "new_group" for progress in _unfinished(ranks))
+
+
+def _of_absence(ranks: Sequence[RankSnapshot], told: Blame, own_job: bool) -> Diagnosis:
     """A rank has not entered the others' collective: either it never will, or it is late."""
-    ranks = trial.evidence["ranks"]
     suspects = set(told.ranks)
-    absent = [rank for rank in ranks if rank["rank"] in suspects]
-    waiting = [rank for rank in ranks if rank["rank"] not in suspects and _unfinished([rank])]
-    if any(rank["failed_t"] for rank in absent):
+    absent = [rank for rank in ranks if rank.rank in suspects]
+    waiting = [rank for rank in ranks if rank.rank not in suspects and _unfinished([rank])]
+    if any(rank.failed_t for rank in absent):
         return Diagnosis()
-    if not trial.check.startswith("watch/"):  # our own checks make the same calls on every rank
-        return Diagnosis("straggler-timeout", False, (told.text,))
-    site = next((counts["site"] for counts in _unfinished(waiting) if counts.get("site")), None)
-    evidence = (told.text, *([f"The call is at {site}."] if site else []))
-    if any(counts["op"] == "new_group" for counts in _unfinished(waiting)):
+    evidence: tuple[str, ...] = (told.text,)
+    if not own_job:  # our own checks make the same calls on every rank
+        return Diagnosis("straggler-timeout", False, evidence)
+    site = next((progress.site for progress in _unfinished(waiting) if progress.site), None)
+    if site:
+        evidence += (f"The call is at {site}.",)
+    if _making_a_group(waiting):
         return Diagnosis("new-group-mismatch", False, evidence)
-    if all(rank["finished"] or rank["phase"] == "teardown" for rank in absent):
+    if all(rank.finished or rank.phase is Phase.TEARDOWN for rank in absent):
         return Diagnosis("collective-mismatch", True, (*evidence, "The absent ranks reached their end without it."))
-    if all(site in rank.get("sites", ()) for rank in absent):
+    if all(site in rank.sites for rank in absent):
         return Diagnosis("straggler-timeout", False, (*evidence, "The absent ranks have made that call before."))
-    if [rank["rank"] for rank in waiting] == [0]:
+    if [rank.rank for rank in waiting] == [0]:
         return Diagnosis("collective-mismatch", False, (*evidence, "No other rank has ever made that call."))
     return Diagnosis("straggler-timeout", False, evidence)
 
 
-def _of_events(trial: Trial, told: Blame) -> Diagnosis:
-    ranks = trial.evidence.get("ranks", [])
-    if told.kind == "absent":
-        return _of_absence(trial, told)
-    if told.kind == "missing" and not any(rank["phase"] != "rendezvous" for rank in ranks):
-        return Diagnosis("rank-missing", True, (told.text,))
-    if told.kind in ("different calls", "different places"):
-        return Diagnosis("collective-mismatch", told.kind == "different calls", (told.text,))
-    if told.kind == "deadlock":
-        making = any(counts["op"] == "new_group" for counts in _unfinished(ranks))
-        return Diagnosis("new-group-mismatch" if making else "collective-mismatch", False, (told.text,))
-    if trial.outcome == "hang" and trial.phase == "teardown":
+def _of_events(trial: Trial, told: Blame, own_job: bool) -> Diagnosis:
+    ranks = trial.evidence.ranks
+    evidence = (told.text,)
+    if told.kind is BlameKind.ABSENT:
+        return _of_absence(ranks, told, own_job)
+    if told.kind is BlameKind.MISSING and all(rank.phase is Phase.RENDEZVOUS for rank in ranks):
+        return Diagnosis("rank-missing", True, evidence)
+    if told.kind in (BlameKind.DIFFERENT_CALLS, BlameKind.DIFFERENT_PLACES):
+        return Diagnosis("collective-mismatch", told.kind is BlameKind.DIFFERENT_CALLS, evidence)
+    if told.kind is BlameKind.DEADLOCK:
+        return Diagnosis("new-group-mismatch" if _making_a_group(ranks) else "collective-mismatch", False, evidence)
+    if trial.outcome is Outcome.HANG and trial.phase is Phase.TEARDOWN:
         return Diagnosis("teardown-hang", True, (told.text or "every rank had finished its work",))
-    if told.kind in ("stopped", "outside") or (told.kind == "behind" and trial.phase == "import"):
-        return Diagnosis("straggler-timeout", False, (told.text,))
+    slow_to_import = told.kind is BlameKind.BEHIND and trial.phase is Phase.IMPORT
+    if slow_to_import or told.kind in (BlameKind.STOPPED, BlameKind.OUTSIDE):
+        return Diagnosis("straggler-timeout", False, evidence)
     return Diagnosis()
 
 
-def candidates(trial: Trial, told: Blame) -> list[Diagnosis]:
-    """Every cause that the evidence supports, the best first."""
+def candidates(trial: Trial, told: Blame, own_job: bool = False) -> list[Diagnosis]:
+    """Every cause that the evidence supports, the best first. `own_job` is for the user's command."""
     for name, cause in catalogue().causes.items():
         if trial.check in cause.checks:
-            return [Diagnosis(name, True, tuple(filter(None, (f"{trial.check} provokes it.", told.text))))]
-    if told.kind == "numbering":  # every log of such a job complains of missing ranks
+            evidence = (f"{trial.check} provokes it.", told.text)
+            return [Diagnosis(name, True, tuple(line for line in evidence if line))]
+    if told.kind is BlameKind.NUMBERING:  # every log of such a job complains of missing ranks
         return [Diagnosis("rank-config-invalid", True, (told.text,))]
-    logged = [Diagnosis.from_json(each) for each in trial.evidence.get("log_causes", [])] + causes_in(logs_of(trial))
-    found = [*(each for each in logged if each.definite), _of_events(trial, told), *logged]
+    logged = [Diagnosis(each.id, each.definite, tuple(each.evidence)) for each in trial.evidence.log_causes]
+    logged += causes_in(logs_of(trial))
+    definite = [each for each in logged if each.definite]
     best: dict[str, Diagnosis] = {}
-    for each in found:
+    for each in (*definite, _of_events(trial, told, own_job), *logged):
         if each.known:
             best.setdefault(each.id, each)
     return list(best.values())

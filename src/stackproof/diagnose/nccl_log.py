@@ -2,7 +2,7 @@
 
 import re
 
-from stackproof.store import Json
+from stackproof.store import Algorithm, NcclChoices
 
 ALGORITHMS = ("TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT")
 PROTOCOLS = ("LL", "LL128", "SIMPLE")
@@ -18,54 +18,64 @@ _VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?:\+cuda([\d.]+))?")
 
 
 def _transport(tail: str) -> str:
+    """From what follows "via" in the line of a channel."""
     if tail.startswith(("direct shared memory", "SHM")):
         return "SHM"
     parts = tail.strip().split("/")
-    return "/".join(parts[:2]) + ("/GDRDMA" if any(part.startswith("GDRDMA") for part in parts) else "")
+    name = "/".join(parts[:2])
+    return name + "/GDRDMA" if any(part.startswith("GDRDMA") for part in parts) else name
 
 
 def _named(word: str | None, names: tuple[str, ...]) -> str | None:
-    return names[int(word)] if word and word.isdigit() and int(word) < len(names) else word
+    """Before 2.24, NCCL logs an algorithm or a protocol by its number."""
+    if word and word.isdigit() and int(word) < len(names):
+        return names[int(word)]
+    return word
 
 
-def _algorithms(text: str) -> list[Json]:
-    """Empty before NCCL 2.20, which does not log them; before 2.23 the collective is not named.
+def _algorithm(line: str, ranks: int) -> Algorithm | None:
+    match = _TUNING.search(line)
+    if not match:
+        return None
+    collective, kind, logged, algorithm, protocol = match.groups()
+    size = int(logged)
+    # From 2.24, which no longer numbers the algorithms, the line gives one rank's share.
+    if collective in _SPLIT_BETWEEN_RANKS and not (algorithm or "").isdigit():
+        size *= ranks
+    if (collective, size) in (("AllGather", _OWN_GATHER_BYTES * ranks), ("AllReduce", _OWN_REDUCE_BYTES)):
+        return None
+    kind = kind or next((word for word in ("Symmetric", "Copy Engine") if f"[{word}]" in line), None)
+    return Algorithm(
+        collective=collective,
+        bytes=size,
+        algorithm=_named(algorithm, ALGORITHMS) or kind,
+        protocol=_named(protocol, PROTOCOLS),
+    )
 
-    Sizes are of the whole message, as in the report's rows.
-    """
+
+def _algorithms(text: str) -> list[Algorithm]:
+    """With the sizes of whole messages, as in the report's rows. NCCL logs none before 2.20."""
     ranks = 1
-    found: dict[tuple[str | None, int], Json] = {}
+    found: dict[tuple[str, int], Algorithm] = {}
     for line in text.splitlines():
         if match := _RANKS.search(line):
             ranks = int(match[1])
-        if match := _TUNING.search(line):
-            collective, kind, logged, algorithm, protocol = match.groups()
-            size = int(logged)
-            # From 2.24, which no longer numbers the algorithms, the line gives one rank's share.
-            if collective in _SPLIT_BETWEEN_RANKS and not (algorithm or "").isdigit():
-                size *= ranks
-            if (collective, size) in (("AllGather", _OWN_GATHER_BYTES * ranks), ("AllReduce", _OWN_REDUCE_BYTES)):
-                continue
-            kind = kind or next((word for word in ("Symmetric", "Copy Engine") if f"[{word}]" in line), None)
-            found[collective, size] = {
-                "collective": collective,
-                "bytes": size,
-                "algorithm": _named(algorithm, ALGORITHMS) or kind,
-                "protocol": _named(protocol, PROTOCOLS),
-            }
-    return sorted(found.values(), key=lambda entry: (entry["collective"] or "", entry["bytes"]))
+        if chosen := _algorithm(line, ranks):
+            found[chosen.collective or "", chosen.bytes] = chosen
+    return [found[key] for key in sorted(found)]
 
 
-def choices(text: str) -> Json:
+def choices(text: str) -> NcclChoices:
     transports = sorted({_transport(tail) for tail in _CHANNEL.findall(text)})
     # NCCL 2.4 and 2.5 have no summary line.
     networks = re.findall(r"Using network (.+)", text) or re.findall(r"NET/(\w+) : Using", text)
     networks = networks or [name.split("/")[1] for name in transports if name.startswith("NET/")]
-    version, plugin = _VERSION.search(text), _PLUGIN.search(text)
-    return {
-        "version": version[1] if version else None,
-        "transports": transports,
-        "network": networks[-1].strip() if networks else None,
-        "plugin": plugin[1].strip() if plugin else None,
-        "algorithms": _algorithms(text),
-    }
+    version = _VERSION.search(text)
+    plugin = _PLUGIN.search(text)
+    return NcclChoices(
+        version=version[1] if version else None,
+        transports=transports,
+        network=networks[-1].strip() if networks else None,
+        plugin=plugin[1].strip() if plugin else None,
+        algorithms=_algorithms(text),
+    )

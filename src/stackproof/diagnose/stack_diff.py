@@ -1,28 +1,43 @@
 """What the matrix as a whole says about a finding: how its stacks differ, and where that points."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from packaging.version import InvalidVersion, Version
 
 from stackproof.diagnose.catalogue import Diagnosis
-from stackproof.store import Run
+from stackproof.store import NcclChoices, Run
 from stackproof.system import units
 
 COMPONENTS = {"torch": "torch", "cuda": "CUDA", "nccl_loaded": "NCCL", "python": "Python"}
 SOCKETS = "NET/Socket"
 # Fastest first. NCCL names a fabric after its plugin, so any other NET/ is one.
 _SPEEDS = ("P2P", "GDRDMA", "SHM", "NET/(?!Socket)", SOCKETS)
+_NOT_LOGGED = NcclChoices()
 RECORDER_ON_FROM = Version("2.11")
 RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # the first that is set counts
 # A few microseconds are lost in the time of any larger message.
 RECORDER_SHOWS_BELOW = 32 << 20
 
 
+class Kind(StrEnum):
+    VERSION = "version"
+    LIBRARY = "library"
+    TRANSPORT = "transport"
+    NETWORK = "network"
+    ALGORITHM = "algorithm"
+    VARIABLE = "variable"
+    NCCL_CONF = "nccl.conf"
+
+
+Describe = Callable[[Run, str], dict[tuple[Kind, str], str | None]]
+
+
 @dataclass(frozen=True)
 class Difference:
-    kind: str  # version, library, transport, network, algorithm, variable or nccl.conf
+    kind: Kind
     name: str
     before: str | None
     after: str | None
@@ -31,64 +46,103 @@ class Difference:
         return f"{self.name}: {self.before or 'none'} \u2192 {self.after or 'none'}"
 
 
-def _traits(run: Run, stack: str) -> dict[tuple[str, str], str | None]:
-    facts = run.facts[stack]
-    observed, chosen = facts.observed, facts.nccl_choices
-    traits = {("version", title): observed.get(key) for key, title in COMPONENTS.items()}
-    traits["version", "torch"] = (observed.get("torch") or "").partition("+cu")[0] or None
-    traits["library", "NCCL linkage"] = observed.get("nccl_linkage")
-    traits["transport", "transport"] = ", ".join(chosen.get("transports", []))
-    traits["network", "network"] = chosen.get("network")
-    traits["network", "network plugin"] = chosen.get("plugin")
-    for entry in chosen.get("algorithms", []):
-        where = f"{entry['collective'] or 'algorithm'} at {units.show_bytes(entry['bytes'])}"
-        traits["algorithm", where] = " ".join(filter(None, (entry["algorithm"], entry["protocol"])))
-    asked = run.entries[stack].env
-    traits.update({("library", name): file for name, file in observed.get("libraries", {}).items()})
-    traits.update({("variable", name): value for name, value in (observed.get("env", {}) | asked).items()})
-    traits.update({("nccl.conf", f"{name} in nccl.conf"): v for name, v in observed.get("nccl_conf", {}).items()})
-    return traits
+def _choices(run: Run, stack: str) -> NcclChoices:
+    return run.facts[stack].nccl_choices or _NOT_LOGGED
+
+
+def _variables(run: Run, stack: str) -> dict[str, str]:
+    return run.facts[stack].observed.env | run.entries[stack].env
+
+
+def _configuration(run: Run, stack: str) -> dict[tuple[Kind, str], str | None]:
+    """What a stack is made of, and how it is set."""
+    observed = run.facts[stack].observed
+    found: dict[tuple[Kind, str], str | None] = {
+        (Kind.VERSION, title): getattr(observed, field) for field, title in COMPONENTS.items()
+    }
+    found[Kind.VERSION, "torch"] = (observed.torch or "").partition("+cu")[0]
+    found.update({(Kind.VARIABLE, name): value for name, value in _variables(run, stack).items()})
+    found.update({(Kind.NCCL_CONF, f"{name} in nccl.conf"): value for name, value in observed.nccl_conf.items()})
+    return found
+
+
+def _behaviour(run: Run, stack: str) -> dict[tuple[Kind, str], str | None]:
+    """What a stack loaded, and what its NCCL chose."""
+    observed = run.facts[stack].observed
+    chosen = _choices(run, stack)
+    found: dict[tuple[Kind, str], str | None] = {
+        (Kind.LIBRARY, "NCCL linkage"): observed.nccl_linkage,
+        (Kind.TRANSPORT, "transport"): ", ".join(chosen.transports),
+        (Kind.NETWORK, "network"): chosen.network,
+        (Kind.NETWORK, "network plugin"): chosen.plugin,
+    }
+    for each in chosen.algorithms:
+        where = f"{each.collective or 'algorithm'} at {units.show_bytes(each.bytes)}"
+        found[Kind.ALGORITHM, where] = " ".join(word for word in (each.algorithm, each.protocol) if word)
+    found.update({(Kind.LIBRARY, name): file for name, file in observed.libraries.items()})
+    return found
+
+
+def _compared(run: Run, first: str, second: str, describe: Describe) -> list[Difference]:
+    if not (run.facts[first].was_observed and run.facts[second].was_observed):
+        return []
+    before = describe(run, first)
+    after = describe(run, second)
+    found = [
+        Difference(kind, name, before.get((kind, name)) or None, after.get((kind, name)) or None)
+        for kind, name in before | after
+    ]
+    return [each for each in found if each.before != each.after]
 
 
 def differences(run: Run, first: str, second: str) -> list[Difference]:
-    if not (run.facts[first].observed and run.facts[second].observed):
-        return []
-    for name in {first, second} - set(run.derived):
-        run.derived[name] = _traits(run, name)
-    before, after = run.derived[first], run.derived[second]
-    unequal = [key for key in before | after if (before.get(key) or None) != (after.get(key) or None)]
-    found = [Difference(key[0], key[1], before.get(key), after.get(key)) for key in unequal]
-    # What one stack's log does not show is unknown, not different.
-    logged = run.facts[first].nccl_choices and run.facts[second].nccl_choices
-    return [
-        each
-        for each in found
-        if (each.kind != "network" or logged)
-        and (each.kind not in ("transport", "algorithm") or (each.before and each.after))
-    ]
+    """How the second stack differs from the first: versions, then behaviour, then settings."""
+    both_logged = run.facts[first].nccl_choices and run.facts[second].nccl_choices
 
+    def is_known(each: Difference) -> bool:
+        """What one stack's log does not show is unknown, not different."""
+        if each.kind in (Kind.TRANSPORT, Kind.ALGORITHM):
+            return bool(each.before and each.after)
+        return each.kind is not Kind.NETWORK or bool(both_logged)
 
-def _transports(run: Run, stack: str) -> tuple[list[str], list[str]]:
-    baseline = run.baseline_of(stack)
-    return run.facts[baseline].nccl_choices.get("transports", []), run.facts[stack].nccl_choices.get("transports", [])
+    configuration = _compared(run, first, second, _configuration)
+    versions = [each for each in configuration if each.kind is Kind.VERSION]
+    behaviour = [each for each in _compared(run, first, second, _behaviour) if is_known(each)]
+    return versions + behaviour + [each for each in configuration if each.kind is not Kind.VERSION]
 
 
 def socket_fallback(run: Run, stack: str) -> str | None:
-    """Only channels count: NCCL names its network even when no channel uses it."""
-    before, after = _transports(run, stack)
-    if SOCKETS in after and before and SOCKETS not in before:
+    """Says so if a stack's channels use sockets and the baseline's do not. The network that NCCL names is no proof."""
+    before = _choices(run, run.baseline_of(stack)).transports
+    if SOCKETS in _choices(run, stack).transports and before and SOCKETS not in before:
         return f"NCCL's channels go via {SOCKETS}, where the baseline's use {', '.join(before)}."
     return None
 
 
-def _slowest(transports: list[str]) -> int:
-    return max(next((n for n, word in enumerate(_SPEEDS) if re.search(word, name)), 0) for name in transports)
+def _slowness(transport: str) -> int:
+    return next((place for place, pattern in enumerate(_SPEEDS) if re.search(pattern, transport)), 0)
+
+
+def _is_downgrade(before: Sequence[str], after: Sequence[str]) -> bool:
+    if not (before and after):
+        return False
+    direct_lost = any("GDRDMA" in name for name in before) and not any("GDRDMA" in name for name in after)
+    return direct_lost or max(map(_slowness, after)) > max(map(_slowness, before))
+
+
+def _release(run: Run, stack: str, field: str) -> Version | None:
+    try:
+        return Version(Version(getattr(run.facts[stack].observed, field) or "").base_version)
+    except InvalidVersion:
+        return None
 
 
 def _records_calls(run: Run, stack: str) -> bool:
-    env = run.facts[stack].observed.get("env", {}) | run.entries[stack].env
-    if given := [env[name] for name in RECORDER_VARIABLES if name in env]:
-        return bool(given[0] != "0")
+    """Whether torch's flight recorder is on."""
+    env = _variables(run, stack)
+    given = [env[name] for name in RECORDER_VARIABLES if name in env]
+    if given:
+        return given[0] != "0"
     release = _release(run, stack, "torch")
     return bool(release and release >= RECORDER_ON_FROM)
 
@@ -98,63 +152,77 @@ def _recorder_fits(run: Run, stack: str, sizes: Sequence[int]) -> bool:
     return small and _records_calls(run, stack) and not _records_calls(run, run.baseline_of(stack))
 
 
+def _algorithms_at(chosen: NcclChoices, sizes: Sequence[int]) -> dict[object, object]:
+    return {(each.collective, each.bytes): each for each in chosen.algorithms if each.bytes in sizes}
+
+
 def of_slowdown(run: Run, stack: str, sizes: Sequence[int] = ()) -> Diagnosis:
-    """`sizes` are those of the messages that are slower."""
+    """The likeliest cause of a slowdown. `sizes` are those of the messages that are slower."""
     if text := socket_fallback(run, stack):
         return Diagnosis("socket-fallback", True, (text,))
     changed = differences(run, run.baseline_of(stack), stack)
-    before, after = _transports(run, stack)
-    direct_lost = any("GDRDMA" in name for name in before) and not any("GDRDMA" in name for name in after)
-    if before and after and (_slowest(after) > _slowest(before) or direct_lost):
-        return Diagnosis("transport-downgrade", True, tuple(str(d) for d in changed if d.kind == "transport"))
-    theirs, ours = (run.facts[name].nccl_choices.get("causes", []) for name in (run.baseline_of(stack), stack))
-    if logged := [each for each in ours if each["id"] not in (other["id"] for other in theirs)]:
+    theirs = _choices(run, run.baseline_of(stack))
+    ours = _choices(run, stack)
+    if _is_downgrade(theirs.transports, ours.transports):
+        return Diagnosis(
+            "transport-downgrade", True, tuple(str(each) for each in changed if each.kind is Kind.TRANSPORT)
+        )
+    known = {cause["id"] for cause in theirs.causes}
+    logged = [cause for cause in ours.causes if cause["id"] not in known]
+    if logged:
         return Diagnosis.from_json(logged[0])
-    algorithms = [each for each in changed if each.kind == "algorithm"]
-    at_these_sizes = tuple(f" at {units.show_bytes(size)}" for size in sizes)
-    if _recorder_fits(run, stack, sizes) and not any(each.name.endswith(at_these_sizes) for each in algorithms):
+    before = _algorithms_at(theirs, sizes)
+    retuned = any(before.get(key, chosen) != chosen for key, chosen in _algorithms_at(ours, sizes).items())
+    if _recorder_fits(run, stack, sizes) and not retuned:
         evidence = "Only small messages are slower, and the flight recorder is on here and off on the baseline."
         return Diagnosis("flight-recorder-overhead", False, (evidence,))
+    algorithms = [str(each) for each in changed if each.kind is Kind.ALGORITHM]
     if algorithms:
-        return Diagnosis("tuning-regression", False, tuple(map(str, algorithms[:3])))
+        return Diagnosis("tuning-regression", False, tuple(algorithms[:3]))
     return Diagnosis()
 
 
 @dataclass(frozen=True)
 class Pointer:
-    at: str  # host, stack, torch, CUDA, NCCL or variables
+    """Where the stacks that show a finding, and those that do not, put the blame."""
+
+    at: str  # host, node, stack, torch, CUDA, NCCL or variables
     text: str
 
 
-def _release(run: Run, stack: str, key: str) -> Version | None:
-    try:
-        return Version(Version(run.facts[stack].observed.get(key) or "").base_version)
-    except InvalidVersion:
-        return None
+def _at_the_host(run: Run, stack: str, bad: Sequence[str]) -> Pointer | None:
+    gaps = [each for name in bad for each in _compared(run, stack, name, _configuration)]
+    tested = [name for name, facts in run.facts.items() if facts.was_observed]
+    if len(bad) == len(tested) and any(each.kind is Kind.VERSION for each in gaps):
+        return Pointer("host", "It fails on every stack, which points at the host or at how the job is started.")
+    return None
+
+
+def _first_bad_release(run: Run, bad: Sequence[str], good: Sequence[str], field: str) -> Version | None:
+    """The oldest release among the bad stacks, if every good stack's is older still."""
+    failing = [release for name in bad if (release := _release(run, name, field))]
+    clean = [release for name in good if (release := _release(run, name, field))]
+    if len(failing) == len(bad) and len(clean) == len(good) and max(clean) < min(failing):
+        return min(failing)
+    return None
 
 
 def pointer(run: Run, stack: str, bad: list[str], good: list[str]) -> Pointer | None:
-    """`good` stacks were clean for long enough to count as such."""
+    """Compare a stack that shows a finding with the most similar of those that were clean for long enough."""
     if not good:
-        others = [name for name in bad if any(each.kind == "version" for each in differences(run, stack, name))]
-        tested = [name for name in run.facts if run.facts[name].observed]
-        if others and len(bad) == len(tested):
-            return Pointer("host", "It fails on every stack, which points at the host or at how the job is started.")
-        return None
-    kinds = ("version", "variable", "nccl.conf")
-    gaps = {name: [each for each in differences(run, name, stack) if each.kind in kinds] for name in good}
+        return _at_the_host(run, stack, bad)
+    gaps = {name: _compared(run, name, stack, _configuration) for name in good}
     nearest = min(gaps, key=lambda name: len(gaps[name]))
     gap = gaps[nearest]
     if not gap:
         return None
     if len(gap) == 1 and gap[0].name in ("torch", "CUDA", "NCCL"):
         return Pointer(gap[0].name, f"It does not show on {nearest}, which differs only in {gap[0]}.")
-    if all(each.kind != "version" for each in gap):
+    if all(each.kind is not Kind.VERSION for each in gap):
         listed = "; ".join(map(str, gap[:4]))
         return Pointer("variables", f"It does not show on {nearest}, which differs only in {listed}.")
-    for key in ("torch", "nccl_loaded"):
-        failing, clean = ([v for name in side if (v := _release(run, name, key))] for side in (bad, good))
-        if len(failing) == len(bad) and len(clean) == len(good) and max(clean) < min(failing):
-            since = f"{COMPONENTS[key]} {min(failing)}"
+    for field in ("torch", "nccl_loaded"):
+        if release := _first_bad_release(run, bad, good, field):
+            since = f"{COMPONENTS[field]} {release}"
             return Pointer("stack", f"It shows from {since} on and not before, which points at the stack.")
     return Pointer("stack", f"It does not show on {nearest}, which points at the stack.")

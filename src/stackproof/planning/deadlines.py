@@ -1,6 +1,6 @@
 """How long a stack may be silent in each phase, derived from its own first start."""
 
-from stackproof_suites.protocol import PHASES
+from stackproof_suites.protocol import PHASES, Phase
 
 FACTOR = 5
 FIRST_START_LIMIT_S = {"cuda": 300.0, "cpu": 30.0}
@@ -12,20 +12,20 @@ TIMEOUTS_PER_DEADLINE = 3
 NCCL_RETRIES_S = 60.0
 
 
-def for_first_start(device: str) -> dict[str, float]:
-    return dict.fromkeys(PHASES, FIRST_START_LIMIT_S[device]) | {"import": FIRST_START_LIMIT_S["cuda"]}
+def for_first_start(device: str) -> dict[Phase, float]:
+    return dict.fromkeys(PHASES, FIRST_START_LIMIT_S[device]) | {Phase.IMPORT: FIRST_START_LIMIT_S["cuda"]}
 
 
-def derive(device: str, phases_s: dict[str, float], import_s: float) -> dict[str, float]:
-    seconds: dict[str, float] = {phase: phases_s.get(phase, 0.0) for phase in PHASES}
-    seconds["import"] += import_s
+def derive(device: str, phases_s: dict[Phase, float], import_s: float) -> dict[Phase, float]:
+    seconds: dict[Phase, float] = {phase: phases_s.get(phase, 0.0) for phase in PHASES}
+    seconds[Phase.IMPORT] += import_s
     # Work includes making groups, and each of those is a start.
-    seconds["work"] = seconds["rendezvous"] + seconds["first-collective"]
-    floors = dict.fromkeys(PHASES, FLOOR_S[device]) | {"import": IMPORT_FLOOR_S}
+    seconds[Phase.WORK] = seconds[Phase.RENDEZVOUS] + seconds[Phase.FIRST_COLLECTIVE]
+    floors = dict.fromkeys(PHASES, FLOOR_S[device]) | {Phase.IMPORT: IMPORT_FLOOR_S}
     return {phase: round(max(floors[phase], FACTOR * seconds[phase]), 1) for phase in PHASES}
 
 
-def for_hazards(deadlines: dict[str, float], timeout_s: float, nccl_retries: bool) -> dict[str, float]:
+def for_hazards(deadlines: dict[Phase, float], timeout_s: float, nccl_retries: bool) -> dict[Phase, float]:
     least_s = TIMEOUTS_PER_DEADLINE * timeout_s + 1
     if nccl_retries:
         least_s = max(least_s, NCCL_RETRIES_S + timeout_s)

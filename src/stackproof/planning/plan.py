@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from stackproof.planning.settings import ESSENTIAL, Settings
+from stackproof.planning.settings import Profile, Settings
 from stackproof_suites.api.registry import Check, one_job
+from stackproof_suites.protocol import Timing
 
 # Hazards mostly wait, so on CPU this many processes' worth of them overlap.
 OVERLAPPING_RANKS = 32
@@ -63,16 +64,13 @@ class Item:
     measured_s: float | None = None  # of one round, per stack
 
     @property
-    def group(self) -> str:
-        return self.checks[0].group
+    def check(self) -> Check:
+        """The first of its checks, whose traits they all share."""
+        return self.checks[0]
 
     @property
     def names(self) -> list[str]:
         return [check.name for check in self.checks]
-
-    @property
-    def essential(self) -> bool:
-        return self.group == "conform" or self.checks[0].name in ESSENTIAL
 
     @property
     def wanted_rounds(self) -> int:
@@ -83,52 +81,58 @@ class Item:
         return min(self.rounds * self.per_round, self.wanted)
 
 
-def _wanted(check: Check, settings: Settings) -> tuple[int, bool]:
-    profile = settings.profile
-    given = (settings.rounds if check.group == "bench" and check.joined else None) or settings.trials
-    if given:
-        return given, True
-    if check.name == "init/startup":
-        return profile.startups, False
-    if check.launcher != "fork" or (check.group == "bench" and not check.joined):
-        return profile.cold, False
-    by_group = {"bench": profile.rounds, "conform": profile.conform, "init": profile.forked, "hazard": profile.hazards}
-    return by_group[check.group], False
+def _profile_trials(check: Check, profile: Profile) -> int:
+    if check.plain_start:
+        return profile.startups
+    if check.launcher != "fork" or check.timing is Timing.REFERENCE:
+        return profile.cold
+    if not check.must_be_ok:
+        return profile.hazards
+    if check.runs_in_rounds:
+        return profile.rounds
+    return profile.conform if check.joined else profile.forked
 
 
 def _item(checks: list[Check], settings: Settings) -> Item:
     check = checks[0]
-    item = Item(checks, *_wanted(check, settings), promised=check.name in settings.promised)
-    if check.group == "init" and (item.fixed or not settings.gpus):
+    given = settings.trials
+    if check.runs_in_rounds and settings.rounds:
+        given = settings.rounds
+    wanted = given or _profile_trials(check, settings.profile)
+    item = Item(checks, wanted, fixed=bool(given), promised=check.name in settings.promised)
+    if check.must_be_ok and check.starts_itself and (item.fixed or not settings.gpus):
         rounds = BRIEF_ROUNDS if settings.brief else MOST_ROUNDS
         item.per_round = min(max(item.wanted // rounds, 1), MOST_PER_ROUND)
     if item.fixed:
         item.needed = item.wanted_rounds
-    elif check.name == "init/startup":
+    elif check.plain_start:
         item.needed = min(item.wanted_rounds, settings.profile.timed_startups)
-    elif check.group == "bench" and check.joined:
+    elif check.runs_in_rounds:
         item.needed = min(item.wanted_rounds, NEEDED_ROUNDS)
     return item
 
 
+def _importance(check: Check, settings: Settings) -> tuple[int, ...]:
+    """A key by which the most important check sorts first."""
+    if check.plain_start:
+        return (0,)
+    if check.in_quick:
+        return (1, check.is_benchmark)
+    if check.must_be_ok:
+        return (2, -check.priority)
+    # Among equals, the wide and the long go first, so that none is left to run alone at the end.
+    return (3, -check.priority, -hazard_gpus(check, settings), -check.starts)
+
+
 def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
     """The items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
-    launches: dict[str, list[Check]] = {}
+    launches: dict[object, list[Check]] = {}
     for check in checks:
-        # The all-reduce is launched alone, so that its rounds do not wait for the other benchmarks.
-        shares = check.joined and check.name not in ESSENTIAL
-        launches.setdefault(check.group if shares else check.name, []).append(check)
-
-    def importance(item: Item) -> tuple[object, ...]:
-        check = item.checks[0]
-        if item.essential:
-            return (0, ("init", "conform", "bench").index(item.group))
-        if item.group != "hazard":
-            return (1,)
-        # Among equals, the wide and the long go first, so that none is left to run alone at the end.
-        return (2, -check.priority, -hazard_gpus(check, settings), -check.starts)
-
-    return sorted((_item(each, settings) for each in launches.values()), key=importance)
+        # An essential check is launched alone, so that its rounds do not wait for the others.
+        shares = check.joined and not check.essential
+        launches.setdefault((check.group, check.is_benchmark) if shares else check.name, []).append(check)
+    items = [_item(each, settings) for each in launches.values()]
+    return sorted(items, key=lambda item: _importance(item.check, settings))
 
 
 def hazard_timeout_s(settings: Settings, pace: Pace) -> float:
@@ -164,33 +168,40 @@ def hazard_share(check: Check, settings: Settings) -> float:
 
 
 def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
+    """An estimate of what a check does once it has started."""
     rate = pace.bytes_per_s or BYTES_PER_S["shared" if settings.shared_gpu else settings.device]
-    if check.group == "conform":
-        return 1 + pace.communicator_s / 4  # each makes a subgroup
-    if check.group != "bench":
-        return check.pause_s
-    if check.name in settings.swept:
+    if check.timing is Timing.BY_SIZE:
         seconds = 0.0
-        for sweep in settings.sweeps(check.name.removeprefix("bench/")):
-            modes = len(sweep["modes"])
-            seconds += sum(sweep["sizes"]) * (3 + 3 * modes) / rate
-            seconds += len(sweep["sizes"]) * modes * settings.profile.seconds_per_size
+        for sweep in settings.sweeps(check):
+            seconds += sum(sweep.sizes) * (3 + 3 * len(sweep.modes)) / rate
+            seconds += len(sweep.sizes) * len(sweep.modes) * settings.profile.seconds_per_size
         return seconds
-    if check.joined:
+    if check.timing is Timing.WHOLE:
         return 3.0 if settings.gpus else 0.5
-    # nccl-tests makes about 50 calls at each of the doubling sizes.
-    return sum(100 * max(sizes) / rate for sizes in settings.params()["nccl_tests"].values())
+    if check.timing is Timing.REFERENCE:  # nccl-tests makes about 50 calls at each of the doubling sizes
+        return sum(100 * max(sizes) / rate for sizes in settings.params().nccl_tests.values())
+    if check.joined:  # a conformance check, which also makes a subgroup
+        return 1 + pace.communicator_s / 4
+    return check.pause_s
+
+
+def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
+    """How often a launch waits for torch to be imported."""
+    launcher = checks[0].launcher
+    count = 0 if launcher == "fork" and pace.can_fork else 1
+    if launcher == "torchrun":  # which imports it too
+        count += 1
+    if settings.gpus and any(check.trains for check in checks):  # torch's compiler takes as long
+        count += 1
+    return count
 
 
 def launch_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
     """An estimate of one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
     check = checks[0]
-    imports = {"fork": 0 if pace.can_fork else 1, "torchrun": 2}.get(check.launcher, 1)
-    if settings.gpus and any(each.trains for each in checks):
-        imports += 1  # torch's compiler
-    seconds = imports * pace.import_s + pace.context_s + check.starts * pace.communicator_s
+    seconds = _imports(checks, settings, pace) * pace.import_s + pace.context_s + check.starts * pace.communicator_s
     seconds += sum(_work_s(each, settings, pace) for each in checks)
-    if check.group == "hazard":
+    if not check.must_be_ok:
         seconds += hazard_timeout_s(settings, pace) + (pace.start_s if settings.gpus else 0)
     return seconds
 
@@ -199,10 +210,12 @@ def round_s(item: Item, settings: Settings, pace: Pace) -> float:
     """What a round takes of each stack's budget: as last measured, or else an estimate."""
     if item.measured_s is not None:
         return item.measured_s
-    check, seconds = item.checks[0], launch_s(item.checks, settings, pace)
-    if item.group == "hazard":
-        return max(seconds * hazard_share(check, settings), 0 if settings.gpus else check.starts * pace.start_s)
-    if item.group == "bench" and check.joined:
+    check = item.check
+    seconds = launch_s(item.checks, settings, pace)
+    if not check.must_be_ok:
+        starting_s = 0 if settings.gpus else check.starts * pace.start_s  # on CPU, only the waiting overlaps
+        return max(seconds * hazard_share(check, settings), starting_s)
+    if check.runs_in_rounds:
         return seconds * len(settings.shapes)
     return seconds * item.per_round
 
@@ -216,7 +229,7 @@ def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
     """What spare time is best spent on: a check with no trial, then starts, then what is furthest from its wish."""
 
     def urgency(item: Item) -> tuple[object, ...]:
-        gives_starts = item.names == ["init/startup"] and starts < ENOUGH_STARTS
+        gives_starts = item.check.plain_start and starts < ENOUGH_STARTS
         return (item.rounds > 0, not gives_starts, item.rounds / item.wanted_rounds)
 
     return min((item for item in items if item.rounds < item.wanted_rounds), key=urgency, default=None)
@@ -235,7 +248,7 @@ def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: 
             item.rounds += 1
             left_s -= costs[item]
 
-    essential = [item for item in items if item.essential]
+    essential = [item for item in items if item.check.in_quick]
     for item in essential:
         bring_to(item, 1)
     for item in essential:
@@ -245,7 +258,7 @@ def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: 
     for item in items:
         bring_to(item, item.needed)
     while True:
-        starts = sum(item.trials for item in items if is_a_start(item.checks[0]))
+        starts = sum(item.trials for item in items if is_a_start(item.check))
         repeat = next_repeat((item for item in items if costs[item] <= left_s), starts)
         if not repeat:
             return items

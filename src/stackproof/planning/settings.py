@@ -1,14 +1,15 @@
 """What a run is asked to do: the profile, the checks and the sweeps."""
 
 import fnmatch
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import UsageError, suggest
-from stackproof.store import Change, Json
-from stackproof_suites.api.registry import Check, all_checks
-from stackproof_suites.checks.bench import KERNELS
+from stackproof.store import Change
+from stackproof_suites.api.registry import Check, all_checks, leading_sweep
+from stackproof_suites.protocol import Params, Sweep, Timing
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MODES = ("pipelined", "blocking", "graph")
@@ -77,15 +78,23 @@ PROFILES = {
 QUICK_ON_CPU = replace(PROFILES["quick"], forked=1, seconds_per_size=0.01)
 
 
+def _matching(pattern: str, names: Collection[str]) -> list[str]:
+    """A pattern is a glob, or the name of a group."""
+    matches = fnmatch.filter(names, pattern) or fnmatch.filter(names, pattern.rstrip("/") + "/*")
+    if matches:
+        return matches
+    without_group = [name for name in names if name.endswith("/" + pattern)]
+    hint = f"Did you mean {without_group[0]!r}?" if without_group else suggest(pattern, names)
+    raise UsageError(f"--only {pattern!r} matches no check. {hint}")
+
+
 def select_checks(patterns: Sequence[str]) -> list[Check]:
+    """The checks that --only chooses, or all of them. Each pattern may be a list with commas."""
     known = all_checks()
-    chosen = set() if any(text.strip(", ") for text in patterns) else set(known)
-    for pattern in (word.strip().lower() for text in patterns for word in text.split(",") if word.strip()):
-        matches = fnmatch.filter(known, pattern) or fnmatch.filter(known, pattern.rstrip("/") + "/*")
-        if not matches:
-            hint = next((f"Did you mean {name!r}?" for name in known if name.endswith("/" + pattern)), None)
-            raise UsageError(f"--only {pattern!r} matches no check. {hint or suggest(pattern, known)}")
-        chosen.update(matches)
+    words = [word.strip().lower() for text in patterns for word in text.split(",") if word.strip()]
+    if not words:
+        return list(known.values())
+    chosen = {name for word in words for name in _matching(word, known)}
     return [check for check in known.values() if check.name in chosen]
 
 
@@ -133,7 +142,7 @@ class Settings:
 
     @property
     def per_node(self) -> int:
-        return -(self.ranks // -self.nodes)
+        return math.ceil(self.ranks / self.nodes)
 
     @property
     def on_one_node(self) -> int:
@@ -145,12 +154,13 @@ class Settings:
         """The ranks and nodes of each benchmark launch: within one node, and across 2, 4 and so on."""
         if self.nodes == 1:
             return [(ranks, 1) for ranks in self.rank_counts]
-        within = [(self.on_one_node, 1)] * (len(self.gpus) != 1)
+        within = [] if len(self.gpus) == 1 else [(self.on_one_node, 1)]
         scaling = [(nodes * self.per_node, nodes) for nodes in ladder(2, self.nodes, 2)]
         return list(dict.fromkeys([*within, *scaling, *((ranks, self.nodes) for ranks in self.rank_counts)]))
 
     @property
     def brief(self) -> bool:
+        """Whether this is the shorter `quick` of a run on CPU."""
         return self.profile_name == "quick" and not self.gpus
 
     @property
@@ -161,13 +171,8 @@ class Settings:
     def promised(self) -> list[str]:
         """The checks without which no stack passes."""
         if self.profile_name == "quick" and not self.chosen:
-            return [check.name for check in self.checks if check.group == "conform" or check.name in ESSENTIAL]
+            return [check.name for check in self.checks if check.in_quick]
         return [check.name for check in self.checks]
-
-    @property
-    def swept(self) -> list[str]:
-        """The chosen benchmarks that go through a range of sizes."""
-        return [check.name for check in self.checks if check.name.removeprefix("bench/") in KERNELS]
 
     @property
     def budget_s(self) -> float:
@@ -189,30 +194,42 @@ class Settings:
             return sizes
         return [*(size for size in sizes if size < self.largest_bytes), self.largest_bytes]
 
-    def sweeps(self, kernel: str) -> list[Json]:
-        """The sizes, types and modes for one collective. Only fp32 all-reduce is swept in full by default."""
-        largest, quick, soak = self._largest(), self.profile_name == "quick", self.profile_name == "soak"
-        full = [8, *ladder(64, largest, 4)] if quick else ladder(8, largest, 2)
-        sparse = ladder(KIB, min(largest // 4, GIB), 16 if largest > GIB else 8)
+    def _profile_sizes(self, in_full: bool) -> list[int]:
+        largest = self._largest()
         if self.brief:
-            full, sparse = [8, KIB, 64 * KIB, *ladder(MIB, largest, 4)], [KIB, 64 * KIB, 2 * MIB]
-        lead = kernel == "all_reduce"
-        dtypes = self.dtypes or (list(DTYPES.values()) if soak or (lead and not quick) else ["float32"])
+            return [8, KIB, 64 * KIB, *ladder(MIB, largest, 4)] if in_full else [KIB, 64 * KIB, 2 * MIB]
+        if not in_full:
+            return ladder(KIB, min(largest // 4, GIB), 16 if largest > GIB else 8)
+        return [8, *ladder(64, largest, 4)] if self.profile_name == "quick" else ladder(8, largest, 2)
+
+    def _profile_modes(self, in_full: bool) -> list[str]:
+        modes = ["pipelined", "blocking"] if in_full else ["pipelined"]
+        if self.profile_name == "soak" and self.gpus:
+            modes.append("graph")
+        return modes
+
+    def sweeps(self, check: Check) -> list[Sweep]:
+        """The types, modes and sizes of one benchmark. Outside `soak`, only one all-reduce gets them all."""
+        soak = self.profile_name == "soak"
+        all_types = soak or (check.essential and self.profile_name != "quick")
+        dtypes = self.dtypes or (list(DTYPES.values()) if all_types else ["float32"])
         sweeps = []
         for dtype in dtypes:
-            first = lead and dtype == dtypes[0]
-            modes = ["pipelined", *(["blocking"] if first or soak else []), *(["graph"] if soak and self.gpus else [])]
-            sizes = self.sizes or self._capped(full if first or soak else sparse)
-            sweeps.append({"dtype": dtype, "modes": self.modes or modes, "sizes": sizes})
+            in_full = soak or (check.essential and dtype == dtypes[0])
+            modes = self.modes or self._profile_modes(in_full)
+            sweeps.append(Sweep(dtype, modes, self.sizes or self._capped(self._profile_sizes(in_full))))
         return sweeps
 
-    def params(self) -> Json:
+    def params(self) -> Params:
         """What the checks are told."""
-        chosen = [name.removeprefix("bench/") for name in self.swept]
-        reference = chosen if chosen and (self.profile_name == "soak" or "all_reduce" not in chosen) else ["all_reduce"]
-        return {
-            "sweeps": {f"bench/{kernel}": self.sweeps(kernel) for kernel in chosen},
-            "nccl_tests": {kernel: self.sweeps(kernel)[0]["sizes"] for kernel in reference},
-            "seconds_per_size": self.profile.seconds_per_size,
-            "large_count": (8 * MIB if self._largest() > GIB else 128 * KIB) + 3,
-        }
+        swept = [check for check in self.checks if check.timing is Timing.BY_SIZE]
+        # nccl-tests runs the all-reduce alone, unless the run is long or is about other collectives.
+        reference = [leading_sweep()]
+        if swept and (self.profile_name == "soak" or leading_sweep() not in swept):
+            reference = swept
+        return Params(
+            sweeps={check.name: self.sweeps(check) for check in swept},
+            nccl_tests={check.short_name: self.sweeps(check)[0].sizes for check in reference},
+            seconds_per_size=self.profile.seconds_per_size,
+            large_count=(8 * MIB if self._largest() > GIB else 128 * KIB) + 3,
+        )

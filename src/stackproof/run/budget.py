@@ -20,7 +20,7 @@ class Budget:
     @property
     def spent_s(self) -> float:
         """One stack's hangs are left out, or the others' checks would be cut for them."""
-        hung_s = sum(runner.wreck_s for runner in self._runners)
+        hung_s = sum(runner.hung_s for runner in self._runners)
         return (time.monotonic() - self._began - hung_s) / len(self._runners)
 
     @property

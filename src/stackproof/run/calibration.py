@@ -1,7 +1,7 @@
 """What a stack must show before its checks begin: that it imports, is what was asked for, and starts."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from packaging.version import Version
@@ -12,125 +12,157 @@ from stackproof.errors import BrokenStack, Halted
 from stackproof.planning import deadlines
 from stackproof.planning.plan import Pace
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.stack_runner import SURVEY_ENV, StackRunner, request_for
+from stackproof.run import messages
+from stackproof.run.stack_runner import StackRunner, request_for, wait_for
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
-from stackproof.store import Json, Note, SkipCause, StackFacts
+from stackproof.store import NodeFacts, Note, StackFacts
 from stackproof.store.writer import RunWriter
 from stackproof.system import units
-from stackproof_suites.api.registry import all_checks, why_not
+from stackproof_suites.api import registry
+from stackproof_suites.api.registry import Check
+from stackproof_suites.protocol import (
+    LaunchResult,
+    Observed,
+    Outcome,
+    Phase,
+    Ready,
+    SkipCause,
+    SurveyLimit,
+    Tags,
+    Timing,
+    TrialResult,
+)
 
 ATTEMPTS = 3
 # Sizes are never capped below this, where the bandwidth range begins.
 LEAST_CAP_BYTES = 32 * MIB
+SURVEY_ENV = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,TUNING"}
+BEFORE_THE_ROUNDS = Tags(round=-1)
 
 
-def check_swap(stack: Stack, observed: Json) -> None:
+def check_swap(stack: Stack, observed: Observed) -> None:
+    """Raises BrokenStack if the NCCL that was swapped into a stack is not the one that it loads."""
     swap = catalog.resolve(stack).swap if stack.kind == "built" else None
-    if swap and observed["nccl_linkage"] != "dynamic":
+    if swap and observed.nccl_linkage != "dynamic":
         raise BrokenStack(f"NCCL is linked statically into this torch, so {swap} cannot be swapped in")
-    if swap and observed["nccl_loaded"] != Version(swap).base_version:
-        raise BrokenStack(f"NCCL {swap} was installed, but {observed['nccl_loaded']} is loaded. Check LD_PRELOAD.")
+    if swap and observed.nccl_loaded != Version(swap).base_version:
+        raise BrokenStack(f"NCCL {swap} was installed, but {observed.nccl_loaded} is loaded. Check LD_PRELOAD.")
 
 
-def _of_node(facts: Json) -> Json:
-    observed = facts["observed"]
-    gpus = ", ".join(f"{count} x {name}" for name, count in Counter(observed.get("gpu_names", [])).items())
-    return {key: observed[key] for key in ("driver", "nccl_loaded")} | {
-        "plugin": observed["fabric"]["plugin"],
-        "gpus": gpus,
-    }
+def _node_facts(observed: Observed) -> NodeFacts:
+    gpus = ", ".join(f"{count} x {name}" for name, count in Counter(observed.gpu_names).items())
+    plugin = observed.fabric.plugin if observed.fabric else None
+    return NodeFacts(driver=observed.driver, nccl_loaded=observed.nccl_loaded, plugin=plugin, gpus=gpus)
+
+
+def _require_gpus(ready: Ready, by_node: Mapping[str, Ready], settings: Settings) -> None:
+    wanted = len(settings.gpus)
+    short = [name for name, each in by_node.items() if each.features.gpus < wanted]
+    if short:
+        raise Halted(f"Node {', '.join(short)} has fewer GPUs than the {wanted} of the first node")
+    if ready.features.gpus != wanted:
+        raise BrokenStack(
+            f"it sees {ready.features.gpus} GPUs and was given {wanted}. "
+            "Choose GPUs with --gpus, not with CUDA_VISIBLE_DEVICES in the stack."
+        )
 
 
 def admit(runner: StackRunner, stack: Stack, settings: Settings, writer: RunWriter) -> None:
     """Wait for the supervisor's probe, and skip the checks that the stack cannot run."""
     facts = runner.supervisor.wait_until_ready()
-    writer.add(
-        StackFacts(
-            stack=runner.name,
-            observed=facts["observed"],
-            nodes={n: _of_node(each) for n, each in facts["nodes"].items()},
-        )
-    )
-    check_swap(stack, facts["observed"])
-    runner.features = facts["features"]
-    runner.pace = Pace(0, facts["import_s"], facts["can_fork"])
-    if short := [name for name, each in facts["nodes"].items() if each["features"]["gpus"] < len(settings.gpus)]:
-        raise Halted(f"Node {', '.join(short)} has fewer GPUs than the {len(settings.gpus)} of the first node")
-    if runner.features["gpus"] != len(settings.gpus):
-        raise BrokenStack(
-            f"it sees {runner.features['gpus']} GPUs and was given {len(settings.gpus)}. "
-            "Choose GPUs with --gpus, not with CUDA_VISIBLE_DEVICES in the stack."
-        )
-    if not facts["can_fork"]:
+    by_node = {name: messages.validate(Ready, each) for name, each in facts.pop("nodes").items()}
+    ready = messages.validate(Ready, facts)
+    nodes = {name: _node_facts(each.observed) for name, each in by_node.items()}
+    writer.add(StackFacts(stack=runner.name, observed=ready.observed, nodes=nodes))
+    check_swap(stack, ready.observed)
+    _require_gpus(ready, by_node, settings)
+    runner.pace = Pace(0, ready.import_s, ready.can_fork)
+    if not ready.can_fork:
         text = f"Importing {runner.name} starts CUDA, so its trials, and all timed start-ups, use fresh interpreters."
         writer.add(Note(text=text))
     for check in settings.checks:
-        if reason := why_not(check, runner.features, settings.on_one_node if check.one_node else settings.per_node):
+        ranks_per_node = settings.on_one_node if check.one_node else settings.per_node
+        if reason := registry.why_not(check, ready.features, ranks_per_node):
             runner.skip(check.name, SkipCause.UNSUPPORTED, reason)
-    if settings.shared_gpu and not runner.features["can_share_gpu"]:
-        runner.retired = (SkipCause.UNSUPPORTED, "needs a GPU per rank, as NCCL before 2.5.6 cannot share one")
+    if settings.shared_gpu and not ready.features.can_share_gpu:
+        runner.stopped = (SkipCause.UNSUPPORTED, "needs a GPU per rank, as NCCL before 2.5.6 cannot share one")
+
+
+def _first_start(runner: StackRunner, settings: Settings, writer: RunWriter) -> LaunchResult:
+    """Start until it works or hangs. Raises BrokenStack if every try ends in an error."""
+    request = request_for([registry.plain_start()], settings, BEFORE_THE_ROUNDS)
+    for _ in range(ATTEMPTS):
+        (launch,) = wait_for([runner.submit_unjudged(request)])
+        runner.record_start(launch)
+        result = launch.trials[0]
+        failure = result.failure
+        if not failure:
+            return launch
+        # A failure counts even here: it may be the one start in ten that goes wrong.
+        runner.record(launch, result._replace(notes=[*result.notes, "this was the stack's first start"]))
+        runner.after_kill("the first start")
+        if failure.outcome not in (Outcome.ERROR, Outcome.CRASH):
+            return launch
+    assert failure
+    writer.log(runner.name, "first-start", "\n".join(rank.log + rank.nccl_log for rank in failure.evidence.ranks))
+    raise BrokenStack(f"a plain start fails in {failure.phase}: {failure.message}")
 
 
 def calibrate(runner: StackRunner, settings: Settings, writer: RunWriter) -> None:
-    """One start that is not timed against anything, and from which the deadlines derive."""
-    failures = 0
-    while True:
-        result = runner.plain_start()
-        trial = result["trials"][0]
-        runner.record_start(result)
-        if trial["outcome"] != "ok":
-            # A failure counts even here: it may be the one start in ten that goes wrong.
-            runner.record(trial | {"round": -1, "notes": [*trial["notes"], "this was the stack's first start"]})
-            failures += 1
-            runner.after_kill("the first start")
-        if trial["outcome"] not in ("error", "crash"):
-            break
-        if failures == ATTEMPTS:
-            logs = [rank["log"] + rank["nccl_log"] for rank in trial["evidence"]["ranks"]]
-            writer.log(runner.name, "first-start", "\n".join(logs))
-            raise BrokenStack(f"a plain start fails in {trial['phase']}: {trial['message']}")
-    runner.healthy = trial["outcome"] == "ok"
-    runner.grace = not result["hung"]
-    phases_s = {} if result["hung"] else trial["phases_s"]
+    """Derive the stack's deadlines and its pace from one start, which is not timed against anything."""
+    launch = _first_start(runner, settings, writer)
+    runner.healthy = not launch.failures
+    runner.has_hung = launch.hung
+    phases_s = {} if launch.hung else dict(launch.phases_s)
     runner.deadlines_s = deadlines.derive(settings.device, phases_s, runner.pace.import_s)
-    start_s = sum(seconds for phase, seconds in phases_s.items() if runner.pace.can_fork or phase != "import")
-    context_s = phases_s.get("import", 0) if runner.pace.can_fork else 0  # a forked rank has nothing to import
-    runner.pace = replace(runner.pace, start_s=start_s, context_s=context_s)
     writer.add(StackFacts(stack=runner.name, deadlines_s=runner.deadlines_s))
+    import_s = phases_s.pop(Phase.IMPORT, 0.0)
+    context_s = import_s if runner.pace.can_fork else 0.0  # a forked rank has nothing to import
+    runner.pace = replace(runner.pace, start_s=context_s + sum(phases_s.values()), context_s=context_s)
 
 
-def _bytes_per_s(trials: Sequence[Json]) -> float | None:
+def _bytes_per_s(results: Sequence[TrialResult]) -> float | None:
     """That of the slowest collective, each at the largest size that it reached."""
     rates = []
-    for samples in (trial["samples"] for trial in trials if trial["samples"]):
-        size = max(sample["bytes"] for sample in samples)
-        time_us = max(min(sample["times_us"]) for sample in samples if sample["bytes"] == size)
-        rates.append(size / max(time_us, 1e-3) * 1e6)
+    for result in results:
+        if result.samples:
+            size = max(sample.bytes for sample in result.samples)
+            time_us = max(min(sample.times_us) for sample in result.samples if sample.bytes == size)
+            rates.append(size / max(time_us, 1e-3) * 1e6)
     return min(rates, default=None)
 
 
+def _surveyed(runner: StackRunner, settings: Settings) -> list[Check]:
+    """The chosen sweeps. If only nccl-tests' are chosen, our own leading one stands in."""
+    runnable = [check for check in settings.checks if runner.can_run(check)]
+    sweeps = [check for check in runnable if check.timing is Timing.BY_SIZE]
+    if not sweeps and any(check.timing is Timing.REFERENCE for check in runnable):
+        return [registry.leading_sweep()]
+    return sweeps
+
+
 def survey(runner: StackRunner, settings: Settings, writer: RunWriter) -> None:
-    """A few calls per size with NCCL's logging on, which would spoil a timed launch. They also give the bandwidth."""
-    checks = [check for check in settings.checks if check.name in settings.swept and runner.can_run(check)]
-    if not checks and any(check.name == "bench/nccl_tests" and runner.can_run(check) for check in settings.checks):
-        checks = [all_checks()["bench/all_reduce"]]
+    """Learn NCCL's choices and the bandwidth from a few calls per size. Its logging would spoil a timed launch."""
+    checks = _surveyed(runner, settings)
     if not checks:
         return
-    params = settings.params()
-    params["sweeps"] = {c.name: [settings.sweeps(c.name.removeprefix("bench/"))[0] | {"modes": []}] for c in checks}
-    if not settings.sizes:
-        params["stop"] = {"from_bytes": LEAST_CAP_BYTES, "call_s": settings.profile.call_limit_s}
-    result = runner.unjudged(request_for(checks, settings, {}), params=params, env=SURVEY_ENV, keep_nccl_log=True)
-    runner.record_start(result)
-    writer.log(runner.name, "nccl", result["nccl_log"])
-    causes = {"causes": [cause.as_json() for cause in causes_in([result["nccl_log"]])]}
-    writer.add(StackFacts(stack=runner.name, nccl_choices=nccl_log.choices(result["nccl_log"]) | causes))
-    runner.pace = replace(runner.pace, bytes_per_s=_bytes_per_s(result["trials"]))
-    for trial in result["trials"]:
-        if trial["outcome"] not in ("ok", "skipped"):
-            runner.record(trial | {"round": -1, "samples": []})
-            runner.after_kill(trial["check"])
+    params = settings.params()._replace(
+        sweeps={check.name: [settings.sweeps(check)[0]._replace(modes=[])] for check in checks},
+        survey_limit=None if settings.sizes else SurveyLimit(LEAST_CAP_BYTES, settings.profile.call_limit_s),
+    )
+    request = replace(request_for(checks, settings, BEFORE_THE_ROUNDS), params=params, env=SURVEY_ENV)
+    (launch,) = wait_for([runner.submit_unjudged(request, keep_nccl_log=True)])
+    runner.record_start(launch)
+    writer.log(runner.name, "nccl", launch.nccl_log)
+    choices = nccl_log.choices(launch.nccl_log)
+    choices.causes = [cause.as_json() for cause in causes_in([launch.nccl_log])]
+    writer.add(StackFacts(stack=runner.name, nccl_choices=choices))
+    runner.pace = replace(runner.pace, bytes_per_s=_bytes_per_s(launch.trials))
+    for result in launch.trials:
+        if result.failure:
+            runner.record(launch, result._replace(samples=[]))
+            runner.after_kill(result.check)
 
 
 def cap_sizes(runners: Sequence[StackRunner], settings: Settings, writer: RunWriter) -> None:
@@ -143,7 +175,7 @@ def cap_sizes(runners: Sequence[StackRunner], settings: Settings, writer: RunWri
         return
     fits = int(min(rates) * settings.profile.call_limit_s)
     largest = max(1 << max(fits.bit_length() - 1, 0), LEAST_CAP_BYTES)
-    if largest < settings.sweeps("all_reduce")[0]["sizes"][-1]:
+    if largest < settings.sweeps(registry.leading_sweep())[0].sizes[-1]:
         settings.largest_bytes = largest
         text = (
             f"Sizes stop at {units.show_bytes(largest)}, as a larger call would take over "

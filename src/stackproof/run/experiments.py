@@ -5,6 +5,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from typing import Literal
 
 from stackproof.diagnose import nodes, remedies
 from stackproof.errors import BrokenStack, HarnessFault
@@ -14,13 +16,14 @@ from stackproof.judge.compare import Series
 from stackproof.judge.experiments import Experiment
 from stackproof.judge.verdicts import StackResult
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.pair_tests import PairTester
+from stackproof.run.pair_tests import PairTester, one_all_reduce
 from stackproof.run.stack_runner import Request, StackRunner, request_for
-from stackproof.store import Attempt, Change, Json, Note, Trial
+from stackproof.store import Attempt, Change, Note, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system import redact
 from stackproof.system.progress import Progress
-from stackproof_suites.api.registry import all_checks
+from stackproof_suites.api import registry
+from stackproof_suites.protocol import Outcome, Params, Sweep
 
 MOST_TURNS = 300
 PATIENCE = 5  # times the trials that one failure took, before it counts as not recurring
@@ -28,6 +31,7 @@ SPEED_LOOKS = (7, 12)
 SPEED_SCREEN = 3
 COST_LAUNCHES = 4
 PAIRS_SHARE = 0.4
+Side = Literal["changed", "unchanged", "baseline"]
 Opener = Callable[[str, Change | None], AbstractContextManager[StackRunner]]
 
 
@@ -38,18 +42,26 @@ class OutOfTime(Exception):
 def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
     """One check of each kind of finding first, marked True, and then the others."""
     kinds: dict[object, list[CheckResult]] = {}
-    for result in sorted(stack.checks.values(), key=lambda result: result.check != "init/startup"):
+    plain_start = registry.plain_start().name  # the cheapest to repeat
+    for result in sorted(stack.checks.values(), key=lambda result: result.check != plain_start):
         if result.why and not (result.hazard or result.accepted) and (result.example or result.slower):
             kinds.setdefault((result.why.cause.id, result.worst, result.phase), []).append(result)
-    yield from ((alike[0], True) for alike in kinds.values())
-    yield from ((result, False) for alike in kinds.values() for result in alike[1:])
+    for alike in kinds.values():
+        yield alike[0], True
+    for alike in kinds.values():
+        for result in alike[1:]:
+            yield result, False
 
 
-def _slowest(result: CheckResult) -> tuple[Series, Json]:
+def _slowest(result: CheckResult, settings: Settings) -> tuple[Series, Params]:
     """Where a check is slowest, and the parameters that time just that."""
     worst = max(result.slower, key=lambda each: each.shift.estimate)
-    sweep = {"dtype": worst.series.dtype, "modes": [worst.series.mode], "sizes": list(worst.sizes)}
-    return worst.series, {"sweeps": {result.check: [sweep]}}
+    sweep = Sweep(worst.series.dtype or "float32", [worst.series.mode], list(worst.sizes))
+    return worst.series, settings.params()._replace(sweeps={result.check: [sweep]})
+
+
+def _taking_turns(sides: list[tuple[Side, StackRunner]], turn: int) -> list[tuple[Side, StackRunner]]:
+    return sides[::-1] if turn % 2 else sides
 
 
 class Experimenter:
@@ -71,31 +83,44 @@ class Experimenter:
     def _unchanged(self) -> StackRunner:
         return self._held.enter_context(self._open(self._stack.name, None))
 
-    def _launch(self, runner: StackRunner, check: str, shape: Trial | Series, params: Json | None = None) -> Trial:
+    def _launch(self, runner: StackRunner, check: str, shape: Trial | Series, params: Params | None = None) -> Trial:
         if time.monotonic() > self._ends_at:
             raise OutOfTime
-        return runner.experiment(Request([all_checks()[check]], shape.ranks, nodes=range(shape.nodes)), params)
+        checks = [registry.all_checks()[check]]
+        return runner.experiment(Request(checks, shape.ranks, nodes=range(shape.nodes), params=params))
 
-    def _record(self, result: CheckResult, change: Change, side: str, trial: Trial, **figures: object) -> Experiment:
-        stored = change.model_copy(update={"env": redact.masked(change.env)})
-        cures = "failure" if result.example else "speed"
-        fields: Json = {"change": stored, "cures": cures, "side": side, "outcome": trial.outcome, **figures}
-        self._writer.add(Attempt(stack=result.stack, check=result.check, **fields))
-        return self._so_far(result)[stored.label]
+    def _attempt(self, result: CheckResult, change: Change, side: Side, trial: Trial) -> Attempt:
+        return Attempt(
+            stack=result.stack,
+            check=result.check,
+            change=change.model_copy(update={"env": redact.masked(change.env)}),
+            cures="failure" if result.example else "speed",
+            side=side,
+            outcome=trial.outcome,
+        )
+
+    def _record(self, result: CheckResult, attempt: Attempt) -> Experiment:
+        """Store one attempt, and return what its experiment shows so far."""
+        self._writer.add(attempt)
+        return self._so_far(result)[attempt.change.label]
 
     def _so_far(self, result: CheckResult) -> dict[str, Experiment]:
         return {each.change.label: each for each in experiments.of(self._writer.run, result.stack, result.check)}
 
-    def _sides(self, changed: StackRunner, turn: int) -> Iterator[tuple[str, StackRunner]]:
+    def _sides(self, changed: StackRunner, turn: int) -> Iterator[tuple[Side, StackRunner]]:
         # The changed side opens, so a setting that does not help costs one trial and no second supervisor.
-        for side in ("changed", "unchanged")[:: -1 if turn % 2 else 1]:
-            yield side, changed if side == "changed" else self._unchanged
+        if turn % 2 == 0:
+            yield "changed", changed
+        yield "unchanged", self._unchanged
+        if turn % 2 == 1:
+            yield "changed", changed
 
     def _against_failure(self, result: CheckResult, example: Trial, change: Change, changed: StackRunner) -> Experiment:
         patience = max(PATIENCE * len(result.trials) / result.failed, 10)
         for turn in range(MOST_TURNS):
             for side, runner in self._sides(changed, turn):
-                found = self._record(result, change, side, self._launch(runner, result.check, example))
+                trial = self._launch(runner, result.check, example)
+                found = self._record(result, self._attempt(result, change, side, trial))
                 if found.failed:
                     return found
             if found.verified or (turn > patience and not found.promising):
@@ -103,34 +128,50 @@ class Experimenter:
         return found
 
     def _against_slowdown(self, result: CheckResult, change: Change, changed: StackRunner) -> Experiment:
-        series, params = _slowest(result)
+        series, params = _slowest(result, self._settings)
         for turn in range(1, SPEED_LOOKS[-1] + 1):
             for side, runner in self._sides(changed, turn - 1):
                 trial = self._launch(runner, result.check, series, params)
-                times = [point.time_us for point in launches.points(trial)] or [launches.startup_s(trial) * 1e6]
-                time_us = statistics.geometric_mean(times) if trial.timed else None
-                found = self._record(result, change, side, trial, time_us=time_us)
+                attempt = self._attempt(result, change, side, trial)
+                if trial.timed:
+                    times = [point.time_us for point in launches.points(trial)] or [launches.startup_s(trial) * 1e6]
+                    attempt.time_us = statistics.geometric_mean(times)
+                found = self._record(result, attempt)
                 if found.failed:
                     return found
             if (turn >= SPEED_SCREEN and not found.promising) or (turn in SPEED_LOOKS and found.verified):
                 break
         return found
 
+    def _time_all_reduce(self, result: CheckResult, change: Change, side: Side, runner: StackRunner) -> bool:
+        """Record one all-reduce's bandwidth. False if it could not run."""
+        settings = self._settings
+        size = 256 * MIB if settings.gpus and not settings.shared_gpu else 16 * MIB
+        request = request_for([registry.leading_sweep()], settings)
+        trial = runner.experiment(replace(request, params=one_all_reduce(settings, size)))
+        attempt = self._attempt(result, change, side, trial)
+        attempt.cost = True
+        attempt.bytes = size
+        points = list(launches.points(trial)) if trial.outcome is Outcome.OK else []
+        if points:
+            attempt.busbw_gb_s = points[0].size / points[0].time_us / 1e3 * trial.samples[0].bus_factor
+        self._writer.add(attempt)
+        return bool(points)
+
     def _measure_cost(
         self, result: CheckResult, change: Change, changed: StackRunner, baseline: StackRunner | None
     ) -> None:
-        size = 256 * MIB if self._settings.gpus and not self._settings.shared_gpu else 16 * MIB
-        params = {"sweeps": {"bench/all_reduce": [{"dtype": "float32", "modes": ["pipelined"], "sizes": [size]}]}}
-        others = [("unchanged", self._unchanged), *([("baseline", baseline)] if baseline else [])]
+        """Time an all-reduce with a cure, against the unchanged stack or, if that cannot run one, the baseline."""
+        others: list[tuple[Side, StackRunner]] = [("unchanged", self._unchanged)]
+        if baseline:
+            others.append(("baseline", baseline))
         for turn in range(COST_LAUNCHES):
-            for side, runner in [("changed", changed), *others[:1]][:: -1 if turn % 2 else 1]:
-                trial = runner.experiment(request_for([all_checks()["bench/all_reduce"]], self._settings, {}), params)
-                point = next(launches.points(trial), None) if trial.outcome == "ok" else None
-                busbw = point and point.size / point.time_us / 1e3 * point.extra["bus_factor"]
-                self._record(result, change, side, trial, cost=True, bytes=size, busbw_gb_s=busbw)
-                if not point and side == "changed":
+            for side, runner in _taking_turns([("changed", changed), *others[:1]], turn):
+                if self._time_all_reduce(result, change, side, runner):
+                    continue
+                if side == "changed":
                     return
-                others = others if point else others[1:]
+                others = others[1:]
 
     def _try(self, result: CheckResult, change: Change, baseline: StackRunner | None) -> Experiment | None:
         earlier = self._so_far(result).get(change.label)  # before the run was resumed
@@ -152,36 +193,44 @@ class Experimenter:
         self._progress.say(f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({found.text})")
         return found
 
-    def _study(self, result: CheckResult, first: bool, larger_shm: str | None, baseline: StackRunner | None) -> None:
-        tries, known = self._settings.tries if first else [], list(self._cures)
+    def _test_pairs(self, result: CheckResult, first: bool) -> None:
+        """Look for a pair of GPUs or a node at fault. On one host, that is done once per kind of finding."""
+        settings = self._settings
+        worthwhile = settings.nodes > 2 or (first and len(settings.gpus) > 2)
+        if not worthwhile or result.bad_nodes or (result.stack, result.check) in self._writer.run.pairs:
+            return
+        tester = PairTester(self._unchanged, settings, self._writer, PAIRS_SHARE * (self._ends_at - time.monotonic()))
+        tester.narrow(result, None if result.example else _slowest(result, settings)[1])
+
+    def _likely_cures(self, result: CheckResult, first: bool, larger_shm: str | None) -> list[Change]:
+        """Those that cured another finding, and for the first of its kind those of the catalogue."""
+        changes = list(self._cures)
         # In a rehearsal a slowdown decides nothing.
         if first and result.why and (result.example or not self._settings.rehearsal):
             cures = "failure" if result.example else "speed"
-            known += remedies.worth_trying(self._writer.run, result.stack, result.why.causes, cures, larger_shm)
-        run, many = self._writer.run, max(len(self._settings.gpus), self._settings.nodes) > 2
-        if (
-            many
-            and (first or self._settings.nodes > 2)
-            and not result.bad_nodes
-            and (result.stack, result.check) not in run.pairs
-        ):
-            tester = PairTester(
-                self._unchanged, self._settings, self._writer, PAIRS_SHARE * (self._ends_at - time.monotonic())
-            )
-            tester.narrow(result, None if result.example else _slowest(result)[1])
-        if result.bad_nodes or nodes.blamed(run, result.stack, result.check):
+            changes += remedies.worth_trying(self._writer.run, result.stack, result.why.causes, cures, larger_shm)
+        return changes
+
+    def _study(self, result: CheckResult, first: bool, larger_shm: str | None, baseline: StackRunner | None) -> None:
+        """Try every setting that the user gave, and then ours until one cures the finding."""
+        self._test_pairs(result, first)
+        if result.bad_nodes or nodes.blamed(self._writer.run, result.stack, result.check):
             return  # no setting cures a node
+        given = self._settings.tries if first else []
+        changes = {change.label: change for change in (*given, *self._likely_cures(result, first, larger_shm))}
         cured = False
-        for change in {change.label: change for change in (*tries, *known)}.values():
-            if change in tries or not cured:
-                found = self._try(result, change, baseline)
-                if found and found.result == "did not recur":
-                    return
-                cured |= bool(found and found.verified)
+        for change in changes.values():
+            if cured and change not in given:
+                continue
+            found = self._try(result, change, baseline)
+            if found and found.result == "did not recur":
+                return
+            cured = cured or bool(found and found.verified)
 
     def run(self, larger_shm: str | None, healthy: Sequence[StackRunner]) -> None:
         name = self._stack.name
-        baseline = next((d for d in healthy if d.name == self._writer.run.baseline_of(name) != name), None)
+        others = {runner.name: runner for runner in healthy if runner.name != name}
+        baseline = others.get(self._writer.run.baseline_of(name))
         with self._held:
             try:
                 for result, first in _findings(self._stack):

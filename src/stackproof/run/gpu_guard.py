@@ -1,17 +1,17 @@
 """After a kill, makes sure that the GPUs are fit before another check is judged on them. None is ever reset."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import Halted, HarnessFault
 from stackproof.planning.settings import Settings
-from stackproof.run.stack_runner import PATIENT_TIMEOUT_S, StackRunner, only_these, request_for
-from stackproof.store import Json
-from stackproof_suites.api.registry import all_checks
+from stackproof.run.stack_runner import StackRunner, new_results, only_these, request_for
+from stackproof_suites.api import registry
 from stackproof_suites.evidence import failure_order
+from stackproof_suites.protocol import Failure
 
 # The driver frees a killed process's memory within seconds. What stays longer is someone else's, such as a browser's.
 DRAIN_LIMIT_S = 15.0
@@ -30,6 +30,14 @@ class Use:
 def _read_use() -> dict[str, Use]:
     running = nvidia.processes()
     return {gpu.uuid: Use(gpu.used_mib, frozenset(running.get(gpu.uuid, ()))) for gpu in nvidia.list_gpus()}
+
+
+def _suspects(failure: Failure, gpus: Sequence[Gpu]) -> str:
+    """The GPU of the rank that failed first, or all of them if none did."""
+    ranks = failure_order.in_order(failure.evidence.ranks)
+    if ranks[0].failed_t:
+        ranks = ranks[:1]
+    return ", ".join(dict.fromkeys(str(gpus[(rank.rank or 0) % len(gpus)].index) for rank in ranks))
 
 
 class GpuGuard:
@@ -53,26 +61,27 @@ class GpuGuard:
             return
         # Twice, and by another stack where there is one, so that a stack's own race is not put down to the GPUs.
         witnesses.sort(key=lambda runner: runner is culprit)
-        trials: list[Json] = []
-        for witness in (witnesses * 2)[:2]:
+        for witness in (witnesses[0], witnesses[:2][-1]):
             try:
-                yield from self._all_reduce(witness, gpus, trials)
+                failure = yield from self._all_reduce(witness, gpus)
             except HarnessFault as fault:
                 raise Halted(f"The GPUs could not be checked {after}: {fault}.") from None
-            if trials[-1]["outcome"] == "ok":
+            if not failure:
                 return
-        failed = failure_order.in_order(trials[-1]["evidence"]["ranks"])
-        ranks = [rank["rank"] for rank in (failed[:1] if failed[0]["failed_t"] else failed)]
-        named = ", ".join(dict.fromkeys(str(gpus[rank % len(gpus)].index) for rank in ranks))
-        raise Halted(f"An all-reduce that had worked ends in {trials[-1]['outcome']} on GPU {named} {after}.")
+        assert failure
+        raise Halted(
+            f"An all-reduce that had worked ends in {failure.outcome} on GPU {_suspects(failure, gpus)} {after}."
+        )
 
-    def _all_reduce(self, witness: StackRunner, gpus: Sequence[Gpu], trials: list[Json]) -> Iterator[None]:
+    def _all_reduce(self, witness: StackRunner, gpus: Sequence[Gpu]) -> Generator[None, None, Failure | None]:
         visible = only_these(gpus, self._settings)
-        request = request_for([all_checks()["init/startup"]], self._settings, {}, len(gpus) if visible else 0)
-        job = witness.submit([request], extra_env=visible, grace=False, timeout_s=PATIENT_TIMEOUT_S)
+        request = request_for([registry.plain_start()], self._settings, ranks=len(gpus) if visible else 0)
+        job = witness.submit_unjudged(replace(request, env=visible))
+        launches = []
         while not job.over:
             yield
-            trials += [result["trials"][0] for result in job.poll()]
+            launches += new_results(job)
+        return launches[0].trials[0].failure
 
     def _read(self, gpus: Sequence[Gpu], when: str) -> dict[str, Use]:
         try:

@@ -40,12 +40,12 @@ class Hazards:
         self._pace = pace
         self._pool = Pool(settings, progress, self._wanted, self._when_done)
         self._fresh_when_begun: dict[Item, int] = {}
-        self._batch = max((trial.look for trial in self._confirming_trials()), default=0)
+        self._last_confirmation = max((trial.look for trial in self._confirming_trials()), default=0)
 
     def _confirming_trials(self) -> Iterable[Trial]:
         for item in self.items:
             for runner in self._runners:
-                yield from (trial for trial in self._run.of(runner.name, item.names[0]) if trial.confirming)
+                yield from (trial for trial in self._run.of(runner.name, item.check.name) if trial.confirming)
 
     def _round_s(self, item: Item) -> float:
         return plan.round_s(item, self._settings, self._pace)
@@ -66,9 +66,9 @@ class Hazards:
         """Per stack, though it is the whole run that waits for the launch."""
         return plan.launch_s(item.checks, self._settings, self._pace) / len(self._runners)
 
-    def _turns(self, item: Item, numbers: range, runners: Sequence[StackRunner], batch: int = 0) -> list[Turn]:
+    def _turns(self, item: Item, numbers: range, runners: Sequence[StackRunner], confirmation: int = 0) -> list[Turn]:
         return [
-            Turn(runners[place], item, number, batch)
+            Turn(runners[place], item, number, confirmation)
             for number in numbers
             for place in plan.turns(len(runners), number)
         ]
@@ -85,7 +85,7 @@ class Hazards:
         on_cpu = not self._settings.gpus
         self._bring_to({item: max(item.needed, min(item.wanted, 2) if on_cpu else 1) for item in self.items})
         for item in self.items:
-            if not any(self._run.of(runner.name, item.names[0]) for runner in self._runners):
+            if not any(self._run.of(runner.name, item.check.name) for runner in self._runners):
                 item.rounds = 0
 
     def repeat(self, behind: Item) -> None:
@@ -104,18 +104,18 @@ class Hazards:
 
     def _suspects(self, item: Item) -> list[StackRunner]:
         candidates = [runner for runner in self._runners if self._run.baseline_of(runner.name) != runner.name]
-        return [runner for runner in candidates if rates.compare(self._run, runner.name, item.names[0]).looks_worse]
+        return [runner for runner in candidates if rates.compare(self._run, runner.name, item.check.name).looks_worse]
 
     def _decided(self, runner: StackRunner) -> bool:
         """Whether a hazard has already settled this stack's verdict."""
-        for name in (item.names[0] for item in self.items):
+        for name in (item.check.name for item in self.items):
             found = rates.compare(self._run, runner.name, name)
             if found.change == "worse" and not runner.accepts(name, rates.VERDICTS[found.severity]):
                 return True
         return False
 
     def _fresh(self, item: Item) -> int:
-        sides = (self._run.of(runner.name, item.names[0]) for runner in self._runners)
+        sides = (self._run.of(runner.name, item.check.name) for runner in self._runners)
         return max(sum(trial.confirming for trial in trials) for trials in sides)
 
     def _affords_fresh(self, item: Item) -> bool:
@@ -134,26 +134,26 @@ class Hazards:
         enough = fresh >= (1 if self._settings.rehearsal else MOST_FRESH)
         if not suspects or stalled or enough or not self._affords_fresh(item):
             return []
-        trials = self._run.of(suspects[0].name, item.names[0])
-        count = max(rates.trials_to_confirm(self._batch + 1, len(suspects)) - fresh, fresh)
+        trials = self._run.of(suspects[0].name, item.check.name)
+        count = max(rates.trials_to_confirm(self._last_confirmation + 1, len(suspects)) - fresh, fresh)
         if not self._settings.gpus:
             count = max(count, LEAST_ON_CPU - len(trials))
         baselines = {self._run.baseline_of(runner.name) for runner in suspects}
         sides = [runner for runner in self._runners if runner in suspects or runner.name in baselines]
-        return self._turns(item, range(count), sides, self._batch + 1)
+        return self._turns(item, range(count), sides, self._last_confirmation + 1)
 
-    def _begin(self, confirmation: list[Turn]) -> list[Turn]:
-        if confirmation:
-            self._batch += 1
-            self._fresh_when_begun[confirmation[0].item] = self._fresh(confirmation[0].item)
-        return confirmation
+    def _begin(self, turns: list[Turn]) -> list[Turn]:
+        if turns:
+            self._last_confirmation += 1
+            self._fresh_when_begun[turns[0].item] = self._fresh(turns[0].item)
+        return turns
 
     def _wanted(self, turn: Turn) -> bool:
         """Asked just before a trial would start."""
-        runner, item, check = turn.runner, turn.item, turn.item.checks[0]
+        runner, item, check = turn.runner, turn.item, turn.item.check
         if not runner.can_run(check):
             return False
-        if turn.batch:
+        if turn.confirmation:
             return self._still_confirming(turn)
         done = any(
             trial.round == turn.number and not trial.confirming for trial in self._run.of(runner.name, check.name)
@@ -167,7 +167,7 @@ class Hazards:
     def _still_confirming(self, turn: Turn) -> bool:
         item, run = turn.item, self._run
         candidates = [runner.name for runner in self._runners if run.baseline_of(runner.name) != runner.name]
-        changes = [rates.compare(run, name, item.names[0]) for name in candidates]
+        changes = [rates.compare(run, name, item.check.name) for name in candidates]
         # It stops early only for want of a finding, which cannot raise the chance of a false one.
         hopeful = any(each.looks_worse or each.change == "worse" for each in changes)
         return hopeful and self._affords_fresh(item)

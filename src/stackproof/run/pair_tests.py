@@ -3,28 +3,39 @@
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from stackproof.diagnose import nodes as node_words
+from stackproof.diagnose import nodes
 from stackproof.judge import launches
 from stackproof.judge.checks import CheckResult
 from stackproof.planning import plan
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.stack_runner import Request, StackRunner
-from stackproof.store import Json, Pair
+from stackproof.run.stack_runner import Request, StackRunner, only_these
+from stackproof.store import Pair
 from stackproof.store.writer import RunWriter
-from stackproof_suites.api.registry import Check, all_checks, one_job
+from stackproof_suites.api import registry
+from stackproof_suites.api.registry import Check
+from stackproof_suites.protocol import Outcome, Params, Sweep
 
-MOST_SWEEPS = 10
-TIMED_SWEEPS = 3
+MOST_PASSES = 10
+TIMED_PASSES = 3
+Members = tuple[int, int]
 
 
-def _sweeps(result: CheckResult) -> int:
-    """A failure that comes now and then needs several before a pair can be called clean."""
+def one_all_reduce(settings: Settings, size: int) -> Params:
+    """The parameters with which the leading benchmark times just this size."""
+    sweep = Sweep("float32", ["pipelined"], [size])
+    return settings.params()._replace(sweeps={registry.leading_sweep().name: [sweep]})
+
+
+def _passes(result: CheckResult) -> int:
+    """How often to try each pair. A failure that comes now and then needs several before a pair is called clean."""
     if not result.example:
-        return TIMED_SWEEPS
+        return TIMED_PASSES
     rate = result.failed / len(result.trials)
-    return 1 if rate == 1 else min(math.ceil(math.log(0.05) / math.log1p(-rate)), MOST_SWEEPS)
+    if rate == 1:
+        return 1
+    return min(math.ceil(math.log(0.05) / math.log1p(-rate)), MOST_PASSES)
 
 
 class PairTester:
@@ -34,53 +45,60 @@ class PairTester:
         self._writer = writer
         self._ends_at = time.monotonic() + budget_s
 
-    def _rounds(self, name: str, rounds: list[list[tuple[int, int]]], across: bool) -> Iterator[list[tuple[int, int]]]:
-        """Leaves out the pairs that have already failed."""
-        gpus = self._settings.gpus
-        for chosen in rounds:
-            failed = {
-                p.members
-                for p in self._writer.run.pairs.get((self._runner.name, name), [])
-                if p.outcome != "ok" and bool(p.hosts) == across
-            }
-            if time.monotonic() < self._ends_at:
-                yield [p for p in chosen if (p if across else (gpus[p[0]].index, gpus[p[1]].index)) not in failed]
+    def _failed(self, name: str, of_nodes: bool) -> set[Members]:
+        pairs = self._writer.run.pairs.get((self._runner.name, name), [])
+        return {pair.members for pair in pairs if pair.outcome is not Outcome.OK and bool(pair.hosts) == of_nodes}
 
-    def _on_gpus(self, check: Check, sweeps: int) -> None:
+    def _in_time(self, rounds: list[list[Members]], has_failed: Callable[[Members], bool]) -> Iterator[list[Members]]:
+        """The rounds that the budget allows, without the pairs that have already failed."""
+        for pairs in rounds:
+            if time.monotonic() >= self._ends_at:
+                return
+            yield [pair for pair in pairs if not has_failed(pair)]
+
+    def _on_gpus(self, check: Check, passes: int) -> None:
         gpus = self._settings.gpus
-        for chosen in self._rounds(check.name, plan.tournament(len(gpus)) * sweeps, False):
-            visible = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[place].uuid for place in pair)} for pair in chosen]
-            trials = self._runner.side_by_side([(Request([check], 2, nodes=(0,)), env) for env in visible])
-            for pair, trial in zip(chosen, trials, strict=True):
-                members = (gpus[pair[0]].index, gpus[pair[1]].index)
+
+        def indexes(pair: Members) -> Members:
+            return gpus[pair[0]].index, gpus[pair[1]].index
+
+        rounds = plan.tournament(len(gpus)) * passes
+        for pairs in self._in_time(rounds, lambda pair: indexes(pair) in self._failed(check.name, of_nodes=False)):
+            requests = [Request([check], 2, env=only_these([gpus[a], gpus[b]], self._settings)) for a, b in pairs]
+            for pair, trial in zip(pairs, self._runner.side_by_side(requests), strict=True):
                 self._writer.add(
-                    Pair(stack=self._runner.name, check=check.name, members=members, outcome=trial.outcome)
+                    Pair(stack=self._runner.name, check=check.name, members=indexes(pair), outcome=trial.outcome)
                 )
 
-    def _on_nodes(self, name: str, check: Check, sweeps: int, params: Json | None) -> None:
+    def _on_nodes(self, name: str, check: Check, passes: int, params: Params | None) -> None:
         """Each node meets about log2(N) others, which is enough to tell it from its partners."""
-        count, hosts = self._settings.nodes, self._runner.supervisor.nodes
-        rounds = plan.tournament(count)[: math.ceil(math.log2(count)) + 1]
-        for chosen in self._rounds(name, rounds * sweeps, True):
-            requests = [Request([check], 2 * self._settings.per_node, nodes=pair) for pair in chosen]
-            trials = self._runner.side_by_side([(request, {}) for request in requests], params)
-            for pair, trial in zip(chosen, trials, strict=True):
+        count = self._settings.nodes
+        rounds = plan.tournament(count)[: math.ceil(math.log2(count)) + 1] * passes
+        for pairs in self._in_time(rounds, lambda pair: pair in self._failed(name, of_nodes=True)):
+            requests = [Request([check], 2 * self._settings.per_node, nodes=pair, params=params) for pair in pairs]
+            for pair, trial in zip(pairs, self._runner.side_by_side(requests), strict=True):
                 times = [point.time_us for point in launches.points(trial)] if params else []
-                about: Json = {"members": pair, "hosts": [hosts[node].name for node in pair], "outcome": trial.outcome}
-                about["time_us"] = statistics.geometric_mean(times) if times else None
-                self._writer.add(Pair(stack=self._runner.name, check=name, **about))
+                record = Pair(
+                    stack=self._runner.name,
+                    check=name,
+                    members=pair,
+                    hosts=[self._runner.supervisor.nodes[node].name for node in pair],
+                    outcome=trial.outcome,
+                    time_us=statistics.geometric_mean(times) if times else None,
+                )
+                self._writer.add(record)
 
     def survey(self) -> None:
-        """A slow node slows every stack alike, so no comparison of stacks would show it."""
-        size = 64 * MIB if self._settings.gpus else MIB
-        params = {"sweeps": {"bench/all_reduce": [{"dtype": "float32", "modes": ["pipelined"], "sizes": [size]}]}}
-        self._on_nodes(node_words.SURVEY, all_checks()["bench/all_reduce"], TIMED_SWEEPS, params)
+        """Time an all-reduce on pairs of nodes. A slow node slows every stack alike, so no comparison would show it."""
+        params = one_all_reduce(self._settings, 64 * MIB if self._settings.gpus else MIB)
+        self._on_nodes(nodes.SURVEY, registry.leading_sweep(), TIMED_PASSES, params)
 
-    def narrow(self, result: CheckResult, params: Json | None) -> None:
-        """`params` are given for a slowdown, and say what to time."""
-        check, settings = all_checks()[result.check], self._settings
-        across = (result.example.nodes if result.example else result.slower[0].series.nodes) > 1
-        if across and settings.nodes > 2:
-            self._on_nodes(check.name, check, _sweeps(result), params)
-        elif not across and result.worst == "hang" and len(settings.gpus) > 2 and check.layout is one_job:
-            self._on_gpus(check, _sweeps(result))
+    def narrow(self, result: CheckResult, params: Params | None) -> None:
+        """Repeat a finding on pairs. `params` are given for a slowdown, and say what to time."""
+        check = registry.all_checks()[result.check]
+        node_count = result.example.nodes if result.example else result.slower[0].series.nodes
+        if node_count > 1:
+            if self._settings.nodes > 2:
+                self._on_nodes(check.name, check, _passes(result), params)
+        elif result.worst == Outcome.HANG and len(self._settings.gpus) > 2 and check.layout is registry.one_job:
+            self._on_gpus(check, _passes(result))

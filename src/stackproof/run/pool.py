@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import HarnessFault
 from stackproof.planning import plan
 from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
-from stackproof.run.stack_runner import HANGS_IN_A_ROW, StackRunner, left_a_wreck, only_these, request_for
+from stackproof.run.stack_runner import HANGS_IN_A_ROW, StackRunner, only_these, request_for
 from stackproof.run.supervisor_client import POLL_S
 from stackproof.system.progress import Progress
+from stackproof_suites.protocol import Tags
 
 LOOKAHEAD = 100  # turns; a soak queues thousands
 
@@ -23,7 +24,7 @@ class Turn:
     runner: StackRunner
     item: Item
     number: int
-    batch: int = 0  # which of the run's confirmations it belongs to, if any
+    confirmation: int = 0  # which of the run's confirmations it belongs to, if any
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Pool:
                 self._advance()
 
     def _share(self, turn: Turn) -> float:
-        return plan.hazard_share(turn.item.checks[0], self._settings)
+        return plan.hazard_share(turn.item.check, self._settings)
 
     def _next(self) -> Turn | None:
         """The turn that may start now, if any."""
@@ -74,7 +75,7 @@ class Pool:
         # The first few trials end before the rest start, so that a check which always hangs can stop early.
         early = {(turn.runner, turn.item) for turn in self._running if turn.number < HANGS_IN_A_ROW}
         for turn in self._queue[:LOOKAHEAD]:
-            waits = not turn.batch and turn.number >= HANGS_IN_A_ROW and (turn.runner, turn.item) in early
+            waits = not turn.confirmation and turn.number >= HANGS_IN_A_ROW and (turn.runner, turn.item) in early
             if waits:
                 continue
             if self._share(turn) <= room:
@@ -88,7 +89,7 @@ class Pool:
         if not self._wanted(turn):
             self._ended(turn)
             return
-        check, settings = turn.item.checks[0], self._settings
+        check, settings = turn.item.check, self._settings
         self._progress.doing(f"hazards, {len(self._queue)} trials to go: {check.name} on {turn.runner.name}")
         taken = [gpu for running in self._running.values() for gpu in running.gpus]
         gpus = [gpu for gpu in settings.gpus if gpu not in taken][: plan.hazard_gpus(check, settings)]
@@ -99,15 +100,16 @@ class Pool:
 
     def _trial(self, turn: Turn, gpus: list[Gpu]) -> Iterator[None]:
         """Yields whenever it waits. Its GPUs go to no other trial until they are proved again."""
-        runner, check, settings = turn.runner, turn.item.checks[0], self._settings
-        tags = {"round": turn.number, "look": turn.batch, "confirming": bool(turn.batch)}
-        request = request_for([check], settings, tags, plan.hazard_ranks(check, settings))
-        job = runner.submit([request], extra_env=only_these(gpus, settings))
-        results = []
+        runner = turn.runner
+        check = turn.item.check
+        tags = Tags(turn.number, turn.confirmation, confirming=bool(turn.confirmation))
+        request = request_for([check], self._settings, tags, plan.hazard_ranks(check, self._settings))
+        job = runner.submit([replace(request, env=only_these(gpus, self._settings))])
+        launches = []
         while not job.over:
             yield
-            results += runner.collect(job)
-        if any(map(left_a_wreck, results)):
+            launches += runner.collect(job)
+        if any(launch.may_have_harmed_gpus for launch in launches):
             yield from runner.prove_gpus(runner, check.name, gpus)
 
     def _advance(self) -> None:
@@ -118,7 +120,7 @@ class Pool:
             except StopIteration:
                 pass
             except HarnessFault as fault:
-                self._faults.setdefault(turn.runner, (fault, turn.item.names[0]))
+                self._faults.setdefault(turn.runner, (fault, turn.item.check.name))
             del self._running[turn]
             self._ended(turn)
 

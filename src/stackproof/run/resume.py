@@ -42,9 +42,7 @@ def refuse_other_hardware(before: Manifest, now: Manifest) -> None:
 
 
 def _in_round(trial: Trial, request: Request) -> bool:
-    return (trial.round, trial.look, trial.confirming) == tuple(
-        request.tags[k] for k in ("round", "look", "confirming")
-    )
+    return (trial.round, trial.look, trial.confirming) == request.tags[:3]
 
 
 def remaining(run: Run, stack: str, requests: Sequence[Request]) -> list[Request]:

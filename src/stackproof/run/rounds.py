@@ -10,8 +10,9 @@ from stackproof.planning.settings import Settings, ladder
 from stackproof.run import resume
 from stackproof.run.budget import Budget
 from stackproof.run.stack_runner import Request, StackRunner, request_for
-from stackproof.store import Json, Run
+from stackproof.store import Run
 from stackproof.system.progress import Progress
+from stackproof_suites.protocol import Tags
 
 # On CPU a start-up mostly waits. So after the first of a turn, trials overlap and only their outcome counts.
 UNTIMED_LANES = 3
@@ -40,7 +41,7 @@ class Rounds:
         """The next of the rounds that the profile or the user wants."""
         numbers = range(item.trials, min(item.trials + item.per_round, item.wanted))
         before_s = self._budget.spent_s
-        tags = {"round": item.rounds, "look": 0, "confirming": False}
+        tags = Tags(round=item.rounds)
         whole = self._round(item, item.names, self._runners, numbers, tags)
         item.rounds += 1
         if whole:
@@ -49,54 +50,56 @@ class Rounds:
     def added(self, item: Item, step: Step, number: int) -> None:
         """One of the rounds that settle a comparison, on just the checks and stacks that it concerns."""
         runners = [runner for runner in self._runners if runner.name in step.stacks]
-        tags = {"round": number, "look": step.look, "confirming": step.confirming}
+        tags = Tags(number, step.look, step.confirming)
         self._round(item, step.checks, runners, range(1), tags)
 
     def _learn(self, item: Item, seconds: float) -> None:
+        """Take what a round cost as the estimate of the next."""
         first = item.measured_s is None
         item.measured_s = seconds
-        check = item.checks[0]
+        check = item.check
         if item.per_round > 1:
             return
         # These two correct the estimates of every check that has not run yet.
-        if check.name == "init/startup" and self.pace.can_fork:
+        if check.plain_start and self.pace.can_fork:
             self.pace = replace(self.pace, start_s=seconds)
         elif first and check.launcher == "cold" and check.starts == 1 and plan.is_a_start(check):
             self.pace = replace(self.pace, import_s=max(seconds - self.pace.start_s, self.pace.import_s))
 
-    def _startup_ranks(self, item: Item, numbers: range, tags: Json) -> list[int]:
+    def _startup_ranks(self, item: Item, numbers: range, tags: Tags) -> list[int]:
         """The first trial of a turn is the timed one on all ranks; the others go up from 2."""
         counts = ladder(2, self._settings.ranks, 2)
         first, *others = numbers
         # Only a start on all ranks counts towards the pooled rate, so a smaller one must wait until there are enough.
-        may_be_smaller = not others and not tags["look"] and (item.fixed or self.starts >= plan.ENOUGH_STARTS)
+        may_be_smaller = not others and not tags.look and (item.fixed or self.starts >= plan.ENOUGH_STARTS)
         if may_be_smaller and first % 4 == 3:
             return [counts[first // 4 % len(counts)]]
         return [self._settings.ranks, *(counts[(number - 1) % len(counts)] for number in others)]
 
-    def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Json) -> list[Request]:
-        checks, settings = [check for check in item.checks if check.name in names], self._settings
-        if item.group == "bench" and checks[0].joined:
+    def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Tags) -> list[Request]:
+        settings = self._settings
+        checks = [check for check in item.checks if check.name in names]
+        if item.check.runs_in_rounds:
             return [request_for(checks, settings, tags, *shape) for _ in numbers for shape in settings.shapes]
-        if checks[0].name != "init/startup":
+        if not item.check.plain_start:
             return [request_for(checks, settings, tags) for _ in numbers]
         requests = [request_for(checks, settings, tags, ranks) for ranks in self._startup_ranks(item, numbers, tags)]
         if not settings.gpus:
-            requests[1:] = [replace(request, tags=tags | {"overlapped": True}) for request in requests[1:]]
+            requests[1:] = [replace(request, tags=tags._replace(overlapped=True)) for request in requests[1:]]
         return requests
 
     def _round(
-        self, item: Item, names: Collection[str], runners: Sequence[StackRunner], numbers: range, tags: Json
+        self, item: Item, names: Collection[str], runners: Sequence[StackRunner], numbers: range, tags: Tags
     ) -> bool:
         """Returns whether it was a whole round on all ranks, and so shows what the next will cost."""
-        title = item.names[0] if len(item.checks) == 1 else f"{item.group}/ ({len(names)} checks)"
+        title = item.check.name if len(item.checks) == 1 else f"{item.check.group}/ ({len(names)} checks)"
         wanted = self._requests(item, names, numbers, tags)
-        whole = item.names != ["init/startup"] or wanted[0].ranks == self._settings.ranks
-        for place in plan.turns(len(runners), tags["round"]):
+        whole = not item.check.plain_start or wanted[0].ranks == self._settings.ranks
+        for place in plan.turns(len(runners), tags.round):
             runner = runners[place]
-            self._progress.doing(f"{title}, round {tags['round'] + 1}: {runner.name}")
+            self._progress.doing(f"{title}, round {tags.round + 1}: {runner.name}")
             requests = resume.remaining(self._run, runner.name, wanted)
             whole &= len(requests) == len(wanted)
-            runner.run([request for request in requests if "overlapped" not in request.tags])
-            runner.run([request for request in requests if "overlapped" in request.tags], UNTIMED_LANES)
+            runner.run([request for request in requests if not request.tags.overlapped])
+            runner.run([request for request in requests if request.tags.overlapped], UNTIMED_LANES)
         return whole

@@ -34,11 +34,11 @@ class Schedule:
         self._progress = progress
         self._checks = [check for check in settings.checks if any(runner.can_run(check) for runner in runners)]
         self._items = plan.make(self._checks, settings)
-        self._correct = [item for item in self._items if item.group != "hazard"]
+        self._correct = [item for item in self._items if item.check.must_be_ok]
         self._budget = Budget(settings, runners, began)
         self._rounds = Rounds(runners, settings, writer.run, progress, self._budget)
-        self._settler = Settler(self._items, settings, writer.run, self._rounds, self._budget)
-        hazards = [item for item in self._items if item.group == "hazard"]
+        self._settler = Settler(self._items, runners, settings, writer.run, self._rounds, self._budget)
+        hazards = [item for item in self._items if not item.check.must_be_ok]
         self._hazards = Hazards(hazards, runners, settings, writer.run, progress, self._budget, self._rounds.pace)
         self._said: dict[str, str] = {}
 
@@ -47,7 +47,7 @@ class Schedule:
         self._run_essentials()
         self._run_each_once()
         self._settle_timings(reserved_s=self._hazards.first_trials_s())
-        # Hazards wreck things, so whatever is sure to fit runs before them.
+        # A hazard may harm a GPU, so whatever is sure to fit runs before them.
         self._repeat(self._correct, reserved_s=self._hazards.all_trials_s())
         self._run_hazards()
         self._spend_the_rest()
@@ -57,7 +57,7 @@ class Schedule:
         settings, pace = self._settings, self._rounds.pace
         for runner in self._runners:
             runner.hazard_timeout_s = plan.hazard_timeout_s(settings, pace)
-            runner.fork = pace.can_fork
+            runner.fork_timed_starts = pace.can_fork
         items = plan.forecast(self._checks, settings, pace, self._budget.left_s)
         trials = {name: item.trials for item in items for name in item.names}
         self._writer.add(Plan(trials=trials, largest_bytes=settings.largest_bytes))
@@ -66,10 +66,12 @@ class Schedule:
         self._progress.say(f"Running checks, about {units.show_seconds(seconds)}: {names}")
 
     def _bring_to(self, item: Item, rounds: int, reserved_s: float = 0.0) -> None:
+        # Further rounds serve only to compare, so once the verdicts are in they no longer run over the aim.
+        owed = item.promised and item.rounds < rounds and not self._settler.all_are_slower()
         while item.rounds < rounds:
             cost_s = self._rounds.cost_s(item)
             if item.rounds:
-                affordable = self._budget.allows(cost_s, item.promised, reserved_s)
+                affordable = self._budget.allows(cost_s, owed, reserved_s)
             else:
                 affordable = self._budget.allows_first(cost_s, item.promised)
             if not (affordable or item.fixed):
@@ -77,7 +79,7 @@ class Schedule:
             self._rounds.next(item)
 
     def _run_essentials(self) -> None:
-        essential = [item for item in self._correct if item.essential]
+        essential = [item for item in self._correct if item.check.in_quick]
         for item in essential:
             self._bring_to(item, 1)
         for item in reversed(essential):  # the all-reduce's rounds first, as each of them is a start too
@@ -87,7 +89,7 @@ class Schedule:
 
     def _run_each_once(self) -> None:
         for item in self._correct:
-            if not item.essential:
+            if not item.check.in_quick:
                 self._bring_to(item, item.needed if item.fixed else 1)
                 self._settler.confirm(item)
                 self._say([item])
@@ -101,7 +103,7 @@ class Schedule:
             self._settler.narrow(item, reserved_s)
 
     def _fits(self, item: Item, reserved_s: float) -> bool:
-        if item.group == "hazard" and item.rounds:  # a repeat must not raise a doubt that there is no time to settle
+        if not item.check.must_be_ok and item.rounds:  # a repeat must not raise a doubt that there is no time to settle
             reserved_s += self._hazards.confirmation_s()
         return self._budget.allows(self._rounds.cost_s(item), False, reserved_s)
 
@@ -113,7 +115,7 @@ class Schedule:
             if not item:
                 break
             repeated.append(item)
-            if item.group == "hazard":
+            if not item.check.must_be_ok:
                 self._hazards.repeat(item)
             else:
                 self._rounds.next(item)
@@ -167,10 +169,10 @@ class Schedule:
         for runner in self._runners:
             faulted = any(fault.stack == runner.name for fault in run.faults)
             for check in settings.checks:
-                if run.of(runner.name, check.name) or check.name in runner.unfit:
+                if run.of(runner.name, check.name) or check.name in runner.skipped:
                     continue
-                if runner.retired:
-                    runner.skip(check.name, *runner.retired)
+                if runner.stopped:
+                    runner.skip(check.name, *runner.stopped)
                 elif faulted and check.name in begun:
                     runner.skip(check.name, SkipCause.FAULT, "not run: the harness failed during it")
                 else:

@@ -8,6 +8,7 @@ from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
 from stackproof.run.budget import Budget
 from stackproof.run.rounds import Rounds
+from stackproof.run.stack_runner import StackRunner
 from stackproof.store import Run
 from stackproof_suites.protocol import Timing
 
@@ -17,8 +18,17 @@ CONFIRMATIONS_AT_ONCE = 3
 
 
 class Settler:
-    def __init__(self, items: Sequence[Item], settings: Settings, run: Run, rounds: Rounds, budget: Budget) -> None:
+    def __init__(
+        self,
+        items: Sequence[Item],
+        runners: Sequence[StackRunner],
+        settings: Settings,
+        run: Run,
+        rounds: Rounds,
+        budget: Budget,
+    ) -> None:
         self._items = items
+        self._runners = runners
         self._settings = settings
         self._run = run
         self._rounds = rounds
@@ -27,16 +37,25 @@ class Settler:
         self._spare_s = CPU_SPARE_S if settings.brief else float("inf")
 
     def _decides(self, item: Item) -> bool:
-        timed = item.checks[0].timing not in (Timing.NONE, Timing.REFERENCE)
+        timed = item.check.timing not in (Timing.NONE, Timing.REFERENCE)
         return timed and not self._settings.rehearsal and len(self._run.manifest.stacks) > 1
 
     def _compare(self) -> list[Comparison]:
         # Benchmarks that are still to run will tighten the correction, and a finding must hold then too.
-        growing = any(item.group == "bench" and item.checks[0].joined and not item.rounds for item in self._items)
+        growing = any(item.check.runs_in_rounds and not item.rounds for item in self._items)
         return self._timings.comparisons(compare.PRIMARY_LIMIT if growing else 0)
 
     def _confirmation(self, item: Item) -> sequential.Step | None:
         return sequential.confirmation(self._compare(), item.names, self._run.baseline_of)
+
+    def all_are_slower(self) -> bool:
+        """Whether a slowdown has already settled the verdict on every candidate."""
+        found = compare.found_worse(self._compare())
+        candidates = [runner for runner in self._runners if self._run.baseline_of(runner.name) != runner.name]
+        return bool(candidates) and all(
+            any(stack == runner.name and not runner.accepts(check, "regresses") for stack, check in found)
+            for runner in candidates
+        )
 
     def _affords(self, item: Item) -> bool:
         """More trials must never hide a slowdown that fewer find, so a count that the user gave leaves room too."""
@@ -46,7 +65,7 @@ class Settler:
         """If this item looks slower on some stack, settle that now: by its own rounds, and then by fresh ones."""
         for _ in range(CONFIRMATIONS_AT_ONCE if self._decides(item) else 0):
             step = self._confirmation(item)
-            if step and item.group == "bench" and item.rounds < item.needed:
+            if step and item.check.runs_in_rounds and item.rounds < item.needed:
                 while item.rounds < item.needed and self._affords(item):
                     self._rounds.next(item)
                 step = self._confirmation(item)
@@ -66,7 +85,7 @@ class Settler:
         while step := sequential.next_look(self._compare(), item.names, item.looks + 1, self._run.baseline_of):
             cost_s = step.rounds * self._rounds.cost_s(item) / item.per_round
             # Without one such look, chance alone would leave a good stack undecided too often.
-            promised = item.promised and step.look == 1
+            promised = item.promised and step.look == 1 and not self.all_are_slower()
             if cost_s > self._spare_s or not self._budget.allows(cost_s, promised, reserved_s):
                 return
             self._spare_s -= cost_s

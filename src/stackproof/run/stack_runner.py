@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import BrokenStack, HarnessFault
@@ -14,40 +13,57 @@ from stackproof.nccl_tests import text as nccl_tests_text
 from stackproof.planning import deadlines, plan
 from stackproof.planning.plan import Pace
 from stackproof.planning.settings import Settings
+from stackproof.run import messages
 from stackproof.run.supervisor_client import POLL_S, Job, SupervisorClient
-from stackproof.store import Fault, Json, Skip, SkipCause, StackFacts, Start, Trial
+from stackproof.store import Fault, Skip, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api.registry import Check, all_checks
-from stackproof_suites.protocol import START_PHASES, Timing
+from stackproof_suites.protocol import (
+    START_PHASES,
+    Batch,
+    LaunchRequest,
+    LaunchResult,
+    Outcome,
+    Params,
+    SkipCause,
+    Tags,
+    Timing,
+    TrialResult,
+    to_json,
+)
 
 HANGS_IN_A_ROW = 3
 FAULTS_ALLOWED = 2
 # Of the budget. A stack that has hung for this long has shown enough, and the others must not pay for it.
-WRECK_SHARE = 0.5
+HUNG_SHARE = 0.5
 PATIENT_TIMEOUT_S = 1800.0
+NO_TAGS = Tags()
 
 # Before 2.28.7, NCCL leaks a multicast object whenever it fails to register torch's memory for a graph.
-_TIMED_ENV = {"NCCL_DEBUG": "WARN", "NCCL_GRAPH_REGISTER": "0"}
+_BENCHMARK_ENV = {"NCCL_DEBUG": "WARN", "NCCL_GRAPH_REGISTER": "0"}
 _EVIDENCE_ENV = {"NCCL_DEBUG": "INFO", "TORCH_NCCL_TRACE_BUFFER_SIZE": "200", "TORCH_FR_BUFFER_SIZE": "200"}
 # These shorten two waits that come before an error: torch's for a dump, and NCCL's for a refused connection.
 HAZARD_ENV = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000", "NCCL_SOCKET_RETRY_CNT": "10"}
-SURVEY_ENV = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,TUNING"}
 
 
 @dataclass(frozen=True)
 class Request:
-    """One launch."""
+    """One launch that the host wants."""
 
     checks: Sequence[Check]
     ranks: int
-    tags: Json = field(default_factory=dict)
+    tags: Tags = NO_TAGS
     nodes: Sequence[int] = (0,)
+    params: Params | None = None  # in place of the run's own
+    env: dict[str, str] = field(default_factory=dict)  # on top of the stack's
 
 
-def request_for(checks: Sequence[Check], settings: Settings, tags: Json, ranks: int = 0, nodes: int = 0) -> Request:
+def request_for(
+    checks: Sequence[Check], settings: Settings, tags: Tags = NO_TAGS, ranks: int = 0, nodes: int = 0
+) -> Request:
     """On all ranks and nodes, unless fewer are given or the check is about one node."""
     if checks[0].one_node and settings.nodes > 1:
-        ranks, nodes = settings.on_one_node, 1
+        return Request(checks, settings.on_one_node, tags, range(1))
     ranks = ranks or settings.ranks
     return Request(checks, ranks, tags, range(nodes or min(ranks, settings.nodes)))
 
@@ -59,19 +75,23 @@ def only_these(gpus: Sequence[Gpu], settings: Settings) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
 
 
-def left_a_wreck(result: Json) -> bool:
-    """Whether a launch ended in a way after which its GPUs must be proved again."""
-    return bool(result["killed"]) or any(trial["outcome"] in ("error", "crash") for trial in result["trials"])
+def new_results(job: Job) -> list[LaunchResult]:
+    """The launches of a batch that have ended since the last call."""
+    return [messages.validate(LaunchResult, message["result"]) for message in job.poll()]
 
 
-def _wait(jobs: Sequence[Job]) -> list[Json]:
-    """The result of each job's one launch."""
-    results: list[list[Json]] = [[] for _ in jobs]
+def wait_for(jobs: Sequence[Job]) -> list[LaunchResult]:
+    """The result of each batch's one launch."""
+    results: dict[Job, list[LaunchResult]] = {job: [] for job in jobs}
     while not all(job.over for job in jobs):
         time.sleep(POLL_S)
-        for job, own in zip(jobs, results, strict=True):
-            own += job.poll()
-    return [own[0] for own in results]
+        for job in jobs:
+            results[job] += new_results(job)
+    return [results[job][0] for job in jobs]
+
+
+def _no_gpus_to_prove(culprit: "StackRunner", check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
+    yield from ()
 
 
 class StackRunner:
@@ -80,24 +100,26 @@ class StackRunner:
     ) -> None:
         self.name = name
         self.supervisor = supervisor
-        self.features: Json = {}
+        self.prove_gpus: Callable[[StackRunner, str, Sequence[Gpu]], Iterator[None]] = _no_gpus_to_prove
+        # Learnt from its first start.
         self.pace = Pace(0, 0)
         self.deadlines_s = deadlines.for_first_start(settings.device)
+        self.healthy = False  # so it can show that the GPUs still work
+        # The same for all stacks of a run, so that they can be compared.
         self.hazard_timeout_s = 0.0
-        self.fork = True
-        self.grace = True
-        self.healthy = False  # its first start was ok, so it can show that the GPUs still work
-        self.wreck_s = 0.0
-        self.retired: tuple[SkipCause, str] | None = None  # why it runs no more checks
-        self.unfit: set[str] = set()  # checks that it cannot run
-        self.prove_gpus: Callable[[StackRunner, str, Sequence[Gpu]], Iterator[None]] = lambda *_: iter(())
+        self.fork_timed_starts = True
+        # What its launches have shown so far.
+        self.has_hung = False
+        self.hung_s = 0.0
+        self.stopped: tuple[SkipCause, str] | None = None  # why it runs no more checks
+        self.skipped: set[str] = set()
         self._env = env
         self._settings = settings
         self._writer = writer
         self._faults = 0
 
     def skip(self, check: str, cause: SkipCause, reason: str) -> None:
-        self.unfit.add(check)
+        self.skipped.add(check)
         self._writer.add(Skip(stack=self.name, check=check, cause=cause, reason=reason))
 
     def after_kill(self, check: str) -> None:
@@ -113,149 +135,162 @@ class StackRunner:
 
     def always_hangs(self, check: Check) -> bool:
         trials = self._writer.run.of(self.name, check.name)
-        return len(trials) >= HANGS_IN_A_ROW and all(trial.outcome == "hang" for trial in trials)
+        return len(trials) >= HANGS_IN_A_ROW and all(trial.outcome is Outcome.HANG for trial in trials)
 
     def can_run(self, check: Check) -> bool:
-        return not self.retired and check.name not in self.unfit
+        return not self.stopped and check.name not in self.skipped
 
-    def _job(self, requests: Sequence[Request], extra_env: dict[str, str] | None = None, **overrides: Any) -> Json:
+    def _launch_request(self, request: Request) -> LaunchRequest:
+        return LaunchRequest(
+            checks=[check.name for check in request.checks],
+            ranks=request.ranks,
+            nodes=len(request.nodes),
+            tags=request.tags,
+            params=request.params or self._settings.params(),
+            seed=secrets.randbelow(1 << 30),
+        )
+
+    def batch(self, requests: Sequence[Request]) -> Batch:
+        """These launches of one check, with the variables and the limits that it calls for."""
         check = requests[0].checks[0]
-        env = _TIMED_ENV if check.group == "bench" else _EVIDENCE_ENV
-        limits, timeout_s = self.deadlines_s, PATIENT_TIMEOUT_S
-        if check.group == "init":
-            timeout_s = self._settings.timeout_s or timeout_s
-        elif check.group == "hazard":
-            env, timeout_s = env | HAZARD_ENV, self.hazard_timeout_s
-            retries = check.meets_dead_peer and bool(self._settings.gpus)
-            limits = deadlines.for_hazards(limits, timeout_s, retries)
+        env = _BENCHMARK_ENV if check.is_benchmark else _EVIDENCE_ENV
+        deadlines_s = self.deadlines_s
+        timeout_s = PATIENT_TIMEOUT_S
+        if not check.must_be_ok:
+            env = env | HAZARD_ENV
+            timeout_s = self.hazard_timeout_s
+            nccl_retries = check.meets_dead_peer and bool(self._settings.gpus)
+            deadlines_s = deadlines.for_hazards(deadlines_s, timeout_s, nccl_retries)
+        elif check.starts_itself:
+            timeout_s = self._settings.timeout_s or PATIENT_TIMEOUT_S
         earlier = self._writer.run.of(self.name, check.name)
-        params = overrides.get("params") or self._settings.params()
-        launches = [
-            {
-                "checks": [each.name for each in request.checks],
-                "ranks": request.ranks,
-                "tags": request.tags | {"nodes": len(request.nodes)},
-                "params": params,
-                "seed": secrets.randbelow(1 << 30),
-            }
-            for request in requests
-        ]
-        job: Json = {
-            "launches": launches,
-            "env": {name: value for name, value in env.items() if name not in self._env} | (extra_env or {}),
-            "deadlines_s": limits,
-            "timeout_s": timeout_s,
-            "grace": self.grace and check.must_be_ok,
-            "fork": self.fork or check.timing is not Timing.START,
+        return Batch(
+            launches=[self._launch_request(request) for request in requests],
+            env={name: value for name, value in env.items() if name not in self._env} | requests[0].env,
+            deadlines_s=deadlines_s,
+            timeout_s=timeout_s,
+            grace=check.must_be_ok and not self.has_hung,
+            fork=self.fork_timed_starts or check.timing is not Timing.START,
             # Native frames take seconds, and a check's later hangs look like its first.
-            "native_stacks": not any(trial.outcome == "hang" for trial in earlier),
-        }
-        return job | overrides
+            native_stacks=not any(trial.outcome is Outcome.HANG for trial in earlier),
+        )
 
-    def submit(self, requests: Sequence[Request], **overrides: Any) -> Job:
-        return self.supervisor.submit(self._job(requests, **overrides), requests[0].nodes)
+    def submit(self, requests: Sequence[Request]) -> Job:
+        return self.supervisor.submit(to_json(self.batch(requests)), requests[0].nodes)
 
-    def unjudged(self, request: Request, **overrides: object) -> Json:
-        """One launch whose trials are returned and not recorded."""
-        return _wait([self.submit([request], **({"grace": False, "timeout_s": PATIENT_TIMEOUT_S} | overrides))])[0]
+    def submit_unjudged(self, request: Request, keep_nccl_log: bool = False) -> Job:
+        """A launch that serves the harness itself, and so gets neither more time nor the user's --timeout."""
+        batch = self.batch([request])._replace(grace=False, timeout_s=PATIENT_TIMEOUT_S, keep_nccl_log=keep_nccl_log)
+        return self.supervisor.submit(to_json(batch), request.nodes)
 
-    def side_by_side(
-        self, launches: Sequence[tuple[Request, dict[str, str]]], params: Json | None = None
-    ) -> list[Trial]:
-        """These launches, each with more variables, all at once. The trials are returned and not recorded."""
-        options: Json = {"grace": False, "native_stacks": False, "params": self._settings.params() | (params or {})}
-        results = _wait([self.submit([request], extra_env=env, **options) for request, env in launches])
-        if any(result["survivors"] for result in results):
+    def side_by_side(self, requests: Sequence[Request]) -> list[Trial]:
+        """Run these launches all at once, as an experiment. The trials are returned and not recorded."""
+        jobs = []
+        for request in requests:
+            batch = self.batch([request])._replace(grace=False, native_stacks=False)
+            jobs.append(self.supervisor.submit(to_json(batch), request.nodes))
+        results = wait_for(jobs)
+        if any(result.survivors for result in results):
             raise HarnessFault("processes of an experiment could not be killed")
-        trials = [result["trials"][0] for result in results]
-        if any(trial["outcome"] != "ok" for trial in trials):
-            self.after_kill(f"an experiment on {trials[0]['check']}")
-        # A setting under which the check cannot run is no cure.
-        return [self._trial(t | {"outcome": "error"} if t["outcome"] == "skipped" else t) for t in trials]
-
-    def experiment(self, request: Request, params: Json | None = None) -> Trial:
-        return self.side_by_side([(request, {})], params)[0]
-
-    def _trial(self, trial: Json) -> Trial:
-        return Trial(stack=self.name, **{key: value for key, value in trial.items() if value not in ([], None)})
-
-    def plain_start(self, **overrides: object) -> Json:
-        return self.unjudged(request_for([all_checks()["init/startup"]], self._settings, {}), **overrides)
-
-    def record(self, trial: Json) -> None:
-        if trial["outcome"] == "skipped":
-            self.skip(trial["check"], trial["skip_cause"], trial["message"])
-            return
-        if output := trial.pop("output", None):
-            trial["rows"] = nccl_tests_text.rows_of_output(output)
-            self._writer.log(self.name, "nccl-tests", "\n".join(entry["line"] for entry in output))
-        self._writer.add(self._trial(trial))
-
-    def record_start(self, result: Json) -> None:
-        """Count a launch as one start, if it was that of a correct program on all ranks."""
-        first = result["trials"][0]
-        on_all_ranks = (first["ranks"], first["nodes"]) == (self._settings.ranks, self._settings.nodes)
-        if on_all_ranks and plan.is_a_start(all_checks()[first["check"]]):
-            failed = any(trial.get("phase") in START_PHASES for trial in result["trials"])
-            self._writer.add(Start(stack=self.name, check=first["check"], failed=failed))
-
-    def collect(self, job: Job) -> list[Json]:
-        """Record the launches of a job that have ended since the last call."""
-        results = job.poll()
+        if any(result.failures for result in results):
+            self.after_kill(f"an experiment on {requests[0].checks[0].name}")
+        trials = []
         for result in results:
-            for trial in result["trials"]:
-                self.record(trial)
-            self.record_start(result)
-            check = all_checks()[result["trials"][-1]["check"]]
-            if check.must_be_ok:
-                self._learn(check, result)
-            if result["survivors"]:
-                raise HarnessFault(f"{len(result['survivors'])} processes of {check.name} could not be killed")
-        return results
+            trial = messages.as_trial(self.name, result, result.trials[0])
+            if result.trials[0].skipped:  # a setting under which the check cannot run is no cure
+                trial.outcome = Outcome.ERROR
+            trials.append(trial)
+        return trials
 
-    def _learn(self, check: Check, result: Json) -> None:
-        if result["deadlines_s"] != self.deadlines_s:
-            self.deadlines_s = result["deadlines_s"]
+    def experiment(self, request: Request) -> Trial:
+        return self.side_by_side([request])[0]
+
+    def record(self, launch: LaunchResult, result: TrialResult) -> None:
+        if result.skipped:
+            self.skip(result.check, result.skipped.cause, result.skipped.reason)
+            return
+        trial = messages.as_trial(self.name, launch, result)
+        if result.output:
+            printed = [{"collective": name, "line": line} for name, lines in result.output.items() for line in lines]
+            trial.rows = nccl_tests_text.rows_of_output(printed)
+            self._writer.log(self.name, "nccl-tests", "\n".join(entry["line"] for entry in printed))
+        self._writer.add(trial)
+
+    def record_start(self, launch: LaunchResult) -> None:
+        """Count a launch as one start, if it was that of a correct program on all ranks."""
+        check = all_checks()[launch.trials[0].check]
+        on_all_ranks = launch.ranks == self._settings.ranks and launch.nodes == self._settings.nodes
+        if on_all_ranks and plan.is_a_start(check):
+            failed = any(failure.phase in START_PHASES for failure in launch.failures)
+            self._writer.add(Start(stack=self.name, check=check.name, failed=failed))
+
+    def collect(self, job: Job) -> list[LaunchResult]:
+        """Record the launches of a batch that have ended since the last call."""
+        launches = new_results(job)
+        for launch in launches:
+            for result in launch.trials:
+                self.record(launch, result)
+            self.record_start(launch)
+            check = all_checks()[launch.trials[-1].check]
+            if check.must_be_ok:
+                self._learn(check, launch)
+            if launch.survivors:
+                raise HarnessFault(f"{len(launch.survivors)} processes of {check.name} could not be killed")
+        return launches
+
+    def _learn(self, check: Check, launch: LaunchResult) -> None:
+        """Keep deadlines that have grown, and stop a stack that has hung for too long."""
+        if launch.deadlines_s != self.deadlines_s:
+            self.deadlines_s = launch.deadlines_s
             self._writer.add(StackFacts(stack=self.name, deadlines_s=self.deadlines_s))
-        if result["hung"]:
-            self.grace = False
-            self.wreck_s += result["seconds"]
-            # An accepted hang decides nothing, so the other checks are still needed.
-            if self.wreck_s > WRECK_SHARE * self._settings.budget_s and not self.accepts(check.name, "hangs"):
-                self.retired = (SkipCause.HUNG, f"not run: the stack had already hung for {self.wreck_s:.0f} s")
+        if not launch.hung:
+            return
+        self.has_hung = True
+        self.hung_s += launch.seconds
+        # An accepted hang decides nothing, so the other checks are still needed.
+        if self.hung_s > HUNG_SHARE * self._settings.budget_s and not self.accepts(check.name, "hangs"):
+            self.stopped = (SkipCause.HUNG, f"not run: the stack had already hung for {self.hung_s:.0f} s")
 
     def _runnable(self, requests: Sequence[Request]) -> list[Request]:
-        trimmed = [
-            replace(r, checks=[c for c in r.checks if self.can_run(c) and not self.always_hangs(c)]) for r in requests
-        ]
-        return [request for request in trimmed if request.checks]
+        runnable = []
+        for request in requests:
+            checks = [check for check in request.checks if self.can_run(check) and not self.always_hangs(check)]
+            if checks:
+                runnable.append(replace(request, checks=checks))
+        return runnable
+
+    def _follow(self, jobs: Sequence[Job]) -> dict[Job, list[LaunchResult]]:
+        results: dict[Job, list[LaunchResult]] = {job: [] for job in jobs}
+        while not all(job.over for job in jobs):
+            time.sleep(POLL_S)
+            for job in jobs:
+                for launch in [] if job.over else self.collect(job):
+                    results[job].append(launch)
+                    if launch.may_have_harmed_gpus:
+                        self.after_kill(launch.trials[-1].check)
+        return results
 
     def _run_once(self, requests: Sequence[Request], lanes: int) -> list[Request]:
-        """Returns what is left: a failure stops its job, and the rest of the checks that shared its launch."""
-        now = list(
-            itertools.takewhile(lambda request: request.nodes == requests[0].nodes, requests)
-        )  # a job has one team
-        shares = {self.submit(share): share for lane in range(lanes) if (share := now[lane::lanes])}
-        results: dict[Job, list[Json]] = {job: [] for job in shares}
-        while running := [job for job in shares if not job.over]:
-            time.sleep(POLL_S)
-            for job in running:
-                ended = self.collect(job)
-                results[job] += ended
-                for result in filter(left_a_wreck, ended):
-                    self.after_kill(result["trials"][-1]["check"])
+        """Returns what is left: a failure ends its batch, and the rest of the checks that shared its launch."""
+        # The launches of a batch all run on the same nodes.
+        now = list(itertools.takewhile(lambda request: request.nodes == requests[0].nodes, requests))
+        shares = [now[lane::lanes] for lane in range(min(lanes, len(now)))]
+        jobs = [self.submit(share) for share in shares]
+        results = self._follow(jobs)
         left = []
-        for job, share in shares.items():
-            for request, done in zip(share, results[job], strict=False):
-                left.append(replace(request, checks=[c for c in request.checks if c.name in done["unreached"]]))
+        for job, share in zip(jobs, shares, strict=True):
+            for request, launch in zip(share, results[job], strict=False):
+                unreached = [check for check in request.checks if check.name in launch.unreached]
+                left.append(replace(request, checks=unreached))
             left += share[len(results[job]) :]
         return [*left, *requests[len(now) :]]
 
     def run(self, requests: Sequence[Request], lanes: int = 1) -> None:
-        """Run these launches, `lanes` at a time."""
-        while requests := self._runnable(requests):
+        """Run and record these launches, `lanes` at a time."""
+        requests = self._runnable(requests)
+        while requests:
             try:
-                requests = self._run_once(requests, lanes)
+                requests = self._runnable(self._run_once(requests, lanes))
             except HarnessFault as fault:
                 self.recover(fault, requests[0].checks[0].name)
                 return
@@ -265,12 +300,12 @@ class StackRunner:
         self._writer.add(Fault(stack=self.name, reason=f"during {check}, {fault}"))
         self._faults += 1
         self.supervisor.stop()
-        self.retired = (SkipCause.FAULT, "not run: the harness failed on this stack")
+        self.stopped = (SkipCause.FAULT, "not run: the harness failed on this stack")
         if self._faults <= FAULTS_ALLOWED:
             try:
                 self.supervisor.start()
                 self.supervisor.wait_until_ready()
-                self.retired = None
+                self.stopped = None
             except (BrokenStack, HarnessFault):
                 self.supervisor.stop()
         self.after_kill(check)

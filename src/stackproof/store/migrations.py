@@ -1,11 +1,8 @@
 """Brings the documents of a run in an earlier format up to the present one, as they are read."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from stackproof_suites.protocol import START_PHASES
-
-Json = dict[str, Any]
+from stackproof_suites.protocol import START_PHASES, Json
 
 # Format 1 told the cause of a skip only in words.
 _SKIP_CAUSES = {
@@ -63,25 +60,48 @@ def _skip_cause(skip: Json) -> str:
     return "missing" if skip["reason"].startswith(f"no {collective} on ") else "unsupported"
 
 
+def _evidence(evidence: Json) -> None:
+    for rank in evidence.get("ranks", ()):
+        exited = (rank.get("message") or "").startswith("exit status")
+        rank["died_silently"] = rank["outcome"] == "crash" or exited
+    evidence["log_causes"] = [
+        {"id": cause["id"], "definite": cause["confidence"] == "definite", "evidence": cause["evidence"]}
+        for cause in evidence.get("log_causes", ())
+    ]
+
+
+def _start(run: Json, trial: Json, launches: set[object]) -> Json | None:
+    """The start that this trial made, unless an earlier trial of its launch has been counted."""
+    on_all_ranks = trial["ranks"] == run["ranks"] and not trial["check"].startswith(_NOT_ON_ALL_RANKS)
+    # The checks of one launch have the same phase times, to the microsecond.
+    launch = (trial["stack"], trial.get("round"), *trial.get("phases_s", {}).values())
+    if run.get("source", "matrix") != "matrix" or not on_all_ranks or launch in launches:
+        return None
+    launches.add(launch)
+    failed = trial["outcome"] != "ok" and trial.get("phase") in START_PHASES
+    return {"kind": "start", "stack": trial["stack"], "check": trial["check"], "failed": failed}
+
+
+def _from_format_1(run: Json, document: Json, launches: set[object]) -> Iterator[Json]:
+    if document["kind"] == "skip":
+        document["cause"] = _skip_cause(document)
+    if document["kind"] == "stack" and document.get("nccl_choices") == {}:
+        del document["nccl_choices"]
+    if document.get("evidence"):
+        _evidence(document["evidence"])
+    yield document
+    if document["kind"] == "trial" and (start := _start(run, document, launches)):
+        yield start
+
+
 def records(run: Json, documents: Iterable[Json]) -> Iterator[Json]:
     """`run` is the manifest. A run that a later release resumed goes on in that release's format."""
     stored_format = run["format"]
-    launches = set()
+    launches: set[object] = set()
     for document in documents:
         if document["kind"] == "resume":
             stored_format = document.get("format", stored_format)
-        if stored_format > 1:
+        if stored_format == 1:
+            yield from _from_format_1(run, document, launches)
+        else:
             yield document
-            continue
-        if document["kind"] == "skip":
-            document["cause"] = _skip_cause(document)
-        yield document
-        if document["kind"] != "trial" or run.get("source", "matrix") != "matrix":
-            continue
-        # The checks of one launch have the same phase times, to the microsecond.
-        launch = (document["stack"], document.get("round"), *document.get("phases_s", {}).values())
-        on_all_ranks = document["ranks"] == run["ranks"] and not document["check"].startswith(_NOT_ON_ALL_RANKS)
-        if on_all_ranks and launch not in launches:
-            launches.add(launch)
-            failed = document["outcome"] != "ok" and document.get("phase") in START_PHASES
-            yield {"kind": "start", "stack": document["stack"], "check": document["check"], "failed": failed}

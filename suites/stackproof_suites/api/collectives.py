@@ -6,8 +6,8 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tu
 
 from stackproof_suites.api import patterns
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.api.rank import Rank, Unsupported
-from stackproof_suites.api.registry import Json
+from stackproof_suites.api.rank import Missing, Rank
+from stackproof_suites.protocol import Json
 
 Call = Callable[[], Any]
 Sources = List[Tuple[int, int]]
@@ -18,10 +18,6 @@ _LACKING = re.compile(
     r"|no support for|only works with|unhandled reduceop|has no attribute|opts.elements > 0",
     re.IGNORECASE,
 )
-
-
-class Missing(Unsupported):
-    """The stack has no form of a collective at all."""
 
 
 class CallArgs(NamedTuple):
@@ -56,23 +52,23 @@ class Collective(NamedTuple):
 def _flat(*names: str) -> Callable[[CallArgs], Call]:
     """The form that takes one output and one input tensor, under whichever name this torch has."""
 
-    def bind(site: CallArgs) -> Call:
+    def bind(args: CallArgs) -> Call:
         name = next((name for name in names if hasattr(dist, name)), names[0])
-        return functools.partial(getattr(dist, name), site.target, site.source, **site.options)
+        return functools.partial(getattr(dist, name), args.target, args.source, **args.options)
 
     return bind
 
 
-def _neighbours(site: CallArgs) -> Tuple[int, int, Json]:
-    options = {key: value for key, value in site.options.items() if key == "group"}
-    return site.members[(site.me + 1) % len(site.members)], site.members[site.me - 1], options
+def _neighbours(args: CallArgs) -> Tuple[int, int, Json]:
+    options = {key: value for key, value in args.options.items() if key == "group"}
+    return args.members[(args.me + 1) % len(args.members)], args.members[args.me - 1], options
 
 
-def _ring_batched(site: CallArgs) -> Call:
-    after, before, options = _neighbours(site)
+def _ring_batched(args: CallArgs) -> Call:
+    after, before, options = _neighbours(args)
     ops = [
-        dist.P2POp(dist.isend, site.source, after, **options),
-        dist.P2POp(dist.irecv, site.target, before, **options),
+        dist.P2POp(dist.isend, args.source, after, **options),
+        dist.P2POp(dist.irecv, args.target, before, **options),
     ]
 
     def exchange() -> None:
@@ -82,11 +78,11 @@ def _ring_batched(site: CallArgs) -> Call:
     return exchange
 
 
-def _ring_blocking(site: CallArgs) -> Call:
-    after, before, options = _neighbours(site)
-    send = functools.partial(dist.send, site.source, after, **options)
-    receive = functools.partial(dist.recv, site.target, before, **options)
-    steps: Sequence[Call] = (receive, send) if site.me % 2 else (send, receive)
+def _ring_blocking(args: CallArgs) -> Call:
+    after, before, options = _neighbours(args)
+    send = functools.partial(dist.send, args.source, after, **options)
+    receive = functools.partial(dist.recv, args.target, before, **options)
+    steps: Sequence[Call] = (receive, send) if args.me % 2 else (send, receive)
 
     def exchange() -> None:
         for step in steps:
@@ -169,20 +165,20 @@ _ALL = [
 COLLECTIVES = {collective.name: collective for collective in _ALL}
 
 
-def load(collective: Collective, site: CallArgs, data: patterns.Data) -> None:
+def load(collective: Collective, args: CallArgs, data: patterns.Data) -> None:
     """Fill the input, and poison whatever the call must overwrite."""
-    if collective.in_place and not collective.reduces and site.me != site.root:
-        patterns.fill(site.target, [data.poison] * patterns.PERIOD)
+    if collective.in_place and not collective.reduces and args.me != args.root:
+        patterns.fill(args.target, [data.poison] * patterns.PERIOD)
         return
-    for chunk, part in enumerate(site.parts(site.source) if collective.split_input else [site.source]):
-        patterns.fill(part, data.row(site.me, chunk))
+    for chunk, part in enumerate(args.parts(args.source) if collective.split_input else [args.source]):
+        patterns.fill(part, data.row(args.me, chunk))
     if not collective.in_place:
-        patterns.fill(site.target, [data.poison] * patterns.PERIOD)
+        patterns.fill(args.target, [data.poison] * patterns.PERIOD)
 
 
-def verify(rank: Rank, collective: Collective, site: CallArgs, data: patterns.Data, what: str) -> None:
-    for chunk, part in enumerate(site.parts(site.target) if collective.split_output else [site.target]):
-        sources = collective.sources(len(site.members), site.me, site.root, chunk)
+def verify(rank: Rank, collective: Collective, args: CallArgs, data: patterns.Data, what: str) -> None:
+    for chunk, part in enumerate(args.parts(args.target) if collective.split_output else [args.target]):
+        sources = collective.sources(len(args.members), args.me, args.root, chunk)
         if sources:
             rank.expect(part, data.combined(sources), what, offset=chunk * part.numel())
 
@@ -198,8 +194,8 @@ def lacks(rank: Rank, collective: Collective, form: str, dtype: str, op: str = "
         try:
             source = patterns.fill(rank.empty(count * inputs, dtype), [1])
             target = source if collective.in_place else rank.empty(count * outputs, dtype)
-            site = CallArgs(source, target, rank.world.members, rank.rank, 0, reduce_option(collective, op))
-            collective.forms[form](site)()
+            args = CallArgs(source, target, rank.world.members, rank.rank, 0, reduce_option(collective, op))
+            collective.forms[form](args)()
         except (RuntimeError, AttributeError, TypeError, ValueError) as error:
             if not _LACKING.search(str(error)) or "NCCL error" in str(error) or "CUDA error" in str(error):
                 raise

@@ -5,10 +5,10 @@ import gc
 import inspect
 import os
 import time
-from typing import Any, Callable, Iterator, Optional, Union
+from typing import Any, Callable, Iterator, List, Optional, Union
 
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.api.registry import Json
+from stackproof_suites.protocol import Json, ProcessState
 from stackproof_suites.system import procs
 
 DELAY_CYCLES = 20000000  # about 10 ms
@@ -48,11 +48,12 @@ class Cpu:
         return "graph mode needs a GPU"
 
     def release(self) -> None:
-        """Also lets Gloo's threads drop their last tensors. For that they need the GIL, which a destroy would hold."""
+        """Free what is unused, and let Gloo's threads do so too: they need the GIL, which a destroy would hold."""
         gc.collect()
         for _ in range(1000):
             time.sleep(0.001)
-            if sum(procs.state(int(task)) == "running" for task in os.listdir("/proc/self/task")) <= 1:
+            states = [procs.state(int(task)) for task in os.listdir("/proc/self/task")]
+            if states.count(ProcessState.RUNNING) <= 1:
                 break
 
 
@@ -132,14 +133,14 @@ def bind(kind: str, index: int) -> Device:
     return Cuda(index) if kind == "cuda" else Cpu()
 
 
-def describe_gpus() -> Json:
+def gpu_names() -> List[str]:
     """Run a kernel on one GPU of each model, as a context takes seconds. This starts CUDA, so only a child may."""
     torch.cuda.init()
     names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     for index in sorted(names.index(name) for name in set(names)):
         if torch.ones(2, device=torch.device("cuda", index)).sum().item() != 2:
             raise RuntimeError(f"GPU {index} cannot add")
-    return {"gpu_names": names}
+    return names
 
 
 def least_free_bytes() -> int:

@@ -10,7 +10,7 @@ from stackproof_suites.api.rank import Rank
 class Trainer:
     def __init__(self, rank: Rank, width: int, layers: int, batch: int) -> None:
         # Each rank starts with other weights and other data, so only working collectives make them equal.
-        torch.manual_seed(rank.plan["seed"] % 100000 * 1000 + rank.rank)
+        torch.manual_seed(rank.plan.seed % 100000 * 1000 + rank.rank)
         parts = [part for _ in range(layers) for part in (torch.nn.Linear(width, width), torch.nn.Tanh())]
         model = torch.nn.Sequential(*parts).to(rank.device.target)
         self.inputs = torch.randn(batch, width).to(rank.device.target)

@@ -10,7 +10,6 @@ import random
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from stackproof_suites.api.lazy import torch
-from stackproof_suites.api.registry import Json
 
 PERIOD = 251
 # Every integer up to this size is exact in the type, with one to spare as poison.
@@ -77,7 +76,13 @@ def fill(tensor: "torch.Tensor", row: Sequence[float]) -> "torch.Tensor":
     return tensor
 
 
-def mismatch(tensor: "torch.Tensor", row: Sequence[float]) -> Optional[Json]:
+class Mismatch(NamedTuple):
+    place: int
+    expected: str
+    actual: str
+
+
+def mismatch(tensor: "torch.Tensor", row: Sequence[float]) -> Optional[Mismatch]:
     """The first element that differs from the repeated `row`. Compares in slices, to need little memory."""
     count, period = tensor.numel(), len(row)
     pattern = torch.tensor(row, dtype=torch.float64).to(tensor.device)
@@ -91,5 +96,5 @@ def mismatch(tensor: "torch.Tensor", row: Sequence[float]) -> Optional[Json]:
         if bad.any():
             index = start + int(bad.view(-1).nonzero()[0])
             actual = tensor[index : index + 1].double().item()
-            return {"index": index, "expected": repr(float(row[index % period])), "actual": repr(actual)}
+            return Mismatch(index, repr(float(row[index % period])), repr(actual))
     return None

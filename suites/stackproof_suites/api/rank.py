@@ -6,12 +6,12 @@ import datetime
 import functools
 import os
 import time
-from typing import Any, Callable, Deque, Iterator, List, Optional, Sequence
+from typing import Callable, Deque, Iterator, List, Optional, Sequence
 
 from stackproof_suites.api import device, patterns
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.api.registry import Json
 from stackproof_suites.harness import events
+from stackproof_suites.protocol import Json, Phase, RankPlan, Sample, SkipCause, WrongValue, to_json
 from stackproof_suites.system import network
 
 REPORTED_ERRORS = 5
@@ -20,12 +20,20 @@ MASTER_WAIT_S = 2.0  # for the store to open, once every rank has its device
 
 
 def signal_path(folder: str, name: str) -> str:
-    """Signals order the ranks of a trial. The runner itself gives `failed` and `ended-<slot>`."""
+    """Signals order the ranks of a trial. The harness itself gives `failed` and `ended-<slot>`."""
     return os.path.join(folder, "signal-" + name)
 
 
 class Unsupported(Exception):
     """The stack lacks what this check needs. Every rank must raise it alike."""
+
+    cause = SkipCause.UNSUPPORTED
+
+
+class Missing(Unsupported):
+    """The stack has no form of a collective at all."""
+
+    cause = SkipCause.MISSING
 
 
 class Abandoned(Exception):
@@ -41,21 +49,22 @@ class Group:
 
 
 class Rank:
-    def __init__(self, plan: Json, index: int, writer: events.Writer) -> None:
-        slot = plan["slots"][index]
+    def __init__(self, plan: RankPlan, index: int, writer: events.Writer) -> None:
+        slot = plan.slots[index]
         self.plan = plan
         self.slot = slot
         self.index = index
-        self.rank: int = slot["rank"]
-        self.size: int = slot["world"]
-        self.job: int = slot["job"]
-        self.params: Json = plan["params"]
-        self.ports: List[int] = plan["ports"]
-        self.timeout = datetime.timedelta(seconds=plan["timeout_s"])
+        self.rank = slot.rank
+        self.size = slot.world
+        self.job = slot.job
+        self.params = plan.params
+        self.ports = plan.ports
+        self.timeout = datetime.timedelta(seconds=plan.timeout_s)
         self.events = writer
+        self.check = ""  # the name of the one that is running
         self.world = Group("world", [], {})
         self._device: Optional[device.Device] = None
-        self._phase = "import"
+        self._phase = Phase.IMPORT
         # If a thread of Gloo's frees a tensor while its group is destroyed, older torch deadlocks on the GIL.
         self._kept: Deque[object] = collections.deque(maxlen=8)
         self._began = time.monotonic()
@@ -65,10 +74,10 @@ class Rank:
     def device(self) -> device.Device:
         """Bound on first use, so that a check may change what is visible before that."""
         if self._device is None:
-            self._device = device.bind(self.slot["device"], self.slot["gpu"])
+            self._device = device.bind(self.slot.device, self.slot.gpu)
         return self._device
 
-    def phase(self, name: str) -> None:
+    def phase(self, name: Phase) -> None:
         self._phase = name
         self.events.emit("phase", name=name)
 
@@ -76,17 +85,17 @@ class Rank:
         self.events.emit("note", text=text)
 
     def tcp(self, port: int = 0) -> str:
-        address = self.plan["team"]["address"]
+        address = self.plan.team.address
         return "tcp://{}:{}".format(f"[{address}]" if ":" in address else address, self.ports[port])
 
     def _store_is_up(self, port: int) -> bool:
-        return self.signalled("store") if self.slot["node"] else not network.is_free(port)
+        return self.signalled("store") if self.slot.node else not network.is_free(port)
 
     def _line_up(self, method: str) -> None:
         """A rank that comes before the store backs off for a random time, which would swamp the timing."""
         # Ranks get their CUDA contexts, or finish their imports, seconds apart.
         self.signal(f"bound-{self.index}")
-        for index in range(len(self.plan["slots"])):
+        for index in range(len(self.plan.slots)):
             self.wait_for(f"bound-{index}")
         if self.rank:
             port = self.ports[0] if method == "env://" else int(method.rpartition(":")[2])
@@ -94,7 +103,7 @@ class Rank:
             self.wait_until(lambda: self._store_is_up(port) or time.monotonic() > limit)
 
     def file(self) -> str:
-        return "file://" + os.path.join(self.plan["folder"], "store")
+        return "file://" + os.path.join(self.plan.folder, "store")
 
     def join(self, method: Optional[str] = None, eager: bool = True, master_first: bool = False) -> None:
         method = method or self.tcp()
@@ -103,7 +112,7 @@ class Rank:
             options = {}
         if method != "env://":
             options.update(rank=self.rank, world_size=self.size)
-        self.phase("rendezvous")
+        self.phase(Phase.RENDEZVOUS)
         # Within the phase, so that a rank that never gets its device shows as behind. The clock runs from the last.
         if master_first:
             self._line_up(method)
@@ -117,21 +126,18 @@ class Rank:
     def start(self, method: Optional[str] = None, eager: bool = True, master_first: bool = False) -> None:
         """Join, and prove the connection with one verified all-reduce."""
         self.join(method, eager, master_first)
-        self.phase("first-collective")
+        self.phase(Phase.FIRST_COLLECTIVE)
         self.all_reduce()
-        self.phase("work")
+        self.phase(Phase.WORK)
 
     def leave(self) -> None:
-        self.phase("teardown")
+        self.phase(Phase.TEARDOWN)
         dist.destroy_process_group()
 
     def _announce(self, name: str, members: Sequence[int], options: Json) -> Group:
         if self.rank in members:
-            self.events.emit(
-                "group",
-                group=name,
-                members=None if len(members) > LISTED_MEMBERS and len(members) == self.size else list(members),
-            )
+            everyone = len(members) == self.size > LISTED_MEMBERS
+            self.events.emit("group", group=name, members=None if everyone else list(members))
         return Group(name, list(members), options)
 
     def new_group(self, members: Sequence[int]) -> Group:
@@ -169,9 +175,7 @@ class Rank:
     def data(self, group: Optional[Group] = None, dtype: str = "float32", op: str = "SUM") -> patterns.Data:
         """Data of this job, this trial and this point in the group's sequence alone."""
         group = group or self.world
-        return patterns.Data(
-            f"{self.plan['seed']}/{self.job}/{group.name}/{group.count}", dtype, len(group.members), op
-        )
+        return patterns.Data(f"{self.plan.seed}/{self.job}/{group.name}/{group.count}", dtype, len(group.members), op)
 
     def all_reduce(self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32") -> None:
         """One all-reduce, verified."""
@@ -198,21 +202,33 @@ class Rank:
             dist.all_gather(values, tensor)
         return max(float(each.item()) for each in values)
 
-    def wrong(self, what: str, **details: Any) -> None:
+    def smallest(self, value: float) -> float:
+        return -self.largest(-value)
+
+    def wrong(self, what: str, mismatch: Optional[patterns.Mismatch] = None) -> None:
         """Record wrong data and go on, so that the other ranks are not left waiting."""
         self._errors += 1
         if self._errors <= REPORTED_ERRORS:
             after_s = round(time.monotonic() - self._began, 3)
-            self.events.emit("wrong", what=what, phase=self._phase, after_s=after_s, **details)
+            value = WrongValue(what, self.rank, self._phase, after_s)
+            if mismatch:
+                value = value._replace(index=mismatch.place, expected=mismatch.expected, actual=mismatch.actual)
+            self.events.emit("wrong", value=to_json(value))
+
+    def sample(self, sample: Sample) -> None:
+        """Record this rank's times, for a check whose `timing` is by size or whole."""
+        self.events.emit("sample", value=to_json(sample._replace(rank=self.rank)))
 
     def begin(self, check: str) -> None:
+        self.check = check
         self._errors = 0
         self.events.emit("begin", check=check)
 
     def expect(self, tensor: "torch.Tensor", row: Sequence[float], what: str, offset: int = 0) -> None:
+        """Report wrong data unless the tensor repeats `row`. `offset` is added to the reported index."""
         found = patterns.mismatch(tensor, row)
         if found:
-            self.wrong(what, **dict(found, index=found["index"] + offset))
+            self.wrong(what, found._replace(place=found.place + offset))
 
     def expect_same(self, tensor: "torch.Tensor", what: str) -> None:
         """Report this rank unless most ranks hold exactly its values."""
@@ -223,13 +239,13 @@ class Rank:
         others = [copy.double() for copy in copies if (copy.double() != mine).any()]
         if 2 * len(others) >= self.size:
             index = int((others[0] != mine).nonzero()[0])
-            self.wrong(what, index=index, expected=repr(others[0][index].item()), actual=repr(mine[index].item()))
+            self.wrong(what, patterns.Mismatch(index, repr(others[0][index].item()), repr(mine[index].item())))
 
     def signal(self, name: str) -> None:
-        open(signal_path(self.plan["folder"], name), "a").close()
+        open(signal_path(self.plan.folder, name), "a").close()
 
     def signalled(self, name: str) -> bool:
-        return os.path.exists(signal_path(self.plan["folder"], name))
+        return os.path.exists(signal_path(self.plan.folder, name))
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -241,7 +257,7 @@ class Rank:
         self.wait_until(lambda: all(map(self.signalled, names)))
 
     def excuse(self) -> None:
-        """What happens to this rank from here on is the check's doing, not the stack's."""
+        """Leave this rank out of the outcome: what happens to it from here on is the check's own doing."""
         self.events.emit("excused")
 
     def park(self) -> None:

@@ -3,17 +3,14 @@
 import functools
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
-from stackproof_suites import checks
-from stackproof_suites.protocol import Timing
+from stackproof_suites.api.rank import Rank
+from stackproof_suites.protocol import Features, Timing
+from stackproof_suites.protocol import Json as Json
 
-if TYPE_CHECKING:
-    from stackproof_suites.api.rank import Rank
-
-Json = Dict[str, Any]
-Body = Callable[["Rank"], None]
-Requirement = Callable[[Json], Optional[str]]
+Body = Callable[[Rank], None]
+Requirement = Callable[[Features], Optional[str]]  # why a stack cannot run a check, or None if it can
 
 
 class Group(NamedTuple):
@@ -50,8 +47,8 @@ class Check(NamedTuple):
     body: Body
     stands_for: str  # the real-world failure, shown in the report and the docs
     layout: Callable[[int], List[Slot]] = one_job
-    launcher: str = "fork"  # or a key of launchers.COMMANDS
-    needs: Optional[Requirement] = None  # given the stack's features, why it cannot run
+    launcher: str = "fork"  # or "cold" for fresh interpreters, or a key of launchers.COMMANDS
+    needs: Optional[Requirement] = None
     joined: bool = False  # the body gets a joined rank, so such checks share one launch
     timing: Timing = Timing.NONE
     essential: bool = False  # a run says nothing without it, so it has a launch of its own and comes first
@@ -75,6 +72,29 @@ class Check(NamedTuple):
     @property
     def must_be_ok(self) -> bool:
         return group_of(self.group).must_be_ok
+
+    @property
+    def short_name(self) -> str:
+        return self.name.split("/")[1]
+
+    @property
+    def is_benchmark(self) -> bool:
+        return self.timing in (Timing.BY_SIZE, Timing.WHOLE, Timing.REFERENCE)
+
+    @property
+    def runs_in_rounds(self) -> bool:
+        """A benchmark whose times are judged, and which so needs several launches on each number of ranks."""
+        return self.timing in (Timing.BY_SIZE, Timing.WHOLE)
+
+    @property
+    def starts_itself(self) -> bool:
+        """Its body makes the process group, so that starting is part of what it tests."""
+        return not self.joined and not self.is_benchmark
+
+    @property
+    def in_quick(self) -> bool:
+        """Whether even the `quick` profile promises it."""
+        return self.essential or group_of(self.group).in_quick
 
 
 _CHECKS: Dict[str, Check] = {}
@@ -107,6 +127,7 @@ def check(name: str, stands_for: str, **options: Any) -> Callable[[Body], Body]:
 @functools.lru_cache(maxsize=None)
 def all_checks() -> Dict[str, Check]:
     """Every check in any file under checks/, by group and then in the order of definition."""
+    checks = importlib.import_module("stackproof_suites.checks")
     for module in pkgutil.walk_packages(checks.__path__, checks.__name__ + "."):
         importlib.import_module(module.name)
     ordered = sorted(_CHECKS.values(), key=lambda each: (group_of(each.group).place, each.group))
@@ -117,9 +138,14 @@ def plain_start() -> Check:
     return next(each for each in all_checks().values() if each.plain_start)
 
 
+def leading_sweep() -> Check:
+    """The benchmark that stands for them all where only one can run: the all-reduce."""
+    return next(each for each in all_checks().values() if each.essential and each.timing is Timing.BY_SIZE)
+
+
 def gpus(count: int) -> Requirement:
-    def lacking(features: Json) -> Optional[str]:
-        if features["gpus"] >= count:
+    def lacking(features: Features) -> Optional[str]:
+        if features.gpus >= count:
             return None
         return "needs a GPU" if count == 1 else f"needs {count} GPUs"
 
@@ -127,17 +153,24 @@ def gpus(count: int) -> Requirement:
 
 
 def feature(name: str, reason: str) -> Requirement:
-    return lambda features: None if features.get(name) else reason
+    """Requires the field of Features that has this name."""
+    if name not in Features._fields:
+        raise ValueError(f"Features has no field {name}.")
+    return lambda features: None if getattr(features, name) else reason
 
 
 def each(*requirements: Requirement) -> Requirement:
-    return lambda features: next(filter(None, (need(features) for need in requirements)), None)
+    def lacking(features: Features) -> Optional[str]:
+        reasons = [requirement(features) for requirement in requirements]
+        return next((reason for reason in reasons if reason), None)
+
+    return lacking
 
 
-def why_not(candidate: Check, features: Json, ranks: int) -> Optional[str]:
+def why_not(candidate: Check, features: Features, ranks: int) -> Optional[str]:
     """Why a stack with these features cannot run a check, or None if it can."""
     reason = candidate.needs(features) if candidate.needs else None
     placed = sum(slot.gpu is None for slot in candidate.layout(ranks))
-    if not reason and 0 < features["gpus"] < placed and not features["can_share_gpu"]:
+    if not reason and 0 < features.gpus < placed and not features.can_share_gpu:
         return f"needs {placed} GPUs, as NCCL before 2.5.6 cannot share one"
     return reason

@@ -7,9 +7,8 @@ import pickle
 import signal
 import sys
 import threading
-from typing import Any, List
+from typing import Any, Dict, List
 
-from stackproof_suites.api.registry import Json
 from stackproof_suites.harness import events
 
 KEPT_ENTRIES = 8
@@ -21,12 +20,12 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
-def parse(dump: bytes) -> List[Json]:
+def parse(dump: bytes) -> List[Dict[str, str]]:
     entries = _PlainUnpickler(io.BytesIO(dump)).load().get("entries", [])
     return [{key: str(entry[key]) for key in KEPT_FIELDS if key in entry} for entry in entries[-KEPT_ENTRIES:]]
 
 
-def entries(backend: str) -> List[Json]:
+def entries(backend: str) -> List[Dict[str, str]]:
     c10d = getattr(sys.modules.get("torch._C"), "_distributed_c10d", None)
     brief = {"includeStackTraces": False}  # they take seconds to resolve
     own = "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace"

@@ -1,57 +1,76 @@
-"""Runs the launches of one job in turn, and reports each to the host as it ends."""
+"""Runs the launches of one batch in turn, and reports each to the host as it ends."""
 
 import signal
 import time
 from typing import List
 
-from stackproof_suites.api.registry import Json
 from stackproof_suites.harness import events, node_links, remote_ranks
 from stackproof_suites.harness.launch import Launch
 from stackproof_suites.harness.node_links import Beat, Link
+from stackproof_suites.protocol import (
+    Batch,
+    Context,
+    Features,
+    Json,
+    LaunchRequest,
+    LaunchResult,
+    Team,
+    from_json,
+    to_json,
+)
 from stackproof_suites.system import procs
 
 ATTEMPTS = 3
 BEAT_S = 5.0
-ONE_HOST = {"names": [None], "node": 0, "address": "127.0.0.1", "hostname": "localhost"}
 
 
-def _attempts(job: Json, request: Json, links: List[Link], beat: Beat) -> Json:
-    retried: List[str] = []
+def _launch(batch: Batch, context: Context, request: LaunchRequest, links: List[Link], beat: Beat) -> LaunchResult:
+    """Launch, and again if the host got in the way."""
+    notes: List[str] = []
     while True:
-        result = Launch(job, request, links).run(beat)
-        disturbance = result.pop("disturbance")
-        if not disturbance or len(retried) + 1 == ATTEMPTS or result["survivors"]:
-            for trial in result["trials"]:
-                trial["notes"] += [f"retried because {reason}" for reason in retried]
-            return result
-        retried.append(disturbance)
+        launch = Launch(batch, context, request, links)
+        result = launch.run(beat)
+        if not launch.disturbance or len(notes) + 1 == ATTEMPTS or result.survivors:
+            return result._replace(trials=[trial._replace(notes=trial.notes + notes) for trial in result.trials])
+        notes.append(f"retried because {launch.disturbance}")
 
 
-def _lead(job: Json, out: events.Writer) -> int:
-    last = [time.monotonic()]
+def _lead(batch: Batch, context: Context, out: events.Writer) -> None:
+    beat_t = time.monotonic()
 
     def beat() -> None:
-        if time.monotonic() - last[0] > BEAT_S:
-            last[0] = time.monotonic()
+        """Tell the host that this process is alive, if it has not heard so lately."""
+        nonlocal beat_t
+        if time.monotonic() - beat_t > BEAT_S:
+            beat_t = time.monotonic()
             out.emit("beat")
 
-    links = node_links.lead(job["team"], beat) if job["team"]["names"][1:] else []
-    for request in job["launches"]:
-        result = _attempts(job, request, links, beat)
-        out.emit("launch", deadlines_s=job["deadlines_s"], **result)
-        if result["killed"] or any(trial["outcome"] in ("error", "crash") for trial in result["trials"]):
-            break  # the host decides whether the devices are fit for more
+    links = node_links.lead(to_json(context.team), beat) if len(context.team.names) > 1 else []
+    for request in batch.launches:
+        result = _launch(batch, context, request, links, beat)
+        out.emit("launch", result=to_json(result))
+        if result.may_have_harmed_gpus:
+            break  # the host decides whether they are fit for more
+        batch = batch._replace(deadlines_s=result.deadlines_s)
     for link in links:
         link.send("start", request=None)
-    return 0
 
 
 def run(job: Json, path: str) -> int:
+    batch = from_json(Batch, {name: job[name] for name in Batch._fields})
+    team = from_json(Team, job.get("team") or {})
+    context = Context(
+        job["device"], from_json(Features, job["features"]), job["can_fork"], job["scratch"], job["py_spy"], team
+    )
     procs.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    job["team"] = job.get("team") or ONE_HOST
     try:
-        return remote_ranks.follow(job) if job["team"]["node"] else _lead(job, events.Writer(path, job["shared"]))
+        if context.team.node == 0:
+            _lead(batch, context, events.Writer(path, job["shared"]))
+        else:
+            met = node_links.follow(to_json(context.team))
+            remote_ranks.follow(batch, context, met["link"], met["shift_s"])
     except node_links.LostNode as error:
         print(error, flush=True)
         return 1
+    return 0

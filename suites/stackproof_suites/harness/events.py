@@ -3,9 +3,9 @@
 import json
 import os
 import time
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, NamedTuple, Optional
 
-from stackproof_suites.api.registry import Json
+from stackproof_suites.protocol import GroupProgress, Json, Phase, Timeline
 
 TIMELINE_MARKS = 50
 FLOOD_BYTES = 1 << 16
@@ -81,6 +81,11 @@ class Tail:
         return data.decode(errors="replace").split("\n")[:-1]
 
 
+class Error(NamedTuple):
+    t: float
+    message: str
+
+
 class History:
     """What one rank has said so far."""
 
@@ -88,50 +93,45 @@ class History:
         self._tail = Tail(path)
         self.pid: Optional[int] = None
         self.last_t = time.monotonic()
-        self.phase = "import"
-        self.marks = [("import", self.last_t)]
-        self.expect_s = 0.0
-        self.groups: Dict[str, Json] = {}
+        self.phase = Phase.IMPORT
+        self.marks = [(Phase.IMPORT, self.last_t)]
+        self.expect_s = 0.0  # how long its present collective should take
+        self.groups: Dict[str, GroupProgress] = {}
         self.check: Optional[str] = None
-        self.ended: List[str] = []
-        self.findings: List[Json] = []
-        self.error: Optional[Json] = None
+        self.ended: List[str] = []  # the checks that it has been through
+        self.error: Optional[Error] = None
         self.excused = False
         self.finished = False
+        self._others: Dict[str, List[Json]] = {}
 
     def update(self) -> bool:
+        """Read the new events. True if there were any."""
         lines = self._tail.lines()
         for line in lines:
             self._apply(json.loads(line))
         return bool(lines)
 
-    def timeline(self, began_t: float) -> Json:
-        """When it entered its last phases, when it last spoke, and the present, in seconds into the trial."""
-        marks = [[phase, round(t - began_t, 4)] for phase, t in self.marks[-TIMELINE_MARKS:]]
-        return {
-            "marks": marks,
-            "last_s": round(self.last_t - began_t, 4),
-            "now_s": round(time.monotonic() - began_t, 4),
-        }
+    def said(self, kind: str) -> List[Json]:
+        """The events of a kind that does not change the rank's state, each with the check that was running."""
+        return self._others.get(kind, [])
+
+    def timeline(self, began_t: float) -> Timeline:
+        marks = [(phase, round(t - began_t, 4)) for phase, t in self.marks[-TIMELINE_MARKS:]]
+        return Timeline(marks, round(self.last_t - began_t, 4), round(time.monotonic() - began_t, 4))
 
     def _apply(self, event: Json) -> None:
         kind = event["kind"]
-        if kind == "error":
-            self.error = event
+        if kind == "error":  # no progress, so the time stays
+            self.error = Error(event["t"], event["message"])
             return
         self.last_t = event.get("t", self.last_t)
-        if kind == "hello":
+        if kind in ("group", "entered", "queued", "done"):
+            self._count(kind, event)
+        elif kind == "hello":
             self.pid = event["pid"]
         elif kind == "phase":
-            self.phase = event["name"]
+            self.phase = Phase(event["name"])
             self.marks.append((self.phase, self.last_t))
-        elif kind == "group":
-            self.groups[event["group"]] = {"members": event["members"], "entered": 0, "queued": 0, "done": 0, "op": ""}
-        elif kind == "entered":
-            self.groups[event["group"]].update(entered=event["count"], op=event["op"])
-            self.expect_s = event["expect_s"]
-        elif kind in ("queued", "done"):
-            self.groups[event["group"]][kind] = event["count"]
         elif kind == "begin":
             self.check = event["check"]
         elif kind == "end":
@@ -140,5 +140,17 @@ class History:
             self.excused = True
         elif kind == "finished":
             self.finished = True
-        elif kind != "progress":
-            self.findings.append(dict(event, check=self.check))
+        else:
+            self._others.setdefault(kind, []).append(dict(event, check=self.check))
+
+    def _count(self, kind: str, event: Json) -> None:
+        name = event["group"]
+        if kind == "group":
+            self.groups[name] = GroupProgress(event["members"])
+        elif kind == "entered":
+            self.groups[name] = self.groups[name]._replace(entered=event["count"], op=event["op"])
+            self.expect_s = event["expect_s"]
+        elif kind == "queued":
+            self.groups[name] = self.groups[name]._replace(queued=event["count"])
+        else:
+            self.groups[name] = self.groups[name]._replace(done=event["count"])

@@ -6,135 +6,200 @@ import signal
 import time
 from typing import Dict, List, Optional
 
-from stackproof_suites.api.registry import Json
 from stackproof_suites.evidence import snapshot
 from stackproof_suites.harness import outcome, remote_ranks
 from stackproof_suites.harness.local_ranks import LocalRanks
 from stackproof_suites.harness.node_links import Beat, Link
 from stackproof_suites.harness.rank_process import RankProcess
-from stackproof_suites.system import network
+from stackproof_suites.protocol import (
+    Batch,
+    Context,
+    Evidence,
+    Failure,
+    LaunchRequest,
+    LaunchResult,
+    Phase,
+    TrialResult,
+)
+from stackproof_suites.system import files, network
 
 GRACE_FACTOR = 4
+EXPECTED_FACTOR = 5  # a large message adds this many times its expected time to the deadline
 LOOKUP_LIMIT_S = 120.0
+LOOKUP_AFTER_S = 0.3  # a shorter silence is not worth looking into
 PORTS_PER_LAUNCH = 8
 POLL_S = 0.05
 
 
 class Launch:
-    def __init__(self, job: Json, request: Json, links: List[Link]) -> None:
-        self.job = job
-        self.request = request
-        self.local = LocalRanks(job, request)
-        self.members = self.local.everyone
-        self.notes: List[str] = []
-        self.lookup_s = 0.0
-        self.hung = False
-        self._peers = remote_ranks.Peers(links, self.local)
-        self._across = bool(links)
+    def __init__(self, batch: Batch, context: Context, request: LaunchRequest, links: List[Link]) -> None:
+        self.disturbance: Optional[str] = None  # after `run`: why its failure is the host's and not the stack's
+        self._batch = batch
+        self._request = request
+        self._local = LocalRanks(batch, context, request)
+        self._ranks = self._local.everyone
+        self._peers = remote_ranks.Peers(links, self._local)
+        self._across_nodes = bool(links)
+        self._deadlines_s = dict(batch.deadlines_s)
+        self._notes: List[str] = []
+        self._lookup_s = 0.0
+        self._hung = False
+        self._ports: List[int] = []
 
-    def run(self, beat: Beat) -> Json:
+    def run(self, beat: Beat) -> LaunchResult:
         began = time.monotonic()
-        with contextlib.ExitStack() as holder:
-            holder.callback(shutil.rmtree, self.local.folder, ignore_errors=True)
-            self._ports = network.reserve(PORTS_PER_LAUNCH, holder)
+        with contextlib.ExitStack() as held:
+            held.callback(shutil.rmtree, self._local.folder, ignore_errors=True)
+            self._ports = network.reserve(PORTS_PER_LAUNCH, held)
             try:
                 self._peers.start(self._ports)
-                self.local.start(self._ports)
-                result = outcome.summarise(self, self._watch(beat))
-                failed = [trial for trial in result["trials"] if trial["outcome"] not in ("ok", "skipped")]
-                found = self._evidence(beat) if failed else None
-                if self.job.get("keep_nccl_log"):
-                    result["nccl_log"] = "\n".join(snapshot.read(m.stem + ".nccl") for m in self.local.members)
-                result["killed"] = self.hung or any(m.ended_t is None for m in self.members)
+                self._local.start(self._ports)
+                quiet_s = self._watch(beat)
+                result = self._result(self._trials(quiet_s, beat))
                 self._peers.ask("end")
             finally:
-                survivors = self.local.end()
-            result["survivors"] = survivors + [
-                p for each in self._peers.answers("ended", beat) for p in each["survivors"]
-            ]
-            for trial in failed:
-                trial["evidence"] = found
-            result["disturbance"] = self._disturbance() if failed else None
-        return dict(result, seconds=time.monotonic() - began)
+                survivors = self._local.end()
+            survivors += self._peers.survivors(beat)
+            if result.failures:
+                self.disturbance = self._find_disturbance()
+        return result._replace(survivors=survivors, seconds=time.monotonic() - began)
 
-    def _evidence(self, beat: Beat) -> Json:
+    def _failure(self, quiet_s: float) -> Optional[Failure]:
+        if self._hung:
+            return outcome.of_hang(self._ranks, quiet_s)
+        if self._local.launcher_pid:
+            ended = outcome.LauncherEnd(self._launcher_code(), self._local.launcher_log())
+            return outcome.of_launcher(self._ranks, ended)
+        return outcome.of_ranks(self._ranks)
+
+    def _trials(self, quiet_s: float, beat: Beat) -> List[TrialResult]:
+        if self._lookup_s:
+            self._notes.append("a name lookup stalled; that wait is neither a hang nor timed")
+        trials = outcome.trials(self._ranks, self._request.checks, self._failure(quiet_s), self._notes)
+        if not any(trial.failure for trial in trials):
+            return trials
+        evidence = self._evidence(beat)
+        for place, trial in enumerate(trials):
+            if trial.failure:
+                trials[place] = trial._replace(failure=trial.failure._replace(evidence=evidence))
+        return trials
+
+    def _result(self, trials: List[TrialResult]) -> LaunchResult:
+        nccl_log = ""
+        if self._batch.keep_nccl_log:
+            nccl_log = "\n".join(files.read(rank.stem + ".nccl") for rank in self._local.here)
+        return LaunchResult(
+            trials=trials,
+            unreached=self._request.checks[len(trials) :],
+            ranks=self._request.ranks,
+            nodes=self._request.nodes,
+            tags=self._request.tags,
+            launcher=self._local.launcher,
+            seconds=0.0,
+            phases_s=outcome.phase_seconds(self._ranks, cold=self._local.launcher != "fork"),
+            deadlines_s=self._deadlines_s,
+            hung=self._hung,
+            killed=self._hung or any(rank.ended_t is None for rank in self._ranks),
+            lookup_stall=self._lookup_s > 0,
+            nccl_log=nccl_log,
+        )
+
+    def _evidence(self, beat: Beat) -> Evidence:
         """From every node, before any of them ends a rank."""
-        self._peers.ask("collect", hung=self.hung)
-        found = self.local.evidence(self.hung, self._ports, beat)
-        for theirs in self._peers.answers("evidence", beat):
-            found["ranks"] += theirs["ranks"]
-            found["launcher_log"] = (found["launcher_log"] + theirs["launcher_log"])[-2 * snapshot.TAIL_CHARACTERS :]
-        snapshot.thin(found["ranks"])
-        return found
+        self._peers.ask("collect", hung=self._hung)
+        found = [self._local.evidence(self._hung, self._ports, beat), *self._peers.evidence(beat)]
+        return Evidence(
+            ranks=snapshot.thinned([rank for each in found for rank in each.ranks]),
+            launcher_log="".join(each.launcher_log for each in found)[-2 * files.TAIL_CHARACTERS :],
+            ras=found[0].ras,
+        )
 
-    @property
-    def starter_code(self) -> Optional[int]:
+    def _launcher_code(self) -> Optional[int]:
         """The first status other than 0, or 0 once the launchers of all nodes have ended."""
-        codes = [self.local.starter_code, *self._peers.starter_codes]
-        return next((code for code in codes if code), None if None in codes else 0)
+        codes = [self._local.launcher_code, *self._peers.launcher_codes]
+        failed = [code for code in codes if code]
+        if failed:
+            return failed[0]
+        return None if None in codes else 0
 
     def _catch_up(self) -> bool:
-        self.local.reap()
-        if self._across and not self.members[0].history.groups and not network.is_free(self._ports[0]):
-            self.local.signal("store")  # other nodes cannot see that without disturbing it
+        """Read what the ranks have done since the last call. True if any made progress."""
+        self._local.reap()
+        if self._across_nodes and not self._ranks[0].history.groups and not network.is_free(self._ports[0]):
+            self._local.signal("store")  # other nodes cannot see that without disturbing it
         self._peers.catch_up()
-        progress = [member.update() for member in self.members]
-        if any(m.outcome() in ("error", "crash") for m in self.members):
-            self.local.signal("failed")
+        progress = [rank.update() for rank in self._ranks]
+        if any(rank.failed for rank in self._ranks):
+            self._local.signal("failed")
         return any(progress)
 
-    def waiting(self) -> List[RankProcess]:
-        return [m for m in self.members if m.ended_t is None and m.counts]
+    def _waiting(self) -> List[RankProcess]:
+        return [rank for rank in self._ranks if rank.ended_t is None and rank.counts]
 
-    def _over(self) -> bool:
-        return self.starter_code is not None if self.local.starter else not self.waiting()
+    def _is_over(self) -> bool:
+        if self._local.launcher_pid:
+            return self._launcher_code() is not None
+        return not self._waiting()
 
-    def _deadlines(self) -> Dict[str, float]:
+    def _present_deadlines_s(self) -> Dict[Phase, float]:
         """The limit on silence for each phase that a rank is in."""
-        limits = self.job["deadlines_s"]
-        expected = 5 * max(m.history.expect_s for m in self.members)
-        phases = [m.history.phase for m in self.waiting()] or ["teardown"]
-        return {phase: limits[phase] + expected for phase in phases}
+        extra_s = EXPECTED_FACTOR * max(rank.history.expect_s for rank in self._ranks)
+        phases = [rank.history.phase for rank in self._waiting()] or [Phase.TEARDOWN]
+        return {phase: self._deadlines_s[phase] + extra_s for phase in phases}
+
+    def _pause(self, began: float) -> None:
+        if self._across_nodes:
+            remote_ranks.pause(began)
+        else:
+            signal.sigtimedwait([signal.SIGCHLD], POLL_S)
+
+    def _was_only_slow(self, phases: List[Phase], quiet_s: float) -> None:
+        for phase in phases:
+            self._deadlines_s[phase] = max(self._deadlines_s[phase], 2 * quiet_s)
+            self._notes.append(f"slow, not hung: {quiet_s:.0f} s without progress in {phase}")
+
+    def _waits_for_a_lookup(self, quiet_s: float) -> bool:
+        if quiet_s <= LOOKUP_AFTER_S or self._lookup_s >= LOOKUP_LIMIT_S:
+            return False
+        return self._peers.looking_up or self._local.looking_up()
+
+    def _has_grace(self, quiet_s: float, deadline_s: float) -> bool:
+        doomed = any(rank.failed for rank in self._ranks)
+        return self._batch.grace and not doomed and quiet_s <= GRACE_FACTOR * deadline_s
 
     def _watch(self, beat: Beat) -> float:
         """Wait until the launch is over or hung. Returns how long it had been silent."""
         began = progress_t = before = time.monotonic()
-        overdue: Dict[str, float] = {}
+        overdue: List[Phase] = []
         while True:
-            if self._across:
-                remote_ranks.pause(began)
-            else:
-                signal.sigtimedwait([signal.SIGCHLD], POLL_S)
+            self._pause(began)
             now = time.monotonic()
-            quiet_s = now - progress_t
             if self._catch_up():
+                self._was_only_slow(overdue, now - progress_t)
+                overdue = []
                 progress_t = now
-                for phase in overdue:
-                    self.job["deadlines_s"][phase] = max(self.job["deadlines_s"][phase], 2 * quiet_s)
-                    self.notes.append(f"slow, not hung: {quiet_s:.0f} s without progress in {phase}")
-                overdue = {}
-            if self._over():
-                return quiet_s
+            if self._is_over():
+                return now - progress_t
             beat()
-            may_stall = now - progress_t > 0.3 and self.lookup_s < LOOKUP_LIMIT_S
-            if may_stall and (self._peers.looking_up or self.local.looking_up()):
-                self.lookup_s += now - before
+            if self._waits_for_a_lookup(now - progress_t):  # the clock stops
+                self._lookup_s += now - before
                 progress_t += now - before
             before = now
-            deadlines = self._deadlines()
-            if now - progress_t > max(deadlines.values()):
-                overdue = deadlines
-                doomed = any(m.outcome() in ("error", "crash") for m in self.members)
-                if not self.job["grace"] or doomed or now - progress_t > GRACE_FACTOR * max(deadlines.values()):
-                    self.hung = True
-                    return now - progress_t
+            quiet_s = now - progress_t
+            deadlines_s = self._present_deadlines_s()
+            if quiet_s > max(deadlines_s.values()):
+                overdue = list(deadlines_s)
+                if not self._has_grace(quiet_s, max(deadlines_s.values())):
+                    self._hung = True
+                    return quiet_s
 
-    def _disturbance(self) -> Optional[str]:
-        """Why a failure is the host's and not the stack's, if it is."""
-        text = "\n".join([line for m in self.members for line in m.log] + [self.local.launcher_log()]).lower()
-        in_use = "address already in use" in text or "eaddrinuse" in text
-        if in_use and not (self.local.check.reuses_port and all(map(network.is_free, self._ports))):
+    def _find_disturbance(self) -> Optional[str]:
+        check = self._local.check
+        lines = [line for rank in self._ranks for line in rank.log]
+        text = "\n".join([*lines, self._local.launcher_log()]).lower()
+        port_in_use = "address already in use" in text or "eaddrinuse" in text
+        if port_in_use and not (check.reuses_port and all(map(network.is_free, self._ports))):
             return "another program had taken the port"
-        if self.lookup_s > self.job["timeout_s"] / 2 and not self.local.check.fails_lookups:
+        if self._lookup_s > self._batch.timeout_s / 2 and not check.fails_lookups:
             return "a name lookup used up torch's timeout"
         return None

@@ -3,98 +3,163 @@
 import functools
 import os
 import tempfile
-from typing import Callable, List, Optional, Set
+from typing import Callable, Dict, List, Optional, Set
 
 from stackproof_suites.api.rank import signal_path
-from stackproof_suites.api.registry import Check, Json, all_checks
+from stackproof_suites.api.registry import Check, all_checks
 from stackproof_suites.evidence import snapshot
 from stackproof_suites.harness import events, launchers, rank_main
 from stackproof_suites.harness.rank_process import RankProcess
-from stackproof_suites.system import network, procs
+from stackproof_suites.protocol import (
+    Batch,
+    Context,
+    Evidence,
+    LaunchRequest,
+    PlacedSlot,
+    ProcessState,
+    RankPlan,
+    to_json,
+)
+from stackproof_suites.system import files, network, procs
 
 
-def place(check: Check, ranks: int, job: Json) -> List[Json]:
-    """Give each slot its node and its GPU. Where GPUs are too few, NCCL is told that each rank is a host of its own."""
-    slots, gpus, names = check.layout(ranks), job["features"]["gpus"], job["team"]["names"]
-    nodes = [index * len(names) // len(slots) for index in range(len(slots))]
-    shared = 0 < gpus < sum(slot.gpu is None for slot, node in zip(slots, nodes) if not node)
+def _sharing_env(index: int, nodes: int) -> Dict[str, str]:
+    """NCCL lets ranks share a GPU only if it takes each for a host of its own."""
+    env = {"NCCL_HOSTID": f"stackproof-{index}"}
+    if nodes == 1:
+        env.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return env
+
+
+def place(check: Check, ranks: int, context: Context) -> List[PlacedSlot]:
+    """Give each of a check's processes its node and its GPU."""
+    slots = check.layout(ranks)
+    gpus = context.features.gpus
+    hosts = context.team.names
+    nodes = [index * len(hosts) // len(slots) for index in range(len(slots))]
+    wanting_a_gpu = sum(slot.gpu is None for slot, node in zip(slots, nodes) if node == 0)
+    shared = 0 < gpus < wanting_a_gpu
     placed = []
     for index, (slot, node) in enumerate(zip(slots, nodes)):
         local = index - nodes.index(node)
-        env = {"NCCL_HOSTID": f"stackproof-{index}"}
-        env.update({"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"} if len(names) == 1 else {})
-        gpu = local % max(gpus, 1) if slot.gpu is None else slot.gpu
-        placed.append(dict(slot._asdict(), gpu=gpu, device=job["device"], env=env if shared else {}))
-        placed[-1].update(node=node, host=names[node], local=local)
+        placed.append(
+            PlacedSlot(
+                rank=slot.rank,
+                world=slot.world,
+                job=slot.job,
+                device=context.device,
+                gpu=local % max(gpus, 1) if slot.gpu is None else slot.gpu,
+                node=node,
+                host=hosts[node],
+                local=local,
+                env=_sharing_env(index, len(hosts)) if shared else {},
+            )
+        )
     return placed
 
 
 class LocalRanks:
-    def __init__(self, job: Json, request: Json) -> None:
-        self.job = job
+    def __init__(self, batch: Batch, context: Context, request: LaunchRequest) -> None:
         self.request = request
-        self.check = all_checks()[request["checks"][0]]
-        self.launcher = "cold" if self.check.launcher == "fork" and not job["can_fork"] else self.check.launcher
-        self.folder = tempfile.mkdtemp(dir=job["scratch"])
-        slots = place(self.check, request["ranks"], job)
-        node = job["team"]["node"]
+        self.check = all_checks()[request.checks[0]]
+        self.launcher = self.check.launcher
+        if self.launcher == "fork" and not (context.can_fork and batch.fork):
+            self.launcher = "cold"
+        self.folder = tempfile.mkdtemp(dir=context.scratch)
         self.everyone = [
-            RankProcess(self.folder, index, slot, slot["node"] != node) for index, slot in enumerate(slots)
+            RankProcess(self.folder, index, slot, remote=slot.node != context.team.node)
+            for index, slot in enumerate(place(self.check, request.ranks, context))
         ]
-        self.members = [member for member in self.everyone if not member.remote]
-        self.starter: Optional[int] = None  # the launcher's process, if there is one
-        self.starter_code: Optional[int] = None
+        self.here = [rank for rank in self.everyone if not rank.remote]
+        self.launcher_pid: Optional[int] = None  # of a program such as torchrun, where one starts the ranks
+        self.launcher_code: Optional[int] = None
+        self._batch = batch
+        self._context = context
         self._signals: Set[str] = set()
         self._launcher_log = os.path.join(self.folder, "launcher.log")
 
+    def _plan(self, ports: List[int]) -> RankPlan:
+        return RankPlan(
+            checks=self.request.checks,
+            params=self.request.params,
+            seed=self.request.seed,
+            slots=[rank.slot for rank in self.everyone],
+            ports=ports,
+            timeout_s=self._batch.timeout_s,
+            env=self._batch.env,
+            features=self._context.features,
+            team=self._context.team,
+            launcher=self.launcher,
+            folder=self.folder,
+            watcher_pid=os.getpid(),
+        )
+
     def start(self, ports: List[int]) -> None:
-        plan: Json = dict(self.request, slots=[m.slot for m in self.everyone], ports=ports, folder=self.folder)
-        plan.update({key: self.job[key] for key in ("timeout_s", "env", "features", "team")})
-        plan.update(runner=os.getpid(), launcher=self.launcher, path=os.path.join(self.folder, "plan.json"))
+        plan = self._plan(ports)
         if self.launcher == "fork":
-            for member in self.members:
-                member.child = procs.fork(functools.partial(rank_main.run, plan, member.index), member.stem + ".log")
+            for rank in self.here:
+                rank.child = procs.fork(functools.partial(rank_main.run, plan, rank.index), rank.stem + ".log")
             return
-        events.publish(plan["path"], plan)
-        starts = [functools.partial(procs.become, c, {}) for c in launchers.COMMANDS[self.launcher](plan)]
+        path = os.path.join(self.folder, "plan.json")
+        events.publish(path, to_json(plan))
         if self.launcher == "cold":
-            for member in self.members:
-                member.child = procs.fork(starts[member.index], member.stem + ".log")
+            for rank in self.here:
+                command = launchers.one_rank(path, rank.index)
+                rank.child = procs.fork(functools.partial(procs.become, command, {}), rank.stem + ".log")
         else:
-            self.starter = procs.fork(starts[0], self._launcher_log)
+            command = launchers.COMMANDS[self.launcher](plan, path)
+            self.launcher_pid = procs.fork(functools.partial(procs.become, command, {}), self._launcher_log)
 
     def reap(self) -> None:
+        """Note which processes have ended, and cut back the logs of any that flood theirs."""
         codes = procs.reap()
-        if self.starter in codes:
-            self.starter_code = codes[self.starter]
-        for member in self.members:
-            if member.child in codes:
-                member.code = codes[member.child]
-                self.signal(f"ended-{member.index}")
-        for path in (self._launcher_log, *(m.stem + suffix for m in self.members for suffix in (".log", ".nccl"))):
-            snapshot.trim(path)
+        if self.launcher_pid in codes:
+            self.launcher_code = codes[self.launcher_pid]
+        files.trim(self._launcher_log)
+        for rank in self.here:
+            if rank.child in codes:
+                rank.code = codes[rank.child]
+                self.signal(f"ended-{rank.index}")
+            files.trim(rank.stem + ".log")
+            files.trim(rank.stem + ".nccl")
 
     def signal(self, name: str) -> None:
         open(signal_path(self.folder, name), "a").close()
 
     def new_signals(self) -> List[str]:
         prefix = os.path.basename(signal_path("", ""))
-        new = {name[len(prefix) :] for name in os.listdir(self.folder) if name.startswith(prefix)} - self._signals
+        given = {name[len(prefix) :] for name in os.listdir(self.folder) if name.startswith(prefix)}
+        new = given - self._signals
         self._signals |= new
         return sorted(new)
 
     def launcher_log(self) -> str:
-        return snapshot.tail(self._launcher_log)
+        return files.tail(self._launcher_log)
 
     def looking_up(self) -> bool:
-        pids = [member.pid for member in self.members] + [self.starter]
+        pids = [rank.pid for rank in self.here] + [self.launcher_pid]
         return network.waits_for_resolver([pid for pid in pids if pid])
 
-    def evidence(self, hung: bool, ports: List[int], beat: Callable[[], None]) -> Json:
-        return dict(snapshot.collect(self.members, hung, self.job, ports, beat), launcher_log=self.launcher_log())
+    def evidence(self, hung: bool, ports: List[int], beat: Callable[[], None]) -> Evidence:
+        # First what costs nothing and disturbs nothing: a signal can wake a rank from its wait.
+        began_t = min((rank.history.marks[0][1] for rank in self.here), default=0)
+        snapshots = []
+        alive = []
+        for rank in self.here:
+            taken = rank.snapshot(began_t)
+            snapshots.append(
+                taken._replace(log=files.tail(rank.stem + ".log"), nccl_log=files.tail(rank.stem + ".nccl"))
+            )
+            if taken.state is not ProcessState.GONE and rank.history.pid:
+                alive.append(snapshot.Target(rank.history.pid, rank.stem))
+        py_spy = self._context.py_spy if hung and self._batch.native_stacks else None
+        ras_port = snapshot.ras_port(ports, 0) if self._context.device == "cuda" else None
+        ras = snapshot.question(alive, py_spy, ras_port, beat)
+        ranks = [snapshot.with_answers(taken, rank.pid, rank.stem) for taken, rank in zip(snapshots, self.here)]
+        return Evidence(ranks=ranks, launcher_log=self.launcher_log(), ras=ras)
 
     def end(self) -> List[int]:
-        """Returns the processes that would not die."""
+        """Kill what is left. Returns the processes that would not die."""
         survivors = procs.kill_descendants()
         if self.check.undo:
             self.check.undo()

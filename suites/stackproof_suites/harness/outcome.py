@@ -1,113 +1,143 @@
-"""Turns the histories of a launch's ranks into one trial per check."""
+"""Turns the histories of a launch's ranks into one result per check."""
 
 import time
-from typing import TYPE_CHECKING, Dict, List, Optional
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from stackproof_suites.api.registry import Json
 from stackproof_suites.evidence import failure_order
 from stackproof_suites.harness.rank_process import RankProcess
-from stackproof_suites.protocol import OUTCOMES, PHASES
+from stackproof_suites.protocol import (
+    OUTCOMES,
+    PHASES,
+    Failure,
+    Json,
+    Outcome,
+    Phase,
+    Sample,
+    Skipped,
+    TrialResult,
+    WrongValue,
+    combine_ranks,
+    from_json,
+)
 
-if TYPE_CHECKING:
-    from stackproof_suites.harness.launch import Launch
-
-RAW_RANKS = 16
+RAW_RANKS = 16  # with more ranks, their samples are combined before they are sent
 
 
-def phase_seconds(members: List[RankProcess], cold: bool) -> Dict[str, float]:
-    """From the last rank's entry to the last rank's exit, so that waiting for a late rank counts once."""
-    # How long a forked rank takes to exit depends on its supervisor, so only a fresh interpreter's exit is timed.
-    lines = [[*m.history.marks, ("end", (cold and m.ended_t) or m.history.last_t)] for m in members if m.counts]
-    seconds: Dict[str, float] = {}
-    steps = list(zip(*lines))
-    for step, following in zip(steps, steps[1:]):
-        took = max(t for _, t in following) - max(t for _, t in step)
-        seconds[step[0][0]] = round(seconds.get(step[0][0], 0.0) + took, 6)
+class LauncherEnd(NamedTuple):
+    """How a program such as torchrun ended."""
+
+    code: Optional[int]
+    log: str
+
+
+def _earliest(phases: Sequence[Phase]) -> Phase:
+    return min(phases, key=PHASES.index, default=Phase.TEARDOWN)
+
+
+def phase_seconds(ranks: Sequence[RankProcess], cold: bool) -> Dict[Phase, float]:
+    """From the last rank's entry into a phase to the last rank's exit, so that waiting for a late rank counts once."""
+    counted = [rank for rank in ranks if rank.counts]
+    if not counted:
+        return {}
+    boundaries = []
+    for rank in counted:
+        # How long a forked rank takes to exit depends on its supervisor, so only a fresh interpreter's exit is timed.
+        end_t = rank.ended_t if cold and rank.ended_t else rank.history.last_t
+        boundaries.append([*(t for _, t in rank.history.marks), end_t])
+    latest_t = [max(times) for times in zip(*boundaries)]
+    seconds: Dict[Phase, float] = {}
+    for (phase, _), began_t, ended_t in zip(counted[0].history.marks, latest_t, latest_t[1:]):
+        seconds[phase] = round(seconds.get(phase, 0.0) + ended_t - began_t, 6)
     return seconds
 
 
-def _findings(members: List[RankProcess], check: str, kind: str) -> List[Json]:
-    return [
-        dict({k: v for k, v in event.items() if k not in ("kind", "t", "check")}, rank=m.slot["rank"])
-        for m in members
-        for event in m.history.findings
-        if event["check"] == check and event["kind"] == kind
-    ]
-
-
-def combine(samples: List[Json]) -> List[float]:
-    """The ranks' times at one size. A lone call is over when its last rank is; nccl-tests averages a batch."""
-    columns = zip(*(sample["times_us"] for sample in samples))
-    return [max(column) if samples[0]["mode"] == "blocking" else sum(column) / len(column) for column in columns]
-
-
-def combined(samples: List[Json], ranks: int) -> List[Json]:
+def combined(samples: List[Sample], ranks: int) -> List[Sample]:
     """Of many ranks, one sample per size is kept for them all, under the slowest one's number."""
     if ranks <= RAW_RANKS:
         return samples
-    by_size: Dict[object, List[Json]] = {}
+    by_size: Dict[object, List[Sample]] = {}
     for sample in samples:
-        by_size.setdefault((sample["dtype"], sample["mode"], sample["bytes"]), []).append(sample)
-    slowest = [(max(own, key=lambda sample: sum(sample["times_us"])), own) for own in by_size.values()]
-    return [dict(sample, times_us=[round(t, 3) for t in combine(own)], combined=len(own)) for sample, own in slowest]
+        by_size.setdefault((sample.dtype, sample.mode, sample.bytes), []).append(sample)
+    kept = []
+    for own in by_size.values():
+        slowest = max(own, key=lambda sample: sum(sample.times_us))
+        kept.append(slowest._replace(times_us=[round(t, 3) for t in combine_ranks(own)], combined=len(own)))
+    return kept
 
 
-def _failure(launch: "Launch", quiet_s: float) -> Optional[Json]:
-    """How the launch as a whole failed, if it did."""
-    members = [m for m in launch.members if m.counts]
-    if launch.local.starter and not launch.hung:
-        # A launcher that gave up has ended the other ranks itself, or never started them.
-        members = [m for m in members if m.history.error]
-        if not members and launch.starter_code == 0 and all(m.history.finished for m in launch.members):
-            return None
-        if not members:
-            log = launch.local.launcher_log().strip()
-            phase = min((m.history.phase for m in launch.members), key=PHASES.index)
-            signalled = (launch.starter_code or 0) < 0 or "SIGSEGV" in log or "SIGABRT" in log
-            said = f"the launcher ended with status {launch.starter_code}: {log[-400:]}"
-            return {"outcome": "crash" if signalled else "error", "phase": phase, "message": said}
-    ends = [{"failed_t": m.failed_t(), "outcome": m.outcome(), "message": m.message(), "member": m} for m in members]
-    failed: List[RankProcess] = [end["member"] for end in failure_order.in_order(ends) if end["failed_t"]]
+def _in_order_of_failure(ranks: Sequence[RankProcess]) -> List[RankProcess]:
+    failed = [rank for rank in ranks if rank.failed]
+    snapshots = [rank.snapshot(0) for rank in failed]
+    owners = {id(snapshot): rank for snapshot, rank in zip(snapshots, failed)}
+    return [owners[id(snapshot)] for snapshot in failure_order.in_order(snapshots)]
+
+
+def of_hang(ranks: Sequence[RankProcess], quiet_s: float) -> Failure:
+    waiting = [rank for rank in ranks if rank.counts and rank.ended_t is None]
+    failed = _in_order_of_failure(ranks)
     message = failed[0].message() if failed else None
-    if launch.hung:
-        phase = min([m.history.phase for m in launch.waiting()] or ["teardown"], key=PHASES.index)
-        return {"outcome": "hang", "phase": phase, "message": message, "failed_after_s": round(quiet_s, 3)}
+    return Failure(Outcome.HANG, _earliest([rank.history.phase for rank in waiting]), message, round(quiet_s, 3))
+
+
+def of_ranks(ranks: Sequence[RankProcess]) -> Optional[Failure]:
+    """How a launch that is over failed, if it did."""
+    failed = _in_order_of_failure(ranks)
     if not failed:
         return None
-    return {
-        "outcome": max((m.outcome() for m in failed), key=OUTCOMES.index),
-        "phase": failed[0].history.phase,
-        "message": message,
-        "failed_after_s": round(max(max((m.failed_t() or time.monotonic()) - m.history.last_t, 0) for m in failed), 3),
-    }
+    outcome = max((rank.outcome() for rank in failed), key=OUTCOMES.index)
+    silent_s = [(rank.failed_t() or time.monotonic()) - rank.history.last_t for rank in failed]
+    return Failure(outcome, failed[0].history.phase, failed[0].message(), round(max(0, *silent_s), 3))
 
 
-def summarise(launch: "Launch", quiet_s: float) -> Json:
-    members, names, launcher = launch.members, launch.request["checks"], launch.local.launcher
-    failure = _failure(launch, quiet_s)
-    unfinished = [name for name in names if any(m.counts and name not in m.history.ended for m in members)]
-    last = unfinished[0] if failure and unfinished else names[-1]
-    reached = names[: names.index(last) + 1]
-    phases_s = phase_seconds(members, launcher != "fork")
-    trials = []
-    for name in reached:
-        trial: Json = {"check": name, "outcome": "ok", "launcher": launcher, "ranks": launch.request["ranks"]}
-        trial.update(launch.request["tags"], lookup_stall=launch.lookup_s > 0, phases_s=phases_s)
-        notes = launch.notes + [note["text"] for note in _findings(members, name, "note")]
-        if launch.lookup_s:
-            notes.append("a name lookup stalled; that wait is neither a hang nor timed")
-        trial.update(
-            notes=list(dict.fromkeys(notes)), samples=combined(_findings(members, name, "sample"), len(members))
-        )
-        trial.update(wrong=_findings(members, name, "wrong"), output=_findings(members, name, "output"))
-        skips = _findings(members, name, "skip")
-        if failure and name == last:
-            trial.update(failure)
-        elif skips:
-            trial.update(outcome="skipped", message=skips[0]["reason"], skip_cause=skips[0]["cause"])
-        if trial["wrong"]:
-            first = trial["wrong"][0]
-            trial.pop("skip_cause", None)
-            trial.update(outcome="wrong", phase=first["phase"], message=None, failed_after_s=first["after_s"])
-        trials.append(trial)
-    return {"trials": trials, "unreached": names[len(reached) :], "hung": launch.hung}
+def of_launcher(ranks: Sequence[RankProcess], launcher: LauncherEnd) -> Optional[Failure]:
+    """The same under a launcher. One that gave up has ended the other ranks itself, or never started them."""
+    raised = [rank for rank in ranks if rank.counts and rank.history.error]
+    if raised:
+        return of_ranks(raised)
+    if launcher.code == 0 and all(rank.history.finished for rank in ranks):
+        return None
+    log = launcher.log.strip()
+    signalled = (launcher.code or 0) < 0 or "SIGSEGV" in log or "SIGABRT" in log
+    return Failure(
+        Outcome.CRASH if signalled else Outcome.ERROR,
+        _earliest([rank.history.phase for rank in ranks]),
+        f"the launcher ended with status {launcher.code}: {log[-400:]}",
+    )
+
+
+def _said(ranks: Sequence[RankProcess], check: str, kind: str) -> List[Json]:
+    return [event for rank in ranks for event in rank.history.said(kind) if event["check"] == check]
+
+
+def _trial(ranks: Sequence[RankProcess], check: str, failure: Optional[Failure], notes: List[str]) -> TrialResult:
+    wrong = [from_json(WrongValue, event["value"]) for event in _said(ranks, check, "wrong")]
+    if wrong:  # worse than whatever followed
+        failure = Failure(Outcome.WRONG, wrong[0].phase, None, wrong[0].after_s)
+    skips = [from_json(Skipped, event["value"]) for event in _said(ranks, check, "skip")]
+    samples = [from_json(Sample, event["value"]) for event in _said(ranks, check, "sample")]
+    own_notes = [event["text"] for event in _said(ranks, check, "note")]
+    output: Dict[str, List[str]] = {}
+    for event in _said(ranks, check, "output"):
+        output.setdefault(event["collective"], []).append(event["line"])
+    return TrialResult(
+        check=check,
+        failure=failure,
+        skipped=skips[0] if skips and not failure else None,
+        notes=list(dict.fromkeys([*notes, *own_notes])),
+        samples=combined(samples, len(ranks)),
+        wrong=wrong,
+        output=output,
+    )
+
+
+def trials(
+    ranks: Sequence[RankProcess], checks: List[str], failure: Optional[Failure], notes: List[str]
+) -> List[TrialResult]:
+    """One for each check that was reached. A failure is that of the first check which some rank did not finish."""
+    results: List[TrialResult] = []
+    for check in checks:
+        finished = all(check in rank.history.ended for rank in ranks if rank.counts)
+        if failure and (not finished or check == checks[-1]):
+            return [*results, _trial(ranks, check, failure, notes)]
+        results.append(_trial(ranks, check, None, notes))
+    return results

@@ -12,10 +12,9 @@ from typing import Any, Dict, List, Optional
 
 from stackproof_suites.api import device
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.api.registry import Json
 from stackproof_suites.checks.bench.nccl_tests import find_binaries
-from stackproof_suites.checks.hazard.across_nodes import TEST_LINK
 from stackproof_suites.harness import events
+from stackproof_suites.protocol import Features, Observed, to_json
 from stackproof_suites.system import fabric, network
 
 # An allowlist, because the rest of the environment may hold secrets.
@@ -47,14 +46,15 @@ def nccl_files() -> List[str]:
     return [path for path in mapped() if os.path.basename(path).startswith("libnccl.so")]
 
 
-def loaded_nccl() -> Json:
-    """Ask the mapped library: torch's own answer is the version that it was compiled against."""
+def _with_nccl(observed: Observed) -> Observed:
+    """Asks the mapped library for its version: torch's own answer is the one that it was compiled against."""
     built = version_text(device.built_nccl())
-    for path in nccl_files():
-        code = ctypes.c_int()
-        ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code))
-        return {"nccl_built": built, "nccl_loaded": version_text(code.value), "nccl_linkage": "dynamic"}
-    return {"nccl_built": built, "nccl_loaded": built, "nccl_linkage": "static" if built else None}
+    loaded = nccl_files()
+    if not loaded:
+        return observed._replace(nccl_built=built, nccl_loaded=built, nccl_linkage="static" if built else None)
+    code = ctypes.c_int()
+    ctypes.CDLL(loaded[0]).ncclGetVersion(ctypes.byref(code))
+    return observed._replace(nccl_built=built, nccl_loaded=version_text(code.value), nccl_linkage="dynamic")
 
 
 def nccl_config() -> Dict[str, str]:
@@ -73,47 +73,60 @@ def find_program(name: str) -> Optional[str]:
     return shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
 
 
-def versions() -> Json:
+def versions() -> Observed:
     """What can be told without touching CUDA."""
     importlib.import_module("torch.cuda.nccl")
-    observed: Json = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
-    observed.update(loaded_nccl(), python=platform.python_version(), nccl_conf=nccl_config(), libraries=libraries())
-    observed["env"] = {k: v for k, v in sorted(os.environ.items()) if k.startswith(RECORDED_PREFIXES)}
-    return observed
+    observed = Observed(
+        torch=str(torch.__version__),
+        cuda=torch.version.cuda,
+        python=platform.python_version(),
+        nccl_conf=nccl_config(),
+        libraries=libraries(),
+        env={name: value for name, value in sorted(os.environ.items()) if name.startswith(RECORDED_PREFIXES)},
+    )
+    return _with_nccl(observed)
 
 
-def observe(kind: str) -> Json:
+def observe(kind: str) -> Observed:
     if not dist.is_available():
         raise RuntimeError("this torch was built without torch.distributed")
     if kind == "cuda" and not dist.is_nccl_available():
         raise RuntimeError("this torch was built without NCCL")
     observed = versions()
     if kind == "cuda":
-        observed.update(device.describe_gpus(), libraries=libraries())
-    observed.update(fabric=fabric.describe(), driver=fabric.driver(), interface=network.main_interface())
+        # Starting CUDA loads the driver's library.
+        observed = observed._replace(gpu_names=device.gpu_names(), libraries=libraries())
+    return observed._replace(fabric=fabric.describe(), driver=fabric.driver(), interface=network.main_interface())
+
+
+def features(observed: Observed) -> Features:
     binaries = find_binaries(find_program, nccl_files())
-    launchers = ("torch.distributed.run", "torch.distributed.launch")
-    features = {
-        "gpus": len(observed.get("gpu_names", ())),
+    nccl_release = tuple(map(int, (observed.nccl_loaded or "0").split(".")))
+    launchers = [
+        name for name in ("torch.distributed.run", "torch.distributed.launch") if importlib.util.find_spec(name)
+    ]
+    return Features(
+        gpus=len(observed.gpu_names),
+        free_bytes=device.least_free_bytes() if observed.gpu_names and binaries else 0,
         # A variable that NCCL does not know is ignored in silence, so only its version can tell.
-        "can_share_gpu": tuple(map(int, (observed["nccl_loaded"] or "0").split("."))) >= (2, 5, 6),
-        "device_id": device.accepts(dist.init_process_group, "device_id"),
-        "torchrun": next(filter(importlib.util.find_spec, launchers), None),
-        "mpirun": find_program("mpirun"),
-        "horovod": importlib.util.find_spec("horovod") is not None,
-        "bridge": network.local_bridge(),
-        "test_link": TEST_LINK in network.interfaces() and os.geteuid() == 0,
-        "nccl_tests": binaries,
-        "free_bytes": device.least_free_bytes() if kind == "cuda" and binaries else 0,
-    }
-    return {"observed": observed, "features": features}
+        can_share_gpu=nccl_release >= (2, 5, 6),
+        device_id=device.accepts(dist.init_process_group, "device_id"),
+        torchrun=launchers[0] if launchers else None,
+        mpirun=find_program("mpirun"),
+        horovod=importlib.util.find_spec("horovod") is not None,
+        nccl_tests=binaries,
+        bridge=network.local_bridge(),
+        test_link=network.TEST_LINK in network.interfaces() and os.geteuid() == 0,
+    )
 
 
 def main(kind: str, path: str) -> int:
+    """Write what this stack is to `path`. This starts CUDA, so it runs in a child of the supervisor."""
     try:
-        result = observe(kind)
+        observed = observe(kind)
+        ready = {"observed": to_json(observed), "features": to_json(features(observed))}
     except Exception as error:
         traceback.print_exc()
-        result = {"broken": f"{type(error).__name__}: {error}"}
-    events.publish(path, result)
+        ready = {"broken": f"{type(error).__name__}: {error}"}
+    events.publish(path, ready)
     return 0

@@ -6,29 +6,27 @@ import sys
 import traceback
 from typing import List
 
-from stackproof_suites.api.collectives import Missing
 from stackproof_suites.api.lazy import load, torch
 from stackproof_suites.api.rank import Abandoned, Rank, Unsupported
-from stackproof_suites.api.registry import Json, all_checks
+from stackproof_suites.api.registry import all_checks
 from stackproof_suites.evidence import flight_recorder, snapshot
 from stackproof_suites.harness import events, launchers, rank_process
+from stackproof_suites.protocol import PlacedSlot, RankPlan, Skipped, from_json, to_json
 from stackproof_suites.system import procs
 
 
-def _prepare(plan: Json, slot: Json, stem: str) -> None:
-    """NCCL and c10d read these on first use, which comes after the fork."""
-    os.environ.update(plan["env"], **slot["env"])
-    os.environ["LOCAL_RANK"] = str(slot["gpu"] if slot["device"] == "cuda" else slot["local"])
+def _prepare(plan: RankPlan, slot: PlacedSlot, stem: str) -> None:
+    """Set the rank's variables, which NCCL and c10d read on first use, and make it ready to be questioned."""
+    os.environ.update(plan.env, **slot.env)
+    os.environ["LOCAL_RANK"] = str(slot.gpu if slot.device == "cuda" else slot.local)
     os.environ["NCCL_DEBUG_FILE"] = stem + ".nccl"
-    os.environ["NCCL_RAS_ADDR"] = "127.0.0.1:{}".format(snapshot.ras_port(plan["ports"], slot["job"]))
+    os.environ["NCCL_RAS_ADDR"] = f"127.0.0.1:{snapshot.ras_port(plan.ports, slot.job)}"
     for name in ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE"):
         os.environ[name] = stem + ".dump"
-    procs.allow_tracing_by(plan["runner"])
+    procs.allow_tracing_by(plan.watcher_pid)
     faulthandler.enable()
     faulthandler.register(snapshot.STACK_SIGNAL, os.open(stem + ".stack", os.O_WRONLY | os.O_CREAT, 0o644))
-    flight_recorder.answer_on(
-        snapshot.RECORDER_SIGNAL, "nccl" if slot["device"] == "cuda" else "gloo", stem + ".recorder"
-    )
+    flight_recorder.answer_on(snapshot.RECORDER_SIGNAL, "nccl" if slot.device == "cuda" else "gloo", stem + ".recorder")
 
 
 def _run_checks(rank: Rank, names: List[str]) -> None:
@@ -39,26 +37,24 @@ def _run_checks(rank: Rank, names: List[str]) -> None:
             rank.start(master_first=True)
         try:
             check.body(rank)
-        except Unsupported as reason:
-            rank.events.emit(
-                "skip", reason=str(reason), cause="missing" if isinstance(reason, Missing) else "unsupported"
-            )
+        except Unsupported as error:
+            rank.events.emit("skip", value=to_json(Skipped(error.cause, str(error))))
         rank.events.emit("end", check=check.name)
     if checks[0].joined:
         rank.device.release()
         rank.leave()
 
 
-def run(plan: Json, index: int) -> int:
-    stem = rank_process.stem(plan["folder"], index)
+def run(plan: RankPlan, index: int) -> int:
+    stem = rank_process.stem(plan.folder, index)
     writer = events.Writer(stem + ".events")
-    _prepare(plan, plan["slots"][index], stem)
+    _prepare(plan, plan.slots[index], stem)
     writer.emit("hello", pid=os.getpid())
     try:
         load("torch")
         # As torchrun does: ranks that each take every core would time the scheduler.
         torch.set_num_threads(1)
-        _run_checks(Rank(plan, index, writer), plan["checks"])
+        _run_checks(Rank(plan, index, writer), plan.checks)
     except Abandoned:
         writer.emit("excused")
         os._exit(0)
@@ -74,13 +70,11 @@ def run(plan: Json, index: int) -> int:
 
 def main(path: str, options: List[str]) -> int:
     """A rank in a fresh interpreter, told who it is by an argument or by its launcher's variables."""
-    plan = events.load(path)
-    given = [os.environ[name] for name in launchers.RANK_VARIABLES.get(plan["launcher"], ()) if name in os.environ]
+    plan = from_json(RankPlan, events.load(path))
+    given = [os.environ[name] for name in launchers.RANK_VARIABLES.get(plan.launcher, ()) if name in os.environ]
     given += [option.partition("=")[2] for option in options]
     if not given:
         sys.exit("the launcher did not say which rank this process is")
     index = int(given[0])
-    os.dup2(
-        os.open(rank_process.stem(plan["folder"], index) + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), 2
-    )
+    os.dup2(os.open(rank_process.stem(plan.folder, index) + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), 2)
     return run(plan, index)

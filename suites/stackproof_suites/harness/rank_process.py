@@ -1,4 +1,4 @@
-"""One rank of a trial, as its runner sees it."""
+"""One rank of a launch, as seen from outside."""
 
 import collections
 import os
@@ -7,11 +7,12 @@ import signal
 import time
 from typing import Deque, Optional
 
-from stackproof_suites.api.registry import Json
 from stackproof_suites.harness import events
+from stackproof_suites.protocol import Outcome, PlacedSlot, ProcessState, RankSnapshot
 from stackproof_suites.system import procs
 
 KEPT_LINES = 500
+MESSAGE_CHARACTERS = 2000
 # After such a line torch aborts on purpose: that is its way to raise on NCCL.
 NCCL_FAILURE = re.compile(
     r"Watchdog caught collective operation timeout|Operation timed out after|Aborting process on rank"
@@ -20,11 +21,12 @@ NCCL_FAILURE = re.compile(
 
 
 def stem(folder: str, index: int) -> str:
+    """What the names of a rank's files begin with."""
     return os.path.join(folder, f"slot-{index}")
 
 
 class RankProcess:
-    def __init__(self, folder: str, index: int, slot: Json, remote: bool) -> None:
+    def __init__(self, folder: str, index: int, slot: PlacedSlot, remote: bool) -> None:
         self.index = index
         self.remote = remote  # on another node, which relays its files and says when it is gone
         self.gone = False
@@ -35,63 +37,101 @@ class RankProcess:
         self.code: Optional[int] = None
         self.ended_t: Optional[float] = None
         self.log: Deque[str] = collections.deque(maxlen=KEPT_LINES)
-        self.nccl_failure: Optional[Json] = None
+        self._nccl_error: Optional[events.Error] = None
         self._log = events.Tail(self.stem + ".log")
 
     @property
     def pid(self) -> Optional[int]:
-        return None if self.remote else self.child or self.history.pid
+        if self.remote:
+            return None
+        return self.child or self.history.pid
 
     @property
     def counts(self) -> bool:
-        """A rank that the check itself kills, stalls or parks says nothing about the stack."""
+        """False for a rank that the check itself kills, stalls or parks, which says nothing about the stack."""
         return not self.history.excused
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome() in (Outcome.ERROR, Outcome.CRASH)
+
+    def _has_ended(self) -> bool:
+        if self.code is not None or self.gone:
+            return True
+        # A launcher's child is not ours to reap.
+        return self.child is None and self.pid is not None and procs.state(self.pid) is ProcessState.GONE
 
     def update(self) -> bool:
         """Catch up with the rank. True if it made progress."""
         progressed = False
-        if self.ended_t is None:
-            orphan_gone = self.child is None and self.pid is not None and procs.state(self.pid) == "gone"
-            if self.code is not None or self.gone or orphan_gone:
-                self.ended_t = time.monotonic()
-                progressed = True
+        if self.ended_t is None and self._has_ended():
+            self.ended_t = time.monotonic()
+            progressed = True
         for line in self._log.last_lines():
             self.log.append(line)
-            if self.slot["device"] == "cuda" and not self.nccl_failure and NCCL_FAILURE.search(line):
-                self.nccl_failure = {"t": time.monotonic(), "message": line.strip()}
+            if self.slot.device == "cuda" and not self._nccl_error and NCCL_FAILURE.search(line):
+                self._nccl_error = events.Error(time.monotonic(), line.strip())
                 progressed = True  # the abort follows after torch's own delay
         return self.history.update() or progressed
 
-    def outcome(self) -> str:
+    def outcome(self) -> Outcome:
         if not self.counts:
-            return "ok"
+            return Outcome.OK
         if self.ended_t is None:
-            return "hang"
-        if self.history.error or (self.nccl_failure and self.code == -signal.SIGABRT):
-            return "error"
+            return Outcome.HANG
+        if self.history.error or (self._nccl_error and self.code == -signal.SIGABRT):
+            return Outcome.ERROR
         if self.code is None:  # its launcher took the status
-            return "ok" if self.history.finished else "crash"
+            return Outcome.OK if self.history.finished else Outcome.CRASH
         if self.code < 0:
-            return "crash"
-        return "ok" if self.code == 0 and self.history.finished else "error"
+            return Outcome.CRASH
+        return Outcome.OK if self.code == 0 and self.history.finished else Outcome.ERROR
+
+    @property
+    def _error(self) -> Optional[events.Error]:
+        return self.history.error or self._nccl_error
 
     def failed_t(self) -> Optional[float]:
-        if self.outcome() not in ("error", "crash"):
+        if not self.failed:
             return None
-        failure = self.history.error or self.nccl_failure
-        return failure["t"] if failure else self.ended_t
+        return self._error.t if self._error else self.ended_t
+
+    def _how_it_ended(self) -> str:
+        if self.code is None:
+            return "ended before it finished"
+        if self.code < 0:
+            return f"killed by signal {-self.code}"
+        return f"exit status {self.code}"
 
     def message(self) -> Optional[str]:
-        failure = self.history.error or self.nccl_failure
-        if failure:
-            return str(failure["message"])[:2000]
-        if self.outcome() not in ("error", "crash"):
+        if self._error:
+            return self._error.message[:MESSAGE_CHARACTERS]
+        if not self.failed:
             return None
         # After a fatal signal the last lines are faulthandler's dump.
         said = [line.strip() for line in self.log if "what():" in line or line.startswith("Fatal Python error")]
         said += list(self.log)[-1:]
-        if self.code is None:
-            how = "ended before it finished"
-        else:
-            how = f"killed by signal {-self.code}" if self.code < 0 else f"exit status {self.code}"
-        return ": ".join([how, *said[:1]])[:2000]
+        return ": ".join([self._how_it_ended(), *said[:1]])[:MESSAGE_CHARACTERS]
+
+    def snapshot(self, began_t: float) -> RankSnapshot:
+        """What can be told of the rank without disturbing it, but for its logs."""
+        history = self.history
+        pid = self.pid if self.ended_t is None else None
+        return RankSnapshot(
+            rank=self.slot.rank,
+            world=self.slot.world,
+            job=self.slot.job,
+            node=self.slot.host,
+            outcome=self.outcome(),
+            phase=history.phase,
+            state=procs.state(pid),
+            wchan=procs.read(pid, "wchan") if pid else "",
+            groups=dict(history.groups),
+            timeline=history.timeline(began_t),
+            finished=history.finished,
+            excused=history.excused,
+            exit_code=self.code,
+            failed_t=self.failed_t(),
+            died_silently=self.outcome() is Outcome.CRASH or (self.failed and not self._error),
+            message=self.message(),
+        )

@@ -4,13 +4,13 @@ import json
 import shutil
 import signal
 import time
-from typing import Dict, List, Optional
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
-from stackproof_suites.api.registry import Json
-from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import events, node_links
+from stackproof_suites.harness import events
 from stackproof_suites.harness.local_ranks import LocalRanks
 from stackproof_suites.harness.node_links import Beat, Link
+from stackproof_suites.protocol import Batch, Context, Evidence, Json, LaunchRequest, from_json, to_json
+from stackproof_suites.system import files
 
 # Ranks order themselves by signals as they start, so that is when relaying must be quick.
 EAGER_FOR_S = 1.0
@@ -19,8 +19,23 @@ POLL_S = 0.04
 LOOKUP_POLL_S = 0.3
 
 
+class NodeState(NamedTuple):
+    ended: List[Tuple[int, Optional[int]]]  # each rank's slot and exit code
+    launcher_code: Optional[int] = None
+    looking_up: bool = False
+
+
+class News(NamedTuple):
+    """What has happened on a follower since it last spoke."""
+
+    appended: List[Tuple[int, str, str]]  # a slot, the suffix of one of its files, and the new text
+    signals: List[str]
+    state: NodeState
+
+
 def pause(began: float) -> None:
-    signal.sigtimedwait([signal.SIGCHLD], EAGER_POLL_S if time.monotonic() - began < EAGER_FOR_S else POLL_S)
+    eager = time.monotonic() - began < EAGER_FOR_S
+    signal.sigtimedwait([signal.SIGCHLD], EAGER_POLL_S if eager else POLL_S)
 
 
 class Peers:
@@ -29,95 +44,135 @@ class Peers:
     def __init__(self, links: List[Link], local: LocalRanks) -> None:
         self._links = links
         self._local = local
-        self._states: Dict[str, Json] = {link.name: {} for link in links}
+        self._states = {link.name: NodeState([]) for link in links}
 
     def start(self, ports: List[int]) -> None:
-        for link in self._links:
-            link.send("start", request=self._local.request, ports=ports)
+        self.ask("start", request=to_json(self._local.request), ports=ports)
+
+    def _apply(self, news: News) -> None:
+        ranks = self._local.everyone
+        for index, suffix, text in news.appended:
+            with open(ranks[index].stem + suffix, "a", encoding="utf-8") as stream:
+                stream.write(text)
+            files.trim(ranks[index].stem + ".log")
+        for index, code in news.state.ended:
+            ranks[index].code = code
+            ranks[index].gone = True
+        for name in news.signals:
+            self._local.signal(name)
 
     def catch_up(self) -> None:
-        members = self._local.everyone
+        """Take in the followers' news, and pass every new signal on to all of them."""
+        if not self._links:
+            return
         for link in self._links:
-            for news in link.take("news"):
-                for index, suffix, text in news["files"]:
-                    with open(members[index].stem + suffix, "a", encoding="utf-8") as stream:
-                        stream.write(text)
-                    snapshot.trim(members[index].stem + ".log")
-                for index, code in news["state"]["ended"]:
-                    members[index].code, members[index].gone = code, True
-                for name in news["signals"]:
-                    self._local.signal(name)
-                self._states[link.name] = news["state"]
-        names = self._local.new_signals() if self._links else []
-        for link in self._links if names else ():
-            link.send("signals", names=names)
+            for message in link.take("news"):
+                news = from_json(News, message["news"])
+                self._apply(news)
+                self._states[link.name] = news.state
+        names = self._local.new_signals()
+        if names:
+            self.ask("signals", names=names)
 
     @property
     def looking_up(self) -> bool:
-        return any(state.get("looking_up") for state in self._states.values())
+        return any(state.looking_up for state in self._states.values())
 
     @property
-    def starter_codes(self) -> List[Optional[int]]:
-        return [state.get("starter_code") for state in self._states.values()]
+    def launcher_codes(self) -> List[Optional[int]]:
+        return [state.launcher_code for state in self._states.values()]
 
     def ask(self, kind: str, **fields: object) -> None:
         for link in self._links:
             link.send(kind, **fields)
 
-    def answers(self, kind: str, beat: Beat) -> List[Json]:
-        answers = [link.wait(kind, beat) for link in self._links]
-        for link in self._links if kind == "ended" else ():
+    def evidence(self, beat: Beat) -> List[Evidence]:
+        return [from_json(Evidence, link.wait("evidence", beat)["evidence"]) for link in self._links]
+
+    def survivors(self, beat: Beat) -> List[int]:
+        """Wait until every follower has ended its ranks. Returns the processes that would not die."""
+        pids = []
+        for link in self._links:
+            pids += link.wait("ended", beat)["survivors"]
             link.take("news")  # what was still on its way belongs to no later launch
-        return answers
+        return pids
 
 
-def _shifted(line: str, shift_s: float) -> str:
-    event = json.loads(line)
-    return json.dumps(dict(event, t=event["t"] + shift_s) if "t" in event else event)
+class Follower:
+    """The other end, for one launch."""
+
+    def __init__(self, link: Link, local: LocalRanks, ports: List[int], shift_s: float) -> None:
+        self._link = link
+        self._local = local
+        self._ports = ports
+        self._shift_s = shift_s  # from this node's clock to the leader's
+        self._events = {rank.index: events.Tail(rank.stem + ".events") for rank in local.here}
+        self._logs: Dict[int, events.Tail] = {rank.index: events.Tail(rank.stem + ".log") for rank in local.here}
+        self._state = NodeState([])
+        self._looked_t = time.monotonic()
+
+    def serve(self) -> None:
+        began = time.monotonic()
+        while not self._link.take("end"):
+            pause(began)
+            self._send_news()
+            for message in self._link.take("signals"):
+                for name in message["names"]:
+                    self._local.signal(name)
+            for message in self._link.take("collect"):
+                self._link.send("evidence", evidence=to_json(self._evidence(message["hung"])))
+        self._link.take("signals")
+
+    def _present_state(self) -> NodeState:
+        self._local.reap()
+        for rank in self._local.here:
+            rank.update()
+        looking_up = self._state.looking_up
+        if time.monotonic() - self._looked_t > LOOKUP_POLL_S:
+            self._looked_t = time.monotonic()
+            looking_up = self._local.looking_up()
+        ended = [(rank.index, rank.code) for rank in self._local.here if rank.ended_t]
+        return NodeState(ended, self._local.launcher_code, looking_up)
+
+    def _shifted(self, line: str) -> str:
+        event: Json = json.loads(line)
+        if "t" in event:
+            event["t"] += self._shift_s
+        return json.dumps(event)
+
+    def _send_news(self) -> None:
+        # The state is read first, so that a rank's last words are never sent after its end.
+        state = self._present_state()
+        appended = []
+        for index, tail in self._events.items():
+            new_lines = {
+                ".events": [self._shifted(line) for line in tail.lines()],
+                ".log": self._logs[index].last_lines(),
+            }
+            for suffix, lines in new_lines.items():
+                if lines:
+                    appended.append((index, suffix, "\n".join(lines) + "\n"))
+        signals = self._local.new_signals()
+        if appended or signals or state != self._state:
+            self._link.send("news", news=to_json(News(appended, signals, state)))
+        self._state = state
+
+    def _evidence(self, hung: bool) -> Evidence:
+        found = self._local.evidence(hung, self._ports, lambda: None)
+        ranks = [rank._replace(failed_t=rank.failed_t and rank.failed_t + self._shift_s) for rank in found.ranks]
+        return found._replace(ranks=ranks)
 
 
-def _serve(link: Link, local: LocalRanks, ports: List[int], shift_s: float) -> None:
-    tails = {(m.index, suffix): events.Tail(m.stem + suffix) for m in local.members for suffix in (".events", ".log")}
-    began = asked = time.monotonic()
-    state: Json = {"looking_up": False}
-    while not link.take("end"):
-        pause(began)
-        local.reap()
-        for member in local.members:
-            member.update()
-        before, state = state, dict(state, starter_code=local.starter_code)
-        state["ended"] = [[member.index, member.code] for member in local.members if member.ended_t]
-        if time.monotonic() - asked > LOOKUP_POLL_S:
-            asked, state["looking_up"] = time.monotonic(), local.looking_up()
-        files = []
-        for (index, suffix), tail in tails.items():
-            lines = [_shifted(line, shift_s) for line in tail.lines()] if suffix == ".events" else tail.last_lines()
-            files += [[index, suffix, "".join(line + "\n" for line in lines)]] if lines else []
-        signals = local.new_signals()
-        if files or signals or state != before:
-            link.send("news", files=files, signals=signals, state=state)
-        for name in (name for message in link.take("signals") for name in message["names"]):
-            local.signal(name)
-        for message in link.take("collect"):
-            found = local.evidence(message["hung"], ports, lambda: None)
-            for rank in found["ranks"]:
-                rank["failed_t"] = rank["failed_t"] and rank["failed_t"] + shift_s
-            link.send("evidence", **found)
-    link.take("signals")
-
-
-def follow(job: Json) -> int:
+def follow(batch: Batch, context: Context, link: Link, shift_s: float) -> None:
     """Run this node's part of each launch, until the leader has no more."""
-    met = node_links.follow(job["team"])
-    link: Link = met["link"]
     while True:
         order = link.wait("start", lambda: None)
         if not order["request"]:
-            return 0
-        local = LocalRanks(job, order["request"])
+            return
+        local = LocalRanks(batch, context, from_json(LaunchRequest, order["request"]))
         try:
             local.start(order["ports"])
-            _serve(link, local, order["ports"], met["shift_s"])
+            Follower(link, local, order["ports"], shift_s).serve()
         finally:
             survivors = local.end()
             shutil.rmtree(local.folder, ignore_errors=True)

@@ -6,8 +6,8 @@ import os
 import re
 from typing import Optional
 
-from stackproof_suites.api.registry import Json
-from stackproof_suites.evidence import snapshot
+from stackproof_suites.protocol import Fabric
+from stackproof_suites.system import files
 
 
 def _loads(name: str) -> bool:
@@ -21,20 +21,22 @@ def _loads(name: str) -> bool:
 def _plugin() -> Optional[str]:
     """By NCCL's own rules: the variable is a file, or the suffix of one."""
     asked = os.environ.get("NCCL_NET_PLUGIN", "").partition(",")[0]
-    names = [] if asked == "none" else [asked, f"libnccl-net-{asked}.so"] if asked else ["libnccl-net.so"]
+    if asked == "none":
+        return None
+    names = [asked, f"libnccl-net-{asked}.so"] if asked else ["libnccl-net.so"]
     return next((os.path.basename(name) for name in names if _loads(name)), None)
 
 
-def describe() -> Json:
+def describe() -> Fabric:
     drivers = {os.path.basename(os.path.realpath(path)) for path in glob.glob("/sys/class/infiniband/*/device/driver")}
-    return {
-        "adapters": sorted(drivers),
-        "devices": bool(glob.glob("/dev/infiniband/uverbs*")),
-        "verbs": _loads("libibverbs.so.1"),
-        "plugin": _plugin(),
-    }
+    return Fabric(
+        adapters=sorted(drivers),
+        devices=bool(glob.glob("/dev/infiniband/uverbs*")),
+        verbs=_loads("libibverbs.so.1"),
+        plugin=_plugin(),
+    )
 
 
 def driver() -> Optional[str]:
-    found = re.search(r" (\d{3,}\.[\d.]+) ", snapshot.read("/proc/driver/nvidia/version"))
+    found = re.search(r" (\d{3,}\.[\d.]+) ", files.read("/proc/driver/nvidia/version"))
     return found.group(1) if found else None

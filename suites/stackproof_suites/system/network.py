@@ -12,6 +12,8 @@ from stackproof_suites.system import procs
 # Below the ephemeral range, so that no outgoing connection takes one between choice and use.
 PORTS = range(15000, 28000)
 _GET_FLAGS, _SET_FLAGS, _GET_ADDRESS = 0x8913, 0x8914, 0x8915
+# Only the project's own test network has an interface of this name. No real link is ever cut.
+TEST_LINK = "stackproof-data"
 _RANDOM = random.SystemRandom()
 
 

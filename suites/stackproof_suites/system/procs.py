@@ -10,11 +10,21 @@ import time
 import traceback
 from typing import Callable, Dict, List, Optional
 
+from stackproof_suites.protocol import ProcessState
+
 ENTRY = [sys.executable, os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__main__.py")]
 KILL_LIMIT_S = 20.0
 CGROUPS = "/sys/fs/cgroup"
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
+_STATES = {  # by the letter in /proc
+    "R": ProcessState.RUNNING,
+    "D": ProcessState.UNINTERRUPTIBLE,
+    "T": ProcessState.STOPPED,
+    "t": ProcessState.STOPPED,
+    "X": ProcessState.GONE,
+    "Z": ProcessState.GONE,
+}
 _LIBC = ctypes.CDLL(None)
 
 
@@ -100,11 +110,11 @@ def _stat(pid: int) -> List[str]:
     return read(pid, "stat").rpartition(")")[2].split()
 
 
-def state(pid: Optional[int]) -> str:
-    letter = (_stat(pid) or ["X"])[0] if pid else "X"
-    return {"R": "running", "D": "uninterruptible", "T": "stopped", "t": "stopped", "X": "gone", "Z": "gone"}.get(
-        letter, "sleeping"
-    )
+def state(pid: Optional[int]) -> ProcessState:
+    fields = _stat(pid) if pid else []
+    if not fields:
+        return ProcessState.GONE
+    return _STATES.get(fields[0], ProcessState.SLEEPING)
 
 
 def catches(pid: int, number: int) -> bool:

@@ -10,9 +10,9 @@ import sys
 import threading
 from typing import Any, Callable, Dict, Optional
 
-from stackproof_suites.api.registry import Json
 from stackproof_suites.evidence import flight_recorder
 from stackproof_suites.harness import events
+from stackproof_suites.protocol import Json, Phase, to_json
 from stackproof_suites.watch import tracker
 from stackproof_suites.watch.tracker import Counter, Tracker, quietly
 
@@ -100,8 +100,8 @@ def _observe(own: Tracker) -> None:
     observed = probe.versions()
     # These differ from run to run, because the watcher sets them.
     for name in ("NCCL_DEBUG_FILE", "NCCL_RAS_ADDR"):
-        observed["env"].pop(name, None)
-    own.events.emit("observed", **observed)
+        observed.env.pop(name, None)
+    own.events.emit("observed", value=to_json(observed))
 
 
 def _joining(own: Tracker, given: Json) -> None:
@@ -111,7 +111,7 @@ def _joining(own: Tracker, given: Json) -> None:
         values = (given.get(key), url.get(key), os.environ.get(variable))
         place[key] = next((int(str(value)) for value in values if str(value).isdigit()), None)
     own.events.emit("place", **place)
-    own.events.emit("phase", name="rendezvous")
+    own.events.emit("phase", name=Phase.RENDEZVOUS)
     _observe(own)
 
 
@@ -119,7 +119,7 @@ def _joined(own: Tracker, dist: Any) -> None:
     torch = sys.modules["torch"]
     backend = "nccl" if "nccl" in str(dist.get_backend()) else "gloo"
     own.events.emit("place", rank=dist.get_rank(), world_size=dist.get_world_size(), backend=backend)
-    own.events.emit("phase", name="work")
+    own.events.emit("phase", name=Phase.WORK)
     _compiling[0] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
     own.stop.clear()
     own.poller = threading.Thread(target=_poll, args=(own, dist, backend), daemon=True)
@@ -134,7 +134,7 @@ def _leaving(own: Tracker, everything: bool) -> None:
     own.by_handle.clear()
     if everything:
         own.stop_polling()
-        own.events.emit("phase", name="teardown")
+        own.events.emit("phase", name=Phase.TEARDOWN)
 
 
 def _patch_torch(dist: Any) -> None:
@@ -172,7 +172,7 @@ def _patch_horovod(ops: Any) -> None:
         if id(ops) not in own.by_handle:
             own.by_handle[id(ops)] = own.counter("Horovod", range(ops.size()))
             own.events.emit("place", rank=ops.rank(), world_size=ops.size(), backend="horovod")
-            own.events.emit("phase", name="work")
+            own.events.emit("phase", name=Phase.WORK)
             _observe(own)
         return own.by_handle[id(ops)]
 

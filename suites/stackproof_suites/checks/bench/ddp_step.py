@@ -4,6 +4,7 @@ from stackproof_suites.api.collectives import COLLECTIVES
 from stackproof_suites.api.models import Trainer
 from stackproof_suites.api.rank import Rank
 from stackproof_suites.checks.bench import timing
+from stackproof_suites.protocol import Sample
 
 SHAPES = {"cuda": (2048, 8, 1024), "cpu": (256, 4, 32)}  # width, layers, batch
 STEPS = 5
@@ -32,10 +33,6 @@ def run(rank: Rank) -> None:
     weights = trainer.weights()
     rank.expect_same(weights[:: weights.numel() // COMPARED_WEIGHTS].contiguous(), "weights after training")
     factor = COLLECTIVES["all_reduce"].bus_factor(rank.size)
-    labels = {
-        "bytes": trainer.gradient_bytes,
-        "dtype": "float32",
-        "mode": "pipelined",
-        "api": "DistributedDataParallel",
-    }
-    rank.events.emit("sample", calls_per_batch=steps, times_us=times_us, bus_factor=factor, **labels)
+    rank.sample(
+        Sample(trainer.gradient_bytes, "float32", "pipelined", "DistributedDataParallel", factor, times_us, steps)
+    )

@@ -8,8 +8,8 @@ from typing import Callable, Dict, List, Optional
 
 from stackproof_suites.api.rank import Rank, Unsupported
 from stackproof_suites.api.registry import Slot
-from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import launchers
+from stackproof_suites.protocol import Phase
+from stackproof_suites.system import files, mpi
 
 PROGRAMS = {
     "all_reduce": "all_reduce_perf",
@@ -60,16 +60,16 @@ def layout(ranks: int) -> List[Slot]:
 
 def _command(rank: Rank, binary: str, sizes: List[int]) -> List[str]:
     sweep = ["-b", str(min(sizes)), "-e", str(max(sizes)), "-f", "2", "-g", "1", "-w", "5", "-n", "20", "-c", "1"]
-    mpirun = rank.plan["features"]["mpirun"]
+    mpirun = rank.plan.features.mpirun
     if mpirun and binary.endswith("_mpi"):
-        return [*launchers.mpirun(mpirun, rank.size), binary, *sweep]
+        return [*mpi.mpirun(mpirun, rank.size), binary, *sweep]
     return [binary, "-t", str(rank.size), *sweep]  # a thread per GPU is the nearest to a process per GPU
 
 
 def _sweep(rank: Rank, name: str, command: List[str]) -> bool:
     """False if it ran out of GPU memory, which others may have taken since the probe."""
     # It prints nothing while it starts and warms up, which takes as long as a cold start.
-    rank.phase("import")
+    rank.phase(Phase.IMPORT)
     nccl_log = os.environ["NCCL_DEBUG_FILE"]
     open(nccl_log, "w").close()  # of the program before
     out_of_memory = False
@@ -79,24 +79,24 @@ def _sweep(rank: Rank, name: str, command: List[str]) -> bool:
         line = raw.decode(errors="replace").rstrip()
         rank.events.emit("output", collective=name, line=line)
         if line.split()[:1] and line.split()[0].isdigit():
-            rank.phase("work")
+            rank.phase(Phase.WORK)
         if "Out of bounds values" in line and "FAILED" in line:
             rank.wrong(f"{PROGRAMS[name]}: {line.lstrip('# ')}")
         if _OUT_OF_MEMORY.search(line):
             out_of_memory = True
     if not process.wait():
         return True
-    if out_of_memory or _OUT_OF_MEMORY.search(snapshot.tail(nccl_log)):
+    if out_of_memory or _OUT_OF_MEMORY.search(files.tail(nccl_log)):
         return False
     raise RuntimeError(f"{PROGRAMS[name]} ended with status {process.returncode}")
 
 
 def run(rank: Rank) -> None:
-    binaries = rank.plan["features"]["nccl_tests"]
-    wanted = {name: sizes for name, sizes in rank.params["nccl_tests"].items() if name in binaries}
+    binaries = rank.plan.features.nccl_tests
+    wanted = {name: sizes for name, sizes in rank.params.nccl_tests.items() if name in binaries}
     if not wanted:
         raise Unsupported("this stack has no nccl-tests binary for the chosen collectives")
-    room = rank.plan["features"]["free_bytes"] // SHARES_OF_MEMORY
+    room = rank.plan.features.free_bytes // SHARES_OF_MEMORY
     measured = False
     for name, sizes in sorted(wanted.items()):
         fitting = [size for size in sizes if size <= room]

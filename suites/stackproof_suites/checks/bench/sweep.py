@@ -10,8 +10,8 @@ from stackproof_suites.api.collectives import Call, CallArgs, Collective
 from stackproof_suites.api.device import Cuda
 from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.rank import Rank, Unsupported
-from stackproof_suites.api.registry import Json
 from stackproof_suites.checks.bench import timing
+from stackproof_suites.protocol import Sample, SurveyLimit, Sweep
 
 CALLS_PER_BATCH = 20
 MOST_BATCHES = 10
@@ -30,12 +30,14 @@ def chunk_count(collective: Collective, size: int, width: int, ranks: int) -> in
 def room_bytes(rank: Rank) -> int:
     """The largest message that fits on every rank: two buffers, and a third for the backend."""
     rank.device.release()
-    sharers = sum((slot["node"], slot["gpu"]) == (rank.slot["node"], rank.slot["gpu"]) for slot in rank.plan["slots"])
+    sharers = sum((slot.node, slot.gpu) == (rank.slot.node, rank.slot.gpu) for slot in rank.plan.slots)
     free = rank.device.free_bytes() * 0.9 / sharers
-    return int(-rank.largest(-free) / 3)
+    return int(rank.smallest(free) / 3)
 
 
-class Sweep:
+class Buffers:
+    """One collective's buffers for a whole sweep, and the timing of each size in them."""
+
     def __init__(self, rank: Rank, collective: Collective, form: str, dtype: str, largest: int) -> None:
         self.rank = rank
         self.collective = collective
@@ -48,7 +50,7 @@ class Sweep:
         self._line_up = functools.partial(dist.all_reduce, patterns.fill(rank.empty(1, "uint8"), [0]))
         self.byte_s = 0.0  # learnt from the size before, so that a long call is not taken for a hang
 
-    def _site(self, count: int, slot: int) -> CallArgs:
+    def _args(self, count: int, slot: int) -> CallArgs:
         source = self.source[slot * count * self.inputs : (slot + 1) * count * self.inputs]
         target = self.target[slot * count * self.outputs : (slot + 1) * count * self.outputs]
         return CallArgs(source, target, self.rank.world.members, self.rank.rank, 0, {})
@@ -75,24 +77,24 @@ class Sweep:
                 seconds = [timing.pipelined(calls, queued, rank.device.synchronize) / total]
         value = self.target[:1].double().item()
         if not 0 < value < math.inf:
-            rank.wrong(f"timed {self.collective.name}", index=0, expected="finite and positive", actual=repr(value))
+            rank.wrong(f"timed {self.collective.name}", patterns.Mismatch(0, "finite and positive", repr(value)))
         return [round(each * 1e6, 3) for each in seconds]
 
-    def _verified_call(self, site: CallArgs, call: Call, what: str, expect_s: float) -> None:
+    def _verified_call(self, args: CallArgs, call: Call, what: str, expect_s: float) -> None:
         data = self.rank.data(dtype=self.dtype)
-        collectives.load(self.collective, site, data)
+        collectives.load(self.collective, args, data)
         with self.rank.collective(self.collective.name, expect_s=expect_s):
             call()
-        collectives.verify(self.rank, self.collective, site, data, what)
+        collectives.verify(self.rank, self.collective, args, data, what)
 
     def measure(self, count: int, modes: Sequence[str], seconds: float) -> None:
         rank, slots = self.rank, self.largest // count
         size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
         what = f"{self.form} of {size} bytes of {self.dtype}"
-        sites = [self._site(count, slot) for slot in range(min(slots, CALLS_PER_BATCH))]
-        bound = [self.collective.forms[self.form](site) for site in sites]
+        each_slot = [self._args(count, slot) for slot in range(min(slots, CALLS_PER_BATCH))]
+        bound = [self.collective.forms[self.form](args) for args in each_slot]
         guess_s = min(self.byte_s, 1e-8) * size
-        self._verified_call(sites[0], bound[0], what, guess_s)
+        self._verified_call(each_slot[0], bound[0], what, guess_s)
         warm_us = self._batch(count, [bound[0], bound[-1]], "blocking", 1, guess_s)
         call_s = rank.largest(min(warm_us)) / 1e6
         self.byte_s = call_s / size
@@ -107,7 +109,7 @@ class Sweep:
                 timed, per_call = calls, 1
                 if mode == "graph" and isinstance(rank.device, Cuda):
                     replay = graphs.enter_context(rank.device.captured(bound[0]))
-                    self._verified_call(sites[0], replay, what + " in a graph", call_s)
+                    self._verified_call(each_slot[0], replay, what + " in a graph", call_s)
                     replay = graphs.enter_context(rank.device.captured(lambda: [call() for call in calls]))
                     timed, per_call = [replay], per_batch
                     self._batch(count, timed, mode, per_call, call_s)  # the first replay uploads the graph
@@ -116,17 +118,18 @@ class Sweep:
 
     def _emit(self, size: int, mode: str, per_batch: int, times_us: List[float]) -> None:
         factor = self.collective.bus_factor(self.rank.size)
-        labels = {"bytes": size, "dtype": self.dtype, "mode": mode, "api": self.form, "bus_factor": factor}
-        self.rank.events.emit("sample", calls_per_batch=per_batch, times_us=times_us, **labels)
+        self.rank.sample(Sample(size, self.dtype, mode, self.form, factor, times_us, per_batch))
 
-    def too_slow(self, count: int, stop: Json) -> bool:
+    def too_slow(self, count: int, limit: SurveyLimit) -> bool:
         """Whether a survey should end before this size. All ranks answer alike, as they agreed on the last time."""
         size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
-        return bool(size > stop["from_bytes"] and size * self.byte_s > stop["call_s"])
+        return size > limit.from_bytes and size * self.byte_s > limit.call_s
 
 
-def _sweep(rank: Rank, collective: Collective, form: str, request: Json) -> bool:
-    dtype, modes = request["dtype"], list(request["modes"])
+def _sweep(rank: Rank, collective: Collective, form: str, request: Sweep) -> bool:
+    """Returns whether any size could be measured."""
+    dtype = request.dtype
+    modes = list(request.modes)
     lacking = collectives.lacks(rank, collective, form, dtype)
     if lacking:
         rank.note(f"{dtype} left out: {lacking}")
@@ -138,24 +141,22 @@ def _sweep(rank: Rank, collective: Collective, form: str, request: Json) -> bool
         if not modes:
             return False
     room = room_bytes(rank)
-    if max(request["sizes"]) > room:
-        rank.note(
-            f"{dtype} sizes from {min(s for s in request['sizes'] if s > room)} bytes up do not fit in free memory"
-        )
-    counts = {chunk_count(collective, size, WIDTHS[dtype], rank.size) for size in request["sizes"] if size <= room}
+    if max(request.sizes) > room:
+        rank.note(f"{dtype} sizes from {min(s for s in request.sizes if s > room)} bytes up do not fit in free memory")
+    counts = {chunk_count(collective, size, WIDTHS[dtype], rank.size) for size in request.sizes if size <= room}
     counts.discard(0)
     if counts:
-        sweep = Sweep(rank, collective, form, dtype, max(counts))
+        buffers = Buffers(rank, collective, form, dtype, max(counts))
         for count in sorted(counts):
-            if "stop" in rank.params and sweep.too_slow(count, rank.params["stop"]):
+            if rank.params.survey_limit and buffers.too_slow(count, rank.params.survey_limit):
                 break
-            sweep.measure(count, modes, rank.params["seconds_per_size"])
+            buffers.measure(count, modes, rank.params.seconds_per_size)
     return bool(counts)
 
 
 def run(collective: Collective, rank: Rank) -> None:
     form = collectives.working_forms(rank, collective)[0]
-    requests = rank.params["sweeps"]["bench/" + collective.name]
+    requests = rank.params.sweeps[rank.check]
     measured = [_sweep(rank, collective, form, request) for request in requests]
     rank.device.release()
     if not any(measured):

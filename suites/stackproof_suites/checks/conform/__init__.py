@@ -33,7 +33,7 @@ def barrier(rank: Rank) -> None:
         # The late rank does the looking, so a signal that is slow to cross nodes can raise no false alarm.
         if rank.rank == late:
             rank.wait_for(*(f"entering-{late}-{other}" for other in others))
-            time.sleep(0.2 if rank.plan["team"]["names"][1:] else 0.05)
+            time.sleep(0.2 if rank.plan.team.names[1:] else 0.05)
             for other in (other for other in others if rank.signalled(f"left-{late}-{other}")):
                 rank.wrong(f"rank {other} left the barrier before this rank had entered it")
         with rank.collective("barrier"):
@@ -43,13 +43,13 @@ def barrier(rank: Rank) -> None:
 
 @check("conform/bitwise", "Replicas that drift apart because ranks round a sum differently", joined=True)
 def bitwise(rank: Rank) -> None:
-    torch.manual_seed(rank.plan["seed"] + rank.rank)
+    torch.manual_seed(rank.plan.seed + rank.rank)
     for dtype in ("float32", "float16", "bfloat16", "float64"):
         lacking = collectives.lacks(rank, collectives.COLLECTIVES["all_reduce"], "all_reduce", dtype)
         if lacking:
             rank.note(f"{dtype} left out: {lacking}")
             continue
-        for count in (1021, rank.params["large_count"]):
+        for count in (1021, rank.params.large_count):
             tensor = rank.empty(count, dtype).copy_(torch.randn(count, dtype=torch.float64))
             with rank.collective("all_reduce"):
                 dist.all_reduce(tensor)

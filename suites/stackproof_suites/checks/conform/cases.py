@@ -32,7 +32,7 @@ def _cases(rank: Rank, collective: Collective) -> Iterator[Case]:
             yield Case(dtype, elements=elements)
         yield Case(dtype, how="unaligned")
         if dtype in ("float32", "bfloat16", "int64"):
-            yield Case(dtype, elements=rank.params["large_count"])
+            yield Case(dtype, elements=rank.params.large_count)
         for op in ("MIN", "MAX", "PRODUCT") if collective.reduces else ():
             yield Case(dtype, op)
         # An average is exact only in floating point, and over a power of two.
@@ -40,7 +40,7 @@ def _cases(rank: Rank, collective: Collective) -> Iterator[Case]:
             yield Case(dtype, "AVG")
     for how in ("async", "subgroup", *(DELAYED if rank.device.kind == "cuda" else ())):
         yield Case(how=how)
-        yield Case(how=how, elements=rank.params["large_count"])
+        yield Case(how=how, elements=rank.params.large_count)
 
 
 def _guarded(rank: Rank, count: int, case: Case) -> Tuple["torch.Tensor", "torch.Tensor"]:
@@ -51,12 +51,12 @@ def _guarded(rank: Rank, count: int, case: Case) -> Tuple["torch.Tensor", "torch
 
 
 @contextlib.contextmanager
-def _input_arrives_late(gpu: Cuda, site: CallArgs, poison: float) -> Iterator[None]:
-    staged = site.source.clone()
-    site.source.fill_(poison)
+def _input_arrives_late(gpu: Cuda, args: CallArgs, poison: float) -> Iterator[None]:
+    staged = args.source.clone()
+    args.source.fill_(poison)
     # Neighbours differ, so that a result which is read too early is still waiting for its peer.
-    with gpu.busy_side_stream(delays=1 + site.me % 2):
-        site.source.copy_(staged)
+    with gpu.busy_side_stream(delays=1 + args.me % 2):
+        args.source.copy_(staged)
         yield
 
 
@@ -71,21 +71,21 @@ def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: 
     options = dict(group.options, **collectives.reduce_option(collective, case.op))
     if case.how in ASYNCHRONOUS:
         options["async_op"] = True
-    site = CallArgs(source, target, group.members, group.members.index(rank.rank), group.count % n, options)
+    args = CallArgs(source, target, group.members, group.members.index(rank.rank), group.count % n, options)
     data = rank.data(group, case.dtype, case.op)
-    collectives.load(collective, site, data)
-    call = collective.forms[form](site)
+    collectives.load(collective, args, data)
+    call = collective.forms[form](args)
     with rank.collective(collective.name, group), contextlib.ExitStack() as stream:
         if case.how in DELAYED and isinstance(rank.device, Cuda):
-            stream.enter_context(_input_arrives_late(rank.device, site, data.poison))
+            stream.enter_context(_input_arrives_late(rank.device, args, data.poison))
         work = call()
         if case.how in ASYNCHRONOUS and work is not None:
             work.wait()
         if case.how in ASYNCHRONOUS + DELAYED:
             # The output is read at once, ordered by the stream alone.
-            site = site._replace(target=target.clone())
+            args = args._replace(target=target.clone())
     what = f"{form} of {elements} {case.dtype}" + (f" with {case.op}" if collective.reduces else "") + f", {case.how}"
-    collectives.verify(rank, collective, site, data, what)
+    collectives.verify(rank, collective, args, data, what)
     after = whole.numel() - GUARD
     before = after - target.numel()
     rank.expect(whole[:before], [GUARD_VALUE], what + ", before the buffer", offset=-before)

@@ -6,9 +6,8 @@ from stackproof_suites.api.rank import Rank, Unsupported
 from stackproof_suites.api.registry import check, each, feature
 from stackproof_suites.checks.init.programs import start_and_leave
 from stackproof_suites.system import network
+from stackproof_suites.system.network import TEST_LINK
 
-# Only the project's own test network has an interface of this name. No real link is ever cut.
-TEST_LINK = "stackproof-data"
 two_nodes = feature("across_nodes", "needs two nodes")
 
 
@@ -39,7 +38,7 @@ def loopback_advertised(rank: Rank) -> None:
 )
 def hostname_unresolvable(rank: Rank) -> None:
     # .invalid is reserved, so no resolver has an answer for it.
-    rank.start(f"tcp://stackproof.invalid:{rank.ports[0]}" if rank.slot["node"] else None)
+    rank.start(f"tcp://stackproof.invalid:{rank.ports[0]}" if rank.slot.node else None)
     rank.leave()
 
 

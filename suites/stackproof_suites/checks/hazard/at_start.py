@@ -7,6 +7,7 @@ from typing import List
 from stackproof_suites.api.rank import Rank
 from stackproof_suites.api.registry import Slot, check, gpus, two_jobs
 from stackproof_suites.checks.init.programs import start_and_leave
+from stackproof_suites.protocol import Phase
 from stackproof_suites.system import network
 
 REINIT_ROUNDS = 10
@@ -24,7 +25,7 @@ def reinit_same_port(rank: Rank) -> None:
     unverified = []
     for _ in range(REINIT_ROUNDS):
         rank.join()
-        rank.phase("first-collective")
+        rank.phase(Phase.FIRST_COLLECTIVE)
         unverified.append(rank.all_reduce_unverified())
         rank.leave()
     # Last, because even a millisecond of work before the destroy makes this race three times as likely.

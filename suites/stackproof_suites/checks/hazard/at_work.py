@@ -7,6 +7,7 @@ from stackproof_suites.api import patterns
 from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.rank import Rank
 from stackproof_suites.api.registry import check
+from stackproof_suites.protocol import Phase
 
 
 @check("hazard/chief-only-collective", "A metric that is reduced inside `if rank == 0`", priority=2)
@@ -89,4 +90,4 @@ def rank_stopped(rank: Rank) -> None:
 )
 def exit_without_destroy(rank: Rank) -> None:
     rank.start()
-    rank.phase("teardown")
+    rank.phase(Phase.TEARDOWN)

@@ -10,8 +10,8 @@ from stackproof_suites.api import patterns
 from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.models import Trainer
 from stackproof_suites.api.rank import Group, Rank
-from stackproof_suites.api.registry import Json, Slot, check, each, feature, gpus, two_jobs
-from stackproof_suites.protocol import Timing
+from stackproof_suites.api.registry import Slot, check, each, feature, gpus, two_jobs
+from stackproof_suites.protocol import Features, Timing
 from stackproof_suites.system import procs
 
 LATE_S = 1.0
@@ -48,7 +48,7 @@ check(
 
 
 def export_rendezvous(rank: Rank) -> None:
-    os.environ.update(MASTER_ADDR=rank.plan["team"]["address"], MASTER_PORT=str(rank.ports[0]))
+    os.environ.update(MASTER_ADDR=rank.plan.team.address, MASTER_PORT=str(rank.ports[0]))
     os.environ.update(RANK=str(rank.rank), WORLD_SIZE=str(rank.size))
 
 
@@ -61,7 +61,7 @@ def rendezvous_env(rank: Rank) -> None:
 
 @check("init/rendezvous-tcp", "A job that names its store's host in a tcp:// address", timing=Timing.START)
 def rendezvous_tcp(rank: Rank) -> None:
-    rank.start("tcp://{}:{}".format(rank.plan["team"]["hostname"], rank.ports[0]), master_first=True)
+    rank.start(f"tcp://{rank.plan.team.hostname}:{rank.ports[0]}", master_first=True)
     rank.leave()
 
 
@@ -127,7 +127,7 @@ def reinit(rank: Rank) -> None:
 def subgroups(rank: Rank) -> None:
     rank.start(master_first=True)
     # A communicator can take half a GiB of GPU memory, and running out of it is not the stack's fault.
-    most_alive = max(int(-rank.largest(-rank.device.free_bytes()) / 2**31), 2)
+    most_alive = max(int(rank.smallest(rank.device.free_bytes()) / 2**31), 2)
     choose = random.Random(0)
     alive: List[Group] = []
     for _ in range(SUBGROUPS):
@@ -169,13 +169,13 @@ def _upper_half(ranks: int) -> List[Slot]:
 )
 def gpu_subset(rank: Rank) -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    ids = visible.split(",") if visible else [str(index) for index in range(rank.plan["features"]["gpus"])]
+    ids = visible.split(",") if visible else [str(index) for index in range(rank.plan.features.gpus)]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids[-rank.size :])
     start_and_leave(rank)
 
 
-def _own_gpus(features: Json) -> Optional[str]:
-    return gpus(4)(features) if features["gpus"] else None
+def _own_gpus(features: Features) -> Optional[str]:
+    return gpus(4)(features) if features.gpus else None
 
 
 @check(
@@ -197,8 +197,8 @@ def side_by_side(rank: Rank) -> None:
 @check("init/under-load", "A start-up race that shows only while data loaders hold the CPUs", starts=3)
 def under_load(rank: Rank) -> None:
     rank.device.synchronize()
-    if rank.slot["local"] == 0:
-        # The runner ends these with the rest of the trial.
+    if rank.slot.local == 0:
+        # The harness ends these with the rest of the trial.
         for _ in range(procs.usable_cpus()):
             subprocess.Popen(["/bin/sh", "-c", "while :; do :; done"])
         rank.signal("loaded")

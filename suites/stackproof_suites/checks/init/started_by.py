@@ -6,7 +6,7 @@ from stackproof_suites.api import patterns
 from stackproof_suites.api.rank import Rank
 from stackproof_suites.api.registry import check, each, feature
 from stackproof_suites.checks.init.programs import rendezvous_env, startup
-from stackproof_suites.protocol import Timing
+from stackproof_suites.protocol import Phase, Timing
 
 needs_mpirun = feature("mpirun", "this stack has no mpirun")
 
@@ -51,20 +51,20 @@ check(
 def horovod(rank: Rank) -> None:
     hvd = importlib.import_module("horovod.torch")
     rank.device.synchronize()
-    rank.phase("rendezvous")
+    rank.phase(Phase.RENDEZVOUS)
     hvd.init()
     rank.joined()
     if (hvd.rank(), hvd.size()) != (rank.rank, rank.size):
         raise RuntimeError(f"Horovod made this rank {hvd.rank()} of {hvd.size()}: was it built for another MPI?")
-    rank.phase("first-collective")
+    rank.phase(Phase.FIRST_COLLECTIVE)
     data = rank.data()
     tensor = patterns.fill(rank.empty(1021), data.row(rank.rank))
     with rank.collective("broadcast"):
         received = hvd.broadcast(tensor, root_rank=0)
     rank.expect(received, data.row(0), "Horovod broadcast")
-    rank.phase("work")
+    rank.phase(Phase.WORK)
     with rank.collective("all_reduce"):
         total = hvd.allreduce(tensor, op=hvd.Sum) if hasattr(hvd, "Sum") else hvd.allreduce(tensor, average=False)
     rank.expect(total, data.combined([(other, 0) for other in range(rank.size)]), "Horovod all_reduce")
-    rank.phase("teardown")
+    rank.phase(Phase.TEARDOWN)
     hvd.shutdown()

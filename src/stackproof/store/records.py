@@ -1,0 +1,321 @@
+"""The documents of a run: run.json says what was asked for, and records.jsonl has a line per thing that happened."""
+
+from datetime import date
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, TypeAdapter
+
+from stackproof_suites.protocol import (
+    Evidence,
+    Json,
+    Observed,
+    Outcome,
+    Phase,
+    Sample,
+    SkipCause,
+    Timing,
+    WrongValue,
+    to_json,
+)
+
+FORMAT = 2
+# pydantic would write the protocol's named tuples as lists.
+AsObject = PlainSerializer(to_json)
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", populate_by_name=True)
+
+
+class StackEntry(Model):
+    name: str
+    spec: str
+    env: dict[str, str] = {}
+    control: bool = False
+    versions: dict[str, str] = {}  # as asked for, under the names that they are observed by
+    ref: str | None = None  # the image or the interpreter, as it was found
+    against: str | None = None  # its baseline, where that is not the first stack
+
+
+class Acceptance(BaseModel):
+    """A known finding. Each key that is given must match."""
+
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    reason: str = Field(min_length=1)
+    check: str | None = None
+    stack: str | None = None
+    cause: str | None = None
+    verdict: Literal["broken", "wrong", "hangs", "regresses"] | None = None
+    expires: date | None = None  # the last day on which it holds
+
+
+class Traits(Model):
+    """What a check declared when it ran. The judge reads these, and never a check's name."""
+
+    must_be_ok: bool = True  # otherwise it is a hazard
+    should_work: bool = False  # a hazard in which an error is worse than finishing
+    timing: Timing = Timing.NONE
+    essential: bool = False  # a run says nothing without it
+    plain_start: bool = False  # a stack's first start is recorded under it
+    own_job: bool = False  # the user's command, whose ranks need not make the same calls
+
+
+class GroupWords(Model):
+    title: str
+    noun: str
+
+
+class Manifest(Model):
+    format: int = FORMAT
+    stackproof_version: str | None = None  # of the release that made the run; format 1 did not record it
+    id: str = ""
+    started: str = ""
+    source: Literal["matrix", "import", "watch"] = "matrix"
+    device: Literal["cpu", "cuda"]
+    rehearsal: bool = False
+    shared_gpu: bool = False
+    ranks: int
+    profile: str = ""
+    threshold: float = 0.05
+    strict: bool = False
+    host: Json = {}
+    stacks: list[StackEntry]  # the baseline first
+    checks: dict[str, str]  # each with the failure that it stands for
+    optional: list[str] = []  # those that the profile runs only if there is time
+    traits: dict[str, Traits] = {}  # by check; also of the plain start, which may fail without being selected
+    groups: dict[str, GroupWords] = {}  # in the order of the report
+    left_out: dict[str, str] = {}
+    options: list[str] = []  # what a command needs, beside a stack and a check, to repeat a finding
+    command: list[str] = []  # the job that was watched
+    doctor: list[Json] = []
+    unselected: int = 0  # checks that --only left out
+    accepted: list[Acceptance] = []
+    compared: list[str] = []  # the runs that this one was joined from
+    caveats: list[str] = []
+    order: Json = {}  # the options and the config, for --resume
+    config: Json = {}
+
+    @property
+    def should_work(self) -> list[str]:
+        return [name for name, traits in self.traits.items() if traits.should_work]
+
+    @property
+    def timed(self) -> list[str]:
+        return [name for name, traits in self.traits.items() if traits.timing is Timing.START]
+
+    @property
+    def promised(self) -> list[str]:
+        """The checks without which no stack passes."""
+        return [name for name in self.checks if name not in self.optional]
+
+
+class Prepared(Model):
+    """What a stack was made of, which is enough to make it again."""
+
+    runtime: str
+    target: str
+    python: str | None = None
+    packages: list[str] = []
+    torch_packages: list[str] = []  # before the NCCL swap
+    base: str | None = None
+    base_digest: str | None = None
+    image_id: str | None = None
+
+
+class Algorithm(Model):
+    """What NCCL chose for one collective at one size."""
+
+    collective: str | None  # not logged before NCCL 2.23
+    bytes: int
+    algorithm: str | None
+    protocol: str | None
+
+
+class NcclChoices(Model):
+    """What NCCL's log says that it chose."""
+
+    version: str | None = None
+    transports: list[str] = []
+    network: str | None = None
+    plugin: str | None = None
+    algorithms: list[Algorithm] = []
+    causes: list[Json] = []  # of trouble that the log shows, as summary.json gives a diagnosis
+
+
+class NodeFacts(Model):
+    """What should be the same on every node."""
+
+    driver: str | None = None
+    nccl_loaded: str | None = None
+    plugin: str | None = None
+    gpus: str = ""
+
+
+class StackFacts(Model):
+    """Later records of one stack add to the earlier ones."""
+
+    kind: Literal["stack"] = "stack"
+    stack: str
+    prepared: Prepared | None = None
+    observed: Annotated[Observed, AsObject] = Observed()
+    network: str | None = None
+    broken: str | None = None
+    nccl_choices: NcclChoices | None = None
+    deadlines_s: dict[Phase, float] = {}
+    nodes: dict[str, NodeFacts] = {}  # of a run across nodes
+
+    @property
+    def was_observed(self) -> bool:
+        """False for a stack that never got as far as saying what it is."""
+        return self.observed != Observed()
+
+
+class Trial(Model):
+    kind: Literal["trial"] = "trial"
+    stack: str
+    check: str
+    outcome: Outcome
+    ranks: int
+    nodes: int = 1
+    round: int = 0
+    look: int = 0  # how many times rounds had been added before this one; if confirming, that confirmation's number
+    confirming: bool = False
+    launcher: str = "fork"
+    phase: Phase | None = None
+    message: str | None = None
+    failed_after_s: float | None = None
+    phases_s: dict[Phase, float] = {}
+    lookup_stall: bool = False
+    overlapped: bool = False
+    notes: list[str] = []
+    wrong: list[Annotated[WrongValue, AsObject]] = []
+    samples: list[Annotated[Sample, AsObject]] = []  # raw times, one entry per rank, size and mode
+    rows: list[Json] = []  # figures as nccl-tests printed them
+    evidence: Annotated[Evidence, AsObject] = Evidence()
+
+    @property
+    def timed(self) -> bool:
+        """Whether its phases count as timings: it was ok, and nothing else held it up."""
+        return self.outcome is Outcome.OK and not self.lookup_stall and not self.overlapped
+
+
+class Change(Model):
+    """The one setting that an experiment alters."""
+
+    env: dict[str, str] = {}
+    shm_size: str | None = None
+
+    @property
+    def key(self) -> str:
+        return next(iter(self.env), "shm_size")
+
+    @property
+    def label(self) -> str:
+        if self.env:
+            return " ".join(f"{name}={value}" for name, value in self.env.items())
+        return f"--shm-size={self.shm_size}"
+
+
+class Attempt(Model):
+    """One trial of an experiment. It has no part in a verdict."""
+
+    kind: Literal["attempt"] = "attempt"
+    stack: str
+    check: str
+    change: Change
+    cures: Literal["failure", "speed"]
+    side: Literal["changed", "unchanged", "baseline"]
+    outcome: Outcome
+    time_us: float | None = None
+    cost: bool = False  # an all-reduce that shows what the setting costs, and not the check itself
+    bytes: int | None = None
+    busbw_gb_s: float | None = None
+
+
+class Pair(Model):
+    """One trial of a failed check on two GPUs alone, or on two nodes."""
+
+    kind: Literal["pair"] = "pair"
+    stack: str
+    check: str
+    members: tuple[int, int]
+    hosts: list[str] = []  # if the members are nodes
+    outcome: Outcome
+    time_us: float | None = None
+
+
+class Start(Model):
+    """One launch of a correct program on all ranks, whichever checks it ran."""
+
+    kind: Literal["start"] = "start"
+    stack: str
+    check: str
+    failed: bool  # before its first collective was done
+
+
+class Skip(Model):
+    kind: Literal["skip"] = "skip"
+    stack: str
+    check: str
+    reason: str
+    cause: SkipCause = SkipCause.UNSUPPORTED
+    enough_budget_s: float | None = None
+
+    @property
+    def cut(self) -> bool:
+        """Whether the run left it out although the stack could have run it."""
+        return self.cause in (SkipCause.BUDGET, SkipCause.HUNG, SkipCause.FAULT)
+
+
+class Earlier(Model):
+    """In a comparison of runs, one reason for the verdict that a stack's own run gave it."""
+
+    kind: Literal["earlier"] = "earlier"
+    stack: str
+    run: str
+    verdict: str
+    text: str
+    check: str | None = None
+    cause: str | None = None
+    comparative: bool = False
+    after_hang: bool = False
+
+
+class Note(Model):
+    kind: Literal["note"] = "note"
+    text: str
+
+
+class Fault(Model):
+    """The harness failed, for one stack or for all."""
+
+    kind: Literal["fault"] = "fault"
+    stack: str | None = None
+    reason: str
+
+
+class Plan(Model):
+    kind: Literal["plan"] = "plan"
+    trials: dict[str, int]  # by check, as foreseen at the start
+    largest_bytes: int | None = None  # where the measured bandwidth capped the sizes
+
+
+class Resume(Model):
+    """The run goes on from here, so what had stopped it no longer counts."""
+
+    kind: Literal["resume"] = "resume"
+    format: int | None = None  # of the records that follow
+
+
+class End(Model):
+    kind: Literal["end"] = "end"
+    seconds: float
+
+
+Record = StackFacts | Trial | Attempt | Pair | Start | Skip | Earlier | Note | Fault | Plan | Resume | End
+_RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
+
+
+def parse_record(document: Json) -> Record:
+    return _RECORD.validate_python(document)

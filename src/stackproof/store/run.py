@@ -1,0 +1,176 @@
+"""A run in memory, and reading one from its folder."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from stackproof.errors import UsageError
+from stackproof.store import migrations
+from stackproof.store.records import (
+    FORMAT,
+    Attempt,
+    Earlier,
+    End,
+    Fault,
+    Manifest,
+    Note,
+    Pair,
+    Plan,
+    Record,
+    Resume,
+    Skip,
+    StackFacts,
+    Start,
+    Trial,
+    parse_record,
+)
+from stackproof_suites.protocol import Evidence, Json, SkipCause
+
+
+@dataclass
+class Run:
+    folder: Path
+    manifest: Manifest
+    fresh: bool = False  # being written by this process
+    facts: dict[str, StackFacts] = field(default_factory=dict)
+    trials: dict[tuple[str, str], list[Trial]] = field(default_factory=dict)  # by stack and check
+    attempts: dict[tuple[str, str], list[Attempt]] = field(default_factory=dict)
+    pairs: dict[tuple[str, str], list[Pair]] = field(default_factory=dict)
+    starts: dict[str, list[Start]] = field(default_factory=dict)  # by stack
+    skips: dict[tuple[str, str], Skip] = field(default_factory=dict)
+    earlier: list[Earlier] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    plan: Plan | None = None
+    resumed: bool = False
+    end: End | None = None
+
+    def __post_init__(self) -> None:
+        self.facts = {entry.name: StackFacts(stack=entry.name) for entry in self.manifest.stacks}
+        self.starts = {entry.name: [] for entry in self.manifest.stacks}
+        self._outcomes: set[tuple[str, str, str]] = set()
+        self.entries = {entry.name: entry for entry in self.manifest.stacks}
+
+    def baseline_of(self, stack: str) -> str:
+        return self.entries[stack].against or self.manifest.stacks[0].name
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether resuming it would add something that was promised."""
+        cut = any(
+            skip.cause is SkipCause.BUDGET and skip.check in self.manifest.promised for skip in self.skips.values()
+        )
+        return cut or bool(self.faults) or not self.end
+
+    def records(self) -> Iterator[Record]:
+        yield from self.facts.values()
+        for kept in (self.trials, self.attempts, self.pairs, self.starts):
+            yield from (record for records in kept.values() for record in records)
+        yield from self.skips.values()
+        yield from self.earlier
+        yield from (Note(text=text) for text in self.notes)
+        yield from self.faults
+        if self.end:
+            yield self.end
+
+    def add(self, record: Record) -> None:
+        match record:
+            case StackFacts():
+                given = {name: getattr(record, name) for name in record.model_fields_set}
+                self.facts[record.stack] = self.facts[record.stack].model_copy(update=given)
+            case Trial():
+                self._add_trial(record)
+            case Attempt():
+                self.attempts.setdefault((record.stack, record.check), []).append(record)
+            case Pair():
+                self.pairs.setdefault((record.stack, record.check), []).append(record)
+            case Start():
+                self.starts[record.stack].append(record)
+            case Skip():
+                self.skips.setdefault((record.stack, record.check), record)
+            case Earlier():
+                self.earlier.append(record)
+            case _:
+                self._add_about_the_run(record)
+
+    def _add_trial(self, trial: Trial) -> None:
+        # Only the first trial of each outcome is ever shown, and a night's evidence would fill the memory.
+        kind = (trial.stack, trial.check, trial.outcome)
+        if kind in self._outcomes and trial.evidence.ranks:
+            trial = trial.model_copy(update={"evidence": Evidence()})
+        self._outcomes.add(kind)
+        self.trials.setdefault((trial.stack, trial.check), []).append(trial)
+
+    def _add_about_the_run(self, record: Note | Fault | Plan | Resume | End) -> None:
+        match record:
+            case Note() if record.text not in self.notes:
+                self.notes.append(record.text)
+            case Fault():
+                self.faults.append(record)
+            case Plan():
+                self.plan = record
+            case Resume():
+                self.resumed = True
+                self.end = None
+                self.faults = []
+                self.skips = {key: skip for key, skip in self.skips.items() if not skip.cut}
+            case End():
+                self.end = record
+
+    def of(self, stack: str, check: str) -> list[Trial]:
+        return self.trials.get((stack, check), [])
+
+
+def _documents(path: Path) -> Iterator[Json]:
+    """The lines of records.jsonl, but for the half line that a killed run may leave at the end or before a resume."""
+    damage: ValueError | None = None
+    with path.open("rb") as stream:
+        for line in stream:
+            try:
+                document = json.loads(line)
+            except ValueError as error:
+                damage = error
+                continue
+            if damage and document["kind"] != "resume":
+                raise damage
+            damage = None
+            yield document
+
+
+def load(folder: Path) -> Run:
+    place = folder / "run.json"
+    try:
+        document = json.loads(place.read_text(encoding="utf-8"))
+        if document["format"] > FORMAT:
+            raise UsageError(
+                f"{folder} was stored by a newer stackproof (format {document['format']}). Upgrade to read it."
+            )
+        run = Run(folder.absolute(), Manifest.model_validate(migrations.manifest(document)))
+        place = folder / "records.jsonl"
+        for record in migrations.records(document, _documents(place) if place.exists() else ()):
+            run.add(parse_record(record))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+        raise UsageError(f"{place} is damaged ({detail}). Restore it from a copy, or run again.") from None
+    return run
+
+
+def _started(folder: Path) -> str:
+    try:
+        return str(json.loads((folder / "run.json").read_text(encoding="utf-8"))["started"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
+
+
+def find(results: Path, wanted: str | None) -> Path:
+    """The folder of a run, given its id or its path; the latest run by default."""
+    stored = sorted((path.parent for path in results.glob("*/run.json")), key=_started)
+    places = [results / wanted, Path(wanted)] if wanted else stored[-1:]
+    if found := next((place for place in places if os.path.isfile(place / "run.json")), None):
+        return found
+    have = f"The latest are {', '.join(run.name for run in stored[-3:])}." if stored else "Make one with `matrix`."
+    raise UsageError(f"There is no run {repr(wanted) + ' ' if wanted else ''}in {results}. {have}")
