@@ -12,6 +12,7 @@ from stackproof_suites.checks.bench import nccl_tests
 from stackproof_suites.checks.init import programs
 from stackproof_suites.evidence import snapshot
 from stackproof_suites.harness import events
+from stackproof_suites.protocol import Features, Params, PlacedSlot, RankPlan, Team
 from stackproof_suites.system import procs
 from support.harness import ROOT, doubled
 
@@ -143,9 +144,9 @@ def test_ranks_may_open_more_files_than_the_soft_limit(cli, quickest, planted):
 
 def lone_rank(folder, **plan):
     """A rank with no job around it, for what needs no torch."""
-    slot = {"rank": 0, "world": 2, "job": 0, "local": 0}
-    plan = {"slots": [slot], "params": {}, "ports": [], "timeout_s": 1, "folder": str(folder)} | plan
-    return Rank(plan, 0, events.Writer(str(folder / "events")))
+    slot = PlacedSlot(0, 2, 0, "cpu", 0, 0, None, 0, {})
+    whole = RankPlan([], Params({}, {}, 0, 0), 0, [slot], [], 1, {}, Features(), Team(), "fork", str(folder), 0)
+    return Rank(whole._replace(**plan), 0, events.Writer(str(folder / "events")))
 
 
 @pytest.mark.parametrize(
@@ -179,12 +180,10 @@ def test_the_load_is_as_large_as_the_quota(tmp_path, monkeypatch, membership, fi
 
 def test_ras_is_asked_after_all_other_evidence_is_in(monkeypatch):
     steps = []
-    member = SimpleNamespace(pid=1, stem="", history=SimpleNamespace(pid=1, marks=[("import", 0)]))
-    monkeypatch.setattr(snapshot, "_snapshot", lambda *_: {"state": "sleeping"})
-    for name in ("dump_native", "ask", "answers", "ras_status"):
-        monkeypatch.setattr(snapshot, name, lambda *_, name=name: steps.append(name) or {})
-    snapshot.collect([member], True, {"device": "cuda", "native_stacks": True, "py_spy": ""}, [0], lambda: None)
-    assert steps == ["dump_native", "ask", "ask", "answers", "ras_status"]
+    for name in ("dump_native", "ask", "ras_status"):
+        monkeypatch.setattr(snapshot, name, lambda *_, name=name: steps.append(name))
+    snapshot.question([snapshot.Target(os.getpid(), "")], "py-spy", 1, lambda: None)
+    assert steps == ["dump_native", "ask", "ask", "ras_status"]
 
 
 ALL_REDUCE_PERF = r"""
@@ -250,6 +249,6 @@ def test_nccl_tests_out_of_memory_is_a_skip_and_no_other_failure_is(tmp_path, mo
     binary.write_text(f"#!/bin/sh\n{does}\nexit 3\n")
     binary.chmod(0o755)
     monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "nccl.log"))
-    features = {"nccl_tests": {"all_reduce": str(binary)}, "mpirun": None, "free_bytes": free_mib * MIB}
+    features = Features(nccl_tests={"all_reduce": str(binary)}, free_bytes=free_mib * MIB)
     with pytest.raises(raised):
-        nccl_tests.run(lone_rank(tmp_path, features=features, params={"nccl_tests": {"all_reduce": [MIB]}}))
+        nccl_tests.run(lone_rank(tmp_path, features=features, params=Params({}, {"all_reduce": [MIB]}, 0, 0)))

@@ -9,11 +9,12 @@ from stackproof.planning.settings import Settings, select_checks
 from stackproof.run import manifest as manifests
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
-from stackproof.store import Attempt, Change, End, Skip, StackFacts, Start, Trial
+from stackproof.store import Attempt, Change, End, NodeFacts, Skip, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system.redact import Redactor
 from stackproof_suites.evidence import snapshot as the_evidence
 from stackproof_suites.harness.outcome import RAW_RANKS
+from stackproof_suites.protocol import Evidence, from_json
 
 LABEL = "Synthetic: every figure in this run is invented."
 TORCH = ("2.7.1", "2.8.0", "2.9.1", "2.10.0", "2.12.1", "2.13.0")
@@ -46,22 +47,26 @@ def rank_evidence(number, world, suspect):
     }
 
 
+def _thinned(evidence):
+    return Evidence(the_evidence.thinned(from_json(Evidence, evidence).ranks))
+
+
 def _samples(rng, sweeps, ranks, slowdown):
     """As a run stores them: of many ranks, one sample for all."""
     for sweep in sweeps:
-        for mode, size in itertools.product(sweep["modes"], sweep["sizes"]):
+        for mode, size in itertools.product(sweep.modes, sweep.sizes):
             time_us = (
                 (10 * math.log2(ranks) + size / (230e3 if ranks <= 8 else 180e3))
                 * rng.lognormvariate(0, 0.01)
                 * (slowdown if size >= 1 << 25 else 1)
             )
-            labels = {"dtype": sweep["dtype"], "mode": mode, "api": "x", "bus_factor": 1.75, "calls_per_batch": 20}
+            labels = {"dtype": sweep.dtype, "mode": mode, "api": "x", "bus_factor": 1.75, "calls_per_batch": 20}
             for rank in range(ranks if ranks <= RAW_RANKS else 1):
                 yield {"bytes": size, "rank": rank, "times_us": [round(time_us, 3)] * 10, **labels}
 
 
 def _trials(rng, name, check, settings, fault, ranks, nodes):
-    sweeps = settings.params()["sweeps"].get(check.name)
+    sweeps = settings.params().sweeps.get(check.name)
     count = 30 if check.name == "init/startup" else {"bench": 12, "conform": 2, "init": 10, "hazard": 6}[check.group]
     for number in range(count):
         phases = {
@@ -76,7 +81,7 @@ def _trials(rng, name, check, settings, fault, ranks, nodes):
         hangs = (fault, check.name) == ("hang", "init/startup") and number % 10 < 3
         if hangs or check.name in ("hazard/rank-stopped", "hazard/group-order"):
             evidence = {"ranks": [rank_evidence(rank, ranks, 5) for rank in range(ranks)]}
-            the_evidence.thin(evidence["ranks"])
+            evidence = _thinned(evidence)
             own = {"outcome": "hang", "phase": "first-collective", "failed_after_s": 30.5, "evidence": evidence}
         elif check.group == "hazard":
             own = {"outcome": "error", "phase": "rendezvous", "failed_after_s": 10.2, "message": "Timed out"}
@@ -89,7 +94,7 @@ def _trials(rng, name, check, settings, fault, ranks, nodes):
                 "message": "Timed out",
             }
             own["evidence"] = {"ranks": [rank_evidence(rank, ranks, None) | gone for rank in range(ranks)]}
-            the_evidence.thin(own["evidence"]["ranks"])
+            own["evidence"] = _thinned(own["evidence"])
         yield Trial(stack=name, check=check.name, ranks=ranks, nodes=nodes, round=number, **own)
 
 
@@ -114,7 +119,7 @@ def store(results, count, names=(), only=(), driver=None, nodes=1):
         fault = {"2.30.4": "slow", "2.30.7": "hang"}.get(nccl) if not driver else "slow"
         observed = {"torch": torch, "cuda": "12.6", "nccl_loaded": nccl, "python": "3.11.7"}
         choices = {"transports": ["SHM" if fault == "slow" else "P2P/CUMEM"], "network": "Socket", "algorithms": []}
-        each = dict.fromkeys(manifest.host["nodes"], observed)
+        each = dict.fromkeys(manifest.host["nodes"], NodeFacts(nccl_loaded=nccl))
         writer.add(StackFacts(stack=name, observed=observed, nccl_choices=choices, network="host", nodes=each))
         for check in settings.checks:
             if check.name in ("init/horovod", "bench/nccl_tests", "bench/ddp_step"):

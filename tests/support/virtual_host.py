@@ -20,6 +20,24 @@ from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Prepared, Resume, Run, StackFacts
 from stackproof_suites.api.registry import all_checks
+from stackproof_suites.protocol import (
+    Batch,
+    Failure,
+    Features,
+    LaunchResult,
+    Observed,
+    Outcome,
+    Phase,
+    Ready,
+    Sample,
+    SkipCause,
+    Skipped,
+    Sweep,
+    Tags,
+    TrialResult,
+    from_json,
+    to_json,
+)
 
 IMPORT_S = 6.0
 LATENCY_US = 25.0
@@ -50,6 +68,8 @@ class Stack:
     slowdown: dict = field(default_factory=dict)  # by check
     hazards: dict = field(default_factory=dict)
     hangs_in: tuple = ()
+    on_gpu: str = ""  # it hangs in those only where this GPU takes part
+    cured_by: str = ""  # a variable that ends those hangs and the slowdowns
     lacks: tuple = ()
 
 
@@ -61,7 +81,7 @@ class Launch:
     began: float
     ended: float
     outcome: str
-    tags: dict
+    tags: Tags
 
 
 @dataclass
@@ -97,8 +117,9 @@ class Job:
 class SupervisorClient:
     nodes, started, output = (), None, ""
 
-    def __init__(self, host, name, stack):
+    def __init__(self, host, name, stack, env):
         self._host, self._name, self._stack = host, name, stack
+        self._cured = stack.cured_by in env
 
     def start(self):
         self._host.now += IMPORT_S
@@ -110,83 +131,90 @@ class SupervisorClient:
         return True
 
     def wait_until_ready(self):
-        features = {"gpus": self._host.gpus, "can_share_gpu": True, "device_id": True, "torchrun": True}
-        observed = {"torch": "0", "nccl_linkage": "dynamic", "nccl_loaded": "0"}
-        return {"observed": observed, "features": features, "nodes": {}, "import_s": IMPORT_S, "can_fork": True}
+        features = Features(gpus=self._host.gpus, can_share_gpu=True, device_id=True, torchrun="torch.distributed.run")
+        observed = Observed(torch="2.13.0", nccl_linkage="dynamic", nccl_loaded="2.29.7")
+        return to_json(Ready(None, observed, features, IMPORT_S, can_fork=True)) | {"nodes": {}}
 
     def submit(self, job, nodes):
-        host, results, began = self._host, [], self._host.now
-        visible = job["env"].get("CUDA_VISIBLE_DEVICES")
+        host, batch = self._host, from_json(Batch, job)
+        visible = batch.env.get("CUDA_VISIBLE_DEVICES")
         gpus = set(visible.split(",") if visible else (f"GPU-{n}" for n in range(host.gpus)))
-        for request in job["launches"]:
-            results.append(self._launch(job, request))
-            outcome, ended = results[-1]["trials"][-1]["outcome"], began + results[-1]["seconds"]
-            host.launches.append(Launch(self._name, request["checks"], gpus, began, ended, outcome, request["tags"]))
-            began = ended
-            if outcome not in ("ok", "skipped"):
+        messages, began = [], host.now
+        for request in batch.launches:
+            result = self._launch(batch, request, gpus)
+            messages.append({"result": to_json(result)})
+            outcome = result.failures[0].outcome if result.failures else "ok"
+            host.launches.append(
+                Launch(self._name, request.checks, gpus, began, began + result.seconds, outcome, request.tags)
+            )
+            began += result.seconds
+            if result.may_have_harmed_gpus:
                 break
-        return Job(host, began, results)
+        return Job(host, began, messages)
 
-    def _launch(self, job, request):
-        host, checks = self._host, [all_checks()[name] for name in request["checks"]]
+    def _launch(self, batch, request, gpus):
+        host, checks = self._host, [all_checks()[name] for name in request.checks]
         check = checks[0]
-        luck = host.rng.lognormvariate(0, host.start_noise) * self._stack.slowdown.get(check.name, 1)
         context_s = host.start_s / 3 + {"fork": 0, "torchrun": 2}.get(check.launcher, 1) * IMPORT_S
-        communicator_s = host.start_s * 2 / 3 * request["ranks"] / host.gpus * (luck if check.group == "init" else 1)
-        phases_s = {"import": context_s, "rendezvous": communicator_s * check.starts}
+        communicator_s = host.start_s * 2 / 3 * request.ranks / host.gpus
+        if check.starts_itself:
+            communicator_s *= host.rng.lognormvariate(0, host.start_noise) * self._stack.slowdown.get(check.name, 1)
+        phases_s = {Phase.IMPORT: context_s, Phase.RENDEZVOUS: communicator_s * check.starts}
         seconds = sum(phases_s.values()) + check.pause_s + IMPORT_S * any(each.trains for each in checks)
-        common = {"launcher": check.launcher, "ranks": request["ranks"], "phases_s": phases_s, **request["tags"]}
         trials = []
+        if host.rng.random() < self._stack.start_hangs:
+            failure, hung_s = _failure("hang", Phase.RENDEZVOUS, batch)
+            trials, seconds = [TrialResult(check.name, failure)], context_s + hung_s
         for each in checks:
-            trial = {"check": each.name, "outcome": "ok", "notes": [], "samples": [], **common}
-            trials.append(trial)
-            if each is check and host.rng.random() < self._stack.start_hangs:
-                seconds = context_s + self._fail(trial, "hang", "rendezvous", job)
-            else:
-                seconds += self._work(each, trial, job, request["params"], communicator_s)
-            if trial["outcome"] not in ("ok", "skipped"):
+            if trials and trials[-1].failure:
                 break
-        hung = trials[-1]["outcome"] == "hang"
-        result = {"trials": trials, "unreached": request["checks"][len(trials) :], "hung": hung, "killed": hung}
-        return result | {"survivors": [], "seconds": seconds, "deadlines_s": job["deadlines_s"], "nccl_log": ""}
+            trial, work_s = self._work(each, batch, request.params, communicator_s, gpus)
+            trials.append(trial)
+            seconds += work_s
+        hung = bool(trials[-1].failure) and trials[-1].failure.outcome == "hang"
+        about = (request.ranks, request.nodes, request.tags, check.launcher, seconds, phases_s, batch.deadlines_s)
+        return LaunchResult(trials, *about, unreached=request.checks[len(trials) :], hung=hung, killed=hung)
 
-    def _fail(self, trial, how, phase, job):
-        """Returns how long that takes."""
-        trial.update(outcome="error" if how == "timeout" else how, phase=phase, message="invented")
-        trial["evidence"] = {"ranks": []}
-        if how == "hang":
-            return job["deadlines_s"][phase] * (4 if job["grace"] else 1) + EVIDENCE_S
-        return job["timeout_s"] + EVIDENCE_S if how == "timeout" else 0
+    def _work(self, check, batch, params, communicator_s, gpus):
+        """The check's result, and the seconds that it takes."""
+        stack, how = self._stack, "ok"
+        if check.short_name in stack.lacks:
+            return TrialResult(check.name, skipped=Skipped(SkipCause.MISSING, f"no {check.short_name} on nccl here")), 0
+        if check.name in stack.hangs_in and not self._cured and (not stack.on_gpu or stack.on_gpu in gpus):
+            how = "hang"
+        elif not check.must_be_ok:
+            how = self._host.rng.choice((HAZARDS | stack.hazards).get(check.short_name, ["error"]))
+        if how != "ok":
+            failure, seconds = _failure(how, Phase.WORK, batch)
+            return TrialResult(check.name, failure), seconds
+        if check.is_benchmark:
+            return self._time(check.name, params)
+        return TrialResult(check.name), 2 + communicator_s / 4 if check.joined else 0
 
-    def _work(self, check, trial, job, params, communicator_s):
-        name = check.name.partition("/")[2]
-        if check.name in self._stack.hangs_in:
-            return self._fail(trial, "hang", "work", job)
-        if name in self._stack.lacks:
-            trial.update(outcome="skipped", message=f"no {name} on nccl here", skip_cause="missing")
-            return 0
-        if check.group == "hazard":
-            how = self._host.rng.choice((HAZARDS | self._stack.hazards).get(name, ["error"]))
-            return 0 if how == "ok" else self._fail(trial, how, "work", job)
-        if check.group == "conform":
-            return 2 + communicator_s / 4
-        return self._time(check.name, trial, params) if check.group == "bench" else 0
-
-    def _time(self, check, trial, params):
-        host, seconds, stop = self._host, 0, params.get("stop")
-        luck = host.rng.lognormvariate(0, host.noise) * self._stack.slowdown.get(check, 1)
-        whole_step = [{"dtype": "float32", "modes": ["pipelined"], "sizes": [128 << 20]}]
-        for sweep in params["sweeps"].get(check, whole_step):
-            for size in sweep["sizes"]:
+    def _time(self, check, params):
+        host, limit = self._host, params.survey_limit
+        luck = host.rng.lognormvariate(0, host.noise) * (1 if self._cured else self._stack.slowdown.get(check, 1))
+        samples, seconds = [], 0
+        for sweep in params.sweeps.get(check, [Sweep("float32", ["pipelined"], [128 << 20])]):
+            for size in sweep.sizes:
                 call_s = (LATENCY_US / 1e6 + size / host.bytes_per_s) * luck
-                if stop and size > stop["from_bytes"] and call_s > stop["call_s"]:
+                if limit and size > limit.from_bytes and call_s > limit.call_s:
                     break
-                seconds += 0.01 + 4 * call_s + len(sweep["modes"]) * max(params["seconds_per_size"], 2 * call_s)
-                for mode in sweep["modes"] or ["blocking"]:
+                seconds += 0.01 + 4 * call_s + len(sweep.modes) * max(params.seconds_per_size, 2 * call_s)
+                for mode in sweep.modes or ["blocking"]:
                     time_us = call_s * 1e6 * host.rng.lognormvariate(0, host.noise / 4)
-                    labels = {"dtype": sweep["dtype"], "mode": mode, "api": "invented", "bus_factor": 1, "rank": 0}
-                    trial["samples"].append({"bytes": size, "times_us": [time_us], **labels})
-        return seconds
+                    samples.append(Sample(size, sweep.dtype, mode, "invented", 1, [time_us]))
+        return TrialResult(check, samples=samples), seconds
+
+
+def _failure(how, phase, batch):
+    """A failure of this kind, and the seconds until it shows."""
+    if how == "hang":
+        seconds = batch.deadlines_s[phase] * (4 if batch.grace else 1) + EVIDENCE_S
+        return Failure(Outcome.HANG, phase), seconds
+    if how == "timeout":
+        return Failure(Outcome.ERROR, phase, "invented"), batch.timeout_s + EVIDENCE_S
+    return Failure(Outcome(how), phase, "invented"), 0
 
 
 class RunWriter:
@@ -222,7 +250,7 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
         patched.enter_context(mock.patch.multiple(time, monotonic=lambda: host.now, sleep=host.sleep))
         patched.enter_context(
             mock.patch.object(
-                matrix, "SupervisorClient", lambda _, s, *__: SupervisorClient(host, s.name, named[s.name])
+                matrix, "SupervisorClient", lambda _, s, *__: SupervisorClient(host, s.name, named[s.name], s.env)
             )
         )
         matrix.Matrix(selection.stacks, preparer, settings, RunWriter(stored), quiet).run(allow_busy=True)

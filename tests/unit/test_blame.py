@@ -91,6 +91,7 @@ def test_an_error_on_one_rank_explains_the_hang_of_the_others():
 def test_a_death_that_is_noticed_after_the_errors_that_it_caused(outcome, message, noticed_t, suspects):
     cut_off = {"outcome": "error", "state": "gone", "failed_t": 5.0, "message": "Connection closed by peer"}
     dead = rank(1, (7, 6, 6), 3, outcome=outcome, state="gone", failed_t=noticed_t, message=message)
+    dead["died_silently"] = True
     assert told(rank(0, (7, 6, 6), 3, **cut_off), dead, rank(2, (7, 6, 6), 3, **cut_off))[0] == suspects
 
 
@@ -129,7 +130,7 @@ def test_nccl_version_codes_of_both_eras():
     ],
 )
 def test_transports_of_every_era_in_synthetic_lines(line, transport):
-    assert nccl_log.choices(f"h:1:2 [0] NCCL INFO {line}\n")["transports"] == [transport]
+    assert nccl_log.choices(f"h:1:2 [0] NCCL INFO {line}\n").transports == [transport]
 
 
 @pytest.mark.parametrize(
@@ -145,14 +146,14 @@ def test_transports_of_every_era_in_synthetic_lines(line, transport):
     ],
 )
 def test_algorithms_of_every_era_in_synthetic_lines(line, expected):
-    (entry,) = nccl_log.choices(f"h:1:2 [0] NCCL INFO {line}\n")["algorithms"]
-    assert (entry["collective"], entry["algorithm"], entry["protocol"], entry["bytes"]) == (*expected, 1024)
+    (entry,) = nccl_log.choices(f"h:1:2 [0] NCCL INFO {line}\n").algorithms
+    assert (entry.collective, entry.algorithm, entry.protocol, entry.bytes) == (*expected, 1024)
 
 
 def test_the_network_without_a_summary_line():
-    assert nccl_log.choices("h:1:2 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB\n")["network"] == "IB"
+    assert nccl_log.choices("h:1:2 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB\n").network == "IB"
 
 
 def test_a_real_nccl_log(shared):
     chosen = nccl_log.choices((shared / "logs/healthy--3.log").read_text())
-    assert (chosen["version"], chosen["network"], chosen["transports"]) == ("2.26.5", "IB", ["SHM"])
+    assert (chosen.version, chosen.network, chosen.transports) == ("2.26.5", "IB", ["SHM"])

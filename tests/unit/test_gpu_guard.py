@@ -1,4 +1,4 @@
-"""The wait for a wreck's memory, against a double of nvidia-smi's readings and a virtual clock."""
+"""The wait for a killed trial's memory, against a double of nvidia-smi's readings and a virtual clock."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -41,7 +41,7 @@ def test_it_waits_until_a_killed_ranks_memory_has_left(host):
     assert (host.waited_s(), host.notes) == (5, [])
 
 
-def test_it_waits_only_for_the_wrecks_own_gpus(host):
+def test_it_waits_only_for_the_trials_own_gpus(host):
     host.used = lambda gpu: 20000 if gpu == 1 else 700
     assert host.waited_s(GPUS[2:]) == 0
 

@@ -93,7 +93,7 @@ def test_noise_and_too_few_rounds_are_inconclusive():
 def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
     def cliff(records, factor):
         for trial in records:
-            trial.samples[3]["times_us"][0] *= factor
+            trial.samples[3].times_us[0] *= factor
         return records
 
     sizes = [MIB << n for n in range(10)]

@@ -120,7 +120,7 @@ def test_events_arrive_whole_however_the_writes_are_cut(tmp_path, texts, cuts):
     for cut in [*sorted(cuts), len(data)]:
         path.write_bytes(data[:cut])
         history.update()
-    assert [event["text"] for event in history.findings] == texts
+    assert [event["text"] for event in history.said("note")] == texts
 
 
 @seeded
@@ -141,7 +141,7 @@ def test_a_cause_is_found_among_any_bytes(before, after, width, prefix):
 @given(st.binary(max_size=200), st.binary(max_size=200))
 def test_nccls_transport_is_found_among_any_bytes(before, after):
     line = b"\nh:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\n"
-    assert nccl_log.choices((before + line + after).decode(errors="replace"))["transports"] == ["P2P/CUMEM"]
+    assert nccl_log.choices((before + line + after).decode(errors="replace")).transports == ["P2P/CUMEM"]
 
 
 @seeded

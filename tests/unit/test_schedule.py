@@ -55,25 +55,26 @@ def test_hazards_run_side_by_side_on_their_own_gpus_and_nothing_overlaps_another
     together = [(a, b) for a, b in itertools.combinations(host.launches, 2) if a.began < b.ended and b.began < a.ended]
     assert sum(is_hazard(a) and is_hazard(b) for a, b in together) > 30
     assert not any(a.gpus & b.gpus for a, b in together)
-    # Beside hazards run only the all-reduces that prove a wreck's GPUs, which belong to no round.
-    assert not any("round" in launch.tags and not is_hazard(launch) for pair in together for launch in pair)
+    # Beside hazards run only the all-reduces that prove a failed trial's GPUs, on just those GPUs.
+    beside = [launch for pair in together for launch in pair if not is_hazard(launch)]
+    assert all(launch.checks == ["init/startup"] and len(launch.gpus) <= 4 for launch in beside)
     assert {launch.checks[0] for launch in host.launches if is_hazard(launch)} >= set(TWO_HAZARDS)
     assert next(filter(is_hazard, host.launches)).checks == [TWO_HAZARDS[0]]
 
 
-def test_a_wrecks_gpus_are_proved_before_anything_else_runs_on_them():
+def test_a_failed_trials_gpus_are_proved_before_anything_else_runs_on_them():
     host = Host(9, 8)
     run(host, Stack(), only=["hazard/*"], trials=1)
-    wrecks = [launch for launch in host.launches if launch.outcome in ("error", "hang")]
-    assert len(wrecks) > 10
-    for wreck in wrecks:
-        following = next(each for each in host.launches if each.began >= wreck.ended and each.gpus & wreck.gpus)
-        assert (following.checks, following.gpus) == (["init/startup"], wreck.gpus)
+    failed = [launch for launch in host.launches if launch.outcome in ("error", "hang")]
+    assert len(failed) > 10
+    for launch in failed:
+        following = next(each for each in host.launches if each.began >= launch.ended and each.gpus & launch.gpus)
+        assert (following.checks, following.gpus) == (["init/startup"], launch.gpus)
 
 
 @pytest.mark.parametrize("start_s", [9, 20])
 def test_quick_keeps_its_promise_and_convicts_a_slow_stack(start_s):
-    slow = Stack(slowdown=dict.fromkeys(Settings(select_checks([])).swept, 2.8))
+    slow = Stack(slowdown=dict.fromkeys(Settings(select_checks([])).params().sweeps, 2.8))
     judgement = run(Host(start_s, 2), Stack(), slow, profile="quick")
     assert outcome(judgement) == (["pass", "regresses"], 1)
     assert all(stack.checks[name].trials for stack in judgement.stacks for name in judgement.run.manifest.promised)
@@ -161,7 +162,7 @@ def test_a_candidate_that_lacks_a_collective_regresses():
 def test_sizes_stop_where_a_call_would_take_too_long(bytes_per_s, largest):
     def largest_timed(**options):
         judgement = run(Host(3, 2, bytes_per_s), Stack(), only=["bench/all_reduce"], trials=1, **options)
-        return max(sample["bytes"] for sample in judgement.run.of("a", "bench/all_reduce")[0].samples)
+        return max(sample.bytes for sample in judgement.run.of("a", "bench/all_reduce")[0].samples)
 
     assert largest_timed() == largest
     assert largest_timed(sizes=[GIB]) == GIB

@@ -38,7 +38,11 @@ def test_nodes_that_differ_and_stacks_without_a_fabric_plugin_are_flagged():
             name: {"driver": driver, "nccl_loaded": "2.27.7"}
             for name, driver in zip("abc", ("580", "580", "570"), strict=True)
         }
-        return StackFacts(stack=stack, nodes=each, observed={"fabric": {"adapters": ["efa"], "plugin": plugin}})
+        return StackFacts(
+            stack=stack,
+            nodes=each,
+            observed={"fabric": {"adapters": ["efa"], "devices": True, "verbs": True, "plugin": plugin}},
+        )
 
     driver, plugin = nodes.caveats(judged(facts("old", "libnccl-net.so"), facts("new", None)).run)
     assert driver == "The nodes differ in driver: c has 570; the others have 580."

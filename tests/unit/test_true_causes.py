@@ -58,7 +58,7 @@ def test_nccl_out_of_gpu_memory(log, wanted):
     assert named(log) == wanted
 
 
-def two_torches(*records, old="2.9.1", new="2.13.0", env=None, algorithms=({}, {})):
+def two_torches(*records, old="2.9.1", new="2.13.0", env=None, algorithms=(None, None)):
     facts = [
         StackFacts(stack="old", observed={"torch": old}, nccl_choices=algorithms[0]),
         StackFacts(stack="new", observed={"torch": new, "env": env or {}}, nccl_choices=algorithms[1]),
@@ -103,11 +103,12 @@ def test_switching_the_flight_recorder_off_is_tried_and_explains_a_slowdown_that
         ("AllReduce: 8 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..0}", [8]),
         ("AllGather: 8 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..0}", []),
         ("AllGather: 64 Bytes -> Algo 1 proto 0 time 9.5", []),
+        ("AllReduce: 1 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..0}", []),
     ],
 )
 def test_tuning_lines_give_whole_messages_and_leave_out_our_own_gathers(line, sizes):
     log = f"h:1:2 [0] NCCL INFO comm 0x1 rank 0 nranks 8 cudaDev 0 - Init COMPLETE\nh:1:2 [0] NCCL INFO {line}\n"
-    assert [entry["bytes"] for entry in nccl_log.choices(log)["algorithms"]] == sizes
+    assert [entry.bytes for entry in nccl_log.choices(log).algorithms] == sizes
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_a_tournament_has_every_pair_once_and_nobody_twice_in_a_round(count):
 def facts(stack, torch="2.7.1", nccl="2.26.2", transports=None, env=None, **choices):
     observed = {"torch": torch, "cuda": "12.6", "nccl_loaded": nccl, "env": env or {}}
     return StackFacts(
-        stack=stack, observed=observed, nccl_choices={"transports": transports, **choices} if transports else {}
+        stack=stack, observed=observed, nccl_choices={"transports": transports, **choices} if transports else None
     )
 
 
