@@ -263,8 +263,8 @@ class StackRunner:
         results: dict[Job, list[LaunchResult]] = {job: [] for job in jobs}
         while not all(job.over for job in jobs):
             time.sleep(POLL_S)
-            for job in jobs:
-                for launch in [] if job.over else self.collect(job):
+            for job in [job for job in jobs if not job.over]:
+                for launch in self.collect(job):
                     results[job].append(launch)
                     if launch.may_have_harmed_gpus:
                         self.after_kill(launch.trials[-1].check)

@@ -61,7 +61,9 @@ def _row(data: Data, rank: int, chunk: int) -> List[int]:
     else:
         span = max(LIMITS[data.dtype] // data.ranks, 1)
         sizes = [1 + int(draw() * span) for _ in range(PERIOD)]
-    return sizes if data.dtype == "uint8" else [size if draw() < 0.7 else -size for size in sizes]
+    if data.dtype == "uint8":
+        return sizes
+    return [size if draw() < 0.7 else -size for size in sizes]
 
 
 def fill(tensor: "torch.Tensor", row: Sequence[float]) -> "torch.Tensor":

@@ -1,6 +1,5 @@
 """One collective over a range of sizes, laid out as nccl-tests does it."""
 
-import contextlib
 import functools
 import math
 from typing import List, Sequence
@@ -15,6 +14,7 @@ from stackproof_suites.protocol import Sample, SurveyLimit, Sweep
 
 CALLS_PER_BATCH = 20
 MOST_BATCHES = 10
+SLOWEST_BYTE_S = 1e-8  # a small message's time per byte says nothing of a large one's
 WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
 # The powers of two between which the type has normal, finite values.
 EXPONENTS = {"float32": (-120, 120), "float16": (-14, 15), "bfloat16": (-120, 120)}
@@ -88,33 +88,37 @@ class Buffers:
         collectives.verify(self.rank, self.collective, args, data, what)
 
     def measure(self, count: int, modes: Sequence[str], seconds: float) -> None:
-        rank, slots = self.rank, self.largest // count
+        """Verify one size, and then time it in each mode for about this long."""
+        slots = self.largest // count
         size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
         what = f"{self.form} of {size} bytes of {self.dtype}"
         each_slot = [self._args(count, slot) for slot in range(min(slots, CALLS_PER_BATCH))]
         bound = [self.collective.forms[self.form](args) for args in each_slot]
-        guess_s = min(self.byte_s, 1e-8) * size
+        guess_s = min(self.byte_s, SLOWEST_BYTE_S) * size
         self._verified_call(each_slot[0], bound[0], what, guess_s)
+
         warm_us = self._batch(count, [bound[0], bound[-1]], "blocking", 1, guess_s)
-        call_s = rank.largest(min(warm_us)) / 1e6
+        call_s = self.rank.largest(min(warm_us)) / 1e6
         self.byte_s = call_s / size
         if not modes:  # the survey, from which the host learns the bandwidth
             self._emit(size, "blocking", 1, warm_us)
+
         affordable = max(int(seconds / call_s), 2)
         per_batch = min(affordable, self._most_calls(slots))
         batches = min(affordable // per_batch, MOST_BATCHES)
-        calls = [bound[i % len(bound)] for i in range(per_batch)]
+        calls = [bound[place % len(bound)] for place in range(per_batch)]
+        device = self.rank.device
         for mode in modes:
-            with contextlib.ExitStack() as graphs:
-                timed, per_call = calls, 1
-                if mode == "graph" and isinstance(rank.device, Cuda):
-                    replay = graphs.enter_context(rank.device.captured(bound[0]))
-                    self._verified_call(each_slot[0], replay, what + " in a graph", call_s)
-                    replay = graphs.enter_context(rank.device.captured(lambda: [call() for call in calls]))
-                    timed, per_call = [replay], per_batch
-                    self._batch(count, timed, mode, per_call, call_s)  # the first replay uploads the graph
-                times_us = [t for _ in range(batches) for t in self._batch(count, timed, mode, per_call, call_s)]
-            self._emit(size, mode, per_batch, times_us)
+            if mode == "graph" and isinstance(device, Cuda):
+                with device.captured(bound[0]) as one_call, device.captured(
+                    lambda: [call() for call in calls]
+                ) as all_calls:
+                    self._verified_call(each_slot[0], one_call, what + " in a graph", call_s)
+                    self._batch(count, [all_calls], mode, per_batch, call_s)  # the first replay uploads the graph
+                    timed = [self._batch(count, [all_calls], mode, per_batch, call_s) for _ in range(batches)]
+            else:
+                timed = [self._batch(count, calls, mode, 1, call_s) for _ in range(batches)]
+            self._emit(size, mode, per_batch, [time_us for batch in timed for time_us in batch])
 
     def _emit(self, size: int, mode: str, per_batch: int, times_us: List[float]) -> None:
         factor = self.collective.bus_factor(self.rank.size)
@@ -124,6 +128,14 @@ class Buffers:
         """Whether a survey should end before this size. All ranks answer alike, as they agreed on the last time."""
         size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
         return size > limit.from_bytes and size * self.byte_s > limit.call_s
+
+
+def _fitting(rank: Rank, request: Sweep) -> List[int]:
+    room = room_bytes(rank)
+    too_large = [size for size in request.sizes if size > room]
+    if too_large:
+        rank.note(f"{request.dtype} sizes from {min(too_large)} bytes up do not fit in free memory")
+    return [size for size in request.sizes if size <= room]
 
 
 def _sweep(rank: Rank, collective: Collective, form: str, request: Sweep) -> bool:
@@ -140,18 +152,16 @@ def _sweep(rank: Rank, collective: Collective, form: str, request: Sweep) -> boo
         modes.remove("graph")
         if not modes:
             return False
-    room = room_bytes(rank)
-    if max(request.sizes) > room:
-        rank.note(f"{dtype} sizes from {min(s for s in request.sizes if s > room)} bytes up do not fit in free memory")
-    counts = {chunk_count(collective, size, WIDTHS[dtype], rank.size) for size in request.sizes if size <= room}
+    counts = {chunk_count(collective, size, WIDTHS[dtype], rank.size) for size in _fitting(rank, request)}
     counts.discard(0)
-    if counts:
-        buffers = Buffers(rank, collective, form, dtype, max(counts))
-        for count in sorted(counts):
-            if rank.params.survey_limit and buffers.too_slow(count, rank.params.survey_limit):
-                break
-            buffers.measure(count, modes, rank.params.seconds_per_size)
-    return bool(counts)
+    if not counts:
+        return False
+    buffers = Buffers(rank, collective, form, dtype, max(counts))
+    for count in sorted(counts):
+        if rank.params.survey_limit and buffers.too_slow(count, rank.params.survey_limit):
+            break
+        buffers.measure(count, modes, rank.params.seconds_per_size)
+    return True
 
 
 def run(collective: Collective, rank: Rank) -> None:

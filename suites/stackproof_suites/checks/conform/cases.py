@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Dict, Iterator, NamedTuple, Optional, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from stackproof_suites.api import collectives, patterns
 from stackproof_suites.api.collectives import CallArgs, Collective
@@ -17,6 +17,7 @@ ASYNCHRONOUS = ("async", "async on a side stream")
 DELAYED = ("side stream", "async on a side stream")
 # A pre-release of 2.6.0 may be from before the fix.
 _SPLITS_FOR_SEND = re.compile(r"2\.[345]\.|2\.6\.0(?:a|\.dev)")
+Lacking = Dict[Tuple[str, str], Optional[str]]  # torch's words, by type and reduction
 
 
 class Case(NamedTuple):
@@ -27,20 +28,26 @@ class Case(NamedTuple):
 
 
 def _cases(rank: Rank, collective: Collective) -> Iterator[Case]:
+    large = rank.params.large_count
+    ranks_are_a_power_of_two = rank.size & (rank.size - 1) == 0
     for dtype in patterns.LIMITS:
         for elements in (0, 1, ODD):
             yield Case(dtype, elements=elements)
         yield Case(dtype, how="unaligned")
         if dtype in ("float32", "bfloat16", "int64"):
-            yield Case(dtype, elements=rank.params.large_count)
-        for op in ("MIN", "MAX", "PRODUCT") if collective.reduces else ():
+            yield Case(dtype, elements=large)
+        if not collective.reduces:
+            continue
+        for op in ("MIN", "MAX", "PRODUCT"):
             yield Case(dtype, op)
-        # An average is exact only in floating point, and over a power of two.
-        if collective.reduces and "float" in dtype and not rank.size & (rank.size - 1):
+        if "float" in dtype and ranks_are_a_power_of_two:  # only then is an average exact
             yield Case(dtype, "AVG")
-    for how in ("async", "subgroup", *(DELAYED if rank.device.kind == "cuda" else ())):
+    ways = ["async", "subgroup"]
+    if rank.device.kind == "cuda":
+        ways += DELAYED
+    for how in ways:
         yield Case(how=how)
-        yield Case(how=how, elements=rank.params.large_count)
+        yield Case(how=how, elements=large)
 
 
 def _guarded(rank: Rank, count: int, case: Case) -> Tuple["torch.Tensor", "torch.Tensor"]:
@@ -99,7 +106,31 @@ def _known_to_hang(rank: Rank, form: str, group: Group) -> bool:
     return form == "send and recv" and partial and eager and bool(_SPLITS_FOR_SEND.match(str(torch.__version__)))
 
 
+def _why_unsupported(rank: Rank, collective: Collective, form: str, case: Case, known: Lacking) -> Optional[str]:
+    """Says so if the stack cannot do this case's type or its reduction. Each is tried once, and kept in `known`."""
+    for op, what in (("SUM", case.dtype), (case.op, case.op)):
+        if (case.dtype, op) not in known:
+            known[case.dtype, op] = collectives.lacks(rank, collective, form, case.dtype, op)
+        if known[case.dtype, op]:
+            return f"{what} left out: {known[case.dtype, op]}"
+    return None
+
+
+def _run_form(rank: Rank, collective: Collective, form: str, cases: List[Case], subgroup: Group) -> None:
+    known: Lacking = {}
+    for case in cases:
+        group = subgroup if case.how == "subgroup" else rank.world
+        unsupported = _why_unsupported(rank, collective, form, case, known)
+        if unsupported:
+            rank.note(unsupported)
+        elif _known_to_hang(rank, form, group):
+            rank.note(f"{form} in a subgroup left out: torch before 2.6.0 hangs there once it is given device_id")
+        elif rank.rank in group.members:
+            _run_case(rank, collective, form, case, group)
+
+
 def run(collective: Collective, rank: Rank) -> None:
+    """Put each of the stack's forms of this collective through every case."""
     forms = collectives.working_forms(rank, collective)
     for form in set(collective.forms) - set(forms):
         rank.note(f"{form} left out: this stack lacks it on {rank.device.backend}")
@@ -108,22 +139,13 @@ def run(collective: Collective, rank: Rank) -> None:
     if rank.rank in subgroup.members:
         # On torch 2.3 and 2.4 the others wait in new_group until the members first use the group.
         rank.all_reduce(subgroup)
+    cases = list(_cases(rank, collective))
     no_empty = collectives.lacks(rank, collectives.COLLECTIVES["all_reduce"], "all_reduce", "float32", count=0)
     if no_empty:
         rank.note(f"empty tensors left out: {no_empty}")
+        cases = [case for case in cases if case.elements]
     for form in forms:
-        lacking: Dict[Tuple[str, str], Optional[str]] = {}
-        for case in (case for case in _cases(rank, collective) if case.elements or not no_empty):
-            key = (case.dtype, case.op)
-            if key not in lacking:
-                lacking[key] = lacking.get((case.dtype, "SUM")) or collectives.lacks(rank, collective, form, *key)
-            group = subgroup if case.how == "subgroup" else rank.world
-            if lacking[key]:
-                rank.note(f"{case.dtype if lacking[case.dtype, 'SUM'] else case.op} left out: {lacking[key]}")
-            elif _known_to_hang(rank, form, group):
-                rank.note(f"{form} in a subgroup left out: torch before 2.6.0 hangs there once it is given device_id")
-            elif rank.rank in group.members:
-                _run_case(rank, collective, form, case, group)
-    rank.largest(0)
+        _run_form(rank, collective, form, cases, subgroup)
+    rank.largest(0)  # no rank drops the subgroup while another still uses it
     rank.device.release()
     rank.drop_group(subgroup)
