@@ -47,21 +47,21 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
     observed = facts.observed
     if setting.backend not in (None, backend):
         return False
-    if not (_at_least(observed.get("nccl_loaded"), setting.nccl) and _at_least(observed.get("torch"), setting.torch)):
+    if not (_at_least(observed.nccl_loaded, setting.nccl) and _at_least(observed.torch, setting.torch)):
         return False
-    if setting.torch_before and _at_least(observed.get("torch"), setting.torch_before):
+    if setting.torch_before and _at_least(observed.torch, setting.torch_before):
         return False
-    transports = facts.nccl_choices.get("transports")
+    transports = facts.nccl_choices.transports
     if transports and not any(name.startswith(setting.route) for name in transports):
         return False
     # A container with loopback alone has no other interface to leave.
-    unset_interface = any(name.endswith("_IFNAME") and name not in observed.get("env", {}) for name in setting.env)
+    unset_interface = any(name.endswith("_IFNAME") and name not in observed.env for name in setting.env)
     return not (unset_interface and facts.network == "loopback only")
 
 
 def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
     """Loopback is for one host. Across nodes, the interface of the default route takes its place."""
-    interface = facts.observed.get("interface")
+    interface = facts.observed.interface
     if len(facts.nodes) < 2 or not interface:
         return dict(env)
     return {name: interface if value == "lo" else value for name, value in env.items()}
@@ -115,7 +115,7 @@ def worth_trying(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, 
     if not certain:
         ordered += usable
     observed = run.facts[stack].observed
-    already_set = observed.get("nccl_conf", {}) | observed.get("env", {})
+    already_set = observed.nccl_conf | observed.env
     by_label = {}
     for change in ordered:
         if change.shm_size or not change.env.items() <= already_set.items():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from stackproof.judge import compare, traits
 from stackproof.judge.compare import Comparison, Launch, Series
 from stackproof.store import Json, Run, Trial
-from stackproof_suites.harness.outcome import combine
+from stackproof_suites.protocol import Sample, combine_ranks
 from stackproof_suites.protocol import Outcome, Phase, Timing
 
 
@@ -32,20 +32,20 @@ class Point:
 
 def points(trial: Trial) -> Iterator[Point]:
     """What a trial measured at each size, type and mode."""
-    by_size: dict[tuple[str, str, int], list[Json]] = defaultdict(list)
+    by_size: dict[tuple[str, str, int], list[Sample]] = defaultdict(list)
     for sample in trial.samples:
-        by_size[sample["dtype"], sample["mode"], sample["bytes"]].append(sample)
+        by_size[sample.dtype, sample.mode, sample.bytes].append(sample)
     for (dtype, mode, size), ranks in by_size.items():
-        times = combine(ranks)
+        times = combine_ranks(ranks)
         blocking = mode == "blocking"
         yield Point(
             Series(trial.check, trial.ranks, dtype, mode, trial.nodes),
             size,
             statistics.median(times),
-            ranks[0]["api"],
-            ranks[0]["bus_factor"],
+            ranks[0].api,
+            ranks[0].bus_factor,
             calls_us=times if blocking else (),
-            rank_us={sample["rank"]: statistics.fmean(sample["times_us"]) for sample in ranks} if blocking else {},
+            rank_us={sample.rank: statistics.fmean(sample.times_us) for sample in ranks} if blocking else {},
         )
 
 

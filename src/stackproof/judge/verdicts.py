@@ -101,7 +101,7 @@ class Judgement:
             return False
         trials = [trial for trials in self.run.trials.values() for trial in trials]
         if traits.source(self.run.manifest).own_job:
-            trials = [trial for trial in trials if trial.evidence.get("used_nccl")]
+            trials = [trial for trial in trials if trial.evidence.used_nccl]
         return any(trial.ranks > 1 and (trial.outcome == Outcome.OK or trial.rows) for trial in trials)
 
     def gates(self, stack: StackResult, reason: Reason) -> bool:

@@ -47,7 +47,7 @@ def beside(run: Run, measurements: Sequence[Json]) -> list[Json]:
     all_reduces = [row for row in measurements if row["check"] == CHECK and row["bytes"] and row["busbw_gb_s"]]
     found = []
     for name, facts in run.facts.items():
-        gpus = facts.observed.get("gpu_names")
+        gpus = facts.observed.gpu_names
         if not gpus:
             continue
         own = [row for row in all_reduces if row["stack"] == name]

@@ -115,7 +115,7 @@ def _dumped(manifest: Manifest, record: Record) -> Json:
     if isinstance(record, Trial) and record.outcome != Outcome.OK and traits.of(manifest, record.check).must_be_ok:
         # Some causes turn on an address, so they are found while it is still there.
         found = [cause.as_json() for cause in causes_in(failure.logs_of(record))]
-        document["evidence"]["log_causes"] = [*record.evidence.get("log_causes", []), *found]
+        document["evidence"]["log_causes"] = [*record.evidence.log_causes, *found]
     return document
 
 

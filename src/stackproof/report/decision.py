@@ -210,7 +210,7 @@ def _hardware_not_tested(judgement: Judgement) -> Iterator[str]:
         yield "GPUs, CUDA and NCCL."
     if run.manifest.shared_gpu:
         yield "The links between GPUs, and all timing: the ranks shared one GPU."
-    if not any(facts.observed.get("hosts", 1) > 1 or len(facts.nodes) > 1 for facts in run.facts.values()):
+    if not any(facts.observed.hosts > 1 or len(facts.nodes) > 1 for facts in run.facts.values()):
         yield "The network between nodes: everything ran on one host."
 
 

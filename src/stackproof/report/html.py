@@ -102,7 +102,7 @@ def _ranks_title(alike: Sequence[Json]) -> str:
     title = blame.name(rank["rank"] for rank in alike).capitalize()
     if first["job"]:
         title += " of the second job"
-    if len(alike) == 1 and first.get("node"):
+    if len(alike) == 1 and first.node:
         title += f" on {first['node']}"
     return f"{title}, in {first['phase']}"
 

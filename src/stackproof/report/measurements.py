@@ -79,5 +79,5 @@ def measurements(run: Run) -> list[Measurement]:
     found = []
     for stack, trials in by_stack.items():
         found += _timed_by_us(stack, trials)
-        found += _printed_by_nccl_tests(stack, trials, run.facts[stack].observed.get("hosts", 1))
+        found += _printed_by_nccl_tests(stack, trials, run.facts[stack].observed.hosts)
     return found

@@ -93,7 +93,7 @@ class Matrix:
 
     def _experiment(self) -> None:
         larger_shm = f"{max(8 * units.parse_bytes(self._runtime.config.container.shm_size) // units.GIB, 8)}G"
-        healthy = [runner for runner in self._runners if runner.healthy and not runner.retired]
+        healthy = [runner for runner in self._runners if runner.healthy and not runner.stopped]
         for stack in judge(self._writer.run).stacks:
             if stack.name in self._admitted and not stack.entry.control:
                 contained = self._runtime.in_container(self._stacks[stack.name])
@@ -121,14 +121,14 @@ class Matrix:
     def _first_start(self, runner: StackRunner) -> None:
         if reason := self._writer.run.facts[runner.name].broken:
             raise BrokenStack(reason)
-        if not runner.retired:
+        if not runner.stopped:
             self._progress.doing(f"first start of {runner.name}")
             calibration.calibrate(runner, self._settings, self._writer)
         if self._settings.gpus and runner.healthy:
             calibration.survey(runner, self._settings, self._writer)
 
     def _survey_the_nodes(self) -> None:
-        able = [runner for runner in self._runners if not runner.retired]
+        able = [runner for runner in self._runners if not runner.stopped]
         if self._settings.nodes > 2 and able and not any(check == SURVEY for _, check in self._writer.run.pairs):
             self._progress.doing("testing pairs of nodes")
             runner = max(able, key=lambda runner: runner.healthy)
