@@ -74,7 +74,19 @@ PHASES = tuple(Phase)
 START_PHASES = (Phase.IMPORT, Phase.RENDEZVOUS, Phase.FIRST_COLLECTIVE)
 
 
-# What a stack says of itself, once it has imported torch.
+# How a stack is started, and what it says of itself once it has imported torch.
+
+
+class Setup(NamedTuple):
+    """What a stack is told before anything else."""
+
+    device: str  # cuda or cpu
+    nodes: List[str] = []  # their names; none on one host
+    trains: bool = False  # a check will import torch's compiler
+    watch: bool = False  # it runs the user's own command, and no checks
+    # From the transport.
+    lifeline: str = "lock"  # how it notices that the host has gone: by a lock that frees, or by its "input" closing
+    private: str = ""  # the folder to remove in that case
 
 
 class Fabric(NamedTuple):
@@ -208,6 +220,14 @@ class WatchJob(NamedTuple):
     stall_s: float
     for_s: Optional[float]
     kill: bool
+
+
+class Job(NamedTuple):
+    """What each node is sent: a batch, or else the user's command."""
+
+    team: Team
+    batch: Optional[Batch] = None
+    watch: Optional[WatchJob] = None
 
 
 # What a stack answers.
@@ -396,6 +416,7 @@ class Context(NamedTuple):
     scratch: str
     py_spy: str
     team: Team
+    shared: bool  # its answers are read on another host, which sees only what has been synced
 
 
 class PlacedSlot(NamedTuple):

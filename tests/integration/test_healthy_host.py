@@ -11,9 +11,8 @@ from stackproof_suites.api.rank import Rank, Unsupported
 from stackproof_suites.checks.bench import nccl_tests
 from stackproof_suites.checks.init import programs
 from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import events
 from stackproof_suites.protocol import Features, Params, PlacedSlot, RankPlan, Team
-from stackproof_suites.system import procs
+from stackproof_suites.system import events, procs
 from support.harness import ROOT, doubled
 
 MIB = 1 << 20

@@ -21,7 +21,6 @@ from stackproof.stacks.spec import parse
 from stackproof.store import Prepared, Resume, Run, StackFacts
 from stackproof_suites.api.registry import all_checks
 from stackproof_suites.protocol import (
-    Batch,
     Failure,
     Features,
     LaunchResult,
@@ -35,7 +34,6 @@ from stackproof_suites.protocol import (
     Sweep,
     Tags,
     TrialResult,
-    from_json,
     to_json,
 )
 
@@ -133,16 +131,16 @@ class SupervisorClient:
     def wait_until_ready(self):
         features = Features(gpus=self._host.gpus, can_share_gpu=True, device_id=True, torchrun="torch.distributed.run")
         observed = Observed(torch="2.13.0", nccl_linkage="dynamic", nccl_loaded="2.29.7")
-        return to_json(Ready(None, observed, features, IMPORT_S, can_fork=True)) | {"nodes": {}}
+        return [Ready(None, observed, features, IMPORT_S, can_fork=True)]
 
-    def submit(self, job, nodes):
-        host, batch = self._host, from_json(Batch, job)
+    def submit(self, batch, nodes):
+        host = self._host
         visible = batch.env.get("CUDA_VISIBLE_DEVICES")
         gpus = set(visible.split(",") if visible else (f"GPU-{n}" for n in range(host.gpus)))
         messages, began = [], host.now
         for request in batch.launches:
             result = self._launch(batch, request, gpus)
-            messages.append({"result": to_json(result)})
+            messages.append(to_json(result))
             outcome = result.failures[0].outcome if result.failures else "ok"
             host.launches.append(
                 Launch(self._name, request.checks, gpus, began, began + result.seconds, outcome, request.tags)
@@ -236,7 +234,7 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
     """The judgement of a matrix whose baseline is the first of `stacks`. They are named a, b and so on."""
     gpus = [Gpu(index, f"GPU-{index}", "invented", "0", 80000, 0) for index in range(host.gpus)]
     settings = Settings(select_checks(only), gpus, [host.gpus], profile, chosen=bool(only), **options)
-    settings.experiment_budget = 0
+    settings.experiment_budget = options.get("experiment_budget", 0)
     named = dict(zip("abcdefgh", stacks, strict=False))
     selection = Selection([parse(f"image:{name},name={name}") for name in named])
     stored = resuming or Run(Path(), manifests.for_matrix(selection, settings, False))
@@ -250,7 +248,9 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
         patched.enter_context(mock.patch.multiple(time, monotonic=lambda: host.now, sleep=host.sleep))
         patched.enter_context(
             mock.patch.object(
-                matrix, "SupervisorClient", lambda _, s, *__: SupervisorClient(host, s.name, named[s.name], s.env)
+                matrix,
+                "SupervisorClient",
+                lambda _, s, *__, **___: SupervisorClient(host, s.name, named[s.name], s.env),
             )
         )
         matrix.Matrix(selection.stacks, preparer, settings, RunWriter(stored), quiet).run(allow_busy=True)

@@ -12,7 +12,7 @@ from stackproof.diagnose.logs import Reader
 from stackproof.errors import UsageError
 from stackproof.nccl_tests import importer
 from stackproof.stacks import config_file, spec
-from stackproof_suites.harness import events
+from stackproof_suites.system import events
 from support.harness import ROOT
 
 seeded = settings(

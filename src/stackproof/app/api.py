@@ -6,11 +6,11 @@ from stackproof.app import bisect as _bisect
 from stackproof.app import build as _build
 from stackproof.app import matrix as _matrix
 from stackproof.app import watch as _watch
-from stackproof.app.bisect import BisectResult as BisectResult
-from stackproof.app.build import BuildResult as BuildResult
+from stackproof.app.bisect import BisectResult
+from stackproof.app.build import BuildResult
 from stackproof.app.options import BisectOptions, BuildOptions, MatrixOptions, WatchOptions
 from stackproof.errors import UsageError
-from stackproof.report.summary import Summary as Summary
+from stackproof.report.summary import Summary
 
 
 def _check_stacks(stacks: Sequence[object]) -> None:

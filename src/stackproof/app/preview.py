@@ -18,9 +18,10 @@ from stackproof.stacks.spec import Stack
 from stackproof.store import masking
 from stackproof.system.redact import Redactor, masked_name
 from stackproof_suites.api.registry import why_not
+from stackproof_suites.protocol import Features
 
 # Only the host is known before a stack is probed, so it is taken to have whatever is not an extra.
-_LIKELY_FEATURES = {"can_share_gpu": True, "device_id": True, "torchrun": True}
+_LIKELY_FEATURES = Features(can_share_gpu=True, device_id=True, torchrun="torch.distributed.run")
 
 
 class PlannedStack(BaseModel):
@@ -76,7 +77,7 @@ def _stack(stack: Stack, runtime: Runtime, redactor: Redactor) -> PlannedStack:
 
 def _forecast(settings: Settings) -> tuple[list[PlannedCheck], float]:
     """The checks with their trials, and the seconds that one stack takes."""
-    features = _LIKELY_FEATURES | {"gpus": len(settings.gpus), "across_nodes": settings.nodes > 1}
+    features = _LIKELY_FEATURES._replace(gpus=len(settings.gpus), across_nodes=settings.nodes > 1)
     likely = [check for check in settings.checks if not why_not(check, features, settings.on_one_node)]
     pace = planner.TYPICAL_PACE[settings.device]
     items = planner.forecast(likely, settings, pace, settings.budget_s)

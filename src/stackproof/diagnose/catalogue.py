@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 
 from stackproof.store import Json
+from stackproof_suites.protocol import LogCause
 
 UNKNOWN = "unknown"
 
@@ -87,6 +88,9 @@ class Diagnosis:
     @property
     def experiment(self) -> str | None:
         return catalogue().causes[self.id].experiment if self.known else None
+
+    def as_log_cause(self) -> LogCause:
+        return LogCause(self.id, self.definite, list(self.evidence))
 
     def as_json(self) -> Json:
         return {

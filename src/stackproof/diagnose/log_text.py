@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stackproof.system.text import strip_ansi
-from stackproof.system.text import unzipped as unzipped
 
 # The end of each piece is repeated in the next, so that no message is cut in two.
 OVERLAP_BYTES = 4096

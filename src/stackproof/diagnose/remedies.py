@@ -51,7 +51,7 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
         return False
     if setting.torch_before and _at_least(observed.torch, setting.torch_before):
         return False
-    transports = facts.nccl_choices.transports
+    transports = facts.nccl_choices.transports if facts.nccl_choices else []
     if transports and not any(name.startswith(setting.route) for name in transports):
         return False
     # A container with loopback alone has no other interface to leave.

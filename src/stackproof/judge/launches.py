@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from stackproof.judge import compare, traits
 from stackproof.judge.compare import Comparison, Launch, Series
 from stackproof.store import Json, Run, Trial
-from stackproof_suites.protocol import Sample, combine_ranks
-from stackproof_suites.protocol import Outcome, Phase, Timing
+from stackproof_suites.protocol import Outcome, Phase, Sample, Timing, combine_ranks
 
 
 @dataclass(frozen=True)

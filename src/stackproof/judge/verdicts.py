@@ -9,9 +9,7 @@ from stackproof.diagnose import nodes
 from stackproof.judge import acceptance, explain, facts, launches, rates, reasons, traits
 from stackproof.judge.checks import CheckResult, judge_check
 from stackproof.judge.compare import Comparison
-from stackproof.judge.enums import FINDINGS as FINDINGS
-from stackproof.judge.enums import VERDICTS as VERDICTS
-from stackproof.judge.enums import Change, ExitCode, Verdict
+from stackproof.judge.enums import FINDINGS, VERDICTS, Change, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.reasons import Reason
 from stackproof.store import Acceptance, Run, StackEntry
@@ -51,7 +49,7 @@ class StackResult:
     def known_hazards(self) -> list[CheckResult]:
         """The hazards that end badly, but no worse than on the baseline."""
         hazards = [result for result in self.checks.values() if result.hazard and result.change is not Change.WORSE]
-        return [result for result in hazards if result.hazardous]
+        return [result for result in hazards if result.hazardous and not result.looks_worse]
 
     @property
     def findings(self) -> list[CheckResult]:
@@ -99,6 +97,8 @@ class Judgement:
         """NCCL ran between two ranks or more."""
         if self.run.manifest.device != "cuda":
             return False
+        if any(not start.failed for starts in self.run.starts.values() for start in starts):
+            return True
         trials = [trial for trials in self.run.trials.values() for trial in trials]
         if traits.source(self.run.manifest).own_job:
             trials = [trial for trial in trials if trial.evidence.used_nccl]

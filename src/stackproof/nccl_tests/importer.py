@@ -10,10 +10,10 @@ from stackproof.diagnose.logs import causes_in
 from stackproof.errors import UsageError
 from stackproof.nccl_tests import infer, json_file, text
 from stackproof.nccl_tests.table import Table
-from stackproof.store import Json, Manifest, Note, Record, StackEntry, StackFacts, Traits, Trial, traits
+from stackproof.store import Manifest, Note, Record, StackEntry, StackFacts, Traits, Trial, traits
 from stackproof.system.text import read_text
 from stackproof_suites.api.registry import all_checks
-from stackproof_suites.protocol import Outcome, Phase, Timing
+from stackproof_suites.protocol import Evidence, LogCause, Observed, Outcome, Phase, Timing
 
 LARGEST_LOG = 256 << 20
 
@@ -94,7 +94,7 @@ def _shares_a_gpu(table: Table) -> bool:
     return len(set(places)) < len(places)
 
 
-def _trial(stack: str, number: int, table: Table, collective: str, ranks: int, causes: list[Json]) -> Trial:
+def _trial(stack: str, number: int, table: Table, collective: str, ranks: int, causes: list[LogCause]) -> Trial:
     ending = _ending(table, ranks)
     document = {
         "stack": stack,
@@ -107,19 +107,17 @@ def _trial(stack: str, number: int, table: Table, collective: str, ranks: int, c
         "outcome": ending.outcome,
     }
     if ending.outcome is not Outcome.OK:
-        document.update(phase=ending.phase, message=ending.message, evidence={"log_causes": causes})
+        document.update(phase=ending.phase, message=ending.message, evidence=Evidence(log_causes=causes))
     return Trial.model_validate(document)
 
 
 def _facts(stack: str, table: Table, content: str) -> StackFacts:
     devices = table.devices.values()
-    observed = {
-        "nccl_loaded": table.nccl,
-        "gpu_names": [gpu for _, _, gpu in devices],
-        "hosts": len({host for host, _, _ in devices}),
-    }
+    observed = Observed(
+        nccl_loaded=table.nccl, gpu_names=[gpu for _, _, gpu in devices], hosts=len({host for host, _, _ in devices})
+    )
     has_nccl_log = "NCCL INFO" in content and not _is_json(content)
-    return StackFacts(stack=stack, observed=observed, nccl_choices=nccl_log.choices(content) if has_nccl_log else {})
+    return StackFacts(stack=stack, observed=observed, nccl_choices=nccl_log.choices(content) if has_nccl_log else None)
 
 
 def read(paths: Sequence[Path], collective: str | None, ranks: int | None) -> tuple[Manifest, list[Record]]:
@@ -130,7 +128,7 @@ def read(paths: Sequence[Path], collective: str | None, ranks: int | None) -> tu
     for path, name in zip(paths, names, strict=True):
         content = read_text(path, LARGEST_LOG, "Take NCCL's own lines out first: grep -v 'NCCL INFO'.")
         tables = _tables(path, content)
-        causes = [cause.as_json() for cause in causes_in([content])]
+        causes = [cause.as_log_cause() for cause in causes_in([content])]
         for number, table in enumerate(tables):
             its_collective, its_ranks = infer.resolve(table, str(path), collective, ranks)
             trial = _trial(name, number, table, its_collective, its_ranks, causes)

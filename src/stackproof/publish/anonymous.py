@@ -12,7 +12,7 @@ from stackproof.diagnose import failure
 from stackproof.diagnose.logs import causes_in
 from stackproof.judge import traits
 from stackproof.store import Json, Manifest, Record, Run, Trial, parse_record
-from stackproof_suites.protocol import Outcome
+from stackproof_suites.protocol import Outcome, to_json
 
 # Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
 _OURS = re.compile(
@@ -114,8 +114,8 @@ def _dumped(manifest: Manifest, record: Record) -> Json:
     document = record.model_dump(mode="json")
     if isinstance(record, Trial) and record.outcome != Outcome.OK and traits.of(manifest, record.check).must_be_ok:
         # Some causes turn on an address, so they are found while it is still there.
-        found = [cause.as_json() for cause in causes_in(failure.logs_of(record))]
-        document["evidence"]["log_causes"] = [*record.evidence.log_causes, *found]
+        found = [cause.as_log_cause() for cause in causes_in(failure.logs_of(record))]
+        document["evidence"]["log_causes"] = to_json([*record.evidence.log_causes, *found])
     return document
 
 

@@ -9,7 +9,7 @@ from stackproof.report.summary import Summary
 
 def files(judgement: Judgement, summary: Summary) -> dict[str, str]:
     """The text of each file of a report, by name."""
-    from stackproof.report import exports, html  # pandas and matplotlib are slow to import
+    from stackproof.report import exports, html
 
     csv = exports.csv(summary)
     return {

@@ -148,7 +148,7 @@ def newest_safe(judgement: Judgement) -> str | None:
 
     def versions(stack: StackResult) -> list[list[int]]:
         observed = judgement.run.facts[stack.name].observed
-        return [_release(observed.get(key)) for key in ("torch", "cuda", "nccl_loaded")]
+        return [_release(version) for version in (observed.torch, observed.cuda, observed.nccl_loaded)]
 
     passed = [stack for stack in judgement.stacks if stack.verdict is Verdict.PASS and not stack.entry.control]
     if judgement.run.manifest.compared:  # never one that any of the runs rejected
@@ -181,7 +181,8 @@ def _message_sizes(run: Run) -> list[int]:
     sizes = []
     for (_, check), trials in run.trials.items():
         if traits.of(run.manifest, check).timing is not Timing.WHOLE:
-            sizes += [row["bytes"] for row in (*trials[0].samples, *trials[0].rows)]
+            sizes += [sample.bytes for sample in trials[0].samples]
+            sizes += [row["bytes"] for row in trials[0].rows]
     return sizes
 
 

@@ -19,8 +19,9 @@ from stackproof.judge.enums import FINDINGS, Change, SizeRange, Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import charts, drawing, palette, timeline, wording
 from stackproof.report.summary import Measurement, Summary
-from stackproof.store import Json
+from stackproof.store import Algorithm
 from stackproof.system import units
+from stackproof_suites.protocol import RankSnapshot
 
 FEW_STACKS = 5  # beyond these, cells hold a sign and no words, and known hazards come without their logs
 FULL_PER_STACK = 3
@@ -96,26 +97,26 @@ def _shown_comparisons(result: CheckResult) -> list[Comparison]:
     return ranges + [each for each in result.comparisons if each.range is SizeRange.ONE_SIZE and each.suspect]
 
 
-def _ranks_title(alike: Sequence[Json]) -> str:
+def _ranks_title(alike: Sequence[RankSnapshot]) -> str:
     """Names ranks that are in the same place."""
     first = alike[0]
-    title = blame.name(rank["rank"] for rank in alike).capitalize()
-    if first["job"]:
+    title = blame.name(rank.rank for rank in alike).capitalize()
+    if first.job:
         title += " of the second job"
     if len(alike) == 1 and first.node:
-        title += f" on {first['node']}"
-    return f"{title}, in {first['phase']}"
+        title += f" on {first.node}"
+    return f"{title}, in {first.phase}"
 
 
-def _algorithm_spans(algorithms: list[Json]) -> list[str]:
+def _algorithm_spans(algorithms: list[Algorithm]) -> list[str]:
     """Each algorithm with the neighbouring sizes at which NCCL chose it."""
 
-    def label(entry: Json) -> str:
-        return " ".join(filter(None, (entry["collective"], entry["algorithm"], entry["protocol"])))
+    def label(entry: Algorithm) -> str:
+        return " ".join(filter(None, (entry.collective, entry.algorithm, entry.protocol)))
 
     spans = []
     for name, entries in itertools.groupby(algorithms, label):
-        sizes = [entry["bytes"] for entry in entries]
+        sizes = [entry.bytes for entry in entries]
         spans.append(f"{name}: {wording.size_span(sizes[0], sizes[-1])}")
     return spans
 
@@ -154,7 +155,7 @@ def _version_grids(judgement: Judgement) -> list[VersionGrid]:
     """A grid for each CUDA, if any of them has more than one cell."""
     cells: dict[str, dict[tuple[str, str], list[StackResult]]] = defaultdict(lambda: defaultdict(list))
     for stack in judgement.stacks:
-        observed = {key: value for key, value in judgement.run.facts[stack.name].observed.items() if value}
+        observed = {key: value for key, value in judgement.run.facts[stack.name].observed._asdict().items() if value}
         # A broken stack has shown nothing, so it is placed by what was asked for.
         known = stack.entry.versions | observed
         if not stack.entry.control and all(known.get(key) for key in ("torch", "cuda", "nccl_loaded")):

@@ -17,6 +17,7 @@ from stackproof.nccl_tests import published
 from stackproof.report import decision, summary, wording
 from stackproof.report.measurements import measurements
 from stackproof.store import Manifest, Prepared
+from stackproof_suites.protocol import Json, WrongValue, to_json
 
 _UNEXPLAINED = Explanation(causes=(), reproduce=None)
 
@@ -67,7 +68,7 @@ def _stack(judgement: Judgement, stack: StackResult) -> summary.Stack:
     return summary.Stack(
         name=stack.name,
         verdict=stack.verdict,
-        observed=summary.Observed.model_validate(facts.observed),
+        observed=summary.Observed.model_validate(to_json(facts.observed)),
         starts=summary.Starts(trials=starts, failures=failed_starts),
         spec=stack.entry.spec,
         baseline=stack.baseline,
@@ -82,7 +83,7 @@ def _stack(judgement: Judgement, stack: StackResult) -> summary.Stack:
         remedy=_experiment(explanation.remedy) if explanation.remedy else None,
         reproduce=explanation.reproduce,
         network=facts.network,
-        nccl_choices=facts.nccl_choices,
+        nccl_choices=facts.nccl_choices.model_dump() if facts.nccl_choices else {},
         build=_build(facts.prepared) if facts.prepared else None,
     )
 
@@ -92,6 +93,11 @@ def _failure_interval(result: CheckResult) -> tuple[float, float] | None:
         return None
     low, high = rates.interval(result.failed, len(result.trials))
     return round(low, 5), round(high, 5)
+
+
+def _wrong(value: WrongValue) -> Json:
+    """A value that was not compared by element has no index."""
+    return {name: field for name, field in value._asdict().items() if field is not None}
 
 
 def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
@@ -123,7 +129,7 @@ def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
         skip_cause=result.skip_cause,
         blame=result.blame.text or None,
         message=result.example.message if result.example else None,
-        wrong=result.example.wrong if result.example else [],
+        wrong=[_wrong(value) for value in result.example.wrong] if result.example else [],
         failure_rate=wording.failure_rate(result),
         failure_interval=_failure_interval(result),
         failed_after_s=result.failed_after_s,

@@ -4,9 +4,8 @@ import itertools
 from dataclasses import dataclass
 
 from stackproof.diagnose import blame
-from stackproof.diagnose.blame import Blame
-from stackproof.store import Json
-from stackproof_suites.protocol import Outcome
+from stackproof.diagnose.blame import Blame, BlameKind
+from stackproof_suites.protocol import Outcome, ProcessState, RankSnapshot, Timeline
 
 # A start takes milliseconds and the silence after it minutes, so each gets a fixed share of the width.
 ACTIVE_PERCENT = 38
@@ -23,33 +22,33 @@ class Row:
     role: str  # suspect, waits or over
 
 
-def _unfinished_call(rank: Json) -> str | None:
+def _unfinished_call(rank: RankSnapshot) -> str | None:
     for counts in rank.groups.values():
-        if counts["done"] < counts["entered"]:
-            return f"{counts['op']} #{counts['entered']}"
+        if counts.unfinished:
+            return f"{counts.op} #{counts.entered}"
     return None
 
 
-def _doing(rank: Json, blamed: Blame) -> str:
+def _doing(rank: RankSnapshot, blamed: Blame) -> str:
     """What a rank was left doing."""
     call = _unfinished_call(rank)
-    if rank.state == "gone":
+    if rank.state is ProcessState.GONE:
         return "ended" if rank.outcome == Outcome.OK else f"{rank.outcome} in {call or rank.phase}"
     if rank.rank not in blamed.ranks:
         waits = f"waits in {call or rank.phase}"
         return f"{waits} for {blame.name(blamed.ranks)}" if blamed.ranks else waits
-    if rank.state == "stopped":
+    if rank.state is ProcessState.STOPPED:
         return "stopped"
     place = rank.stack[0].partition(" (")[0] + "()" if rank.stack else rank.phase
     return f"in {call or place}"
 
 
-def _last_activity_s(rank: Json) -> float:
-    return float(max(rank.timeline.last_s, rank.timeline.marks[-1][1]))
+def _last_activity_s(timeline: Timeline) -> float:
+    return max(timeline.last_s, timeline.marks[-1][1])
 
 
-def _segments(rank: Json, active_s: float) -> list[tuple[str, float]]:
-    marks = [("", 0.0), *rank.timeline.marks, ("", _last_activity_s(rank))]
+def _segments(timeline: Timeline, active_s: float) -> list[tuple[str, float]]:
+    marks: list[tuple[str, float]] = [("", 0.0), *timeline.marks, ("", _last_activity_s(timeline))]
     return [
         (phase, ACTIVE_PERCENT * (end - start) / active_s)
         for (phase, start), (_, end) in itertools.pairwise(marks)
@@ -57,7 +56,7 @@ def _segments(rank: Json, active_s: float) -> list[tuple[str, float]]:
     ]
 
 
-def _label(alike: list[Json]) -> str:
+def _label(alike: list[RankSnapshot]) -> str:
     label = blame.name(rank.rank for rank in alike)
     if alike[0].job:
         label += " of job 2"
@@ -67,24 +66,25 @@ def _label(alike: list[Json]) -> str:
     return label
 
 
-def _row(alike: list[Json], blamed: Blame, active_s: float) -> Row:
+def _row(alike: list[RankSnapshot], blamed: Blame, active_s: float) -> Row:
     first = alike[0]
-    segments = _segments(first, active_s)
+    segments = _segments(first.timeline, active_s) if first.timeline else []
     doing = _doing(first, blamed)
-    if first["rank"] in blamed.ranks:
+    if first.rank in blamed.ranks:
         return Row(_label(alike), segments, f"suspect: {doing}", "suspect")
-    return Row(_label(alike), segments, doing, "over" if first["state"] == "gone" else "waits")
+    return Row(_label(alike), segments, doing, "over" if first.state is ProcessState.GONE else "waits")
 
 
-def rows(ranks: list[Json], blamed: Blame) -> tuple[list[Row], float, float]:
+def rows(ranks: list[RankSnapshot], blamed: Blame) -> tuple[list[Row], float, float]:
     """The rows, the seconds of activity, and the seconds of silence after them."""
     ranks = [rank for rank in ranks if rank.timeline]
+    timelines = [rank.timeline for rank in ranks if rank.timeline]
     if not ranks:
         return [], 0, 0
-    active_s = max(map(_last_activity_s, ranks)) or 1e-6
+    active_s = max(map(_last_activity_s, timelines)) or 1e-6
     groups = blame.group_stacks(ranks) if len(ranks) > EACH_RANK_UP_TO else [[rank] for rank in ranks]
     found = [_row(alike, blamed, active_s) for alike in groups]
-    if blamed.kind == "missing":
+    if blamed.kind is BlameKind.MISSING:
         found.append(Row(blame.name(blamed.ranks), [], "suspect: never started", "suspect"))
-    now_s = max(rank.timeline.now_s for rank in ranks)
+    now_s = max(timeline.now_s for timeline in timelines)
     return found, active_s, max(now_s - active_s, 0)

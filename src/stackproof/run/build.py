@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 from pydantic import BaseModel
 
@@ -13,16 +14,18 @@ from stackproof.run.supervisor_client import SupervisorClient
 from stackproof.runtimes.interface import IN_PLACE
 from stackproof.stacks import spec
 from stackproof.stacks.select import Selection
-from stackproof.store import Json, Prepared
+from stackproof.store import Prepared
+from stackproof.store.records import AsObject
 from stackproof.system.progress import Progress
 from stackproof.system.redact import MASK
+from stackproof_suites.protocol import Observed
 
 
 class BuiltStack(BaseModel):
     name: str
     broken: str | None = None  # why
     build: Prepared | None = None
-    observed: Json | None = None
+    observed: Annotated[Observed, AsObject] | None = None
 
 
 def from_run(run: store.Run, names: Sequence[str]) -> tuple[Selection, dict[str, Prepared]]:
@@ -66,14 +69,12 @@ def build_one(stack: spec.Stack, preparer: Preparer, lock: Prepared | None, prog
         supervisor = SupervisorClient(preparer.runtime, stack, prepared, [])
         try:
             supervisor.start()
-            observed = supervisor.wait_until_ready()["observed"]
+            observed = supervisor.wait_until_ready()[0].observed
         finally:
             supervisor.stop()
         result.observed = observed
         calibration.check_swap(stack, observed)
-        progress.say(
-            f"    torch {observed['torch']}, NCCL built {observed['nccl_built']}, loaded {observed['nccl_loaded']}"
-        )
+        progress.say(f"    torch {observed.torch}, NCCL built {observed.nccl_built}, loaded {observed.nccl_loaded}")
     except BrokenStack as error:
         result.broken = str(error)
         progress.say(f"  {stack.name} is broken: {error}", "red")

@@ -12,7 +12,6 @@ from stackproof.errors import BrokenStack, Halted
 from stackproof.planning import deadlines
 from stackproof.planning.plan import Pace
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run import messages
 from stackproof.run.stack_runner import StackRunner, request_for, wait_for
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
@@ -70,9 +69,9 @@ def _require_gpus(ready: Ready, by_node: Mapping[str, Ready], settings: Settings
 
 def admit(runner: StackRunner, stack: Stack, settings: Settings, writer: RunWriter) -> None:
     """Wait for the supervisor's probe, and skip the checks that the stack cannot run."""
-    facts = runner.supervisor.wait_until_ready()
-    by_node = {name: messages.validate(Ready, each) for name, each in facts.pop("nodes").items()}
-    ready = messages.validate(Ready, facts)
+    answers = runner.supervisor.wait_until_ready()
+    by_node = {node.name: each for node, each in zip(runner.supervisor.nodes, answers, strict=False)}
+    ready = answers[0]._replace(can_fork=all(each.can_fork for each in answers))
     nodes = {name: _node_facts(each.observed) for name, each in by_node.items()}
     writer.add(StackFacts(stack=runner.name, observed=ready.observed, nodes=nodes))
     check_swap(stack, ready.observed)

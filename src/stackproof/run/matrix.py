@@ -69,9 +69,7 @@ class Matrix:
     def _runner(self, stack: Stack) -> StackRunner:
         settings = self._settings
         trains = any(check.trains for check in settings.checks)
-        supervisor = SupervisorClient(
-            self._runtime, stack, self._prepared[stack.name], settings.gpus, {"trains": trains}
-        )
+        supervisor = SupervisorClient(self._runtime, stack, self._prepared[stack.name], settings.gpus, trains=trains)
         return StackRunner(stack.name, stack.env, supervisor, settings, self._writer)
 
     @contextmanager

@@ -14,7 +14,7 @@ from stackproof.planning import deadlines, plan
 from stackproof.planning.plan import Pace
 from stackproof.planning.settings import Settings
 from stackproof.run import messages
-from stackproof.run.supervisor_client import POLL_S, Job, SupervisorClient
+from stackproof.run.supervisor_client import POLL_S, RunningJob, SupervisorClient
 from stackproof.store import Fault, Skip, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api.registry import Check, all_checks
@@ -29,7 +29,6 @@ from stackproof_suites.protocol import (
     Tags,
     Timing,
     TrialResult,
-    to_json,
 )
 
 HANGS_IN_A_ROW = 3
@@ -75,14 +74,14 @@ def only_these(gpus: Sequence[Gpu], settings: Settings) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
 
 
-def new_results(job: Job) -> list[LaunchResult]:
+def new_results(job: RunningJob) -> list[LaunchResult]:
     """The launches of a batch that have ended since the last call."""
-    return [messages.validate(LaunchResult, message["result"]) for message in job.poll()]
+    return [messages.validate(LaunchResult, message) for message in job.poll()]
 
 
-def wait_for(jobs: Sequence[Job]) -> list[LaunchResult]:
+def wait_for(jobs: Sequence[RunningJob]) -> list[LaunchResult]:
     """The result of each batch's one launch."""
-    results: dict[Job, list[LaunchResult]] = {job: [] for job in jobs}
+    results: dict[RunningJob, list[LaunchResult]] = {job: [] for job in jobs}
     while not all(job.over for job in jobs):
         time.sleep(POLL_S)
         for job in jobs:
@@ -175,20 +174,20 @@ class StackRunner:
             native_stacks=not any(trial.outcome is Outcome.HANG for trial in earlier),
         )
 
-    def submit(self, requests: Sequence[Request]) -> Job:
-        return self.supervisor.submit(to_json(self.batch(requests)), requests[0].nodes)
+    def submit(self, requests: Sequence[Request]) -> RunningJob:
+        return self.supervisor.submit(self.batch(requests), requests[0].nodes)
 
-    def submit_unjudged(self, request: Request, keep_nccl_log: bool = False) -> Job:
+    def submit_unjudged(self, request: Request, keep_nccl_log: bool = False) -> RunningJob:
         """A launch that serves the harness itself, and so gets neither more time nor the user's --timeout."""
         batch = self.batch([request])._replace(grace=False, timeout_s=PATIENT_TIMEOUT_S, keep_nccl_log=keep_nccl_log)
-        return self.supervisor.submit(to_json(batch), request.nodes)
+        return self.supervisor.submit(batch, request.nodes)
 
     def side_by_side(self, requests: Sequence[Request]) -> list[Trial]:
         """Run these launches all at once, as an experiment. The trials are returned and not recorded."""
         jobs = []
         for request in requests:
             batch = self.batch([request])._replace(grace=False, native_stacks=False)
-            jobs.append(self.supervisor.submit(to_json(batch), request.nodes))
+            jobs.append(self.supervisor.submit(batch, request.nodes))
         results = wait_for(jobs)
         if any(result.survivors for result in results):
             raise HarnessFault("processes of an experiment could not be killed")
@@ -224,7 +223,7 @@ class StackRunner:
             failed = any(failure.phase in START_PHASES for failure in launch.failures)
             self._writer.add(Start(stack=self.name, check=check.name, failed=failed))
 
-    def collect(self, job: Job) -> list[LaunchResult]:
+    def collect(self, job: RunningJob) -> list[LaunchResult]:
         """Record the launches of a batch that have ended since the last call."""
         launches = new_results(job)
         for launch in launches:
@@ -259,8 +258,8 @@ class StackRunner:
                 runnable.append(replace(request, checks=checks))
         return runnable
 
-    def _follow(self, jobs: Sequence[Job]) -> dict[Job, list[LaunchResult]]:
-        results: dict[Job, list[LaunchResult]] = {job: [] for job in jobs}
+    def _follow(self, jobs: Sequence[RunningJob]) -> dict[RunningJob, list[LaunchResult]]:
+        results: dict[RunningJob, list[LaunchResult]] = {job: [] for job in jobs}
         while not all(job.over for job in jobs):
             time.sleep(POLL_S)
             for job in [job for job in jobs if not job.over]:

@@ -7,19 +7,23 @@ from contextlib import ExitStack
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import BrokenStack, Halted, HarnessFault
+from stackproof.run import messages
 from stackproof.runtimes.interface import Runtime, Started, StartRequest
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Prepared
 from stackproof.system import debug, interrupts
 from stackproof.transport.interface import Replies, Transport
+from stackproof_suites.protocol import Batch, Job, Ready, Setup, Team, WatchJob, to_json
 
 POLL_S = 0.01
 READY_LIMIT_S = 300.0
-# A runner reports every few seconds, whatever its ranks do, and pauses only to take evidence and to kill.
+# A batch reports every few seconds, whatever its ranks do, and pauses only to take evidence and to kill.
 SILENCE_LIMIT_S = 90.0
 
 
-class Job:
+class RunningJob:
+    """A job that has been sent, and its answers."""
+
     def __init__(self, supervisor: "SupervisorClient", replies: Replies) -> None:
         self.over = False
         self._supervisor = supervisor
@@ -30,40 +34,47 @@ class Job:
         self._heard_at = time.monotonic()
 
     def poll(self) -> list[Json]:
-        """The launches that have ended since the last call."""
+        """The results that have come since the last call, not yet validated."""
         supervisor = self._supervisor
         alive = supervisor.alive()  # asked first, so that its last messages are not missed
-        messages = self._replies.read()
-        for message in messages:
+        replies = self._replies.read()
+        for message in replies:
             self.heard()
             if message["kind"] == "over":
                 self.over = True
                 self._replies.close()
                 if message["code"]:
-                    raise supervisor.lost(f"the runner ended with status {message['code']}: {supervisor.last_words()}")
-        if not messages and not self.over:
+                    raise supervisor.lost(f"the batch ended with status {message['code']}: {supervisor.last_words()}")
+        if not replies and not self.over:
             if not alive:
                 raise supervisor.lost(f"the supervisor died: {supervisor.last_words()}")
             if time.monotonic() - self._heard_at > SILENCE_LIMIT_S:
                 raise supervisor.lost(f"the supervisor said nothing for {SILENCE_LIMIT_S:.0f} s")
-        return [message for message in messages if message["kind"] == "launch"]
+        return [reply["result"] for reply in replies if reply["kind"] == "launch"]
 
 
-def _describe(job: Json) -> str:
+def _describe(message: Batch | WatchJob) -> str:
     """A job in a few words, without its variables, which may be secret."""
-    launches = [f"{'+'.join(launch['checks'])} on {launch['ranks']} ranks" for launch in job.get("launches", [])]
-    return ", ".join(launches) or "the watched command"
+    if isinstance(message, WatchJob):
+        return "the watched command"
+    return ", ".join(f"{'+'.join(launch.checks)} on {launch.ranks} ranks" for launch in message.launches)
 
 
 class SupervisorClient:
     def __init__(
-        self, runtime: Runtime, stack: Stack, prepared: Prepared, gpus: Sequence[Gpu], settings: Json | None = None
+        self,
+        runtime: Runtime,
+        stack: Stack,
+        prepared: Prepared,
+        gpus: Sequence[Gpu],
+        trains: bool = False,
+        watch: bool = False,
     ) -> None:
         self.nodes = runtime.nodes
         self.started: Started | None = None
         self.output = ""  # what the supervisors printed, once they are stopped
-        defaults = {"device": "cuda" if gpus else "cpu", "trains": False, "nodes": [node.name for node in self.nodes]}
-        self._request = StartRequest(stack, prepared, gpus, defaults | (settings or {}))
+        setup = Setup("cuda" if gpus else "cpu", [node.name for node in self.nodes], trains, watch)
+        self._request = StartRequest(stack, prepared, gpus, to_json(setup))
         self._runtime = runtime
         self._stack = stack
         self._cleanup = ExitStack()
@@ -108,38 +119,38 @@ class SupervisorClient:
                 raise self.lost(f"it did not get through `import torch` in time: {self.last_words()}", BrokenStack)
             time.sleep(POLL_S * count)
 
-    def wait_until_ready(self) -> Json:
-        """The first node's facts, with every node's under `nodes`."""
-        facts = self._greetings()
+    def wait_until_ready(self) -> list[Ready]:
+        """What each node says that the stack is. Raises BrokenStack if any cannot import it."""
+        answers = [messages.validate(Ready, greeting) for greeting in self._greetings()]
         debug.log.debug("%s is ready", self._stack.name)
-        by_node = dict(zip((node.name for node in self.nodes), facts, strict=False))
-        reasons = [each["broken"] for each in facts if "broken" in each]
-        broken_on = [name for name, each in by_node.items() if "broken" in each]
-        if reasons and len(broken_on) < len(by_node):
-            raise BrokenStack(f"on node {', '.join(broken_on)} and not on the others, {reasons[0]}")
-        if reasons:
+        reasons = [ready.broken for ready in answers if ready.broken]
+        if not reasons:
+            return answers
+        if len(reasons) == len(answers):
             raise BrokenStack(reasons[0])
-        return facts[0] | {"nodes": by_node, "can_fork": all(each.get("can_fork") for each in facts)}
+        broken_on = [node.name for node, ready in zip(self.nodes, answers, strict=True) if ready.broken]
+        raise BrokenStack(f"on node {', '.join(broken_on)} and not on the others, {reasons[0]}")
 
-    def _teams(self, nodes: Sequence[int]) -> dict[int, Json]:
+    def _team(self, nodes: Sequence[int]) -> Team:
         """What each node needs in order to find the others of a job."""
         if not self.nodes:
-            return {node: {} for node in nodes}
+            return Team()
         leader = self.nodes[nodes[0]]
-        team = {
-            "names": [self.nodes[node].name for node in nodes],
-            "token": secrets.token_hex(16),
-            "address": leader.address,
-            "hostname": leader.hostname,
-            "meeting": f"meeting-{secrets.token_hex(8)}",  # the name under which the leader publishes its port
-        }
-        return {node: team | {"node": place} for place, node in enumerate(nodes)}
+        return Team(
+            names=[self.nodes[node].name for node in nodes],
+            address=leader.address,
+            hostname=leader.hostname,
+            token=secrets.token_hex(16),
+            meeting=f"meeting-{secrets.token_hex(8)}",
+        )
 
-    def submit(self, job: Json, nodes: Sequence[int] = (0,)) -> Job:
+    def submit(self, message: Batch | WatchJob, nodes: Sequence[int] = (0,)) -> RunningJob:
         """Each of the nodes gets the job, and the first of them answers."""
-        debug.log.debug("sending %s a job for nodes %s: %s", self._stack.name, list(nodes), _describe(job))
-        jobs = {node: job | {"team": team} for node, team in self._teams(nodes).items()}
-        return Job(self, self._transport.send(jobs))
+        debug.log.debug("sending %s a job for nodes %s: %s", self._stack.name, list(nodes), _describe(message))
+        team = self._team(nodes)
+        job = Job(team, batch=message) if isinstance(message, Batch) else Job(team, watch=message)
+        jobs = {node: to_json(job._replace(team=team._replace(node=place))) for place, node in enumerate(nodes)}
+        return RunningJob(self, self._transport.send(jobs))
 
     def read_output(self) -> bytes:
         """Some of what a watched command has printed since the last call."""

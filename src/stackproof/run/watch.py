@@ -11,6 +11,7 @@ from pathlib import Path
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.diagnose.logs import Reader
 from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.run import messages
 from stackproof.run.ending import recording_the_end
 from stackproof.run.preparation import Preparer
 from stackproof.run.supervisor_client import SupervisorClient
@@ -19,6 +20,7 @@ from stackproof.stacks.spec import Stack
 from stackproof.store import Fault, Json, Note, Prepared, StackFacts, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system.progress import Progress
+from stackproof_suites.protocol import Evidence, LogCause, Outcome, WatchJob, WatchNote, WatchReport
 
 CHECK = "watch/command"
 POLL_S = 0.05
@@ -85,7 +87,7 @@ class Watch:
         self._progress = progress
         self._on_stall = on_stall
 
-    def _message(self, stack: Stack) -> Json:
+    def _message(self, stack: Stack) -> WatchJob:
         """The job as the watcher in this stack takes it."""
         job = self._job
         env: dict[str, str | None] = {}
@@ -96,29 +98,38 @@ class Watch:
             env |= job.host_env
         if not stack.spec:  # the current environment, exactly as it is
             env |= {name: os.environ.get(name) for name in ("PATH", "VIRTUAL_ENV", "PYTHONHOME")}
-        limits = {"stall_s": job.stall_s, "for_s": job.for_s, "kill": job.kill}
-        return {"command": job.command, **limits, "env": env | stack.env, "cwd": cwd}
+        return WatchJob(job.command, {**env, **stack.env}, cwd, job.stall_s, job.for_s, job.kill)
+
+    def _log_causes(self, name: str) -> list[LogCause]:
+        """The evidence keeps only the end of the job's output, and the cause is often at its start."""
+        log = self._writer.log_path(name, "job")
+        if not log.exists():
+            return []
+        reader = Reader()
+        with log.open("rb") as stream:
+            reader.read(stream, log.name)
+        return [cause.as_log_cause() for cause in reader.causes()]
 
     def _record(self, name: str, message: Json) -> None:
         if "note" in message:
-            self._writer.add(Note(text=f"{name}: {message['note']}"))
+            self._writer.add(Note(text=f"{name}: {messages.validate(WatchNote, message).note}"))
             return
-        trial = message["trial"]
-        log = self._writer.log_path(name, "job")
-        if trial["outcome"] != "ok" and log.exists():
-            # The evidence keeps only the end of the output, and the cause is often at its start.
-            reader = Reader()
-            with log.open("rb") as stream:
-                reader.read(stream, log.name)
-            trial["evidence"]["log_causes"] = [cause.as_json() for cause in reader.causes()]
-        self._writer.add(StackFacts(stack=name, observed=message["observed"]))
-        self._writer.add(Trial(stack=name, check=CHECK, launcher="command", **trial))
-        if trial["outcome"] == "hang" and not self._job.kill:
+        report = messages.validate(WatchReport, message)
+        trial = Trial(
+            stack=name, check=CHECK, launcher="command", outcome=Outcome.OK, ranks=report.ranks, notes=report.notes
+        )
+        trial.evidence = Evidence(used_nccl=report.used_nccl)
+        if report.failure:
+            trial = messages.with_failure(trial, report.failure)
+            trial.evidence = trial.evidence._replace(log_causes=self._log_causes(name))
+        self._writer.add(StackFacts(stack=name, observed=report.observed))
+        self._writer.add(trial)
+        if trial.outcome is Outcome.HANG and not self._job.kill:
             self._on_stall()
 
     def _follow(self, stack: Stack, prepared: Prepared) -> None:
         with ExitStack() as cleanup:
-            supervisor = SupervisorClient(self._runtime, stack, prepared, self._job.gpus, {"watch": True})
+            supervisor = SupervisorClient(self._runtime, stack, prepared, self._job.gpus, watch=True)
             cleanup.callback(supervisor.stop)
             supervisor.start()
             self._writer.add(StackFacts(stack=stack.name, network="host"))
@@ -127,12 +138,12 @@ class Watch:
             job = supervisor.submit(self._message(stack))
             while not job.over:
                 time.sleep(POLL_S)
-                messages = job.poll()
-                for text in lines.read(last=bool(messages) or job.over):
+                answers = job.poll()
+                for text in lines.read(last=bool(answers) or job.over):
                     self._writer.log(stack.name, "job", text)
                     self._progress.relay(text)
                     job.heard()
-                for message in messages:
+                for message in answers:
                     self._record(stack.name, message)
 
     def _run(self, stack: Stack) -> None:

@@ -27,14 +27,15 @@ _NAMES = {
     "config.slurm": "partition account container",
     # records.jsonl
     "prepared": "runtime target python packages torch_packages base base_digest image_id",
-    "observed": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface",
-    "nodes.*": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface",
-    "nccl_choices": "transports network algorithms.*",
+    "observed": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface fabric.*",
+    "nodes.*": "nccl_loaded driver plugin gpus",
+    "nccl_choices": "version plugin causes.id causes.confidence transports network algorithms.*",
     "samples": "api collective dtype mode",
     "rows": "collective dtype mode redop",
     "wrong": "phase",
     "evidence.ranks": "outcome phase state node timeline.marks groups.*.op",
-    "evidence.log_causes": "id confidence",
+    "evidence.processes": "outcome phase state timeline.marks",
+    "evidence.log_causes": "id",
 }
 _RECORD_NAMES = "kind stack check outcome phase launcher network hosts cures side cause verdict run"
 # Stacks as they were typed: names, and then variables, whose values are free text.

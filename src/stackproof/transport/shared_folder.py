@@ -15,8 +15,8 @@ from typing import Literal
 from stackproof.store import Json
 from stackproof.system import locks
 from stackproof.transport import payload
-from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import events, relay
+from stackproof_suites.harness import relay
+from stackproof_suites.system import events, files
 
 FULL_BYTES = 1 << 20
 # How a stack learns that the host has died: a lock on a file is freed, or its standard input ends.
@@ -98,7 +98,7 @@ class SharedFolder:
         return b"" if self._output is None else relay.read_output(self._output)
 
     def log(self) -> str:
-        return self._last_log or snapshot.tail(str(self.log_path))
+        return self._last_log or files.tail(str(self.log_path))
 
     def trouble(self) -> str | None:
         if shutil.disk_usage(self.path).free < FULL_BYTES:

@@ -24,8 +24,8 @@ from stackproof.errors import BrokenStack
 from stackproof.store import Json
 from stackproof.system import debug
 from stackproof.transport import payload
-from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import events, relay
+from stackproof_suites.harness import relay
+from stackproof_suites.system import events, files
 from stackproof_suites.system.procs import KILL_LIMIT_S
 
 # It reads no further than the archive, since the rest of the input is for the relay.
@@ -182,7 +182,7 @@ class Stream:
         return b"" if self._output.empty() else self._output.get()
 
     def log(self) -> str:
-        return self._last_log or snapshot.tail(self._log.name)
+        return self._last_log or files.tail(self._log.name)
 
     def trouble(self) -> str | None:
         return None

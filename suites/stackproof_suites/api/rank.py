@@ -10,9 +10,8 @@ from typing import Callable, Deque, Iterator, List, Optional, Sequence
 
 from stackproof_suites.api import device, patterns
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.harness import events
 from stackproof_suites.protocol import Json, Phase, RankPlan, Sample, SkipCause, WrongValue, to_json
-from stackproof_suites.system import network
+from stackproof_suites.system import events, network
 
 REPORTED_ERRORS = 5
 LISTED_MEMBERS = 16  # a larger group of everyone is recorded as None

@@ -7,7 +7,6 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 from stackproof_suites.api.rank import Rank
 from stackproof_suites.protocol import Features, Timing
-from stackproof_suites.protocol import Json as Json
 
 Body = Callable[[Rank], None]
 Requirement = Callable[[Features], Optional[str]]  # why a stack cannot run a check, or None if it can

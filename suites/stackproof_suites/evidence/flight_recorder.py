@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import Any, Dict, List
 
-from stackproof_suites.harness import events
+from stackproof_suites.system import events
 
 KEPT_ENTRIES = 8
 KEPT_FIELDS = ("profiling_name", "collective_seq_id", "seq_id", "process_group", "input_sizes", "input_dtypes", "state")

@@ -12,11 +12,9 @@ import time
 from typing import Callable, List, NamedTuple, Optional
 
 from stackproof_suites.evidence import failure_order
-from stackproof_suites.harness import events
 from stackproof_suites.protocol import ProcessState, RankSnapshot
-from stackproof_suites.system import procs
+from stackproof_suites.system import events, procs
 from stackproof_suites.system.files import TAIL_CHARACTERS, read
-from stackproof_suites.system.files import tail as tail
 
 STACK_SIGNAL = signal.SIGUSR1
 RECORDER_SIGNAL = signal.SIGUSR2

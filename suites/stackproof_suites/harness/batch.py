@@ -4,21 +4,17 @@ import signal
 import time
 from typing import List
 
-from stackproof_suites.harness import events, node_links, remote_ranks
+from stackproof_suites.harness import node_links, remote_ranks
 from stackproof_suites.harness.launch import Launch
 from stackproof_suites.harness.node_links import Beat, Link
 from stackproof_suites.protocol import (
     Batch,
     Context,
-    Features,
-    Json,
     LaunchRequest,
     LaunchResult,
-    Team,
-    from_json,
     to_json,
 )
-from stackproof_suites.system import procs
+from stackproof_suites.system import events, procs
 
 ATTEMPTS = 3
 BEAT_S = 5.0
@@ -45,7 +41,7 @@ def _lead(batch: Batch, context: Context, out: events.Writer) -> None:
             beat_t = time.monotonic()
             out.emit("beat")
 
-    links = node_links.lead(to_json(context.team), beat) if len(context.team.names) > 1 else []
+    links = node_links.lead(context.team, beat) if len(context.team.names) > 1 else []
     for request in batch.launches:
         result = _launch(batch, context, request, links, beat)
         out.emit("launch", result=to_json(result))
@@ -56,20 +52,16 @@ def _lead(batch: Batch, context: Context, out: events.Writer) -> None:
         link.send("start", request=None)
 
 
-def run(job: Json, path: str) -> int:
-    batch = from_json(Batch, {name: job[name] for name in Batch._fields})
-    team = from_json(Team, job.get("team") or {})
-    context = Context(
-        job["device"], from_json(Features, job["features"]), job["can_fork"], job["scratch"], job["py_spy"], team
-    )
+def run(batch: Batch, context: Context, path: str) -> int:
+    """`path` is the file of the answers."""
     procs.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     try:
         if context.team.node == 0:
-            _lead(batch, context, events.Writer(path, job["shared"]))
+            _lead(batch, context, events.Writer(path, context.shared))
         else:
-            met = node_links.follow(to_json(context.team))
-            remote_ranks.follow(batch, context, met["link"], met["shift_s"])
+            link, shift_s = node_links.follow(context.team)
+            remote_ranks.follow(batch, context, link, shift_s)
     except node_links.LostNode as error:
         print(error, flush=True)
         return 1

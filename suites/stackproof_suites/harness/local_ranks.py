@@ -8,7 +8,7 @@ from typing import Callable, Dict, List, Optional, Set
 from stackproof_suites.api.rank import signal_path
 from stackproof_suites.api.registry import Check, all_checks
 from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import events, launchers, rank_main
+from stackproof_suites.harness import launchers, rank_main
 from stackproof_suites.harness.rank_process import RankProcess
 from stackproof_suites.protocol import (
     Batch,
@@ -20,7 +20,7 @@ from stackproof_suites.protocol import (
     RankPlan,
     to_json,
 )
-from stackproof_suites.system import files, network, procs
+from stackproof_suites.system import events, files, network, procs
 
 
 def _sharing_env(index: int, nodes: int) -> Dict[str, str]:

@@ -1,14 +1,14 @@
-"""The connections between the runners of one job on several nodes. The first node leads."""
+"""The connections between the processes that run one batch on several nodes. The first node leads."""
 
 import hmac
 import json
 import os
 import socket
 import time
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, List, Tuple
 
-from stackproof_suites.api.registry import Json
-from stackproof_suites.harness import events
+from stackproof_suites.protocol import Json, Team
+from stackproof_suites.system import events
 
 MEET_LIMIT_S = 80.0
 ANSWER_LIMIT_S = 80.0
@@ -18,7 +18,7 @@ Beat = Callable[[], None]
 
 
 class LostNode(Exception):
-    """That says nothing about the stack, so the runner ends and no trial is recorded."""
+    """A node stopped answering. That says nothing about the stack, so the batch ends and no trial is recorded."""
 
 
 class Link:
@@ -79,20 +79,20 @@ def _greeted(connection: socket.socket, token: str, beat: Beat) -> Json:
     return {}
 
 
-def lead(team: Json, beat: Beat) -> List[Link]:
+def lead(team: Team, beat: Beat) -> List[Link]:
     """A link to each other node, in the order of the nodes."""
-    names = team["names"]
+    names = [str(name) for name in team.names]
     links: Dict[int, Link] = {}
-    with socket.socket(socket.AF_INET6 if ":" in team["address"] else socket.AF_INET) as server:
+    with socket.socket(socket.AF_INET6 if ":" in team.address else socket.AF_INET) as server:
         server.bind(("", 0))
         server.listen(len(names))
         server.settimeout(0.5)
-        events.publish(team["meeting"], {"port": server.getsockname()[1]})
+        events.publish(team.meeting, {"port": server.getsockname()[1]})
         limit = time.monotonic() + MEET_LIMIT_S
         while len(links) + 1 < len(names):
             beat()
             try:
-                hello = _greeted(server.accept()[0], team["token"], beat)
+                hello = _greeted(server.accept()[0], team.token, beat)
             except socket.timeout:
                 hello = {}
             if hello:
@@ -103,23 +103,23 @@ def lead(team: Json, beat: Beat) -> List[Link]:
                 link.send("pong", t=time.monotonic())
             elif time.monotonic() > limit:
                 absent = [name for node, name in enumerate(names) if node and node not in links]
-                raise LostNode("{} did not reach {} at {}".format(", ".join(absent), names[0], team["address"]))
-    os.unlink(team["meeting"])
+                raise LostNode("{} did not reach {} at {}".format(", ".join(absent), names[0], team.address))
+    os.unlink(team.meeting)
     return [links[node] for node in sorted(links)]
 
 
-def follow(team: Json) -> Json:
+def follow(team: Team) -> Tuple[Link, float]:
     """The link to the leader, and what to add to this node's clock to get the leader's."""
     limit = time.monotonic() + MEET_LIMIT_S
-    while not events.exists(team["meeting"]):
+    while not events.exists(team.meeting):
         if time.monotonic() > limit:
-            raise LostNode("node {} did not start the job".format(team["names"][0]))
+            raise LostNode(f"node {team.names[0]} did not start the job")
         time.sleep(0.01)
-    place = (team["address"], events.load(team["meeting"])["port"])
-    link = Link(socket.create_connection(place, timeout=MEET_LIMIT_S), team["names"][0])
-    link.send("hello", node=team["node"], token=team["token"])
+    place = (team.address, events.load(team.meeting)["port"])
+    link = Link(socket.create_connection(place, timeout=MEET_LIMIT_S), str(team.names[0]))
+    link.send("hello", node=team.node, token=team.token)
     link.wait("welcome", lambda: None)
     asked = time.monotonic()
     link.send("ping")
     theirs = link.wait("pong", lambda: None)["t"]
-    return {"link": link, "shift_s": theirs - (asked + time.monotonic()) / 2}
+    return link, theirs - (asked + time.monotonic()) / 2

@@ -13,9 +13,8 @@ from typing import Any, Dict, List, Optional
 from stackproof_suites.api import device
 from stackproof_suites.api.lazy import dist, torch
 from stackproof_suites.checks.bench.nccl_tests import find_binaries
-from stackproof_suites.harness import events
-from stackproof_suites.protocol import Features, Observed, to_json
-from stackproof_suites.system import fabric, network
+from stackproof_suites.protocol import Features, Observed, Ready, to_json
+from stackproof_suites.system import events, fabric, network
 
 # An allowlist, because the rest of the environment may hold secrets.
 RECORDED_PREFIXES = ("NCCL_", "TORCH_", "CUDA_", "GLOO_", "OMP_", "FI_", "UCX_", "NVIDIA_PYTORCH_", "_CUDA_COMPAT_")
@@ -124,9 +123,9 @@ def main(kind: str, path: str) -> int:
     """Write what this stack is to `path`. This starts CUDA, so it runs in a child of the supervisor."""
     try:
         observed = observe(kind)
-        ready = {"observed": to_json(observed), "features": to_json(features(observed))}
+        ready = Ready(observed=observed, features=features(observed))
     except Exception as error:
         traceback.print_exc()
-        ready = {"broken": f"{type(error).__name__}: {error}"}
-    events.publish(path, ready)
+        ready = Ready(broken=f"{type(error).__name__}: {error}")
+    events.publish(path, to_json(ready))
     return 0

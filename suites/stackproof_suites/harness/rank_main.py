@@ -10,9 +10,9 @@ from stackproof_suites.api.lazy import load, torch
 from stackproof_suites.api.rank import Abandoned, Rank, Unsupported
 from stackproof_suites.api.registry import all_checks
 from stackproof_suites.evidence import flight_recorder, snapshot
-from stackproof_suites.harness import events, launchers, rank_process
+from stackproof_suites.harness import launchers, rank_process
 from stackproof_suites.protocol import PlacedSlot, RankPlan, Skipped, from_json, to_json
-from stackproof_suites.system import procs
+from stackproof_suites.system import events, procs
 
 
 def _prepare(plan: RankPlan, slot: PlacedSlot, stem: str) -> None:

@@ -7,9 +7,8 @@ import signal
 import time
 from typing import Deque, Optional
 
-from stackproof_suites.harness import events
 from stackproof_suites.protocol import Outcome, PlacedSlot, ProcessState, RankSnapshot
-from stackproof_suites.system import procs
+from stackproof_suites.system import events, procs
 
 KEPT_LINES = 500
 MESSAGE_CHARACTERS = 2000

@@ -8,9 +8,8 @@ import signal
 import tempfile
 from typing import Callable, Optional
 
-from stackproof_suites.api.registry import Json
-from stackproof_suites.harness import events
-from stackproof_suites.system import procs
+from stackproof_suites.protocol import Setup, from_json
+from stackproof_suites.system import events, procs
 
 WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -26,18 +25,16 @@ def _host_is_gone(lifeline: int, by_input: bool) -> bool:
     return True
 
 
-def main(serve: Callable[[str, str, Json], int], exchange: str, scratch_parent: Optional[str] = None) -> int:
-    """Call `serve` in a child, with the exchange folder, a scratch folder and the settings, and clean up after it."""
-    settings = events.load(os.path.join(exchange, "settings.json"))
-    by_input = settings["lifeline"] == "input"
+def main(serve: Callable[[str, Setup], int], exchange: str, scratch_parent: Optional[str] = None) -> int:
+    """`serve` runs in a child, and is given a scratch folder and the host's setup."""
+    setup = from_json(Setup, events.load(os.path.join(exchange, "settings.json")))
+    by_input = setup.lifeline == "input"
     lifeline = os.dup(0) if by_input else os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     scratch = tempfile.mkdtemp(prefix="stackproof-", dir=scratch_parent)
-    settings["cwd"] = os.getcwd()
-    os.chdir(scratch)
     procs.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, WAKE)
-    child = procs.fork(lambda: serve(exchange, scratch, settings))
+    child = procs.fork(lambda: serve(scratch, setup))
     code = None
     while code is None and not _host_is_gone(lifeline, by_input):
         received = signal.sigtimedwait(WAKE, 0.5)
@@ -49,5 +46,5 @@ def main(serve: Callable[[str, str, Json], int], exchange: str, scratch_parent: 
     procs.kill_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
     if not by_input and _host_is_gone(lifeline, False):  # it was killed, and cannot tidy up itself
-        shutil.rmtree(settings["private"] if scratch_parent == exchange else exchange, ignore_errors=True)
+        shutil.rmtree(setup.private if scratch_parent == exchange else exchange, ignore_errors=True)
     return 1 if code else 0

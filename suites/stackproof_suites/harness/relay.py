@@ -15,8 +15,8 @@ import time
 from typing import Any, Dict, List, Optional
 
 from stackproof_suites.api.registry import Json
-from stackproof_suites.harness import events, node_links
-from stackproof_suites.system import procs
+from stackproof_suites.harness import node_links
+from stackproof_suites.system import events, procs
 
 MARK = b"stackproof:"  # sets a message apart from whatever else is printed
 POLL_S = 0.01

@@ -6,11 +6,10 @@ import signal
 import time
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
-from stackproof_suites.harness import events
 from stackproof_suites.harness.local_ranks import LocalRanks
 from stackproof_suites.harness.node_links import Beat, Link
 from stackproof_suites.protocol import Batch, Context, Evidence, Json, LaunchRequest, from_json, to_json
-from stackproof_suites.system import files
+from stackproof_suites.system import events, files
 
 # Ranks order themselves by signals as they start, so that is when relaying must be quick.
 EAGER_FOR_S = 1.0

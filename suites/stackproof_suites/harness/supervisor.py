@@ -1,4 +1,4 @@
-"""Imports torch once, never touches CUDA, and forks a runner for each job that the host sends."""
+"""Imports torch once, never touches CUDA, and forks a process for each batch that the host sends."""
 
 import contextlib
 import functools
@@ -11,44 +11,46 @@ import traceback
 from typing import Callable, Dict
 
 from stackproof_suites.api import lazy
-from stackproof_suites.api.registry import Json, all_checks
-from stackproof_suites.harness import batch, events, probe
-from stackproof_suites.system import procs
+from stackproof_suites.api.registry import all_checks
+from stackproof_suites.harness import batch, probe
+from stackproof_suites.protocol import Context, Job, Ready, Setup, from_json, to_json
+from stackproof_suites.system import events, procs
 
 POLL_S = 0.02
 # Not all that is allowed: some launchers close every possible descriptor, and an engine may allow a billion.
 OPEN_FILES = 65536
 
 
-def _probe_in_child(body: Callable[[], int], path: str) -> Json:
+def _probe_in_child(body: Callable[[], int], path: str) -> Ready:
     _, status = os.waitpid(procs.fork(body), 0)
     if os.path.exists(path):
-        return events.load(path)
-    return {"broken": f"the probe died with wait status {status}"}
+        return from_json(Ready, events.load(path))
+    return Ready(broken=f"the probe died with wait status {status}")
 
 
-def _describe(kind: str, scratch: str) -> Json:
+def _describe(setup: Setup, scratch: str) -> Ready:
+    """Import torch, and have a child find out what the stack is."""
     started = time.monotonic()
     try:
         lazy.load("torch.distributed")
     except Exception as error:
         traceback.print_exc()
-        return {"broken": f"import torch failed: {type(error).__name__}: {error}"}
+        return Ready(broken=f"import torch failed: {type(error).__name__}: {error}")
     import_s = time.monotonic() - started
-    forked, cold = os.path.join(scratch, "forked.json"), os.path.join(scratch, "cold.json")
-    result = dict(_probe_in_child(lambda: probe.main(kind, forked), forked), can_fork=True)
-    if "broken" in result:
+    forked = os.path.join(scratch, "forked.json")
+    ready = _probe_in_child(lambda: probe.main(setup.device, forked), forked)._replace(can_fork=True)
+    if ready.broken:
         # Some imports start CUDA, which a forked child then cannot use.
-        command = [*procs.ENTRY, "probe", kind, cold]
-        result = dict(_probe_in_child(lambda: procs.become(command, {}), cold), can_fork=False)
-    return dict(result, import_s=import_s)
+        cold = os.path.join(scratch, "cold.json")
+        ready = _probe_in_child(lambda: procs.become([*procs.ENTRY, "probe", setup.device, cold], {}), cold)
+    return ready._replace(import_s=import_s, features=ready.features._replace(across_nodes=len(setup.nodes) > 1))
 
 
-def _prepare_forks(settings: Json) -> None:
+def _prepare_forks(setup: Setup) -> None:
     """Do once what every rank would otherwise do again."""
     all_checks()
     # On GPUs a start takes seconds anyway, and more imports might start CUDA.
-    if settings["device"] == "cpu" and settings["trains"]:
+    if setup.device == "cpu" and setup.trains:
         with contextlib.suppress(Exception):
             lazy.load("torch._dynamo")
     # Keeps the collector from touching, and so copying, torch's objects in every child.
@@ -70,29 +72,32 @@ def _set_limits() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
-def _take_job(path: str, exchange: str, scratch: str, settings: Json, stack: Json) -> Json:
-    """Read and remove a job's file, and add what only this side knows."""
-    job: Json = dict(settings, shared=bool(settings["nodes"]), **events.load(path))
-    os.unlink(path)
-    job["features"] = stack["features"]
-    job["can_fork"] = stack["can_fork"] and job["fork"]
-    job["scratch"] = scratch
-    job["py_spy"] = os.path.join(exchange, "py-spy")
-    if job["team"]:
-        job["team"]["meeting"] = os.path.join(exchange, job["team"]["meeting"])
-    return job
+def _start_batch(stem: str, exchange: str, scratch: str, setup: Setup, ready: Ready) -> int:
+    """Read and remove a job's file, and fork the process that runs it."""
+    job = from_json(Job, events.load(stem + ".json"))
+    os.unlink(stem + ".json")
+    assert job.batch
+    context = Context(
+        device=setup.device,
+        features=ready.features,
+        can_fork=ready.can_fork,
+        scratch=scratch,
+        py_spy=os.path.join(exchange, "py-spy"),
+        team=job.team._replace(meeting=os.path.join(exchange, job.team.meeting)),
+        shared=bool(setup.nodes),
+    )
+    return procs.fork(functools.partial(batch.run, job.batch, context, stem + ".out"))
 
 
-def serve(exchange: str, node: int, scratch: str, settings: Json) -> int:
+def serve(exchange: str, node: int, scratch: str, setup: Setup) -> int:
+    os.chdir(scratch)
     _set_limits()
-    nodes = settings["nodes"]
     mailbox = events.mailbox(exchange, node)
-    stack = _describe(settings["device"], scratch)
-    if "broken" not in stack:
-        stack["features"]["across_nodes"] = len(nodes) > 1
-        _prepare_forks(settings)
-    events.publish(os.path.join(mailbox, "ready.json"), stack)
-    if "broken" in stack:
+    ready = _describe(setup, scratch)
+    if not ready.broken:
+        _prepare_forks(setup)
+    events.publish(os.path.join(mailbox, "ready.json"), to_json(ready))
+    if ready.broken:
         return 0
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     running: Dict[int, str] = {}
@@ -100,11 +105,10 @@ def serve(exchange: str, node: int, scratch: str, settings: Json) -> int:
     while True:
         stem = os.path.join(mailbox, f"job-{number}")
         if events.exists(stem + ".json"):
-            job = _take_job(stem + ".json", exchange, scratch, settings, stack)
-            running[procs.fork(functools.partial(batch.run, job, stem + ".out"))] = stem
+            running[_start_batch(stem, exchange, scratch, setup, ready)] = stem
             number += 1
             continue
-        signal.sigtimedwait([signal.SIGCHLD], POLL_S * max(len(nodes) // 4, 1))  # kind to a shared file system
+        signal.sigtimedwait([signal.SIGCHLD], POLL_S * max(len(setup.nodes) // 4, 1))  # kind to a shared file system
         for pid, code in procs.reap().items():
             if pid in running:
-                _say_over(running.pop(pid) + ".out", code, shared=bool(nodes))
+                _say_over(running.pop(pid) + ".out", code, shared=bool(setup.nodes))

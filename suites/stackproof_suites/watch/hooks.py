@@ -11,8 +11,8 @@ import threading
 from typing import Any, Callable, Dict, Optional
 
 from stackproof_suites.evidence import flight_recorder
-from stackproof_suites.harness import events
 from stackproof_suites.protocol import Json, Phase, to_json
+from stackproof_suites.system import events
 from stackproof_suites.watch import tracker
 from stackproof_suites.watch.tracker import Counter, Tracker, quietly
 

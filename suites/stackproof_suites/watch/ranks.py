@@ -7,7 +7,6 @@ import time
 from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import events
 from stackproof_suites.protocol import (
     Evidence,
     GroupProgress,
@@ -18,7 +17,7 @@ from stackproof_suites.protocol import (
     RankSnapshot,
     from_json,
 )
-from stackproof_suites.system import files, procs
+from stackproof_suites.system import events, files, procs
 from stackproof_suites.watch.tracker import SLOT, STACK_SIGNAL
 
 # Those of torchrun, Horovod, Open MPI, MPICH and Slurm.

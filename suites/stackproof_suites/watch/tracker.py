@@ -12,8 +12,7 @@ import threading
 from types import FrameType
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
-from stackproof_suites.harness import events
-from stackproof_suites.system import procs
+from stackproof_suites.system import events, procs
 
 FOLDER_VARIABLE = "STACKPROOF_WATCH"
 WATCHER_VARIABLE = "STACKPROOF_WATCHER"

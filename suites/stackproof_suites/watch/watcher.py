@@ -10,20 +10,20 @@ import time
 from typing import Dict, List, Optional
 
 from stackproof_suites.evidence import snapshot
-from stackproof_suites.harness import events
 from stackproof_suites.protocol import (
     PHASES,
     Evidence,
     Failure,
-    Json,
+    Job,
     Outcome,
+    Ready,
     WatchJob,
     WatchNote,
     WatchReport,
     from_json,
     to_json,
 )
-from stackproof_suites.system import files, network, procs
+from stackproof_suites.system import events, files, network, procs
 from stackproof_suites.watch import ranks, tracker
 from stackproof_suites.watch.output import Output
 
@@ -223,16 +223,18 @@ class Watcher:
         self._out.emit("over", code=0)
 
 
-def serve(exchange: str, scratch: str, settings: Json) -> int:
+def serve(exchange: str, scratch: str) -> int:
+    cwd = os.getcwd()
+    os.chdir(scratch)
     procs.adopt_orphans()
-    events.publish(os.path.join(exchange, "ready.json"), {})
+    events.publish(os.path.join(exchange, "ready.json"), to_json(Ready()))
     path = os.path.join(exchange, "job-0.json")
     while not os.path.exists(path):
         time.sleep(POLL_S)
-    document = events.load(path)
-    job = from_json(WatchJob, {name: document[name] for name in WatchJob._fields})
+    job = from_json(Job, events.load(path)).watch
+    assert job
     with contextlib.ExitStack() as holder:
-        watcher = Watcher(job, job.cwd or settings["cwd"], exchange, scratch, network.reserve(1, holder)[0])
+        watcher = Watcher(job, job.cwd or cwd, exchange, scratch, network.reserve(1, holder)[0])
         watcher.run()
         watcher.end_the_job()
     return 0

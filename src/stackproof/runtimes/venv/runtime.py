@@ -13,16 +13,26 @@ import filelock
 import uv
 
 from stackproof.accelerators import nvidia
-from stackproof.builder import indexes, layers
+from stackproof.builder import indexes
+from stackproof.builder import layers
 from stackproof.builder.layers import Layer
-from stackproof.errors import BrokenStack, UsageError
-from stackproof.runtimes.interface import IN_PLACE, Log, Need, Runtime, Started, StartRequest
+from stackproof.errors import BrokenStack
+from stackproof.errors import UsageError
+from stackproof.runtimes.interface import IN_PLACE
+from stackproof.runtimes.interface import Log
+from stackproof.runtimes.interface import Need
+from stackproof.runtimes.interface import Runtime
+from stackproof.runtimes.interface import Started
+from stackproof.runtimes.interface import StartRequest
 from stackproof.stacks.config import Config
-from stackproof.transport.shared_folder import SharedFolder, supervise_arguments
+from stackproof.transport.shared_folder import SharedFolder
+from stackproof.transport.shared_folder import supervise_arguments
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
-from stackproof.system import children, debug, paths
+from stackproof.system import children
+from stackproof.system import debug
+from stackproof.system import paths
 from stackproof_suites.system.procs import KILL_LIMIT_S
 
 FINISHED = "stackproof-packages.txt"  # written last, so an interrupted build is made again
