@@ -13,12 +13,15 @@ from stackproof.judge import compare, rates, sequential
 from stackproof.judge.compare import Launch, Series
 from stackproof.planning import plan
 from stackproof.planning.settings import Settings, select_checks
+from stackproof.store import Traits
+from stackproof_suites.api.registry import all_checks
 from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
 from stackproof_suites.protocol import Timing
 
 STACKS = ("baseline", "a", "b", "c")
 SLOWED = Series("bench/all_reduce", 8, "float32", "pipelined")
 RUNS = 1000
+TRAITS = {name: Traits(timing=check.timing, essential=check.essential) for name, check in all_checks().items()}
 
 # Each has a standard deviation of about 1.
 NOISES = {
@@ -64,7 +67,7 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
                 clock[0] += 1
                 for series in wanted:
                     launches[stacks[place]][series].append(launch(stacks[place], series, step))
-        comparisons[:] = compare.compare(launches, dict.fromkeys(STACKS, STACKS[0]), "cuda", 0.05)
+        comparisons[:] = compare.compare(launches, dict.fromkeys(STACKS, STACKS[0]), "cuda", 0.05, TRAITS)
 
     def confirm():
         for _ in range(CONFIRMATIONS_AT_ONCE):

@@ -16,6 +16,7 @@ from stackproof.judge.verdicts import judge
 from stackproof.planning.settings import Settings, select_checks
 from stackproof.run import manifest as manifests
 from stackproof.run import matrix
+from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Prepared, Resume, Run, StackFacts
@@ -242,7 +243,8 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
     if resuming:
         stored.add(Resume())
     prepared = Prepared(runtime="docker", target="invented")
-    preparer = SimpleNamespace(runtime=None, prepare_and_record=lambda stack, writer: _record(stack, prepared, writer))
+    runtime = SimpleNamespace(config=Config(), in_container=lambda stack: True)
+    preparer = SimpleNamespace(runtime=runtime, prepare_and_record=lambda stack, writer: _record(stack, prepared, writer))
     quiet = SimpleNamespace(say=lambda *_: None, doing=lambda *_: None)
     with contextlib.ExitStack() as patched:
         patched.enter_context(mock.patch.multiple(time, monotonic=lambda: host.now, sleep=host.sleep))

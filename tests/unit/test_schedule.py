@@ -192,3 +192,16 @@ def test_the_forecast_keeps_the_promise_and_a_given_budget(profile):
     assert 200 < forecast(budget=240)[1] <= 240
     counts = {item.names[0]: item.trials for item in forecast(trials=30, rounds=5, budget=1)[0]}
     assert (counts.pop("bench/all_reduce"), counts.pop("bench/all_gather"), set(counts.values())) == (5, 5, {30})
+
+
+def test_a_run_of_hazards_alone_has_tested_gpus_and_lists_no_doubt_as_a_known_hazard():
+    judgement = run(Host(9, 2), Stack(), DEAF, only=TWO_HAZARDS, budget=480)
+    assert judgement.gpu_tested
+    assert judgement.stacks[1].checks[TWO_HAZARDS[1]].looks_worse
+    assert judgement.stacks[1].known_hazards == []
+
+
+def test_once_every_candidate_is_slower_no_more_rounds_run_over_the_aim():
+    judgement = run(Host(20, 2), Stack(), Stack(slowdown={"bench/all_reduce": 2}), profile="quick")
+    assert len(judgement.run.of("b", "init/startup")) == 1
+    assert outcome(judgement) == (["pass", "regresses"], 1)

@@ -13,7 +13,7 @@ from stackproof.judge.enums import Change
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.rates import RateChange, Severity
 from stackproof.store import Acceptance, Run, Skip, Traits, Trial
-from stackproof_suites.protocol import OUTCOMES, Outcome, Phase, SkipCause
+from stackproof_suites.protocol import Timing, OUTCOMES, Outcome, Phase, SkipCause
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +38,6 @@ class CheckResult:
     node_at_fault: bool = False  # so its findings are not held against the stack
     explanation: Explanation | None = None
     accepted: Acceptance | None = None
-
-    @property
-    def why(self) -> Explanation | None:
-        return self.explanation
 
     @property
     def hazard(self) -> bool:
@@ -162,16 +158,17 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
     if not trials:
         return _without_trials(run, stack, check)
     worst = max(trials, key=lambda trial: OUTCOMES.index(trial.outcome))
+    declared = traits.of(run.manifest, check)
     example = None if worst.outcome == Outcome.OK else worst
     result = CheckResult(
         stack,
         check,
-        traits.of(run.manifest, check),
+        declared,
         trials,
         change=Change.BASELINE,
         comparisons=comparisons,
         example=example,
-        blame=blame(example) if example else Blame(),
+        blame=blame(example, sees_ranks=declared.timing is not Timing.REFERENCE) if example else Blame(),
         bad_nodes=nodes.blamed(run, stack, check),
     )
     return result if stack == run.baseline_of(stack) else _against_baseline(run, result)

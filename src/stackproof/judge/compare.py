@@ -300,17 +300,13 @@ def compare(
     baselines: Mapping[str, str],
     device: str,
     threshold: float,
+    traits: Mapping[str, Traits],
     least_family: int = 0,
-    traits: Mapping[str, Traits] | None = None,
 ) -> list[Comparison]:
     """Compare every series of every candidate with its baseline's.
 
-    `least_family` corrects as if the primary family had that many members already. `traits` are by check, and are
-    by default those of the checks that are installed.
+    `least_family` corrects as if the primary family had that many members already.
     """
-    if traits is None:
-        known = registry.all_checks()
-        traits = {name: Traits(timing=check.timing, essential=check.essential) for name, check in known.items()}
     measured: list[Comparison] = []
     for stack, by_series in launches.items():
         if stack == baselines[stack]:

@@ -110,17 +110,6 @@ class Experiment:
                 return Cost(size, rounded, launches, side, round(ours / theirs, 3))
         return Cost(size, rounded, launches)
 
-    @property
-    def text(self) -> str:
-        """Its counts or its ratio, for a line of progress."""
-        ratio = self.time_ratio
-        if ratio and not self.failed:
-            return f"{ratio:.2f}x the time, over {len(self.changed)} launches each"
-        text = f"failed {failures(self.changed)} of {len(self.changed)}"
-        if self.unchanged:
-            text += f", against {failures(self.unchanged)} of {len(self.unchanged)} unchanged"
-        return text
-
 
 def _experiment(attempts: Sequence[Attempt], threshold: float) -> Experiment:
     trials = [attempt for attempt in attempts if not attempt.cost]

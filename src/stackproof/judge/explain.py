@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stackproof.diagnose import failure, stack_diff
+from stackproof.diagnose.blame import BlameKind
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.diagnose.logs import causes_in
 from stackproof.diagnose.stack_diff import Pointer
@@ -56,7 +57,7 @@ def _by_matrix(run: Run, result: CheckResult, pointer: Pointer | None) -> list[D
         return [Diagnosis("torch-version-bug", False, (pointer.text,))]
     if pointer.at == "NCCL" and run.manifest.device == "cuda":  # on Gloo, NCCL does not run
         return [Diagnosis("nccl-version-bug", False, (pointer.text,))]
-    stuck = pointer.at == "host" and result.blame.kind == "transport" and result.phase == Phase.FIRST_COLLECTIVE
+    stuck = pointer.at == "host" and result.blame.kind is BlameKind.TRANSPORT and result.phase == Phase.FIRST_COLLECTIVE
     if stuck and result.example and any("via P2P" in log for log in failure.logs_of(result.example)):
         return [Diagnosis("p2p-broken", False, (result.blame.text, pointer.text))]
     return []
@@ -85,7 +86,7 @@ def _pointer(run: Run, result: CheckResult, slower: Sequence[str]) -> Pointer | 
 def _suspected(run: Run, result: CheckResult) -> list[Diagnosis]:
     """The causes that the check's own evidence supports."""
     if result.example:
-        return failure.candidates(result.example, result.blame)
+        return failure.candidates(result.example, result.blame, result.traits.own_job)
     sizes = [size for each in result.slower for size in each.sizes]
     cause = stack_diff.of_slowdown(run, result.stack, sizes)
     return [cause] if cause.known else []
@@ -113,7 +114,7 @@ def _of_stack(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanati
 
 def _of_bad_nodes(run: Run, result: CheckResult) -> Explanation:
     return Explanation(
-        failure.candidates(result.example, result.blame) if result.example else (),
+        failure.candidates(result.example, result.blame, result.traits.own_job) if result.example else (),
         _reproduce(run, result),
         bad_nodes=tuple(result.bad_nodes.items()),
         experiments=experiments.of(run, result.stack, result.check),

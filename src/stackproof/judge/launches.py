@@ -24,10 +24,6 @@ class Point:
     calls_us: Sequence[float] = ()  # blocking mode only
     rank_us: Mapping[int, float] = field(default_factory=dict)  # likewise
 
-    @property
-    def extra(self) -> Json:
-        return {"bus_factor": self.bus_factor}
-
 
 def points(trial: Trial) -> Iterator[Point]:
     """What a trial measured at each size, type and mode."""

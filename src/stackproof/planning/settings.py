@@ -14,8 +14,6 @@ from stackproof_suites.protocol import Params, Sweep, Timing
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MODES = ("pipelined", "blocking", "graph")
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-# Without these two a run says nothing, so a skip of one makes it incomplete whatever its cause.
-ESSENTIAL = ("bench/all_reduce", "init/startup")
 
 
 @dataclass(frozen=True)

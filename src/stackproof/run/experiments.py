@@ -16,6 +16,7 @@ from stackproof.judge.compare import Series
 from stackproof.judge.experiments import Experiment
 from stackproof.judge.verdicts import StackResult
 from stackproof.planning.settings import MIB, Settings
+from stackproof.report import wording
 from stackproof.run.pair_tests import PairTester, one_all_reduce
 from stackproof.run.stack_runner import Request, StackRunner, request_for
 from stackproof.store import Attempt, Change, Note, Trial
@@ -44,8 +45,8 @@ def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
     kinds: dict[object, list[CheckResult]] = {}
     plain_start = registry.plain_start().name  # the cheapest to repeat
     for result in sorted(stack.checks.values(), key=lambda result: result.check != plain_start):
-        if result.why and not (result.hazard or result.accepted) and (result.example or result.slower):
-            kinds.setdefault((result.why.cause.id, result.worst, result.phase), []).append(result)
+        if result.explanation and not (result.hazard or result.accepted) and (result.example or result.slower):
+            kinds.setdefault((result.explanation.cause.id, result.worst, result.phase), []).append(result)
     for alike in kinds.values():
         yield alike[0], True
     for alike in kinds.values():
@@ -154,7 +155,7 @@ class Experimenter:
         attempt.bytes = size
         points = list(launches.points(trial)) if trial.outcome is Outcome.OK else []
         if points:
-            attempt.busbw_gb_s = points[0].size / points[0].time_us / 1e3 * trial.samples[0].bus_factor
+            attempt.busbw_gb_s = points[0].size / points[0].time_us / 1e3 * points[0].bus_factor
         self._writer.add(attempt)
         return bool(points)
 
@@ -190,7 +191,7 @@ class Experimenter:
         except BrokenStack as error:
             self._writer.add(Note(text=f"{result.stack} does not start with {change.label}: {error}"))
             return None
-        self._progress.say(f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({found.text})")
+        self._progress.say(f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({wording.experiment(found)})")
         return found
 
     def _test_pairs(self, result: CheckResult, first: bool) -> None:
@@ -206,9 +207,9 @@ class Experimenter:
         """Those that cured another finding, and for the first of its kind those of the catalogue."""
         changes = list(self._cures)
         # In a rehearsal a slowdown decides nothing.
-        if first and result.why and (result.example or not self._settings.rehearsal):
+        if first and result.explanation and (result.example or not self._settings.rehearsal):
             cures = "failure" if result.example else "speed"
-            changes += remedies.worth_trying(self._writer.run, result.stack, result.why.causes, cures, larger_shm)
+            changes += remedies.worth_trying(self._writer.run, result.stack, result.explanation.causes, cures, larger_shm)
         return changes
 
     def _study(self, result: CheckResult, first: bool, larger_shm: str | None, baseline: StackRunner | None) -> None:

@@ -97,14 +97,6 @@ class Manifest(Model):
     config: Json = {}
 
     @property
-    def should_work(self) -> list[str]:
-        return [name for name, traits in self.traits.items() if traits.should_work]
-
-    @property
-    def timed(self) -> list[str]:
-        return [name for name, traits in self.traits.items() if traits.timing is Timing.START]
-
-    @property
     def promised(self) -> list[str]:
         """The checks without which no stack passes."""
         return [name for name in self.checks if name not in self.optional]

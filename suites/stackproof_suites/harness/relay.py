@@ -14,7 +14,7 @@ import sys
 import time
 from typing import Any, Dict, List, Optional
 
-from stackproof_suites.api.registry import Json
+from stackproof_suites.protocol import Json
 from stackproof_suites.harness import node_links
 from stackproof_suites.system import events, procs
 
