@@ -13,9 +13,9 @@ from stackproof.judge import compare, rates, sequential
 from stackproof.judge.compare import Launch, Series
 from stackproof.planning import plan
 from stackproof.planning.settings import Settings, select_checks
+from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
 from stackproof.store import Traits
 from stackproof_suites.api.registry import all_checks
-from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
 from stackproof_suites.protocol import Timing
 
 STACKS = ("baseline", "a", "b", "c")

@@ -244,7 +244,9 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
         stored.add(Resume())
     prepared = Prepared(runtime="docker", target="invented")
     runtime = SimpleNamespace(config=Config(), in_container=lambda stack: True)
-    preparer = SimpleNamespace(runtime=runtime, prepare_and_record=lambda stack, writer: _record(stack, prepared, writer))
+    preparer = SimpleNamespace(
+        runtime=runtime, prepare_and_record=lambda stack, writer: _record(stack, prepared, writer)
+    )
     quiet = SimpleNamespace(say=lambda *_: None, doing=lambda *_: None)
     with contextlib.ExitStack() as patched:
         patched.enter_context(mock.patch.multiple(time, monotonic=lambda: host.now, sleep=host.sleep))

@@ -205,3 +205,11 @@ def test_once_every_candidate_is_slower_no_more_rounds_run_over_the_aim():
     judgement = run(Host(20, 2), Stack(), Stack(slowdown={"bench/all_reduce": 2}), profile="quick")
     assert len(judgement.run.of("b", "init/startup")) == 1
     assert outcome(judgement) == (["pass", "regresses"], 1)
+
+
+def test_a_hazard_that_may_meet_a_dead_peer_waits_out_nccls_retries():
+    host = Host(3, 2)
+    hazards = {"port-in-use": ["hang"], "rank-killed": ["hang"]}
+    run(host, Stack(hazards=hazards), only=[f"hazard/{name}" for name in hazards], trials=1)
+    seconds = {launch.checks[0]: launch.ended - launch.began for launch in host.launches}
+    assert seconds["hazard/rank-killed"] < 59.5 < seconds["hazard/port-in-use"]

@@ -12,6 +12,8 @@ from stackproof.app.options import BisectOptions, BuildOptions, MatrixOptions, W
 from stackproof.errors import UsageError
 from stackproof.report.summary import Summary
 
+__all__ = ["BisectResult", "BuildResult", "Summary", "bisect", "build", "matrix", "watch"]
+
 
 def _check_stacks(stacks: Sequence[object]) -> None:
     if not all(isinstance(stack, str) for stack in stacks):

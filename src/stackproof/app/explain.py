@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Sequence
 from typing import cast
 
-from stackproof.diagnose.log_text import unzipped
 from stackproof.diagnose.logs import Reader
 from stackproof.errors import UsageError
+from stackproof.system.text import unzipped
 
 
 def read_logs(paths: Sequence[str]) -> Reader:

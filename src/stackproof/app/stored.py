@@ -9,9 +9,9 @@ from stackproof.app import parse
 from stackproof.app.options import FolderOptions, ImportOptions, JudgeOptions, ReportOptions
 from stackproof.app.reporting import Reported, judge_and_report
 from stackproof.errors import UsageError, suggest
-from stackproof.report import merge
 from stackproof.nccl_tests import importer, infer
 from stackproof.nccl_tests.table import collective_of
+from stackproof.report import merge
 from stackproof.store import Manifest, Record
 from stackproof.store.writer import RunWriter
 from stackproof.system import version

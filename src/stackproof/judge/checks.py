@@ -13,7 +13,7 @@ from stackproof.judge.enums import Change
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.rates import RateChange, Severity
 from stackproof.store import Acceptance, Run, Skip, Traits, Trial
-from stackproof_suites.protocol import Timing, OUTCOMES, Outcome, Phase, SkipCause
+from stackproof_suites.protocol import OUTCOMES, Outcome, Phase, SkipCause, Timing
 
 
 @dataclass(frozen=True, eq=False)

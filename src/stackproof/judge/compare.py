@@ -12,7 +12,6 @@ from stackproof.judge.enums import Change, Noise, SizeRange
 from stackproof.judge.traits import is_time_critical
 from stackproof.planning.settings import KIB, MIB, MODES
 from stackproof.store import Traits
-from stackproof_suites.api import registry
 from stackproof_suites.protocol import Timing
 
 PRIMARY_LIMIT = 50

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from stackproof.judge import compare, traits
 from stackproof.judge.compare import Comparison, Launch, Series
-from stackproof.store import Json, Run, Trial
+from stackproof.store import Run, Trial
 from stackproof_suites.protocol import Outcome, Phase, Sample, Timing, combine_ranks
 
 

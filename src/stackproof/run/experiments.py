@@ -191,7 +191,9 @@ class Experimenter:
         except BrokenStack as error:
             self._writer.add(Note(text=f"{result.stack} does not start with {change.label}: {error}"))
             return None
-        self._progress.say(f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({wording.experiment(found)})")
+        self._progress.say(
+            f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({wording.experiment(found)})"
+        )
         return found
 
     def _test_pairs(self, result: CheckResult, first: bool) -> None:
@@ -209,7 +211,9 @@ class Experimenter:
         # In a rehearsal a slowdown decides nothing.
         if first and result.explanation and (result.example or not self._settings.rehearsal):
             cures = "failure" if result.example else "speed"
-            changes += remedies.worth_trying(self._writer.run, result.stack, result.explanation.causes, cures, larger_shm)
+            changes += remedies.worth_trying(
+                self._writer.run, result.stack, result.explanation.causes, cures, larger_shm
+            )
         return changes
 
     def _study(self, result: CheckResult, first: bool, larger_shm: str | None, baseline: StackRunner | None) -> None:

@@ -158,7 +158,8 @@ class StackRunner:
         if not check.must_be_ok:
             env = env | HAZARD_ENV
             timeout_s = self.hazard_timeout_s
-            nccl_retries = check.meets_dead_peer and bool(self._settings.gpus)
+            retries_are_its_own = any(name.startswith("NCCL_SOCKET_RETRY_") for name in self._env)
+            nccl_retries = bool(self._settings.gpus) and (check.meets_dead_peer or retries_are_its_own)
             deadlines_s = deadlines.for_hazards(deadlines_s, timeout_s, nccl_retries)
         elif check.starts_itself:
             timeout_s = self._settings.timeout_s or PATIENT_TIMEOUT_S

@@ -14,8 +14,8 @@ import sys
 import time
 from typing import Any, Dict, List, Optional
 
-from stackproof_suites.protocol import Json
 from stackproof_suites.harness import node_links
+from stackproof_suites.protocol import Json
 from stackproof_suites.system import events, procs
 
 MARK = b"stackproof:"  # sets a message apart from whatever else is printed

@@ -18,7 +18,6 @@ REINIT_ROUNDS = 10
     "A sweep or a retry loop that calls init again on the same port",
     should_work=True,
     reuses_port=True,
-    meets_dead_peer=True,
     starts=REINIT_ROUNDS,
 )
 def reinit_same_port(rank: Rank) -> None:
@@ -88,7 +87,6 @@ def two_jobs_one_port(rank: Rank) -> None:
     "hazard/stale-file-store",
     "A restart that finds the store file of a killed run",
     layout=two_jobs,
-    meets_dead_peer=True,
     starts=2,
     one_node=True,
 )
