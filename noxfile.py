@@ -1,8 +1,6 @@
 """Thin sessions around the stackproof command, and the project's own checks."""
 
 import os
-import shutil
-import tempfile
 
 import nox
 
@@ -11,7 +9,6 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.sessions = ["lint", "tests"]
 
 LOCK = "dev-constraints.txt"
-LOCAL_BASE = "stackproof/base:local"
 # nox would kill the command half a second after Ctrl-C, before it has removed its containers.
 CLEAN_UP_S = 120
 UV_WITH_PIP_SETTINGS = """
@@ -41,6 +38,7 @@ _add_command("clean", "List and remove stackproof's own images, environments and
 _add_command("doctor", "Check this host, and these stacks against it.")
 _add_command("explain", "Name the cause in the logs of any job.")
 _add_command("bisect", "Find the component and the release that changed a check.")
+_add_command("base", "Make a base image from Debian's packages, for hosts that reach no registry.")
 
 
 @nox.session(reuse_venv=True)
@@ -129,20 +127,3 @@ def benchmark(session: nox.Session) -> None:
     session.run(
         "python", "-m", "benchmark", *session.posargs, env={"PYTHONPATH": "tests"}, interrupt_timeout=CLEAN_UP_S
     )
-
-
-@nox.session(venv_backend="none")
-def base(session: nox.Session) -> None:
-    """Make a base image from Debian's packages, for hosts that reach no registry. Needs mmdebstrap."""
-    if not shutil.which("mmdebstrap"):
-        session.error(
-            "mmdebstrap is not installed. On Debian or Ubuntu: apt-get install mmdebstrap debian-archive-keyring"
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        archive = os.path.join(folder, "base.tar")
-        options = ["--variant=apt", "--include=ca-certificates,python3,python3-venv"]
-        # The host's name and resolver are no part of a base image.
-        options.append('--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf"')
-        session.run("mmdebstrap", *options, "bookworm", archive, *session.posargs, external=True)
-        path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-        session.run("docker", "import", "--change", path, archive, LOCAL_BASE, external=True)

@@ -3,13 +3,14 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.planning.settings import Settings, select_checks
 from stackproof.run import manifest as manifests
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
-from stackproof.store import Attempt, Change, End, NodeFacts, Skip, StackFacts, Start, Trial
+from stackproof.store import Attempt, Change, End, Host, NodeFacts, Skip, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system.redact import Redactor
 from stackproof_suites.evidence import snapshot as the_evidence
@@ -105,9 +106,10 @@ def store(results, count, names=(), only=(), driver=None, nodes=1):
     settings = Settings(select_checks(only), GPUS, [8 * nodes], "standard", nodes)
     manifest = manifests.for_matrix(Selection(stacks), settings, False)
     manifest.caveats = [LABEL]
-    manifest.host = {"name": "node7", "user": "someone", "kernel": "6.8", "cpus": 96, "gpus": manifest.host["gpus"]}
-    manifest.host["nodes"] = [f"node{number}" for number in range(nodes)] * (nodes > 1)
-    manifest.host["gpus"][0]["driver"] = driver or GPUS[0].driver
+    gpus = [replace(gpu, driver=driver or GPUS[0].driver) for gpu in manifest.host.gpus]
+    manifest.host = Host(name="node7", user="someone", kernel="6.8", cpus=96, gpus=gpus)
+    if nodes > 1:
+        manifest.host.nodes = [f"node{number}" for number in range(nodes)]
     for entry, name in zip(manifest.stacks, names, strict=False):
         entry.name = name
     writer = RunWriter.new(results, manifest, Redactor())
@@ -119,7 +121,7 @@ def store(results, count, names=(), only=(), driver=None, nodes=1):
         fault = {"2.30.4": "slow", "2.30.7": "hang"}.get(nccl) if not driver else "slow"
         observed = {"torch": torch, "cuda": "12.6", "nccl_loaded": nccl, "python": "3.11.7"}
         choices = {"transports": ["SHM" if fault == "slow" else "P2P/CUMEM"], "network": "Socket", "algorithms": []}
-        each = dict.fromkeys(manifest.host["nodes"], NodeFacts(nccl_loaded=nccl))
+        each = dict.fromkeys(manifest.host.nodes, NodeFacts(nccl_loaded=nccl))
         writer.add(StackFacts(stack=name, observed=observed, nccl_choices=choices, network="host", nodes=each))
         for check in settings.checks:
             if check.name in ("init/horovod", "bench/nccl_tests", "bench/ddp_step"):

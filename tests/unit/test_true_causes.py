@@ -8,14 +8,13 @@ from stackproof.accelerators.nvidia import Gpu
 from stackproof.diagnose import nccl_log, remedies, stack_diff
 from stackproof.diagnose.logs import causes_in
 from stackproof.doctor import host
-from stackproof.doctor.line import DoctorResult
 from stackproof.report.terminal import print_ending
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.runtimes.docker import queries
 from stackproof.runtimes.venv.runtime import VenvRuntime
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
-from stackproof.store import Attempt, Change, StackFacts
+from stackproof.store import Attempt, Change, DoctorResult, StackFacts
 from support.harness import HERE
 from support.histories import MIB, bench, judged
 

@@ -13,7 +13,7 @@ from stackproof.app.options import BisectOptions, MatrixOptions
 from stackproof.app.pipeline import Command, Plan
 from stackproof.app.reporting import judge_and_report
 from stackproof.bisection import lines
-from stackproof.bisection.probe import Prober
+from stackproof.bisection.probe import BisectStep, Prober
 from stackproof.bisection.search import Found, conclusion, search
 from stackproof.judge.verdicts import Judgement, judge
 from stackproof.planning.settings import Settings
@@ -26,19 +26,12 @@ from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
 from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection, select
 from stackproof.stacks.spec import Stack, with_unique_names
-from stackproof.store import Json, masking
+from stackproof.store import DoctorResult, masking
 from stackproof.store.writer import RunWriter, new_id
 from stackproof.system import interrupts
 from stackproof.system.redact import Redactor, map_strings, masked_name
 
 DEFAULT_CHECK = "init/startup"
-
-
-class BisectStep(BaseModel):
-    stack: str
-    result: Literal["good", "bad", "skipped"]
-    reason: str
-    run: str | None  # its folder
 
 
 class BisectResult(BaseModel):
@@ -109,7 +102,7 @@ class BisectCommand(Command[BisectResult, BisectResult]):
         self,
         plan: Plan,
         hardware: Hardware,
-        doctor: list[Json],
+        doctor: list[DoctorResult],
         stacks: list[Stack],
         settings: Settings,
         throwaway: bool,
@@ -163,8 +156,8 @@ class BisectCommand(Command[BisectResult, BisectResult]):
             contradictions=found.contradictions,
             monotonic=not found.contradictions,
             conclusion=" ".join(sentences),
-            diagnosis=Cause.model_validate(prober.why) if prober.why else None,
-            steps=[BisectStep.model_validate(step) for step in prober.steps],
+            diagnosis=Cause.model_validate(prober.why.as_json()) if prober.why else None,
+            steps=prober.steps,
         )
 
     def report(self, plan: Plan, outcome: BisectResult) -> BisectResult:

@@ -1,19 +1,20 @@
 """The steps of the commands that run checks, which `matrix` does once and `bisect` for each release that it tries."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from stackproof import doctor
 from stackproof.app import parse
 from stackproof.app.options import MatrixOptions
 from stackproof.app.pipeline import Plan
 from stackproof.doctor import gpus as on_gpus
+from stackproof.doctor.line import masked
 from stackproof.planning.settings import Settings, select_checks
 from stackproof.report import decision, terminal
 from stackproof.run import manifest as manifests
 from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
 from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection
-from stackproof.store import Json, Manifest
+from stackproof.store import DoctorResult, Manifest
 from stackproof.system import units
 
 
@@ -73,7 +74,7 @@ def say_warning(plan: Plan, manifest: Manifest) -> str | None:
     return warning
 
 
-def examine_host(plan: Plan, hardware: Hardware) -> list[Json]:
+def examine_host(plan: Plan, hardware: Hardware) -> list[DoctorResult]:
     """Run the doctor, say what is worrying, and return all of its results."""
     stacks = plan.selection.stacks
     gpu_line = on_gpus.found(hardware.gpus)
@@ -81,7 +82,7 @@ def examine_host(plan: Plan, hardware: Hardware) -> list[Json]:
         results = [gpu_line, *doctor.examine_stacks(stacks, hardware.gpus)]
     else:
         results = doctor.examine(stacks, plan.config, hardware.gpus, plan.placement, gpu_line)
-    lines: list[Json] = plan.progress.redactor.data([asdict(result) for result in results])
-    worrying = [line for line in lines if line["status"] in ("warning", "failure") and line["check"] != "gpus"]
+    lines = [masked(result, plan.progress.redactor) for result in results]
+    worrying = [line for line in lines if line.status in ("warning", "failure") and line.check != "gpus"]
     terminal.print_doctor(plan.progress.console, worrying)
     return lines

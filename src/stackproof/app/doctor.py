@@ -8,9 +8,10 @@ from stackproof.accelerators import nvidia
 from stackproof.app import parse
 from stackproof.app.options import DoctorOptions
 from stackproof.doctor import gpus as on_gpus
-from stackproof.doctor.line import DoctorResult
+from stackproof.doctor.line import masked
 from stackproof.report.summary import DoctorLine
 from stackproof.stacks.select import select
+from stackproof.store import DoctorResult
 from stackproof.system import debug
 from stackproof.system.redact import Redactor
 
@@ -27,4 +28,4 @@ def run(stacks: Sequence[str], options: DoctorOptions) -> list[DoctorLine]:
         gpus = []
         gpu_line = DoctorResult("gpus", "failure", error.problem, error.fix)
     results = doctor.examine(selected, config, gpus, None, gpu_line)
-    return [DoctorLine.model_validate(redactor.data(asdict(result))) for result in results]
+    return [DoctorLine(**asdict(masked(result, redactor))) for result in results]

@@ -60,7 +60,7 @@ class MatrixCommand(Command[Run, Reported]):
         notes = [plan.placement.why, *plan.selection.notes]
         nodes = [node.name for node in plan.placement.runtime.nodes]
         if nodes:
-            manifest.host["nodes"] = nodes
+            manifest.host.nodes = nodes
             notes.append(f"It ran on {', '.join(nodes)}.")
         if self._earlier:
             resume.refuse_other_hardware(self._earlier.manifest, manifest)

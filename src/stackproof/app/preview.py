@@ -104,7 +104,7 @@ def describe(
         stacks=[_stack(stack, runtime, redactor) for stack in stacks],
         left_out=[LeftOut(name=name, reason=reason) for name, reason in plan.selection.left_out.items()],
         checks=checks,
-        releases=redactor.data(releases),
+        releases=releases,
         commands=[redactor.text(shlex.join(command)) for command in runtime.preview(stacks, plan.request)],
         estimated_disk_bytes=int(sum(need.disk_bytes for need in needs)),
         estimated_build_s=round(sum(need.seconds for need in needs)),

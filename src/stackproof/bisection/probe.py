@@ -6,7 +6,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from pydantic import BaseModel
+
 from stackproof.bisection.search import Answer
+from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.judge import rates, traits
 from stackproof.judge.checks import CheckResult
@@ -15,7 +18,6 @@ from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.planning.settings import Settings
 from stackproof.report import wording
 from stackproof.stacks.spec import Stack
-from stackproof.store import Json
 from stackproof.system.progress import Progress
 from stackproof_suites.protocol import SkipCause
 
@@ -130,6 +132,15 @@ def _answer(symptom: Symptom, judgement: Judgement) -> tuple[Answer, str]:
     return _by_trials(symptom.kind, stack, symptom.check)
 
 
+class BisectStep(BaseModel):
+    """One stack that was tried."""
+
+    stack: str
+    result: Answer
+    reason: str
+    run: str | None  # its folder
+
+
 class Prober:
     """Answers the search's questions, and keeps a record of each step."""
 
@@ -138,13 +149,13 @@ class Prober:
         self._settings = settings
         self._run = run
         self._progress = progress
-        self.steps: list[Json] = []
+        self.steps: list[BisectStep] = []
         self.symptom: Symptom | None = None
-        self.why: Json | None = None
+        self.why: Diagnosis | None = None
 
     def _note(self, stack: Stack, answer: Answer, text: str, judgement: Judgement | None) -> Answer:
         run = str(judgement.run.folder) if judgement else None
-        self.steps.append({"stack": stack.spec, "result": answer, "reason": text, "run": run})
+        self.steps.append(BisectStep(stack=stack.spec, result=answer, reason=text, run=run))
         self._progress.say(f"{stack.name} is {answer}: {text}", "bold")
         return answer
 
@@ -185,7 +196,7 @@ class Prober:
         else:
             self._note(bad, "good", "nothing is worse", judgement)
         explanation = symptom.check.explanation if symptom and symptom.check else after.explanation
-        self.why = wording.cause(explanation).as_json() if explanation else None
+        self.why = wording.cause(explanation) if explanation else None
 
     def _settings_for(self, symptom: Symptom) -> Settings:
         """The least that must be run to tell whether a release has the symptom."""

@@ -26,6 +26,7 @@ def explain(
 
     from stackproof.app.explain import read_logs
     from stackproof.report import terminal
+    from stackproof.report.summary import Cause
     from stackproof.system.progress import plain
     from stackproof.system.redact import Redactor
 
@@ -36,7 +37,7 @@ def explain(
     causes = redactor.data([cause.as_json() for cause in reader.causes()])
     console = Console(stderr=as_json, highlight=False)
     for cause in causes:
-        console.print(plain("\n".join(terminal.cause_lines(cause)) + "\n"), soft_wrap=True)
+        console.print(plain("\n".join(terminal.cause_lines(Cause.model_validate(cause))) + "\n"), soft_wrap=True)
     if not causes:
         console.print(plain(NOTHING_FOUND.format(lines=reader.lines)), soft_wrap=True)
     if as_json:

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor import host, stacks
-from stackproof.doctor.line import DoctorResult
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.runtimes.docker import queries
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
+from stackproof.store import DoctorResult
 
 
 def examine_stacks(chosen: Sequence[Stack], gpus: Sequence[Gpu], engine: queries.Engine = None) -> list[DoctorResult]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu, SmiError
-from stackproof.doctor.line import DoctorResult, no_gpu
+from stackproof.doctor.line import no_gpu
+from stackproof.store import DoctorResult
 
 LIMIT_S = 10
 _TRY_P2P = "If a plain all-reduce hangs, `matrix` tries NCCL_P2P_DISABLE=1 and names the pairs of GPUs."

@@ -5,11 +5,12 @@ import subprocess
 from collections.abc import Sequence
 
 from stackproof.accelerators.nvidia import Gpu
-from stackproof.doctor.line import DoctorResult, no_gpu
+from stackproof.doctor.line import no_gpu
 from stackproof.runtimes.docker import queries
 from stackproof.runtimes.docker.queries import Engine
 from stackproof.stacks import catalog, compat
 from stackproof.stacks.spec import Stack
+from stackproof.store import DoctorResult
 
 _READ_VERSION = (
     "import importlib.util as u, os; print(open(os.path.dirname(u.find_spec('torch').origin) + '/version.py').read())"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
-from stackproof.store import Earlier, Fault, Trial
+from stackproof.store import Earlier, Fault, GuardFailure, Trial
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,13 @@ class Broken:
 @dataclass(frozen=True)
 class Failed:
     """A check that must be ok was not."""
+
+    result: CheckResult
+
+
+@dataclass(frozen=True)
+class FailedOnControl:
+    """A check that must be ok was not on the control, which is the baseline under another name."""
 
     result: CheckResult
 
@@ -111,11 +118,13 @@ class Limit(enum.Enum):
 Fact = (
     Broken
     | Failed
+    | FailedOnControl
     | Lost
     | HazardWorse
     | OverSockets
     | Comparison  # it is slower
     | Fault  # the harness failed
+    | GuardFailure
     | Cut
     | Skipped
     | Unsettled

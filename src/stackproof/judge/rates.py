@@ -125,12 +125,14 @@ def _worse_at(tables: dict[Table, Severity], alpha: float) -> Severity:
     return max(significant, default=Severity.NONE)
 
 
-def _looks_worse(k: int, n: int, other_k: int, other_n: int) -> bool:
-    if p_more(k, n, other_k, other_n) <= SUSPECT_P:
+def _looks_worse(table: Table, level: Severity) -> bool:
+    k, n, other_k, other_n = table
+    if p_more(*table) <= SUSPECT_P:
         return True
+    if not other_k:  # the baseline has never shown it
+        return level is Severity.WRONG or k / n >= 0.25
     # A few trials can be significant of nothing, so there the plain difference counts.
-    least_excess = 0.5 if other_k else 0.25
-    return min(n, other_n) < FEW_TRIALS and k / n - other_k / other_n >= least_excess
+    return min(n, other_n) < FEW_TRIALS and k / n - other_k / other_n >= 0.5
 
 
 def _confirmation_alpha(batch: int, confirmed: int) -> float:
@@ -184,6 +186,6 @@ def compare(run: Run, stack: str, check: str) -> RateChange:
     level = _worse_at(_tables(our_planned, their_planned, levels), alpha) or _confirmed_at(run, stack, check, levels)
     if level:
         return RateChange(Change.WORSE, level)
-    if any(_looks_worse(*table) for table in tables):
+    if any(_looks_worse(table, level) for table, level in tables.items()):
         return RateChange(Change.INCONCLUSIVE, looks_worse=True)
     return RateChange(Change.BETTER if _worse_at(_tables(theirs, ours, levels), alpha) else Change.SAME)

@@ -14,6 +14,7 @@ from stackproof.store import Acceptance, Earlier, Run
 from stackproof_suites.protocol import Outcome, SkipCause, Timing
 
 SETTLING_TRIALS = 12  # at least; enough for any one check to be significant
+CLEARING_STARTS = 45  # they rule out a failure rate of 7%
 Results = Mapping[str, CheckResult]  # one stack's, by check
 
 
@@ -93,7 +94,10 @@ def _gaps(run: Run, stack: str, results: Results) -> Iterator[Reason]:
 
 def _settling_command(run: Run, stack: str, checks: Sequence[str], trials: int) -> str | None:
     """These checks alone, with twice the trials."""
-    return commands.rerun(run, [run.baseline_of(stack), stack], checks, max(2 * trials, SETTLING_TRIALS))
+    baseline = run.baseline_of(stack)
+    if run.entries[baseline].spec == run.entries[stack].spec and run.manifest.compared:
+        return None  # what changed between the runs is not in the stack, so no one matrix can test it
+    return commands.rerun(run, [baseline, stack], checks, max(2 * trials, SETTLING_TRIALS))
 
 
 def _hazard_doubts(run: Run, results: Results) -> Iterator[Reason]:
@@ -116,6 +120,17 @@ def _limits(run: Run, results: Results) -> Iterator[Limit]:
     checked = any(row["wrong"] is not None for trial in trials for row in trial.rows)
     if not checked and not any(trial.samples for trial in trials):
         yield Limit.VALUES_UNCHECKED
+
+
+def _guard_doubts(run: Run, stack: str) -> Iterator[Reason]:
+    """A failure just after a kill may be the kill's doing. Enough clean starts show that, unless data was wrong."""
+    start = traits.plain_start(run.manifest)
+    clean = sum(not each.failed for each in run.starts[stack])
+    for failure in run.guard_failures:
+        if failure.stack == stack and (clean < CLEARING_STARTS or failure.outcome == Outcome.WRONG):
+            settle = commands.rerun(run, [stack], [start], 2 * CLEARING_STARTS) if start else None
+            yield Reason(Verdict.INCONCLUSIVE, failure, settle=settle)
+            return
 
 
 def _baseline_doubt(run: Run, stack: str, results: Results) -> Fact | None:
@@ -165,6 +180,7 @@ def _timing_doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
 def _doubts(run: Run, stack: str, results: Results) -> list[Reason]:
     """What was run and still cannot be called a pass."""
     limits = [Reason(Verdict.INCONCLUSIVE, limit) for limit in _limits(run, results)]
+    limits += _guard_doubts(run, stack)
     if stack == run.baseline_of(stack) or traits.source(run.manifest).own_job:
         return limits
     doubts = [*_hazard_doubts(run, results), *limits]
@@ -186,7 +202,7 @@ def from_own_run(run: Run, stack: str, known: Sequence[Reason]) -> list[Reason]:
     """In a comparison of runs, what the stack's own run held against it and the comparison has not found again."""
     found = {(reason.verdict, reason.check) for reason in known}
     return [
-        Reason(Verdict(each.verdict), each, each.check, comparative=each.comparative, after_hang=each.after_hang)
+        Reason(Verdict(each.verdict), each, each.check, each.comparative, each.settle, each.after_hang)
         for each in run.earlier
         if each.stack == stack and (each.verdict, each.check) not in found
     ]

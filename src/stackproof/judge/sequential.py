@@ -48,10 +48,11 @@ def looks_worse(comparisons: Sequence[Comparison], step: Step) -> bool:
 def next_look(
     comparisons: Sequence[Comparison], checks: Collection[str], look: int, baseline_of: BaselineOf
 ) -> Step | None:
-    """More rounds for the primary comparisons of these checks that are neither worse nor shown to be as fast."""
+    """More rounds for the comparisons of these checks that are neither worse nor shown to be as fast."""
     found = compare.found_worse(comparisons)
     own = [each for each in comparisons if each.series.check in checks and (each.stack, each.series.check) not in found]
-    unsettled = [each for each in own if each.primary and each.open]
+    # With many stacks some are open without being primary. What looks worse is left to a confirmation.
+    unsettled = [each for each in own if each.open and (each.primary or not (each.suspect or each.looks_worse))]
     if not unsettled or look > len(ADDED_ROUNDS):
         return None
     return _step(unsettled, baseline_of, ADDED_ROUNDS[look - 1], look, False)

@@ -132,15 +132,22 @@ class Judgement:
         return ExitCode.OK
 
 
-def _unreliable_checks(run: Run, comparisons: Sequence[Comparison]) -> list[str]:
-    """Where the baseline differs from its own copy, this host cannot tell stacks apart."""
-    of_controls = [each for each in comparisons if run.entries[each.stack].control]
-    return sorted({each.series.check for each in of_controls if each.change in _DIFFERENT})
+def _control_shifts(run: Run, comparisons: Sequence[Comparison]) -> dict[str, float]:
+    """By check, how far the baseline may differ from its own copy, where it is shown to differ at all."""
+    shifts: dict[str, float] = {}
+    for each in comparisons:
+        if run.entries[each.stack].control and each.change in _DIFFERENT:
+            check = each.series.check
+            shifts[check] = max(shifts.get(check, 0), abs(each.shift.low), abs(each.shift.high))
+    return shifts
 
 
-def _as_trusted(run: Run, each: Comparison, unreliable: Sequence[str]) -> Comparison:
-    """A candidate's change in an unreliable check is only a doubt."""
-    if each.series.check not in unreliable or run.entries[each.stack].control or each.change not in _DIFFERENT:
+def _as_trusted(run: Run, each: Comparison, control_shifts: Mapping[str, float]) -> Comparison:
+    """Where the control differs, a candidate's change is only a doubt, unless it is a slowdown far beyond that."""
+    check = each.series.check
+    if check not in control_shifts or run.entries[each.stack].control or each.change not in _DIFFERENT:
+        return each
+    if each.shift.low > control_shifts[check] + each.limit:
         return each
     return each._replace(change=Change.INCONCLUSIVE, open=True, looks_worse=each.change is Change.WORSE)
 
@@ -202,6 +209,20 @@ def _nodes_behind_findings(stacks: Sequence[StackResult]) -> dict[str, str]:
     return found
 
 
+def _with_control(stack: StackResult, stacks: Sequence[StackResult]) -> StackResult:
+    """The control is the baseline under another name, so what fails there is the baseline's failure too."""
+    if not stack.baseline:
+        return stack
+    against = list(stack.reasons)
+    known = {(reason.verdict, reason.check) for reason in against}
+    for control in (other for other in stacks if other.entry.control):
+        for reason in control.reasons:
+            failed = reason.fact
+            if isinstance(failed, facts.Failed) and reason.is_finding and (reason.verdict, reason.check) not in known:
+                against.append(replace(reason, fact=facts.FailedOnControl(failed.result)))
+    return replace(stack, reasons=against)
+
+
 def _with_own_run(run: Run, stack: StackResult) -> StackResult:
     """With what its own run found, in a comparison of runs, and with the worst reason first."""
     against = [*stack.reasons, *reasons.from_own_run(run, stack.name, stack.reasons)]
@@ -257,12 +278,13 @@ def _unused(rules: Sequence[Acceptance], stacks: Sequence[StackResult]) -> list[
 def judge(run: Run, today: date | None = None) -> Judgement:
     """Judge a run as it stands. Acceptances expire by the day of the run, unless `today` is given."""
     measured = launches.comparisons(run)
-    unreliable = _unreliable_checks(run, measured)
-    comparisons = [_as_trusted(run, each, unreliable) for each in measured]
+    control_shifts = _control_shifts(run, measured)
+    comparisons = [_as_trusted(run, each, control_shifts) for each in measured]
 
     as_run = [_by_own_trials(run, entry, comparisons) for entry in run.manifest.stacks]
     surveyed = _surveyed_nodes(run)
-    judged = [_with_own_run(run, _allowing_for_nodes(run, stack, surveyed)) for stack in as_run]
+    allowed = [_allowing_for_nodes(run, stack, surveyed) for stack in as_run]
+    judged = [_with_own_run(run, _with_control(stack, allowed)) for stack in allowed]
 
     slower = _slower_stacks(judged)
     explained = [_explained(run, stack, slower) for stack in judged]
@@ -273,7 +295,7 @@ def judge(run: Run, today: date | None = None) -> Judgement:
         run,
         stacks=[_with_acceptances(stack, in_force) for stack in explained],
         comparisons=comparisons,
-        unreliable_checks=unreliable,
+        unreliable_checks=sorted(control_shifts),
         bad_nodes=surveyed | _nodes_behind_findings(as_run),
         expired_acceptances=expired,
         unused_acceptances=_unused(run.manifest.accepted, explained),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stackproof.errors import UsageError
 from stackproof.nccl_tests.table import Table
-from stackproof.store import Json
+from stackproof.store import PrintedRow
 
 MOST_RANKS = 4096
 
@@ -42,7 +42,7 @@ def _width(dtype: str) -> int:
     return int(re.sub(r"e\dm\d|\D", "", dtype) or 8) // 8
 
 
-def _figures_fit(shape: Shape, ranks: int, row: Json) -> bool:
+def _figures_fit(shape: Shape, ranks: int, row: PrintedRow) -> bool:
     """Whether a row's size and bandwidths are those of this collective on this many ranks."""
     parts = ranks if shape.split else 1
     if row["bytes"] != row["count"] * _width(row["dtype"]) * parts:
@@ -56,7 +56,7 @@ def _figures_fit(shape: Shape, ranks: int, row: Json) -> bool:
     return any(abs(busbw - algbw * factor) <= rounding for factor in factors)
 
 
-def _columns_fit(table: Table, name: str, row: Json) -> bool:
+def _columns_fit(table: Table, name: str, row: PrintedRow) -> bool:
     """Whether a row's root, reduction and in-place columns are those that this collective prints."""
     shape = SHAPES[name]
     rooted = row["root"] is not None and row["root"] >= 0

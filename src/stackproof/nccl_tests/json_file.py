@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from stackproof.nccl_tests.table import Table, collective_of, row
-from stackproof.store import Json
+from stackproof.store import Json, PrintedFigures
 from stackproof_suites.harness.probe import version_text
 
 
@@ -19,7 +19,7 @@ def _true(value: Any) -> bool:
     return str(value).lower() not in ("false", "0", "none")
 
 
-def _placement(figures: Json) -> Json:
+def _placement(figures: Json) -> PrintedFigures:
     return {
         "time_us": float(figures["time"] if "time" in figures else figures["cpu_time"]),
         "algbw_gb_s": _number(figures["alg_bw"]),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stackproof.store import Json
+from stackproof.store import PrintedFigures, PrintedRow
 
 TYPE_NAMES = {"float": "float32", "half": "float16", "double": "float64", "int": "int32", "char": "int8"}
 PROGRAM_NAMES = {"alltoall": "all_to_all", "alltoallv": "all_to_allv"}
@@ -15,7 +15,7 @@ def collective_of(program: str) -> str | None:
 
 @dataclass
 class Table:
-    rows: list[Json] = field(default_factory=list)
+    rows: list[PrintedRow] = field(default_factory=list)
     collective: str | None = None
     devices: dict[tuple[int, int], tuple[str, str, str]] = field(default_factory=dict)  # (group, rank): host, bus, name
     gpus_per_process: int = 1
@@ -35,8 +35,16 @@ class Table:
         return "blocking" if self.blocking else "pipelined"
 
 
-def row(size: int, count: int, dtype: str, redop: str | None, root: int | None, placements: list[Json]) -> Json:
-    """One row as it is stored. The out-of-place figures lead, as those are what nccl-tests' users quote."""
+def row(
+    size: int, count: int, dtype: str, redop: str | None, root: int | None, placements: list[PrintedFigures]
+) -> PrintedRow:
     first, *rest = placements
-    labels = {"bytes": size, "count": count, "dtype": TYPE_NAMES.get(dtype, dtype), "redop": redop, "root": root}
-    return labels | first | {"in_place": rest[0] if rest else None}
+    return {
+        "bytes": size,
+        "count": count,
+        "dtype": TYPE_NAMES.get(dtype, dtype),
+        "redop": redop,
+        "root": root,
+        **first,
+        "in_place": rest[0] if rest else None,
+    }

@@ -2,11 +2,10 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stackproof.nccl_tests.table import Table, collective_of, row
-from stackproof.store import Json
+from stackproof.store import PrintedFigures, PrintedRow
 from stackproof.system.text import strip_ansi
 from stackproof_suites.harness.probe import version_text
 
@@ -52,20 +51,22 @@ class _Reader:
             self.tables.append(Table())
         return self.table
 
-    def _placement(self, cells: Sequence[str]) -> Json | None:
+    def _placement(self, cells: Sequence[str]) -> PrintedFigures | None:
         time, algbw, busbw, check = map(_number, cells[:4])
         if time is None:
             return None
-        figures = {
-            "time_us": round(time * 1000, 6) if self.milliseconds else time,
-            "algbw_gb_s": algbw,
-            "busbw_gb_s": busbw,
-        }
+        figures = PrintedFigures(
+            time_us=round(time * 1000, 6) if self.milliseconds else time,
+            algbw_gb_s=algbw,
+            busbw_gb_s=busbw,
+            wrong=check,
+        )
         if cells[3].lower().lstrip("-") in ("nan", "inf"):
-            return figures | {"wrong": 1}
-        if self.deviation:
-            return figures | {"wrong": None if check is None else 0, "error": check}
-        return figures | {"wrong": check}
+            figures["wrong"] = 1
+        elif self.deviation:
+            figures["wrong"] = None if check is None else 0
+            figures["error"] = check
+        return figures
 
     def _row(self, line: str) -> bool:
         """Add the line to the table if it is a whole row, and say whether it was."""
@@ -155,13 +156,10 @@ def parse(text: str) -> list[Table]:
     return [table for table in reader.tables if table.rows or table.devices or table.failure]
 
 
-def rows_of_output(output: Sequence[Json]) -> list[Json]:
-    """The rows that bench/nccl_tests printed, each with its collective."""
-    lines: dict[str, list[str]] = defaultdict(list)
-    for entry in output:
-        lines[entry["collective"]].append(entry["line"])
-    rows = []
-    for collective, text in lines.items():
-        for table in parse("\n".join(text)):
-            rows += [each | {"collective": collective, "mode": table.mode} for each in table.rows]
+def rows_of_output(output: Mapping[str, Sequence[str]]) -> list[PrintedRow]:
+    """The rows that bench/nccl_tests printed. `output` has its lines by collective."""
+    rows: list[PrintedRow] = []
+    for collective, lines in output.items():
+        for table in parse("\n".join(lines)):
+            rows += [{**each, "collective": collective, "mode": table.mode} for each in table.rows]
     return rows

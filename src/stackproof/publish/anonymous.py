@@ -11,7 +11,7 @@ from typing import Any
 from stackproof.diagnose import failure
 from stackproof.diagnose.logs import causes_in
 from stackproof.judge import traits
-from stackproof.store import Json, Manifest, Record, Run, Trial, parse_record
+from stackproof.store import Host, Json, Manifest, Record, Run, Trial, parse_record
 from stackproof_suites.protocol import Outcome, to_json
 
 # Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
@@ -58,14 +58,14 @@ def _strings(data: Any) -> Iterator[str]:
 class Scrubber:
     """Replaces what is private. Equal things get equal stand-ins, so that stacks stay apart and trends hold."""
 
-    def __init__(self, host: Json, everything: str) -> None:
-        self._salt = str(host.get("salt", ""))
+    def __init__(self, host: Host, everything: str) -> None:
+        self._salt = host.salt
         hosts = {
-            host.get("name"),
-            *host.get("nodes", []),
+            host.name,
+            *host.nodes,
             *(word for row in _HOSTS.findall(everything) for word in row),
         }
-        users = {host.get("user"), *_USERS.findall(everything)}
+        users = {host.user, *_USERS.findall(everything)}
         with contextlib.suppress(OSError, KeyError):
             users.add(getpass.getuser())
         self._names = {name: "user" for name in users if name}

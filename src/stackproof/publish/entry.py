@@ -76,8 +76,8 @@ def _stack(manifest: Manifest, summary: Summary, stack: Stack) -> StackEntry:
 
 def _hardware(manifest: Manifest, summary: Summary) -> str:
     text = "CPU with Gloo" if manifest.device == "cpu" else "GPUs"
-    if gpus := manifest.host.get("gpus"):
-        text = f"{len(gpus)} x {gpus[0]['name']}"
+    if gpus := manifest.host.gpus:
+        text = f"{len(gpus)} x {gpus[0].name}"
     if summary.nodes:
         text = f"{len(summary.nodes)} nodes of {text}"
     return f"{text}, shared" if manifest.shared_gpu else text
@@ -88,7 +88,7 @@ def entry_of(manifest: Manifest, summary: Summary, redacted: bool) -> Entry:
         id=manifest.id,
         started=manifest.started,
         kind="compare" if manifest.compared else manifest.source,
-        host=manifest.host.get("name"),
+        host=manifest.host.name,
         hardware=_hardware(manifest, summary),
         gpu_tested=summary.gpu_tested,
         redacted=redacted,

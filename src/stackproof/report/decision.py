@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 
-from stackproof.judge import rates, traits
+from stackproof.judge import facts, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import wording
 from stackproof.report.wording import counted
-from stackproof.store import Manifest, Run
+from stackproof.store import GuardFailure, Manifest, Run
 from stackproof.system import units
 from stackproof_suites.protocol import Outcome, Timing
 
@@ -70,6 +70,8 @@ def _trouble(stack: StackResult) -> str:
     """The worst finding of a rejected stack, with its cause and its cure."""
     if earlier := stack.reasons[0].earlier:
         return f"its own run rejected it. {earlier.text}"
+    if isinstance(fact := stack.reasons[0].fact, facts.FailedOnControl):
+        return f"as the control, {_how_it_fails(fact.result)}."
     if stack.verdict is Verdict.BROKEN:
         text = "it does not start" if stack.findings else "it does not build or import"
     else:
@@ -91,6 +93,8 @@ def _rejection(judgement: Judgement, stack: StackResult) -> str:
         return f"No decision on {name}: its tests did not finish. Its findings are accepted"
     if stack.accepted:
         return f"{name} has only accepted findings"
+    if stack.entry.control and not stack.reasons[0].comparative:
+        return "The control is the baseline again, and it failed"
     if stack.entry.control:
         return "The control differs from the baseline, so distrust this host's timings"
     if judgement.run.manifest.rehearsal and all(reason.comparative for reason in stack.reasons):
@@ -106,6 +110,8 @@ def _doubt(judgement: Judgement, stack: StackResult) -> str:
         return f"No decision on {name}: node {', '.join(judgement.bad_nodes)} is at fault, so run again without it."
     if check := stack.reasons[0].check:
         return f"No decision on {name} yet: {check} looks worse than on the baseline."
+    if isinstance(stack.reasons[0].fact, GuardFailure):
+        return f"No decision on {name} yet: a plain all-reduce failed once, just after a trial had been killed."
     if stack.baseline:  # it was compared with nothing
         return f"No decision on {name} yet: no required check failed, but this run cannot show that it is safe."
     return f"No decision on {name} yet: no required check failed, but it is not shown to be as fast as the baseline."
@@ -195,7 +201,7 @@ def tested(judgement: Judgement) -> list[str]:
     if ran := list(dict.fromkeys(check for _, check in run.trials)):
         groups = traits.by_group(run.manifest, ran)
         lines.append(", ".join(counted(len(names), group.noun) for group, names in groups) + ".")
-    nodes = run.manifest.host.get("nodes", [])
+    nodes = run.manifest.host.nodes
     if len(nodes) > 1:
         lines.append(f"Within one node, and across up to {len(nodes)}.")
     if sizes := _message_sizes(run):

@@ -19,14 +19,14 @@ WEAKER = (
 
 def _hardware(manifest: Manifest) -> dict[str, object]:
     host = manifest.host
-    gpus = host.get("gpus", [])
+    gpus = host.gpus
     return {
-        "host": host.get("name"),
-        "GPUs": f"{len(gpus)} x {gpus[0]['name']}" if gpus else None,
-        "driver": gpus[0]["driver"] if gpus else None,
-        "nodes": ",".join(host.get("nodes", [])),
-        "kernel": host.get("kernel"),
-        "CPU cores": host.get("cpus"),
+        "host": host.name,
+        "GPUs": f"{len(gpus)} x {gpus[0].name}" if gpus else None,
+        "driver": gpus[0].driver if gpus else None,
+        "nodes": ",".join(host.nodes),
+        "kernel": host.kernel,
+        "CPU cores": host.cpus,
     }
 
 
@@ -77,11 +77,17 @@ def _counterpart(entry: StackEntry, first: Run) -> StackEntry:
 
 
 def _entries(runs: Sequence[Run]) -> Iterator[StackEntry]:
+    first = runs[0]
+    # To be no worse than a stack that was itself worse than its baseline shows nothing.
+    worse = {stack.name for stack in judge(first).stacks if any(r.is_finding and r.comparative for r in stack.reasons)}
     for run in runs:
         for entry in run.manifest.stacks:
-            if not entry.control:
-                against = _name(runs[0], _counterpart(entry, runs[0]).name)
-                yield entry.model_copy(update={"name": _name(run, entry.name), "against": against})
+            if entry.control:
+                continue
+            counterpart = _counterpart(entry, first).name
+            if counterpart in worse and run is not first:
+                counterpart = first.baseline_of(counterpart)
+            yield entry.model_copy(update={"name": _name(run, entry.name), "against": _name(first, counterpart)})
 
 
 def _earlier(run: Run, judged: StackResult) -> Iterator[Earlier]:
@@ -96,6 +102,7 @@ def _earlier(run: Run, judged: StackResult) -> Iterator[Earlier]:
             cause=judged.cause_of(reason),
             comparative=reason.comparative,
             after_hang=reason.after_hang,
+            settle=reason.settle,
         )
 
 

@@ -13,8 +13,7 @@ from stackproof.judge.experiments import Experiment, failures
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.nccl_tests import published
-from stackproof.report import decision, summary, wording
+from stackproof.report import decision, published, summary, wording
 from stackproof.report.measurements import measurements
 from stackproof.store import Manifest, Prepared
 from stackproof_suites.protocol import Json, WrongValue, to_json
@@ -171,7 +170,6 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
     run = judgement.run
     manifest = run.manifest
     figures = measurements(run)
-    beside_ours = published.beside(run, [each.model_dump() for each in figures])
     return summary.Summary(
         stackproof_version=manifest.stackproof_version,
         run=manifest.id,
@@ -185,18 +183,18 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
         exit_code=judgement.exit_code,
         warning=decision.judged_warning(judgement),
         caveats=_caveats(judgement),
-        nodes=manifest.host.get("nodes", []),
+        nodes=manifest.host.nodes,
         bad_nodes=[summary.BadNode(node=name, reason=does) for name, does in judgement.bad_nodes.items()],
         enough_budget_s=decision.enough_budget_s(run),
         newest_safe=decision.newest_safe(judgement),
         tested=decision.tested(judgement),
         not_tested=decision.not_tested(judgement),
         notes=wording.notes(judgement),
-        doctor=[summary.DoctorLine.model_validate(line) for line in manifest.doctor],
+        doctor=[summary.DoctorLine(**asdict(line)) for line in manifest.doctor],
         left_out=[summary.LeftOut(name=name, reason=reason) for name, reason in manifest.left_out.items()],
         stacks=[_stack(judgement, stack) for stack in judgement.stacks],
         checks=[_check(manifest, result) for stack in judgement.stacks for result in stack.checks.values()],
         measurements=figures,
         comparisons=[_comparison(each, manifest.threshold) for each in judgement.comparisons],
-        published=[summary.Published.model_validate(row) for row in beside_ours],
+        published=published.beside(run, figures),
     )

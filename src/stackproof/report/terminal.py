@@ -11,12 +11,11 @@ from stackproof.judge import rates, traits
 from stackproof.judge.enums import FINDINGS, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.nccl_tests import published
-from stackproof.report import wording
+from stackproof.report import published, wording
 from stackproof.report.summary import Cause, DoctorLine, Finding, Stack, Summary
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.stacks.select import Selection
-from stackproof.store import Json, Run
+from stackproof.store import DoctorResult, Run
 from stackproof.system.progress import Progress, plain
 
 REASONS_SHOWN = 4
@@ -34,7 +33,7 @@ def say_selection(selection: Selection, choice: RuntimeSelection, progress: Prog
         progress.say(note)
 
 
-def _doctor_text(line: DoctorLine) -> str:
+def _doctor_text(line: DoctorLine | DoctorResult) -> str:
     about = f"{line.check} ({line.stack})" if line.stack else line.check
     text = f"{about}: {line.text}"
     if not line.fix:
@@ -44,16 +43,14 @@ def _doctor_text(line: DoctorLine) -> str:
     return f"{text}\n{'':{_STATUS_WIDTH}}Fix: {line.fix}"
 
 
-def print_doctor(console: Console, lines: Iterable[DoctorLine | Json]) -> None:
-    """Print the doctor's results, given as models or in their JSON form."""
-    for line in map(DoctorLine.model_validate, lines):
+def print_doctor(console: Console, lines: Iterable[DoctorLine | DoctorResult]) -> None:
+    for line in lines:
         status = plain(line.status.ljust(_STATUS_WIDTH), _STATUS_STYLES[line.status])
         console.print(status + plain(_doctor_text(line)), soft_wrap=True)
 
 
-def cause_lines(given: Cause | Json) -> list[str]:
-    """A cause with its evidence and its remedy, given as a model or in its JSON form."""
-    cause = Cause.model_validate(given)
+def cause_lines(cause: Cause) -> list[str]:
+    """A cause with its evidence and its remedy."""
     if not cause.confidence:
         return [f"Cause: unknown. {cause.explanation}"]
     lines = [f"Cause: {cause.id} ({cause.confidence}). {cause.explanation}"]
@@ -143,7 +140,7 @@ def print_verdicts(console: Console, judgement: Judgement, summary: Summary) -> 
         for line in _detail_lines(result, stack):
             console.print(plain(f"  {line}"), soft_wrap=True)
     for row in summary.published:
-        console.print(plain(published.in_words(row.model_dump())), soft_wrap=True)
+        console.print(plain(published.in_words(row)), soft_wrap=True)
     console.print(plain(f"\nReport: {summary.report}"), soft_wrap=True)
 
 

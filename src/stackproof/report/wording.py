@@ -16,7 +16,7 @@ from stackproof.judge.explanation import Explanation
 from stackproof.judge.facts import Limit, Obstacle
 from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement
-from stackproof.store import Acceptance, Earlier, Fault
+from stackproof.store import Acceptance, Earlier, Fault, GuardFailure
 from stackproof.system import units
 from stackproof_suites.protocol import Outcome
 
@@ -132,6 +132,19 @@ def _failed(found: facts.Failed) -> str:
 
 
 @fact.register
+def _failed_on_control(found: facts.FailedOnControl) -> str:
+    return f"On the control, which is the same stack: {fact(facts.Failed(found.result))}"
+
+
+@fact.register
+def _guard_failure(found: GuardFailure) -> str:
+    return (
+        f"A plain all-reduce that tested the GPUs after {found.check} ended in {found.outcome}, and the next one "
+        "worked. Either the stack fails now and then, or the GPUs had not yet recovered."
+    )
+
+
+@fact.register
 def _lost(found: facts.Lost) -> str:
     return f"{found.result.check} runs on the baseline, but this stack has {skip_reason(found.result)}."
 
@@ -229,7 +242,7 @@ def notes(judgement: Judgement) -> list[str]:
     """The run's own notes, and then the judge's."""
     lines = list(judgement.run.notes)
     for check in judgement.unreliable_checks:
-        lines.append(f"The control differs from the baseline in {check}, so no change in its time counts.")
+        lines.append(f"The control differs from the baseline in {check}, so only a larger slowdown there counts.")
     lines += [expiry(rule) for rule in judgement.expired_acceptances]
     lines += [f"An acceptance matches no finding of this run: {rule.reason}" for rule in judgement.unused_acceptances]
     return lines

@@ -33,6 +33,6 @@ class Budget:
             return True
         return SAFETY * (cost_s + reserved_s) <= self.left_s
 
-    def allows_first(self, cost_s: float, promised: bool) -> bool:
+    def allows_first(self, cost_s: float, promised: bool, reserved_s: float = 0.0) -> bool:
         """The cost of a first trial is a guess, on which no promise should be broken."""
-        return self.allows(cost_s / 2 if promised else cost_s, promised)
+        return self.allows(cost_s / 2 if promised else cost_s, promised, reserved_s)

@@ -1,5 +1,6 @@
 """After a kill, makes sure that the GPUs are fit before another check is judged on them. None is ever reset."""
 
+import itertools
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ DRAIN_LIMIT_S = 15.0
 FULL_LIMIT_S = 60.0
 SLACK_MIB = 256
 LOOK_EVERY_S = 0.5
+TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,9 @@ def _read_use() -> dict[str, Use]:
 def _suspects(failure: Failure, gpus: Sequence[Gpu]) -> str:
     """The GPU of the rank that failed first, or all of them if none did."""
     ranks = failure_order.in_order(failure.evidence.ranks)
-    if ranks[0].failed_t:
-        ranks = ranks[:1]
-    return ", ".join(dict.fromkeys(str(gpus[(rank.rank or 0) % len(gpus)].index) for rank in ranks))
+    if ranks and ranks[0].failed_t:
+        return str(gpus[(ranks[0].rank or 0) % len(gpus)].index)
+    return ", ".join(str(gpu.index) for gpu in gpus)
 
 
 class GpuGuard:
@@ -59,19 +61,21 @@ class GpuGuard:
         witnesses = [runner for runner in self._runners if runner.healthy and runner.supervisor.alive()]
         if not witnesses:
             return
-        # Twice, and by another stack where there is one, so that a stack's own race is not put down to the GPUs.
+        # More than once, and by another stack where there is one, so that a stack's race is not put down to the GPUs.
         witnesses.sort(key=lambda runner: runner is culprit)
-        for witness in (witnesses[0], witnesses[:2][-1]):
+        failures: list[tuple[StackRunner, Failure]] = []
+        for witness in itertools.islice(itertools.cycle(witnesses), TRIES):
             try:
                 failure = yield from self._all_reduce(witness, gpus)
             except HarnessFault as fault:
                 raise Halted(f"The GPUs could not be checked {after}: {fault}.") from None
             if not failure:
+                for runner, earlier in failures:
+                    runner.record_guard_failure(check, earlier)
                 return
-        assert failure
-        raise Halted(
-            f"An all-reduce that had worked ends in {failure.outcome} on GPU {_suspects(failure, gpus)} {after}."
-        )
+            failures.append((witness, failure))
+        _, last = failures[-1]
+        raise Halted(f"An all-reduce that had worked ends in {last.outcome} on GPU {_suspects(last, gpus)} {after}.")
 
     def _all_reduce(self, witness: StackRunner, gpus: Sequence[Gpu]) -> Generator[None, None, Failure | None]:
         visible = only_these(gpus, self._settings)

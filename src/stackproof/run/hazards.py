@@ -161,8 +161,13 @@ class Hazards:
         if done or runner.always_hangs(check):
             return False
         if turn.number == 0:
-            return item.fixed or self._budget.allows_first(self._launch_s(item), item.promised)
+            return item.fixed or self._budget.allows_first(self._launch_s(item), item.promised, self._reserved_s(item))
         return item.fixed or self._budget.allows(2 * self._launch_s(item))  # a hang takes twice as long
+
+    def _reserved_s(self, item: Item) -> float:
+        """A hazard that was not promised must not raise a doubt that there is no time to settle."""
+        compared = len(self._runners) > 1 and bool(self._settings.gpus)
+        return self.confirmation_s() if compared and not item.promised else 0.0
 
     def _still_confirming(self, turn: Turn) -> bool:
         item, run = turn.item, self._run

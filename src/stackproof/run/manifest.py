@@ -6,7 +6,6 @@ import hashlib
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from stackproof.accelerators.nvidia import Gpu
@@ -14,19 +13,18 @@ from stackproof.planning.settings import Settings
 from stackproof.stacks import catalog
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
-from stackproof.store import Json, Manifest, StackEntry, traits
+from stackproof.store import Host, Manifest, StackEntry, traits
 from stackproof.system import redact, version
 from stackproof_suites.api.registry import all_checks
 
 
-def describe_host(gpus: Sequence[Gpu]) -> Json:
-    host: Json = {"name": platform.node(), "kernel": platform.release(), "cpus": len(os.sched_getaffinity(0))}
+def describe_host(gpus: Sequence[Gpu]) -> Host:
+    host = Host(name=platform.node(), kernel=platform.release(), cpus=len(os.sched_getaffinity(0)), gpus=list(gpus))
     with contextlib.suppress(OSError, KeyError):
-        host["user"] = getpass.getuser()
+        host.user = getpass.getuser()
     with contextlib.suppress(OSError):
-        # Never published, so that the stand-ins of --redact cannot be guessed back.
-        host["salt"] = hashlib.sha256(b"stackproof" + Path("/etc/machine-id").read_bytes()).hexdigest()[:16]
-    return host | {"gpus": [asdict(gpu) for gpu in gpus]}
+        host.salt = hashlib.sha256(b"stackproof" + Path("/etc/machine-id").read_bytes()).hexdigest()[:16]
+    return host
 
 
 def _versions(stack: Stack) -> dict[str, str]:

@@ -31,8 +31,8 @@ def selection(manifest: Manifest) -> Selection:
 
 def refuse_other_hardware(before: Manifest, now: Manifest) -> None:
     def kind(manifest: Manifest) -> str:
-        gpus = Counter(f"{gpu['name']} (driver {gpu['driver']})" for gpu in manifest.host.get("gpus", []))
-        where = f"{len(manifest.host['nodes'])} nodes" if manifest.host.get("nodes") else manifest.host.get("name")
+        gpus = Counter(f"{gpu.name} (driver {gpu.driver})" for gpu in manifest.host.gpus)
+        where = f"{len(manifest.host.nodes)} nodes" if manifest.host.nodes else manifest.host.name
         return f"{where} with " + (", ".join(f"{count} x {name}" for name, count in gpus.items()) or "no GPU")
 
     if kind(before) != kind(now):

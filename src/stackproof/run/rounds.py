@@ -67,14 +67,14 @@ class Rounds:
             self.pace = replace(self.pace, import_s=max(seconds - self.pace.start_s, self.pace.import_s))
 
     def _startup_ranks(self, item: Item, numbers: range, tags: Tags) -> list[int]:
-        """The first trial of a turn is the timed one on all ranks; the others go up from 2."""
-        counts = ladder(2, self._settings.ranks, 2)
-        first, *others = numbers
+        """How many ranks each of these trials has."""
+        most = self._settings.ranks
+        counts = ladder(2, most, 2)
+        if len(numbers) > 1 and not self._settings.gpus:  # the first is the timed one, and the others overlap
+            return [most, *(counts[(number - 1) % len(counts)] for number in numbers[1:])]
         # Only a start on all ranks counts towards the pooled rate, so a smaller one must wait until there are enough.
-        may_be_smaller = not others and not tags.look and (item.fixed or self.starts >= plan.ENOUGH_STARTS)
-        if may_be_smaller and first % 4 == 3:
-            return [counts[first // 4 % len(counts)]]
-        return [self._settings.ranks, *(counts[(number - 1) % len(counts)] for number in others)]
+        may_be_smaller = not tags.look and (item.fixed or self.starts >= plan.ENOUGH_STARTS)
+        return [counts[number // 4 % len(counts)] if may_be_smaller and number % 4 == 3 else most for number in numbers]
 
     def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Tags) -> list[Request]:
         settings = self._settings

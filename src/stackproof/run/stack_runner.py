@@ -15,12 +15,13 @@ from stackproof.planning.plan import Pace
 from stackproof.planning.settings import Settings
 from stackproof.run import messages
 from stackproof.run.supervisor_client import POLL_S, RunningJob, SupervisorClient
-from stackproof.store import Fault, Skip, StackFacts, Start, Trial
+from stackproof.store import Fault, GuardFailure, Skip, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api.registry import Check, all_checks
 from stackproof_suites.protocol import (
     START_PHASES,
     Batch,
+    Failure,
     LaunchRequest,
     LaunchResult,
     Outcome,
@@ -116,6 +117,7 @@ class StackRunner:
         self._settings = settings
         self._writer = writer
         self._faults = 0
+        self._hung_enough: set[str] = set()  # checks that are not repeated
 
     def skip(self, check: str, cause: SkipCause, reason: str) -> None:
         self.skipped.add(check)
@@ -211,9 +213,8 @@ class StackRunner:
             return
         trial = messages.as_trial(self.name, launch, result)
         if result.output:
-            printed = [{"collective": name, "line": line} for name, lines in result.output.items() for line in lines]
-            trial.rows = nccl_tests_text.rows_of_output(printed)
-            self._writer.log(self.name, "nccl-tests", "\n".join(entry["line"] for entry in printed))
+            trial.rows = nccl_tests_text.rows_of_output(result.output)
+            self._writer.log(self.name, "nccl-tests", "\n".join(itertools.chain(*result.output.values())))
         self._writer.add(trial)
 
     def record_start(self, launch: LaunchResult) -> None:
@@ -223,6 +224,9 @@ class StackRunner:
         if on_all_ranks and plan.is_a_start(check):
             failed = any(failure.phase in START_PHASES for failure in launch.failures)
             self._writer.add(Start(stack=self.name, check=check.name, failed=failed))
+
+    def record_guard_failure(self, after_check: str, failure: Failure) -> None:
+        self._writer.add(GuardFailure(stack=self.name, check=after_check, outcome=failure.outcome))
 
     def collect(self, job: RunningJob) -> list[LaunchResult]:
         """Record the launches of a batch that have ended since the last call."""
@@ -247,14 +251,18 @@ class StackRunner:
             return
         self.has_hung = True
         self.hung_s += launch.seconds
-        # An accepted hang decides nothing, so the other checks are still needed.
-        if self.hung_s > HUNG_SHARE * self._settings.budget_s and not self.accepts(check.name, "hangs"):
+        if self.hung_s <= HUNG_SHARE * self._settings.budget_s:
+            return
+        if self.accepts(check.name, "hangs"):  # that decides nothing, so the other checks are still needed
+            self._hung_enough.add(check.name)
+        else:
             self.stopped = (SkipCause.HUNG, f"not run: the stack had already hung for {self.hung_s:.0f} s")
 
     def _runnable(self, requests: Sequence[Request]) -> list[Request]:
         runnable = []
         for request in requests:
             checks = [check for check in request.checks if self.can_run(check) and not self.always_hangs(check)]
+            checks = [check for check in checks if check.name not in self._hung_enough]
             if checks:
                 runnable.append(replace(request, checks=checks))
         return runnable
@@ -271,7 +279,7 @@ class StackRunner:
         return results
 
     def _run_once(self, requests: Sequence[Request], lanes: int) -> list[Request]:
-        """Returns what is left: a failure ends its batch, and the rest of the checks that shared its launch."""
+        """Returns what is left: a launch that may have harmed a GPU ends its batch, and leaves checks unreached."""
         # The launches of a batch all run on the same nodes.
         now = list(itertools.takewhile(lambda request: request.nodes == requests[0].nodes, requests))
         shares = [now[lane::lanes] for lane in range(min(lanes, len(now)))]

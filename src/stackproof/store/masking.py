@@ -66,6 +66,15 @@ def masked_spec(spec: str, redactor: Redactor) -> str:
     return text
 
 
+def _masked_options(words: list[str], redactor: Redactor) -> list[str]:
+    """Flags and their values, each masked as the stored option of that name is."""
+    safe = []
+    for flag, value in zip(words[::2], words[1::2], strict=True):
+        field = "order." + flag.removeprefix("--").replace("-", "_")
+        safe += [flag, masked_name(value) if is_name(field) else redactor.text(value)]
+    return safe
+
+
 def masked(document: Json, redactor: Redactor) -> Json:
     """A manifest or a record as it may be stored."""
 
@@ -79,4 +88,6 @@ def masked(document: Json, redactor: Redactor) -> Json:
         return redactor.text(text)
 
     stored: Json = map_strings(document, mask)
+    if "options" in document:
+        stored["options"] = _masked_options(document["options"], redactor)
     return stored

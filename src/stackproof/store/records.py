@@ -1,10 +1,13 @@
 """The documents of a run: run.json says what was asked for, and records.jsonl has a line per thing that happened."""
 
+from dataclasses import dataclass
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, TypeAdapter
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof_suites.protocol import (
     Evidence,
     Json,
@@ -66,7 +69,32 @@ class GroupWords(Model):
     noun: str
 
 
+class Host(Model):
+    """Where a run was made. Imported logs have none of this."""
+
+    name: str | None = None
+    kernel: str | None = None
+    cpus: int | None = None
+    user: str | None = None
+    salt: str = ""  # never published, so that the stand-ins of --redact cannot be guessed back
+    gpus: list[Gpu] = []  # of one node
+    nodes: list[str] = []
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    """One answer of the doctor."""
+
+    check: str
+    status: Literal["ok", "warning", "failure", "could not check"]
+    text: str
+    fix: str | None = None
+    stack: str | None = None
+
+
 class Manifest(Model):
+    """run.json. A field that holds a name must be listed in masking.py, or it is masked as free text."""
+
     format: int = FORMAT
     stackproof_version: str | None = None  # of the release that made the run; format 1 did not record it
     id: str = ""
@@ -79,7 +107,7 @@ class Manifest(Model):
     profile: str = ""
     threshold: float = 0.05
     strict: bool = False
-    host: Json = {}
+    host: Host = Host()
     stacks: list[StackEntry]  # the baseline first
     checks: dict[str, str]  # each with the failure that it stands for
     optional: list[str] = []  # those that the profile runs only if there is time
@@ -88,12 +116,13 @@ class Manifest(Model):
     left_out: dict[str, str] = {}
     options: list[str] = []  # what a command needs, beside a stack and a check, to repeat a finding
     command: list[str] = []  # the job that was watched
-    doctor: list[Json] = []
+    doctor: list[DoctorResult] = []
     unselected: int = 0  # checks that --only left out
     accepted: list[Acceptance] = []
     compared: list[str] = []  # the runs that this one was joined from
     caveats: list[str] = []
-    order: Json = {}  # the options and the config, for --resume
+    # The options and the config as they were given, for --resume. Their own models check them then.
+    order: Json = {}
     config: Json = {}
 
     @property
@@ -163,6 +192,29 @@ class StackFacts(Model):
         return self.observed != Observed()
 
 
+class PrintedFigures(TypedDict):
+    """What nccl-tests printed for one size, out of place or in place."""
+
+    time_us: float
+    algbw_gb_s: float | None
+    busbw_gb_s: float | None
+    wrong: int | float | None  # None if the values were not checked
+    error: NotRequired[float | None]  # the largest, which the layouts before 2022 give in place of a count
+
+
+class PrintedRow(PrintedFigures):
+    """One row of nccl-tests' table. The out-of-place figures lead, as those are what its users quote."""
+
+    bytes: int
+    count: int
+    dtype: str
+    redop: str | None
+    root: int | None
+    in_place: PrintedFigures | None
+    mode: NotRequired[str]
+    collective: NotRequired[str]
+
+
 class Trial(Model):
     kind: Literal["trial"] = "trial"
     stack: str
@@ -183,7 +235,7 @@ class Trial(Model):
     notes: list[str] = []
     wrong: list[Annotated[WrongValue, AsObject]] = []
     samples: list[Annotated[Sample, AsObject]] = []  # raw times, one entry per rank, size and mode
-    rows: list[Json] = []  # figures as nccl-tests printed them
+    rows: list[PrintedRow] = []
     evidence: Annotated[Evidence, AsObject] = Evidence()
 
     @property
@@ -246,6 +298,15 @@ class Start(Model):
     failed: bool  # before its first collective was done
 
 
+class GuardFailure(Model):
+    """An all-reduce that tested the GPUs after a kill failed, and the next one worked."""
+
+    kind: Literal["guard_failure"] = "guard_failure"
+    stack: str  # the one that ran it
+    check: str  # the one whose trial had been killed
+    outcome: Outcome
+
+
 class Skip(Model):
     kind: Literal["skip"] = "skip"
     stack: str
@@ -272,6 +333,7 @@ class Earlier(Model):
     cause: str | None = None
     comparative: bool = False
     after_hang: bool = False
+    settle: str | None = None
 
 
 class Note(Model):
@@ -305,7 +367,9 @@ class End(Model):
     seconds: float
 
 
-Record = StackFacts | Trial | Attempt | Pair | Start | Skip | Earlier | Note | Fault | Plan | Resume | End
+Record = (
+    StackFacts | Trial | Attempt | Pair | Start | GuardFailure | Skip | Earlier | Note | Fault | Plan | Resume | End
+)
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 
 

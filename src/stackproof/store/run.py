@@ -16,6 +16,7 @@ from stackproof.store.records import (
     Earlier,
     End,
     Fault,
+    GuardFailure,
     Manifest,
     Note,
     Pair,
@@ -42,6 +43,7 @@ class Run:
     pairs: dict[tuple[str, str], list[Pair]] = field(default_factory=dict)
     starts: dict[str, list[Start]] = field(default_factory=dict)  # by stack
     skips: dict[tuple[str, str], Skip] = field(default_factory=dict)
+    guard_failures: list[GuardFailure] = field(default_factory=list)
     earlier: list[Earlier] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
@@ -71,6 +73,7 @@ class Run:
         for kept in (self.trials, self.attempts, self.pairs, self.starts):
             yield from (record for records in kept.values() for record in records)
         yield from self.skips.values()
+        yield from self.guard_failures
         yield from self.earlier
         yield from (Note(text=text) for text in self.notes)
         yield from self.faults
@@ -90,6 +93,8 @@ class Run:
                 self.pairs.setdefault((record.stack, record.check), []).append(record)
             case Start():
                 self.starts[record.stack].append(record)
+            case GuardFailure():
+                self.guard_failures.append(record)
             case Skip():
                 self.skips.setdefault((record.stack, record.check), record)
             case Earlier():
@@ -141,6 +146,13 @@ def _documents(path: Path) -> Iterator[Json]:
             yield document
 
 
+def _damage(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return repr(error)
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+
+
 def load(folder: Path) -> Run:
     place = folder / "run.json"
     try:
@@ -153,9 +165,8 @@ def load(folder: Path) -> Run:
         place = folder / "records.jsonl"
         for record in migrations.records(document, _documents(place) if place.exists() else ()):
             run.add(parse_record(record))
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
-        raise UsageError(f"{place} is damaged ({detail}). Restore it from a copy, or run again.") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"{place} is damaged ({_damage(error)}). Restore it from a copy, or run again.") from None
     return run
 
 

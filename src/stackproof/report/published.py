@@ -1,0 +1,83 @@
+"""Published figures for the same hardware, to answer "is my number normal?"."""
+
+import functools
+import math
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from stackproof.report.summary import Measurement, Published
+from stackproof.store import Run
+from stackproof.system import units
+
+CHECK = "bench/all_reduce"  # what the published figures measure
+LARGE = 8 << 30
+# Bandwidth climbs with the size up to about here, so a much smaller message would make a healthy host look slow.
+PLATEAU = 1 << 30
+NEAR = 4
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One table of published.toml."""
+
+    system: str
+    gpu: str  # a regular expression for its name
+    ranks: int
+    busbw_gb_s: float
+    source: str
+    bytes: int | None = None
+    hosts: int = 1
+
+
+@functools.cache
+def _figures() -> list[Figure]:
+    tables = tomllib.loads((resources.files(__package__) / "published.toml").read_text())["figure"]
+    return [Figure(**table) for table in tables]
+
+
+def in_words(row: Published) -> str:
+    """One row of `beside`, with both sizes."""
+    size = units.show_bytes(row.published_bytes) if row.published_bytes else "an unstated large size"
+    ours = f"{row.busbw_gb_s:.1f} GB/s bus bandwidth at {units.show_bytes(row.bytes)}"
+    theirs = f"{row.published_busbw_gb_s} GB/s at {size}"
+    return f"{row.stack}: {ours}; published for {row.system}: {theirs} ({row.source})"
+
+
+def _nearest(figure: Figure, measurements: Sequence[Measurement]) -> Measurement | None:
+    """The measurement on as many ranks and hosts whose size is nearest to the figure's, if any is near."""
+    size = figure.bytes or LARGE
+    smallest = min(size / NEAR, PLATEAU)
+    alike = [row for row in measurements if (row.ranks, row.nodes) == (figure.ranks, figure.hosts)]
+    near = [row for row in alike if row.bytes >= smallest]
+    return min(near, key=lambda row: (abs(math.log(row.bytes / size)), row.mode != "pipelined"), default=None)
+
+
+def beside(run: Run, measurements: Sequence[Measurement]) -> list[Published]:
+    """For each stack, its own figure at the size nearest to each published one for its hardware, if that is near."""
+    if run.manifest.shared_gpu:
+        return []
+    all_reduces = [row for row in measurements if row.check == CHECK and row.bytes and row.busbw_gb_s]
+    found = []
+    for name, facts in run.facts.items():
+        gpus = facts.observed.gpu_names
+        if not gpus:
+            continue
+        own = [row for row in all_reduces if row.stack == name]
+        for figure in _figures():
+            ours = _nearest(figure, own)
+            if ours and ours.busbw_gb_s and all(re.search(figure.gpu, gpu) for gpu in gpus):
+                found.append(
+                    Published(
+                        stack=name,
+                        system=figure.system,
+                        source=figure.source,
+                        published_bytes=figure.bytes,
+                        published_busbw_gb_s=figure.busbw_gb_s,
+                        bytes=ours.bytes,
+                        busbw_gb_s=ours.busbw_gb_s,
+                    )
+                )
+    return found
