@@ -43,7 +43,7 @@ _add_command("base", "Make a base image from Debian's packages, for hosts that r
 
 @nox.session(reuse_venv=True)
 def watch(session: nox.Session) -> None:
-    """Run your own job under the watchdog."""
+    """Run your own job under the watcher."""
     session.install("-e", ".")
     # The job must find the user's own python, and nox would put this session's first.
     outer = [f"{name}={os.environ[name]}" for name in ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX") if name in os.environ]

@@ -199,7 +199,7 @@ class Team(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Launches to run one after another. The batch ends early after one that failed."""
+    """Launches to run one after another. The batch ends early after one that may have harmed a GPU."""
 
     launches: List[LaunchRequest]
     env: Dict[str, str]

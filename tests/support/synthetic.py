@@ -10,7 +10,7 @@ from stackproof.planning.settings import Settings, select_checks
 from stackproof.run import manifest as manifests
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
-from stackproof.store import Attempt, Change, End, Host, NodeFacts, Skip, StackFacts, Start, Trial
+from stackproof.store import Attempt, End, Host, NodeFacts, SettingChange, Skip, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system.redact import Redactor
 from stackproof_suites.evidence import snapshot as the_evidence
@@ -136,7 +136,7 @@ def store(results, count, names=(), only=(), driver=None, nodes=1):
             "stack": name,
             "check": "init/startup",
             "cures": "failure",
-            "change": Change(env={"NCCL_CUMEM_ENABLE": "0"}),
+            "change": SettingChange(env={"NCCL_CUMEM_ENABLE": "0"}),
         }
         for turn in range(24 * (fault == "hang")):
             writer.add(Attempt(side="changed", outcome="ok", **cure))

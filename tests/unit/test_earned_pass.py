@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stackproof.judge.verdicts import FINDINGS, VERDICTS, judge
 from stackproof.report import decision, merge
 from stackproof.store import Acceptance, End, Manifest, Pair, Run, Skip, StackEntry
-from support.histories import REINIT, bench, declared, trials
+from support.histories import REINIT, bench, declared, judged, trials
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -110,7 +110,7 @@ def test_a_failed_first_start_outside_the_chosen_checks_survives_a_comparison():
     second.add(trials("old", "init/startup", hang=1)[0])
     judgement = compared([first, second])
     assert (list(verdicts(judgement).values()), judgement.exit_code) == (["pass", "hangs"], 1)
-    assert judgement.stacks[1].findings[0].check == "init/startup"
+    assert judgement.stacks[1].failing_checks[0].check == "init/startup"
 
 
 def test_accepted_hangs_that_left_checks_unrun_do_not_open_the_gate():
@@ -147,3 +147,37 @@ def test_a_comparison_warns_of_another_version_of_stackproof(before, after, warn
     *caveats, _ = compared([first, second]).run.manifest.caveats
     assert len(caveats) == bool(warning)
     assert all(f"version of stackproof differs in run-2: {warning}" in caveat for caveat in caveats)
+
+
+@pytest.mark.parametrize(("outcome", "verdict"), [("wrong", "wrong"), ("hang", "hangs")])
+def test_what_fails_on_the_control_has_failed_on_the_baseline(outcome, verdict):
+    check = "conform/all_reduce"
+    judgement = judged(trials("old", check, ok=1), trials("control", check, **{outcome: 1}), stacks=("old", "control"))
+    assert (judgement.stacks[0].verdict, judgement.exit_code, decision.newest_safe(judgement)) == (verdict, 1, None)
+    assert decision.sentence(judgement, judgement.stacks[0]).startswith("The baseline old is not safe: as the control")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.1, "inconclusive"), (3, "regresses")])
+def test_a_control_that_differs_excuses_only_a_slowdown_of_its_own_size(factor, verdict):
+    judgement = judged(bench("old"), bench("new", factor), bench("control", 0.93), stacks=("old", "new", "control"))
+    assert judgement.stacks[1].verdict == verdict
+
+
+@pytest.mark.parametrize("outcomes", [{"error": 9, "hang": 3}, {"error": 29, "wrong": 1}])
+def test_a_hazard_outcome_that_the_baseline_never_showed_is_no_pass(outcomes):
+    check = "hazard/rank-killed"
+    judgement = judged(trials("old", check, error=sum(outcomes.values())), trials("new", check, **outcomes))
+    assert (judgement.stacks[1].verdict, judgement.stacks[1].known_hazards) == ("inconclusive", [])
+
+
+@pytest.mark.parametrize(("way", "verdict"), [("slow", "regresses"), ("fast", "pass")])
+def test_a_stack_that_was_slower_in_the_first_run_is_compared_with_that_runs_baseline(way, verdict):
+    first = stored({"old": HEALTHY, "new": HEALTHY | {"bench/all_reduce": "slow"}})
+    second = stored({"new": HEALTHY | {"bench/all_reduce": way}}, number=1)
+    assert verdicts(compared([first, second]))["new @ run-1"] == verdict
+
+
+def test_a_doubt_keeps_its_command_in_a_comparison():
+    first = stored({"old": HEALTHY, "new": HEALTHY | {"hazard/missing-rank": "hang once"}})
+    (reason,) = compared([first, stored({"old": HEALTHY}, number=1)]).stacks[1].reasons
+    assert reason.settle.startswith("stackproof matrix old new --only hazard/missing-rank")

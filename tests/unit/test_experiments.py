@@ -1,6 +1,6 @@
 """The experiments on a finding, and the tests of GPU pairs: the real ones on a virtual host."""
 
-from stackproof.store import Change
+from stackproof.store import SettingChange
 from support.virtual_host import Host, Stack, run
 
 HANGS = ("init/rendezvous-file",)
@@ -26,14 +26,14 @@ def test_settings_are_tried_until_one_cures_a_hang_and_its_cost_is_measured():
 
 
 def test_the_users_settings_come_first_and_are_all_tried():
-    tries = [Change(env={name: "1"}) for name in ("MINE", "OTHER")]
+    tries = [SettingChange(env={name: "1"}) for name in ("MINE", "OTHER")]
     _, explanation = finding(Stack(hangs_in=HANGS, cured_by="MINE"), HANGS, tries=tries)
     assert results(explanation) == [("MINE=1", "verified"), ("OTHER=1", "no cure")]
 
 
 def test_a_slowdown_is_cured_only_by_the_setting_that_ends_it():
     slow = Stack(slowdown={"bench/all_reduce": 1.5}, cured_by="MINE")
-    tries = [Change(env={name: "1"}) for name in ("OTHER", "MINE")]
+    tries = [SettingChange(env={name: "1"}) for name in ("OTHER", "MINE")]
     _, explanation = finding(slow, ["bench/all_reduce"], tries=tries)
     assert results(explanation) == [("OTHER=1", "no cure"), ("MINE=1", "verified")]
     assert 0.6 < explanation.remedy.time_ratio < 0.7

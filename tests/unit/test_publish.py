@@ -3,6 +3,7 @@
 import pytest
 
 from stackproof.publish.anonymous import Scrubber
+from stackproof.store import Host
 
 
 @pytest.mark.parametrize(
@@ -18,9 +19,9 @@ from stackproof.publish.anonymous import Scrubber
     ],
 )
 def test_what_redact_removes(line, secret):
-    assert secret not in Scrubber({"name": "here"}, line).text(line)
+    assert secret not in Scrubber(Host(name="here"), line).text(line)
 
 
 def test_what_redact_leaves():
     line = "cublas==12.4.5.8 bench/all_reduce via NET/Socket/0 c10d::Work 10:00:01 /dev/shm/nccl-x socket.cc:44 5 GB/s"
-    assert Scrubber({"name": "here"}, line).text(line) == line
+    assert Scrubber(Host(name="here"), line).text(line) == line

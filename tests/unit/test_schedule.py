@@ -213,3 +213,29 @@ def test_a_hazard_that_may_meet_a_dead_peer_waits_out_nccls_retries():
     run(host, Stack(hazards=hazards), only=[f"hazard/{name}" for name in hazards], trials=1)
     seconds = {launch.checks[0]: launch.ended - launch.began for launch in host.launches}
     assert seconds["hazard/rank-killed"] < 59.5 < seconds["hazard/port-in-use"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_plain_start_that_hangs_while_the_gpus_are_tested_is_no_pass(seed):
+    host = Host(seed=seed)
+    judgement = run(host, Stack(), Stack(start_hangs=1 / 15), only=["hazard/rank-killed", *TWO_HAZARDS])
+    assert any(launch.outcome == "hang" and not is_hazard(launch) for launch in host.launches)
+    assert [stack.verdict == "pass" for stack in judgement.stacks] == [True, False]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_quick_raises_no_doubt_about_a_hazard_that_it_cannot_settle(seed):
+    assert outcome(run(Host(3, seed=seed), Stack(), Stack(), profile="quick")) == (["pass", "pass"], 0)
+
+
+def test_three_quarters_of_any_number_of_trials_are_starts_on_all_ranks():
+    for count in (60, 90, 100):
+        judgement = run(Host(), Stack(), only=["init/startup"], trials=count)
+        assert len(judgement.run.starts["a"]) >= 0.75 * count
+
+
+def test_an_accepted_hang_is_not_repeated_for_hours():
+    host = Host()
+    accepted = [Acceptance(check="*", reason="known")]
+    run(host, Stack(), Stack(start_hangs=0.5), profile="soak", only=["init/startup"], budget=3600, accepted=accepted)
+    assert host.now / 2 < 1.3 * 3600

@@ -14,14 +14,14 @@ from stackproof.runtimes.docker import queries
 from stackproof.runtimes.venv.runtime import VenvRuntime
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
-from stackproof.store import Attempt, Change, DoctorResult, StackFacts
+from stackproof.store import Attempt, DoctorResult, SettingChange, StackFacts
 from support.harness import HERE
 from support.histories import MIB, bench, judged
 
 INVALID = "NCCL WARN Cuda failure 1 'invalid argument'"
 NO_MEMORY = "NCCL WARN Cuda failure 2 'out of memory'"
 NO_BIND = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 401 'not now'."
-RECORDER_OFF = Change(env={"TORCH_FR_BUFFER_SIZE": "0"})
+RECORDER_OFF = SettingChange(env={"TORCH_FR_BUFFER_SIZE": "0"})
 
 
 def named(log):

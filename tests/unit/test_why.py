@@ -7,7 +7,7 @@ import pytest
 from stackproof.diagnose import remedies
 from stackproof.judge.experiments import Experiment
 from stackproof.planning import plan
-from stackproof.store import Attempt, Change, StackFacts
+from stackproof.store import Attempt, SettingChange, StackFacts
 from support.histories import bench, judged, trials
 
 
@@ -89,7 +89,7 @@ def test_settings_that_mean_nothing_to_a_stack_are_skipped():
 )
 def test_a_remedy_is_verified_only_by_enough_trials(changed, unchanged, result):
     def attempts(letters):
-        common = {"stack": "s", "check": "c", "change": Change(), "cures": "failure", "side": "changed"}
+        common = {"stack": "s", "check": "c", "change": SettingChange(), "cures": "failure", "side": "changed"}
         return [Attempt(outcome={"o": "ok", "h": "hang"}[letter], **common) for letter in letters]
 
-    assert Experiment(Change(), "failure", 0.05, attempts(changed), attempts(unchanged)).result == result
+    assert Experiment(SettingChange(), "failure", 0.05, attempts(changed), attempts(unchanged)).result == result

@@ -65,3 +65,16 @@ def test_a_run_has_one_writer_at_a_time(tmp_path):
         RunWriter.resuming(writer.run.folder, Redactor())
     writer.close()
     assert RunWriter.resuming(writer.run.folder, Redactor()).run.notes == ["kept"]
+
+
+def test_the_options_that_reproduce_a_finding_keep_their_names():
+    document = {"options": ["--base-image", "nvidia/cuda:12.6", "--try", "LOGIN=nvidia"]}
+    stored = masking.masked(document, Redactor([{"PASSWORD": "nvidia"}]))
+    assert stored["options"] == ["--base-image", "nvidia/cuda:12.6", "--try", "LOGIN=***"]
+
+
+def test_a_damaged_record_is_refused_by_its_field(tmp_path):
+    folder = begin(tmp_path, "hunter22").run.folder
+    (folder / "records.jsonl").write_text('{"kind": "note", "text": "", "colour": 1}\n')
+    with pytest.raises(UsageError, match=r"records\.jsonl is damaged \(note\.colour: "):
+        store.load(folder)

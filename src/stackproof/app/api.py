@@ -27,7 +27,7 @@ def matrix(*stacks: str, **options: object) -> Summary:
 
 
 def watch(*stacks: str, command: Sequence[str], **options: object) -> Summary:
-    """Run a command under the watchdog, in each stack or else in the current environment."""
+    """Run a command under the watcher, in each stack or else in the current environment."""
     _check_stacks(stacks)
     if isinstance(command, str):
         raise UsageError('Give the command as a list of words, as in command=["python", "train.py"].')

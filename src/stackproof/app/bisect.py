@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from stackproof.accelerators import nvidia
-from stackproof.app import checks, pipeline, preview
+from stackproof.app import pipeline, preview, run_setup
 from stackproof.app.options import BisectOptions, MatrixOptions
 from stackproof.app.pipeline import Command, Plan
 from stackproof.app.reporting import judge_and_report
@@ -84,7 +84,7 @@ class BisectCommand(Command[BisectResult, BisectResult]):
         self._folder = options.results / f"bisect-{new_id()}"
 
     def find_hardware(self, runtime: Runtime) -> Hardware:
-        return checks.find_hardware(self.options, runtime)
+        return run_setup.find_hardware(self.options, runtime)
 
     def select_stacks(self, config: Config, hardware: Hardware) -> Selection:
         selection = select(self._ends, config, hardware.gpus)
@@ -92,11 +92,11 @@ class BisectCommand(Command[BisectResult, BisectResult]):
         return selection
 
     def request_hardware(self, hardware: Hardware, selection: Selection) -> HardwareRequest:
-        return checks.request_hardware(self.options, hardware, selection)
+        return run_setup.request_hardware(self.options, hardware, selection)
 
     def settings(self, hardware: Hardware) -> Settings:
         """A comparison on the CPU counts here, since it is all that was asked for."""
-        return replace(checks.settings_for(self.options, hardware), rehearsal=False)
+        return replace(run_setup.settings_for(self.options, hardware), rehearsal=False)
 
     def _step(
         self,
@@ -116,7 +116,7 @@ class BisectCommand(Command[BisectResult, BisectResult]):
             choose.check_disk(choose.place(runtime, selection.stacks, {}).needs)
             if settings.gpus and not allow_busy:
                 nvidia.refuse_busy(settings.gpus)
-        manifest = checks.describe_run(self.options, plan.config, selection, settings)
+        manifest = run_setup.describe_run(self.options, plan.config, selection, settings)
         manifest.doctor = doctor
         writer = RunWriter.new(self._folder, manifest, plan.progress.redactor)
         try:
@@ -135,8 +135,10 @@ class BisectCommand(Command[BisectResult, BisectResult]):
     def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> BisectResult:
         good, bad = plan.selection.stacks
         settings = self.settings(hardware)
-        warning = checks.say_warning(plan, checks.describe_run(self.options, plan.config, plan.selection, settings))
-        doctor = checks.examine_host(plan, hardware)
+        warning = run_setup.say_warning(
+            plan, run_setup.describe_run(self.options, plan.config, plan.selection, settings)
+        )
+        doctor = run_setup.examine_host(plan, hardware)
         prober = Prober(good, settings, functools.partial(self._step, plan, hardware, doctor), plan.progress)
         prober.compare_the_ends(bad, self._check_named)
         found = search(good, bad, prober) if prober.symptom else Found()
@@ -160,9 +162,9 @@ class BisectCommand(Command[BisectResult, BisectResult]):
             steps=prober.steps,
         )
 
-    def report(self, plan: Plan, outcome: BisectResult) -> BisectResult:
+    def report(self, plan: Plan, work: BisectResult) -> BisectResult:
         mask = functools.partial(_masked_field, plan.progress.redactor)
-        result = BisectResult.model_validate(map_strings(outcome.model_dump(mode="json"), mask))
+        result = BisectResult.model_validate(map_strings(work.model_dump(mode="json"), mask))
         (self._folder / "bisect.json").write_text(result.to_json(), encoding="utf-8")
         return result
 
@@ -179,5 +181,5 @@ def dry_run(good: str, bad: str, options: BisectOptions) -> preview.Preview:
     releases = {}
     for component in lines.differing(first, last):
         releases[component] = [stop.release for stop in lines.line(first, last, component)]
-    warning = decision.warning(checks.describe_run(command.options, plan.config, plan.selection, settings))
+    warning = decision.warning(run_setup.describe_run(command.options, plan.config, plan.selection, settings))
     return preview.describe(plan, settings, warning, releases)

@@ -68,8 +68,8 @@ class BuildCommand(Command[list[BuiltStack], BuildResult]):
                 built.append(build_one(stack, preparer, self._locked.get(stack.name), plan.progress))
         return built
 
-    def report(self, plan: Plan, outcome: list[BuiltStack]) -> BuildResult:
-        return BuildResult(stacks=[_masked(stack, plan.progress.redactor) for stack in outcome])
+    def report(self, plan: Plan, work: list[BuiltStack]) -> BuildResult:
+        return BuildResult(stacks=[_masked(stack, plan.progress.redactor) for stack in work])
 
 
 def run(stacks: Sequence[str], options: BuildOptions) -> BuildResult:

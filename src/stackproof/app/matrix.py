@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from stackproof import store
-from stackproof.app import checks, parse, pipeline, preview, resuming
+from stackproof.app import parse, pipeline, preview, resuming, run_setup
 from stackproof.app.options import MatrixOptions
 from stackproof.app.pipeline import Command, Plan
 from stackproof.app.reporting import Reported, judge_and_report
@@ -40,7 +40,7 @@ class MatrixCommand(Command[Run, Reported]):
         return config
 
     def find_hardware(self, runtime: Runtime) -> Hardware:
-        return checks.find_hardware(self.options, runtime)
+        return run_setup.find_hardware(self.options, runtime)
 
     def select_stacks(self, config: Config, hardware: Hardware) -> Selection:
         if self._earlier:
@@ -49,7 +49,7 @@ class MatrixCommand(Command[Run, Reported]):
         return select(self._named, config, known_gpus, self.options.control)
 
     def request_hardware(self, hardware: Hardware, selection: Selection) -> HardwareRequest:
-        return checks.request_hardware(self.options, hardware, selection)
+        return run_setup.request_hardware(self.options, hardware, selection)
 
     def own_variables(self) -> Sequence[Mapping[str, str]]:
         return [change.env for change in parse.tries(self.options.tries or [])]
@@ -72,10 +72,10 @@ class MatrixCommand(Command[Run, Reported]):
         return writer
 
     def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> Run:
-        settings = checks.settings_for(self.options, hardware)
-        manifest = checks.describe_run(self.options, plan.config, plan.selection, settings)
-        checks.say_warning(plan, manifest)
-        manifest.doctor = checks.examine_host(plan, hardware)
+        settings = run_setup.settings_for(self.options, hardware)
+        manifest = run_setup.describe_run(self.options, plan.config, plan.selection, settings)
+        run_setup.say_warning(plan, manifest)
+        manifest.doctor = run_setup.examine_host(plan, hardware)
         writer = self._open_run(plan, manifest)
         terminal.say_selection(plan.selection, plan.placement, plan.progress)
         with closing(writer), plan.progress.live():
@@ -83,8 +83,8 @@ class MatrixCommand(Command[Run, Reported]):
             matrix.run(allow_busy=self.options.allow_busy or hardware.remote)
         return writer.run
 
-    def report(self, plan: Plan, outcome: Run) -> Reported:
-        return judge_and_report(outcome, self.options.reports)
+    def report(self, plan: Plan, work: Run) -> Reported:
+        return judge_and_report(work, self.options.reports)
 
 
 def _resolve_resume(stacks: Sequence[str], options: MatrixOptions) -> tuple[MatrixOptions, Run | None]:
@@ -107,8 +107,8 @@ def dry_run(stacks: Sequence[str], options: MatrixOptions) -> preview.Preview:
     command = MatrixCommand(stacks, *_resolve_resume(stacks, options))
     plan = pipeline.make_plan(command)
     hardware = plan.request.expected
-    settings = checks.settings_for(command.options, hardware)
+    settings = run_setup.settings_for(command.options, hardware)
     if hardware.remote and command.options.device == "auto":  # whether there are GPUs is not known yet
         return preview.describe(plan, settings)
-    manifest = checks.describe_run(command.options, plan.config, plan.selection, settings)
+    manifest = run_setup.describe_run(command.options, plan.config, plan.selection, settings)
     return preview.describe(plan, settings, decision.warning(manifest))

@@ -9,7 +9,7 @@ from stackproof.planning.settings import DTYPES, MODES, ladder
 from stackproof.stacks import config_file
 from stackproof.stacks.config import Config
 from stackproof.stacks.spec import check_variable
-from stackproof.store import Change
+from stackproof.store import SettingChange
 from stackproof.system import paths, units
 
 MOST_RANKS_PER_NODE = 256
@@ -34,13 +34,13 @@ def check_folders(options: FolderOptions) -> None:
     check_writable(options.reports, "--reports")
 
 
-def tries(texts: list[str]) -> list[Change]:
+def tries(texts: list[str]) -> list[SettingChange]:
     changes = []
     for name, equals, value in (text.partition("=") for text in texts):
         if not equals:
             raise UsageError(f"--try {name} has no value. Write it like --try NCCL_P2P_DISABLE=1.")
         check_variable(name.strip())
-        changes.append(Change(env={name.strip(): value}))
+        changes.append(SettingChange(env={name.strip(): value}))
     return changes
 
 

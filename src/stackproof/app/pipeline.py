@@ -18,7 +18,7 @@ from stackproof.system import debug
 from stackproof.system.progress import Progress
 from stackproof.system.redact import Redactor
 
-Outcome = TypeVar("Outcome")
+Work = TypeVar("Work")
 Result = TypeVar("Result")
 
 
@@ -33,7 +33,7 @@ class Plan:
     progress: Progress
 
 
-class Command(ABC, Generic[Outcome, Result]):
+class Command(ABC, Generic[Work, Result]):
     """What one command does at each step, in the order of the steps."""
 
     name: str
@@ -61,15 +61,15 @@ class Command(ABC, Generic[Outcome, Result]):
         return []
 
     @abstractmethod
-    def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> Outcome:
+    def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> Work:
         """Do the work, while the hardware is held."""
 
     @abstractmethod
-    def report(self, plan: Plan, outcome: Outcome) -> Result:
+    def report(self, plan: Plan, work: Work) -> Result:
         """Make the result, once the hardware has been given back."""
 
 
-def make_plan(command: Command[Outcome, Result]) -> Plan:
+def make_plan(command: Command[Work, Result]) -> Plan:
     """Decide what will run where. This changes nothing, and a dry run stops after it."""
     _check_folders(command.options)
     config = command.read_config()
@@ -83,7 +83,7 @@ def make_plan(command: Command[Outcome, Result]) -> Plan:
     return Plan(config, selection, placement, request, progress)
 
 
-def run(command: Command[Outcome, Result]) -> Result:
+def run(command: Command[Work, Result]) -> Result:
     plan = make_plan(command)
     runtime = plan.placement.runtime
     choose.check_disk(plan.placement.needs)
@@ -91,8 +91,8 @@ def run(command: Command[Outcome, Result]) -> Result:
     preparer = _prepare_before_queueing(plan)
     with runtime.acquire(plan.request, plan.progress) as hardware:
         debug.log.debug("holding %d node(s) with %d GPU(s) each", hardware.node_count, len(hardware.gpus))
-        outcome = command.execute(plan, preparer, hardware)
-    return command.report(plan, outcome)
+        work = command.execute(plan, preparer, hardware)
+    return command.report(plan, work)
 
 
 def _check_folders(options: StackOptions) -> None:

@@ -1,4 +1,4 @@
-"""`watch`: runs the user's own job in each stack, under the watchdog."""
+"""`watch`: runs the user's own job in each stack, under the watcher."""
 
 import functools
 import shutil
@@ -96,8 +96,8 @@ class WatchCommand(Command[Run, Reported]):
         Watch(self._job(hardware), preparer, writer, plan.progress, on_stall).run(plan.selection.stacks)
         return writer.run
 
-    def report(self, plan: Plan, outcome: Run) -> Reported:
-        return judge_and_report(outcome, self.options.reports)
+    def report(self, plan: Plan, work: Run) -> Reported:
+        return judge_and_report(work, self.options.reports)
 
 
 def run(stacks: Sequence[str], command: Sequence[str], options: WatchOptions) -> Reported:

@@ -79,7 +79,7 @@ def _starts_alike(stack: StackResult, known: CheckResult | None) -> bool:
 def _symptom(good: StackResult, bad: StackResult) -> Symptom | None:
     if bad.verdict is Verdict.BROKEN:
         return Symptom(Kind.BROKEN, _first_reason(bad))
-    for result in bad.findings:
+    for result in bad.failing_checks:
         if result.lost:
             return Symptom(Kind.MISSING, _first_reason(bad), result)
         if result.example and not result.hazard and not good.checks[result.check].failed:

@@ -30,7 +30,7 @@ def watch(
     options: WatchOptions,
     as_json: AsJson = False,
 ) -> None:
-    """Run your own job, unedited, under the watchdog."""
+    """Run your own job, unedited, under the watcher."""
     from stackproof.app import watch as app
     from stackproof.cli.ending import finish
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from stackproof.diagnose import stack_diff
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
-from stackproof.store import Change, Run, StackFacts
+from stackproof.store import Run, SettingChange, StackFacts
 from stackproof.system.redact import MASK
 
 _TUNABLE = re.compile(r"(?:NCCL|TORCH_NCCL|GLOO|FI|UCX)_(?!.*(?:VERSION|HOME|DEBUG))")
@@ -67,7 +67,7 @@ def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
     return {name: interface if value == "lo" else value for name, value in env.items()}
 
 
-def _undoing(run: Run, stack: str) -> Iterator[Change]:
+def _undoing(run: Run, stack: str) -> Iterator[SettingChange]:
     """Give the stack the baseline's value of each tuning variable in which they differ."""
     for each in stack_diff.differences(run, run.baseline_of(stack), stack):
         name = each.name.removesuffix(" in nccl.conf")
@@ -75,10 +75,12 @@ def _undoing(run: Run, stack: str) -> Iterator[Change]:
         if not value and name.endswith("_DISABLE"):
             value = "0"
         if each.kind in ("variable", "nccl.conf") and _TUNABLE.match(name) and value and MASK not in value:
-            yield Change(env={name: value})
+            yield SettingChange(env={name: value})
 
 
-def _usable(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None) -> list[Change]:
+def _usable(
+    run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None
+) -> list[SettingChange]:
     """The settings of remedies.toml that could make a difference to this stack."""
     facts = run.facts[stack]
     backend = "nccl" if run.manifest.device == "cuda" else "gloo"
@@ -92,7 +94,7 @@ def _usable(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, large
         if setting.larger_shm and not larger_shm:
             continue
         shm_size = larger_shm if setting.larger_shm else None
-        changes.append(Change(env=_for_the_network(setting.env, facts), shm_size=shm_size))
+        changes.append(SettingChange(env=_for_the_network(setting.env, facts), shm_size=shm_size))
     return changes
 
 
@@ -106,7 +108,9 @@ def _called_for(causes: Sequence[Diagnosis], cures: str) -> list[str]:
     return names
 
 
-def worth_trying(run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None) -> list[Change]:
+def worth_trying(
+    run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None
+) -> list[SettingChange]:
     """What the suspected causes call for, then what the baseline has, then the rest unless the cause is certain."""
     usable = _usable(run, stack, causes, cures, larger_shm)
     first = [change for name in _called_for(causes, cures) for change in usable if change.key == name]

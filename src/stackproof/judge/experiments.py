@@ -9,7 +9,7 @@ from typing import Literal
 
 from stackproof.judge import rates, stats
 from stackproof.judge.enums import ExperimentResult
-from stackproof.store import Attempt, Change, Run
+from stackproof.store import Attempt, Run, SettingChange
 from stackproof_suites.protocol import Outcome
 
 # A dozen settings may be tried on one finding. Any failure rules a setting out, so that test can be the looser.
@@ -40,7 +40,7 @@ class Cost:
 class Experiment:
     """The trials of one check with and without one setting."""
 
-    change: Change
+    change: SettingChange
     cures: Literal["failure", "speed"]
     threshold: float
     changed: Sequence[Attempt] = ()

@@ -52,7 +52,7 @@ class StackResult:
         return [result for result in hazards if result.hazardous and not result.looks_worse]
 
     @property
-    def findings(self) -> list[CheckResult]:
+    def failing_checks(self) -> list[CheckResult]:
         """The checks behind a bad verdict, the worst first."""
 
         def weight(result: CheckResult) -> tuple[object, ...]:
@@ -65,7 +65,7 @@ class StackResult:
     @property
     def explanation(self) -> Explanation | None:
         """That of its worst finding."""
-        return self.broken_explanation or next((result.explanation for result in self.findings), None)
+        return self.broken_explanation or next((result.explanation for result in self.failing_checks), None)
 
     @property
     def skipped(self) -> list[CheckResult]:

@@ -39,12 +39,18 @@ def row(
     size: int, count: int, dtype: str, redop: str | None, root: int | None, placements: list[PrintedFigures]
 ) -> PrintedRow:
     first, *rest = placements
-    return {
+    made: PrintedRow = {
         "bytes": size,
         "count": count,
         "dtype": TYPE_NAMES.get(dtype, dtype),
         "redop": redop,
         "root": root,
-        **first,
+        "time_us": first["time_us"],
+        "algbw_gb_s": first["algbw_gb_s"],
+        "busbw_gb_s": first["busbw_gb_s"],
+        "wrong": first["wrong"],
         "in_place": rest[0] if rest else None,
     }
+    if "error" in first:
+        made["error"] = first["error"]
+    return made

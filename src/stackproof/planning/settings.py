@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import UsageError, suggest
-from stackproof.store import Change
+from stackproof.store import SettingChange
 from stackproof_suites.api.registry import Check, all_checks, leading_sweep
 from stackproof_suites.protocol import Params, Sweep, Timing
 
@@ -123,7 +123,7 @@ class Settings:
     modes: list[str] = field(default_factory=list)
     chosen: bool = False  # by --only
     largest_bytes: int | None = None  # once a measured bandwidth has capped the profile's sizes
-    tries: list[Change] = field(default_factory=list)
+    tries: list[SettingChange] = field(default_factory=list)
     experiment_budget: float | None = None
 
     @property

@@ -73,17 +73,17 @@ def _trouble(stack: StackResult) -> str:
     if isinstance(fact := stack.reasons[0].fact, facts.FailedOnControl):
         return f"as the control, {_how_it_fails(fact.result)}."
     if stack.verdict is Verdict.BROKEN:
-        text = "it does not start" if stack.findings else "it does not build or import"
+        text = "it does not start" if stack.failing_checks else "it does not build or import"
     else:
-        text = _what_it_does(stack.findings[0])
+        text = _what_it_does(stack.failing_checks[0])
     explanation = stack.explanation
     if explanation and explanation.cause.known:
         because = "because of" if explanation.cause.definite else "likely because of"
         text += f", {because} {explanation.cause.id}"
     if explanation and explanation.remedy and explanation.remedy.verified:
         text += f"; {explanation.remedy.change.label} cured it"
-    if len(stack.findings) > 1:
-        text += f". {counted(len(stack.findings) - 1, 'more check')} showed trouble"
+    if len(stack.failing_checks) > 1:
+        text += f". {counted(len(stack.failing_checks) - 1, 'more check')} showed trouble"
     return text + "."
 
 

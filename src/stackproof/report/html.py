@@ -170,7 +170,7 @@ def _in_full(stacks: Sequence[StackResult]) -> set[tuple[str, str]]:
     chosen = []
     for place, stack in enumerate(stacks):
         first_of_kind: dict[object, CheckResult] = {}
-        for result in stack.findings:
+        for result in stack.failing_checks:
             first_of_kind.setdefault((result.worst, result.phase, result.blame.kind), result)
         chosen += list(first_of_kind.values())[:FULL_PER_STACK]
         if len(stacks) <= FEW_STACKS or place == 0:

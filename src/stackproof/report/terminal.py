@@ -90,8 +90,8 @@ def _reason_lines(findings: Sequence[Finding]) -> Iterator[str]:
 
 def _detail_lines(result: StackResult, stack: Stack) -> list[str]:
     lines = list(_reason_lines(stack.findings))
-    if result.findings and len(lines) > 1 and stack.verdict is not Verdict.BROKEN:
-        lines.append(f"More on {result.findings[0].check}:")
+    if result.failing_checks and len(lines) > 1 and stack.verdict is not Verdict.BROKEN:
+        lines.append(f"More on {result.failing_checks[0].check}:")
     if result.explanation:
         lines += _explanation_lines(result.explanation, stack)
     if result.known_hazards:

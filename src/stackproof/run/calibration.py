@@ -132,7 +132,7 @@ def _bytes_per_s(results: Sequence[TrialResult]) -> float | None:
     return min(rates, default=None)
 
 
-def _surveyed(runner: StackRunner, settings: Settings) -> list[Check]:
+def _logged_checks(runner: StackRunner, settings: Settings) -> list[Check]:
     """The chosen sweeps. If only nccl-tests' are chosen, our own leading one stands in."""
     runnable = [check for check in settings.checks if runner.can_run(check)]
     sweeps = [check for check in runnable if check.timing is Timing.BY_SIZE]
@@ -141,9 +141,9 @@ def _surveyed(runner: StackRunner, settings: Settings) -> list[Check]:
     return sweeps
 
 
-def survey(runner: StackRunner, settings: Settings, writer: RunWriter) -> None:
+def log_nccl_choices(runner: StackRunner, settings: Settings, writer: RunWriter) -> None:
     """Learn NCCL's choices and the bandwidth from a few calls per size. Its logging would spoil a timed launch."""
-    checks = _surveyed(runner, settings)
+    checks = _logged_checks(runner, settings)
     if not checks:
         return
     params = settings.params()._replace(

@@ -19,7 +19,7 @@ from stackproof.planning.settings import MIB, Settings
 from stackproof.report import wording
 from stackproof.run.pair_tests import PairTester, one_all_reduce
 from stackproof.run.stack_runner import Request, StackRunner, request_for
-from stackproof.store import Attempt, Change, Note, Trial
+from stackproof.store import Attempt, Note, SettingChange, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system import redact
 from stackproof.system.progress import Progress
@@ -33,7 +33,7 @@ SPEED_SCREEN = 3
 COST_LAUNCHES = 4
 PAIRS_SHARE = 0.4
 Side = Literal["changed", "unchanged", "baseline"]
-Opener = Callable[[str, Change | None], AbstractContextManager[StackRunner]]
+Opener = Callable[[str, SettingChange | None], AbstractContextManager[StackRunner]]
 
 
 class OutOfTime(Exception):
@@ -77,7 +77,7 @@ class Experimenter:
         self._writer = writer
         self._progress = progress
         self._ends_at = time.monotonic() + settings.experiment_budget_s
-        self._cures: list[Change] = []
+        self._cures: list[SettingChange] = []
         self._held = ExitStack()
 
     @functools.cached_property
@@ -90,7 +90,7 @@ class Experimenter:
         checks = [registry.all_checks()[check]]
         return runner.experiment(Request(checks, shape.ranks, nodes=range(shape.nodes), params=params))
 
-    def _attempt(self, result: CheckResult, change: Change, side: Side, trial: Trial) -> Attempt:
+    def _attempt(self, result: CheckResult, change: SettingChange, side: Side, trial: Trial) -> Attempt:
         return Attempt(
             stack=result.stack,
             check=result.check,
@@ -116,7 +116,9 @@ class Experimenter:
         if turn % 2 == 1:
             yield "changed", changed
 
-    def _against_failure(self, result: CheckResult, example: Trial, change: Change, changed: StackRunner) -> Experiment:
+    def _against_failure(
+        self, result: CheckResult, example: Trial, change: SettingChange, changed: StackRunner
+    ) -> Experiment:
         patience = max(PATIENCE * len(result.trials) / result.failed, 10)
         for turn in range(MOST_TURNS):
             for side, runner in self._sides(changed, turn):
@@ -128,7 +130,7 @@ class Experimenter:
                 break
         return found
 
-    def _against_slowdown(self, result: CheckResult, change: Change, changed: StackRunner) -> Experiment:
+    def _against_slowdown(self, result: CheckResult, change: SettingChange, changed: StackRunner) -> Experiment:
         series, params = _slowest(result, self._settings)
         for turn in range(1, SPEED_LOOKS[-1] + 1):
             for side, runner in self._sides(changed, turn - 1):
@@ -144,7 +146,7 @@ class Experimenter:
                 break
         return found
 
-    def _time_all_reduce(self, result: CheckResult, change: Change, side: Side, runner: StackRunner) -> bool:
+    def _time_all_reduce(self, result: CheckResult, change: SettingChange, side: Side, runner: StackRunner) -> bool:
         """Record one all-reduce's bandwidth. False if it could not run."""
         settings = self._settings
         size = 256 * MIB if settings.gpus and not settings.shared_gpu else 16 * MIB
@@ -160,7 +162,7 @@ class Experimenter:
         return bool(points)
 
     def _measure_cost(
-        self, result: CheckResult, change: Change, changed: StackRunner, baseline: StackRunner | None
+        self, result: CheckResult, change: SettingChange, changed: StackRunner, baseline: StackRunner | None
     ) -> None:
         """Time an all-reduce with a cure, against the unchanged stack or, if that cannot run one, the baseline."""
         others: list[tuple[Side, StackRunner]] = [("unchanged", self._unchanged)]
@@ -174,7 +176,7 @@ class Experimenter:
                     return
                 others = others[1:]
 
-    def _try(self, result: CheckResult, change: Change, baseline: StackRunner | None) -> Experiment | None:
+    def _try(self, result: CheckResult, change: SettingChange, baseline: StackRunner | None) -> Experiment | None:
         earlier = self._so_far(result).get(change.label)  # before the run was resumed
         if earlier and earlier.result in ("verified", "no cure"):
             return earlier
@@ -205,7 +207,7 @@ class Experimenter:
         tester = PairTester(self._unchanged, settings, self._writer, PAIRS_SHARE * (self._ends_at - time.monotonic()))
         tester.narrow(result, None if result.example else _slowest(result, settings)[1])
 
-    def _likely_cures(self, result: CheckResult, first: bool, larger_shm: str | None) -> list[Change]:
+    def _likely_cures(self, result: CheckResult, first: bool, larger_shm: str | None) -> list[SettingChange]:
         """Those that cured another finding, and for the first of its kind those of the catalogue."""
         changes = list(self._cures)
         # In a rehearsal a slowdown decides nothing.

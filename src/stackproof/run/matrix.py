@@ -19,7 +19,7 @@ from stackproof.run.schedule import Schedule
 from stackproof.run.stack_runner import StackRunner
 from stackproof.run.supervisor_client import SupervisorClient
 from stackproof.stacks.spec import Stack
-from stackproof.store import Change, Fault, Note, Prepared, StackFacts
+from stackproof.store import Fault, Note, Prepared, SettingChange, StackFacts
 from stackproof.store.writer import RunWriter
 from stackproof.system import interrupts, units
 from stackproof.system.progress import Progress
@@ -73,10 +73,10 @@ class Matrix:
         return StackRunner(stack.name, stack.env, supervisor, settings, self._writer)
 
     @contextmanager
-    def _variant(self, name: str, change: Change | None) -> Iterator[StackRunner]:
+    def _variant(self, name: str, change: SettingChange | None) -> Iterator[StackRunner]:
         """A new supervisor for a stack, since torch and NCCL read some variables on import."""
         stack = self._stacks[name]
-        change = change or Change()
+        change = change or SettingChange()
         runner = self._runner(replace(stack, env=stack.env | change.env, shm_size=change.shm_size))
         runner.prove_gpus = self._admitted[name].prove_gpus
         # A stack that never started well has no deadlines of its own, so the most patient stack's apply.
@@ -123,7 +123,7 @@ class Matrix:
             self._progress.doing(f"first start of {runner.name}")
             calibration.calibrate(runner, self._settings, self._writer)
         if self._settings.gpus and runner.healthy:
-            calibration.survey(runner, self._settings, self._writer)
+            calibration.log_nccl_choices(runner, self._settings, self._writer)
 
     def _survey_the_nodes(self) -> None:
         able = [runner for runner in self._runners if not runner.stopped]
@@ -158,7 +158,7 @@ class Matrix:
             self._experiment()
 
     def run(self, allow_busy: bool) -> None:
-        """With `allow_busy`, this host does not watch the GPUs' memory."""
+        """Prepare and start the stacks, run the checks, then experiment. `allow_busy` leaves GPU memory unwatched."""
         with recording_the_end(self._writer):
             cleanup = ExitStack()
             try:

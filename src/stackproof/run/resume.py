@@ -42,7 +42,8 @@ def refuse_other_hardware(before: Manifest, now: Manifest) -> None:
 
 
 def _in_round(trial: Trial, request: Request) -> bool:
-    return (trial.round, trial.look, trial.confirming) == request.tags[:3]
+    tags = request.tags
+    return (trial.round, trial.look, trial.confirming) == (tags.round, tags.look, tags.confirming)
 
 
 def remaining(run: Run, stack: str, requests: Sequence[Request]) -> list[Request]:

@@ -12,7 +12,7 @@ from stackproof.run.hazards import Hazards
 from stackproof.run.rounds import Rounds
 from stackproof.run.settling import Settler
 from stackproof.run.stack_runner import HAZARD_ENV, StackRunner
-from stackproof.store import Note, Plan, Skip, SkipCause
+from stackproof.store import Forecast, Note, Skip, SkipCause
 from stackproof.store.writer import RunWriter
 from stackproof.system import units
 from stackproof.system.progress import Progress
@@ -44,7 +44,7 @@ class Schedule:
 
     def run(self) -> None:
         self._announce()
-        self._run_essentials()
+        self._run_quick_checks()
         self._run_each_once()
         self._settle_timings(reserved_s=self._hazards.first_trials_s())
         # A hazard may harm a GPU, so whatever is sure to fit runs before them.
@@ -60,7 +60,7 @@ class Schedule:
             runner.fork_timed_starts = pace.can_fork
         items = plan.forecast(self._checks, settings, pace, self._budget.left_s)
         trials = {name: item.trials for item in items for name in item.names}
-        self._writer.add(Plan(trials=trials, largest_bytes=settings.largest_bytes))
+        self._writer.add(Forecast(trials=trials, largest_bytes=settings.largest_bytes))
         seconds = sum(self._rounds.cost_s(item) * item.rounds for item in items) * len(self._runners)
         names = " | ".join(runner.name for runner in self._runners)
         self._progress.say(f"Running checks, about {units.show_seconds(seconds)}: {names}")
@@ -78,11 +78,11 @@ class Schedule:
                 return
             self._rounds.next(item)
 
-    def _run_essentials(self) -> None:
-        essential = [item for item in self._correct if item.check.in_quick]
-        for item in essential:
+    def _run_quick_checks(self) -> None:
+        quick = [item for item in self._correct if item.check.in_quick]
+        for item in quick:
             self._bring_to(item, 1)
-        for item in reversed(essential):  # the all-reduce's rounds first, as each of them is a start too
+        for item in reversed(quick):  # the all-reduce's rounds first, as each of them is a start too
             self._bring_to(item, item.needed if item.fixed else min(item.needed, plan.NEEDED_ROUNDS))
             self._settler.confirm(item)
             self._say([item])

@@ -244,7 +244,7 @@ class Trial(Model):
         return self.outcome is Outcome.OK and not self.lookup_stall and not self.overlapped
 
 
-class Change(Model):
+class SettingChange(Model):
     """The one setting that an experiment alters."""
 
     env: dict[str, str] = {}
@@ -267,7 +267,7 @@ class Attempt(Model):
     kind: Literal["attempt"] = "attempt"
     stack: str
     check: str
-    change: Change
+    change: SettingChange
     cures: Literal["failure", "speed"]
     side: Literal["changed", "unchanged", "baseline"]
     outcome: Outcome
@@ -349,7 +349,7 @@ class Fault(Model):
     reason: str
 
 
-class Plan(Model):
+class Forecast(Model):
     kind: Literal["plan"] = "plan"
     trials: dict[str, int]  # by check, as foreseen at the start
     largest_bytes: int | None = None  # where the measured bandwidth capped the sizes
@@ -368,7 +368,7 @@ class End(Model):
 
 
 Record = (
-    StackFacts | Trial | Attempt | Pair | Start | GuardFailure | Skip | Earlier | Note | Fault | Plan | Resume | End
+    StackFacts | Trial | Attempt | Pair | Start | GuardFailure | Skip | Earlier | Note | Fault | Forecast | Resume | End
 )
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 

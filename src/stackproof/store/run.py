@@ -16,11 +16,11 @@ from stackproof.store.records import (
     Earlier,
     End,
     Fault,
+    Forecast,
     GuardFailure,
     Manifest,
     Note,
     Pair,
-    Plan,
     Record,
     Resume,
     Skip,
@@ -47,7 +47,7 @@ class Run:
     earlier: list[Earlier] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    plan: Plan | None = None
+    plan: Forecast | None = None
     resumed: bool = False
     end: End | None = None
 
@@ -110,13 +110,13 @@ class Run:
         self._outcomes.add(kind)
         self.trials.setdefault((trial.stack, trial.check), []).append(trial)
 
-    def _add_about_the_run(self, record: Note | Fault | Plan | Resume | End) -> None:
+    def _add_about_the_run(self, record: Note | Fault | Forecast | Resume | End) -> None:
         match record:
             case Note() if record.text not in self.notes:
                 self.notes.append(record.text)
             case Fault():
                 self.faults.append(record)
-            case Plan():
+            case Forecast():
                 self.plan = record
             case Resume():
                 self.resumed = True
