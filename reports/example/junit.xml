@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="utf-8"?>
-<testsuites name="stackproof" tests="24" failures="2" errors="0" skipped="9">
+<testsuites name="stackproof" tests="24" failures="3" errors="0" skipped="8">
   <testsuite name="torch=2.13.0 (no GPU tested)" tests="8" failures="0" errors="0" skipped="1">
     <properties>
       <property name="run" value="20261225-095849-e0f3" />
@@ -18,7 +18,7 @@
     </testcase>
     <testcase classname="torch=2.13.0 (no GPU tested)" name="hazard/rank-stopped" />
   </testsuite>
-  <testsuite name="torch=2.5.1 (no GPU tested)" tests="8" failures="1" errors="0" skipped="2">
+  <testsuite name="torch=2.5.1 (no GPU tested)" tests="8" failures="2" errors="0" skipped="1">
     <properties>
       <property name="run" value="20261225-095849-e0f3" />
       <property name="device" value="cpu" />
@@ -26,7 +26,10 @@
       <property name="gpu_tested" value="False" />
     </properties>
     <testcase classname="torch=2.5.1 (no GPU tested)" name="verdict">
-      <skipped message="Too noisy to tell: a 5% slowdown is not ruled out in 4 comparisons. The nearest to one: init/startup takes 1.20x the time (1.05 to 1.35), 2 ranks, forked." />
+      <failure message="conform/reduce_scatter: 1 wrong of 1, in work: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data." type="wrong">conform/reduce_scatter: 1 wrong of 1, in work: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data.
+Too noisy to tell: a 5% slowdown is not ruled out in 3 comparisons. The nearest to one: bench/all_reduce takes 1.04x the time (0.69 to 1.51) in the bandwidth range (1 MiB to 16 MiB), 2 ranks, float32, pipelined.
+The evidence fits no known cause.
+stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu --modes pipelined</failure>
     </testcase>
     <testcase classname="torch=2.5.1 (no GPU tested)" name="bench/all_reduce" />
     <testcase classname="torch=2.5.1 (no GPU tested)" name="conform/all_reduce" />

@@ -5,8 +5,8 @@ import functools
 import statistics
 
 from benchmark import Figure
-from stackproof.judge import rates
 from stackproof.planning.settings import PROFILES
+from stackproof.report import tallies
 from support import virtual_host
 from support.virtual_host import Host, Stack
 
@@ -54,12 +54,14 @@ def decisions():
             where = f"standard on {gpus} virtual GPUs at 9 s a start"
             for what, (candidate, verdict) in FAULTS.items():
                 hits = list(pool.map(functools.partial(_verdict, candidate, gpus), range(RUNS))).count(verdict)
-                yield Figure(f"{where} finds {what}", rates.describe(hits, RUNS), "95% or more", hits >= 0.95 * RUNS)
+                yield Figure(f"{where} finds {what}", tallies.describe(hits, RUNS), "95% or more", hits >= 0.95 * RUNS)
             verdicts = list(pool.map(functools.partial(_verdict, Stack(), gpus), range(RUNS)))
             passed = verdicts.count("pass")
             worse = RUNS - passed - verdicts.count("inconclusive")
             itself = "a stack against itself, with 12% noise on its starts"
             yield Figure(
-                f"{where} calls worse {itself}", rates.describe(worse, RUNS), "1% or less", worse <= RUNS / 100
+                f"{where} calls worse {itself}", tallies.describe(worse, RUNS), "1% or less", worse <= RUNS / 100
             )
-            yield Figure(f"{where} passes {itself}", rates.describe(passed, RUNS), "90% or more", passed >= 0.9 * RUNS)
+            yield Figure(
+                f"{where} passes {itself}", tallies.describe(passed, RUNS), "90% or more", passed >= 0.9 * RUNS
+            )

@@ -9,10 +9,11 @@ import random
 
 from benchmark import Figure
 from stackproof.accelerators.nvidia import Gpu
-from stackproof.judge import compare, rates, sequential
+from stackproof.judge import compare, sequential
 from stackproof.judge.compare import Launch, Series
 from stackproof.planning import plan
 from stackproof.planning.settings import Settings, select_checks
+from stackproof.report import tallies
 from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
 from stackproof.store import Traits
 from stackproof_suites.api.registry import all_checks
@@ -97,9 +98,12 @@ def figures():
         for noise in NOISES:
             alarms = count(bool, RUNS, noise=noise)
             yield Figure(
-                f"false alarms, {noise} noise of 15%", rates.describe(alarms, RUNS), "1% or less", alarms <= RUNS / 100
+                f"false alarms, {noise} noise of 15%",
+                tallies.describe(alarms, RUNS),
+                "1% or less",
+                alarms <= RUNS / 100,
             )
         for slowdown, sd, rounds in ((1.08, 0.015, 8), (2.0, 0.15, 6)):
             hits = count(found, RUNS // 2, slowdown=slowdown, sd=sd, rounds=rounds)
             what = f"a {slowdown:g}x slowdown found, at {sd:.1%} noise with {rounds} rounds"
-            yield Figure(what, rates.describe(hits, RUNS // 2), "95% or more", hits >= 0.95 * (RUNS // 2))
+            yield Figure(what, tallies.describe(hits, RUNS // 2), "95% or more", hits >= 0.95 * (RUNS // 2))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from stackproof.judge import rates
-from stackproof.report import wording
+from stackproof.report import tallies, wording
 from stackproof.report.measurements import measurements
 from stackproof.store import Fault, Skip, StackFacts, Trial
 from support.histories import MIB, REINIT, bench, judged, trials
@@ -155,8 +154,8 @@ def test_figures_combine_ranks_as_each_mode_says():
 
 
 def test_rates_say_what_they_rule_out():
-    assert rates.describe(0, 30) == "0 of 30: under 10%"
-    assert rates.describe(3, 30) == "3 of 30 (2% to 27%)"
+    assert tallies.describe(0, 30) == "0 of 30: under 10%"
+    assert tallies.describe(3, 30) == "3 of 30 (2% to 27%)"
 
 
 def test_a_noisy_stack_beyond_the_primary_family_is_no_pass():

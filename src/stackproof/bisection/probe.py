@@ -16,7 +16,7 @@ from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Change, Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.planning.settings import Settings
-from stackproof.report import wording
+from stackproof.report import tallies, wording
 from stackproof.stacks.spec import Stack
 from stackproof.system.progress import Progress
 from stackproof_suites.protocol import SkipCause
@@ -57,7 +57,7 @@ def _first_reason(stack: StackResult) -> str:
 
 
 def _tally(result: CheckResult) -> str:
-    return f"{result.check}: {rates.tally(result.trials)}"
+    return f"{result.check}: {tallies.tally(result.trials)}"
 
 
 def _trials_to_meet(result: CheckResult) -> int:

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,17 +43,6 @@ def counts(trials: Sequence[Trial]) -> dict[Outcome, int]:
     return {outcome: seen[outcome] for outcome in Outcome}
 
 
-def tally(trials: Sequence[Trial]) -> str:
-    """The failures, the worst first, as in `2 hang, 1 error of 30`."""
-    if not trials:
-        return "not run"
-    seen = {outcome: count for outcome, count in reversed(counts(trials).items()) if count}
-    if len(seen) > 1:
-        seen.pop(Outcome.OK, None)
-    listed = ", ".join(f"{count} {outcome}" for outcome, count in seen.items())
-    return f"{listed} of {len(trials)}"
-
-
 @functools.lru_cache(maxsize=CACHED_TABLES)
 def interval(k: int, n: int) -> tuple[float, float]:
     """The Clopper-Pearson interval at 95%; one-sided when nothing failed."""
@@ -64,20 +52,6 @@ def interval(k: int, n: int) -> tuple[float, float]:
         return 0.0, float(betaincinv(1, n, 0.95))
     high = 1.0 if k == n else float(betaincinv(k + 1, n - k, 0.975))
     return float(betaincinv(k, n - k + 1, 0.025)), high
-
-
-def upper_bound(n: int) -> str:
-    """The failure rate that n clean trials rule out, rounded up."""
-    high = interval(0, n)[1]
-    return f"{math.ceil(high * 100)}%" if high > 0.01 else f"{math.ceil(high * 1000) / 10}%"
-
-
-def describe(k: int, n: int) -> str:
-    """k of n with its interval, as in `3 of 30 (2% to 27%)`."""
-    if k == 0:
-        return f"0 of {n}: under {upper_bound(n)}"
-    low, high = interval(k, n)
-    return f"{k} of {n} ({math.floor(low * 100)}% to {math.ceil(high * 100)}%)"
 
 
 @functools.lru_cache(maxsize=CACHED_TABLES)

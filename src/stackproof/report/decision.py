@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterator
 
-from stackproof.judge import facts, rates, traits
+from stackproof.judge import facts, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.report import wording
+from stackproof.report import tallies, wording
 from stackproof.report.wording import counted
 from stackproof.store import GuardFailure, Manifest, Run
 from stackproof.system import units
@@ -179,7 +179,7 @@ def _clean_starts(judgement: Judgement) -> str | None:
     at_least = "" if fewest == max(clean) else "at least "
     return (
         f"{whose} {at_least}{counted(fewest, 'clean start')} on all ranks: "
-        f"a failure rate over {rates.upper_bound(fewest)} is ruled out."
+        f"a failure rate over {tallies.upper_bound(fewest)} is ruled out."
     )
 
 

@@ -12,12 +12,12 @@ import jinja2
 from markupsafe import Markup
 
 from stackproof.diagnose import blame, stack_diff
-from stackproof.judge import rates, traits
+from stackproof.judge import traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, Change, SizeRange, Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.report import charts, drawing, palette, timeline, wording
+from stackproof.report import charts, drawing, palette, tallies, timeline, wording
 from stackproof.report.summary import Measurement, Summary
 from stackproof.store import Algorithm
 from stackproof.system import units
@@ -76,7 +76,7 @@ def _cell_text(result: CheckResult) -> str:
         return "skipped"
     if result.slower and not result.failed:
         return "slower"
-    return "over sockets" if result.fallback else rates.tally(result.trials)
+    return "over sockets" if result.fallback else tallies.tally(result.trials)
 
 
 def _cell_change(result: CheckResult) -> str:
@@ -88,7 +88,7 @@ def _cell_change(result: CheckResult) -> str:
 
 
 def _finding_title(result: CheckResult) -> str:
-    return rates.tally(result.trials) if result.failed else _cell_text(result)
+    return tallies.tally(result.trials) if result.failed else _cell_text(result)
 
 
 def _shown_comparisons(result: CheckResult) -> list[Comparison]:
@@ -209,14 +209,14 @@ def environment() -> jinja2.Environment:
         seconds=units.show_seconds,
         shown_comparisons=_shown_comparisons,
         spans=_algorithm_spans,
-        tally=rates.tally,
+        tally=tallies.tally,
         tone=_tone,
         with_code=_with_code,
     )
     made.globals.update(
         colour=palette.colour,
         phase_colours=palette.PHASES,
-        rate=rates.describe,
+        rate=tallies.describe,
         signs=SIGNS,
         timeline=timeline.rows,
         verdict_tone=_verdict_tone,

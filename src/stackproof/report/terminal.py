@@ -7,11 +7,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from stackproof.judge import rates, traits
+from stackproof.judge import traits
 from stackproof.judge.enums import FINDINGS, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.report import published, wording
+from stackproof.report import published, tallies, wording
 from stackproof.report.summary import Cause, DoctorLine, Finding, Stack, Summary
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.stacks.select import Selection
@@ -95,7 +95,7 @@ def _detail_lines(result: StackResult, stack: Stack) -> list[str]:
     if result.explanation:
         lines += _explanation_lines(result.explanation, stack)
     if result.known_hazards:
-        known = [f"{traits.short_name(each.check)} ({rates.tally(each.trials)})" for each in result.known_hazards]
+        known = [f"{traits.short_name(each.check)} ({tallies.tally(each.trials)})" for each in result.known_hazards]
         lines.append(f"Known hazards: {', '.join(known)}.")
     return lines
 
@@ -119,7 +119,7 @@ def _table(judgement: Judgement, summary: Summary, ruled: bool) -> Table:
             plain(stack.observed.torch or "-"),
             plain(stack.observed.nccl_loaded or "-"),
             f"{len(result.checks) - len(result.skipped)} of {len(result.checks)}",
-            rates.describe(stack.starts.failures, stack.starts.trials) if stack.starts.trials else "-",
+            tallies.describe(stack.starts.failures, stack.starts.trials) if stack.starts.trials else "-",
         )
     return table
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.diagnose.stack_diff import Pointer
-from stackproof.judge import facts, rates
+from stackproof.judge import facts
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import SizeRange, Verdict
@@ -16,6 +16,7 @@ from stackproof.judge.explanation import Explanation
 from stackproof.judge.facts import Limit, Obstacle
 from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement
+from stackproof.report import tallies
 from stackproof.store import Acceptance, Earlier, Fault, GuardFailure
 from stackproof.system import units
 from stackproof_suites.protocol import Outcome
@@ -105,7 +106,7 @@ def skip_reason(result: CheckResult) -> str | None:
 
 
 def failure_rate(result: CheckResult) -> str | None:
-    return rates.describe(result.failed, len(result.trials)) if result.trials else None
+    return tallies.describe(result.failed, len(result.trials)) if result.trials else None
 
 
 @functools.singledispatch
@@ -122,7 +123,7 @@ def _broken(found: facts.Broken) -> str:
 @fact.register
 def _failed(found: facts.Failed) -> str:
     result = found.result
-    text = f"{result.check}: {rates.tally(result.trials)}"
+    text = f"{result.check}: {tallies.tally(result.trials)}"
     if result.phase:
         text += f", in {result.phase}"
     message = result.example.message if result.example else None
@@ -151,8 +152,8 @@ def _lost(found: facts.Lost) -> str:
 
 @fact.register
 def _hazard_worse(found: facts.HazardWorse) -> str:
-    ours = rates.tally(found.result.trials)
-    text = f"{found.result.check}: {ours}, against {rates.tally(found.on_baseline)} on the baseline."
+    ours = tallies.tally(found.result.trials)
+    text = f"{found.result.check}: {ours}, against {tallies.tally(found.on_baseline)} on the baseline."
     return text if found.significant else f"A hazard looks worse, in too few trials to be sure. {text}"
 
 
