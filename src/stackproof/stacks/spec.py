@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
@@ -101,44 +101,66 @@ def _form(head: str) -> Stack:
     raise UsageError(" ".join(filter(None, (f"{head!r} is not a stack.", hint, FORMS))))
 
 
+class _Settings(NamedTuple):
+    values: dict[str, str]
+    env: dict[str, str]
+    shown: list[str]  # as they go into the stack's spec: without its name, and with secrets masked
+
+
+def _settings(parts: Sequence[str], keys: Sequence[str]) -> _Settings:
+    """Read KEY=VALUE parts, each of which is a variable or has one of these keys."""
+    found = _Settings({}, {}, [])
+    for part in parts:
+        written, equals, value = part.partition("=")
+        written = written.strip()
+        key = written.lower()
+        if key.startswith("env.") and equals:
+            name = written[len("env.") :]
+            check_variable(name)
+            found.env[name] = value.strip()
+            found.shown.append(f"env.{name}={masked(found.env)[name]}")
+        elif key not in keys:
+            raise UsageError(f"A stack of this form has no setting {key!r}. {suggest(key, [*keys, 'env.VAR'])}")
+        elif key in found.values or not value.strip("= "):
+            raise UsageError(f"Give {key} one value in a stack, as in {key}=VALUE.")
+        elif key == "name":
+            found.values[key] = value.strip()
+        else:
+            found.values[key] = value.strip("= ")
+            found.shown.append(f"{key}={found.values[key]}")
+    return found
+
+
+def _built(settings: _Settings) -> Stack:
+    values = settings.values
+    if "torch" not in values:
+        raise UsageError(f"{','.join(settings.shown)!r} names no torch release. {FORMS}")
+    versions = {key: version(key, values[key]) for key in VERSION_KEYS if key in values}
+    cuda = versions.get("cuda")
+    if build := _BUILD.search(values["torch"]):  # as in 2.7.1+cu126
+        built_for = version("cuda", build[1])
+        if cuda not in (None, built_for):
+            raise UsageError(f"torch={values['torch']} and cuda={values['cuda']} disagree. Leave out one of them.")
+        cuda = built_for
+    torch = versions["torch"] or ""
+    return Stack("built", "", torch=torch, cuda=cuda, nccl=versions.get("nccl"), python=versions.get("python"))
+
+
 def parse(text: str) -> Stack:
     if len(text) > LONGEST_STACK or "\0" in text:
         raise UsageError(
             f"A stack is at most {LONGEST_STACK:,} characters, without NUL. Put its variables under [env]."
         )
-    parts = _fields(text) or [""]
-    built = re.match(r"[\w.]+\s*=", parts[0])
-    stack = Stack("built", "") if built else _form(parts[0])
-    shown = [] if built else [parts.pop(0)]
-    keys = ("name", *VERSION_KEYS) if built else ("name",)
-    values: dict[str, str] = {}
-    env: dict[str, str] = {}
-    for part in parts:
-        key, equals, value = part.partition("=")
-        key = key.strip()
-        key = "env." + key[4:] if key.lower().startswith("env.") else key.lower()
-        if key.startswith("env.") and equals:
-            value = value.strip()
-            check_variable(key[4:])
-            env[key[4:]] = value
-            shown.append(f"{key}={masked(env)[key[4:]]}")
-            continue
-        if key not in keys:
-            raise UsageError(f"A stack of this form has no setting {key!r}. {suggest(key, [*keys, 'env.VAR'])}")
-        if key in values or not value.strip("= "):
-            raise UsageError(f"Give {key} one value in a stack, as in {key}=VALUE.")
-        values[key] = value.strip() if key == "name" else value.strip("= ")
-        if key != "name":
-            shown.append(f"{key}={values[key]}")
-    if built and "torch" not in values:
-        raise UsageError(f"{','.join(shown)!r} names no torch release. {FORMS}")
-    torch, cuda, nccl, python = (version(key, values[key]) if key in values else None for key in VERSION_KEYS)
-    if local := _BUILD.search(values.get("torch", "")):
-        if cuda not in (None, version("cuda", local[1])):
-            raise UsageError(f"torch={values['torch']} and cuda={values['cuda']} disagree. Leave out one of them.")
-        cuda = version("cuda", local[1])
-    stack = replace(stack, torch=torch or "", cuda=cuda, nccl=nccl, python=python)
-    return replace(stack, spec=",".join(shown), label=masked(values).get("name"), env=env)
+    head, *rest = _fields(text) or [""]
+    if re.match(r"[\w.]+\s*=", head):
+        settings = _settings([head, *rest], ("name", *VERSION_KEYS))
+        stack = _built(settings)
+        shown = settings.shown
+    else:
+        stack = _form(head)
+        settings = _settings(rest, ("name",))
+        shown = [head, *settings.shown]
+    return replace(stack, spec=",".join(shown), label=masked(settings.values).get("name"), env=settings.env)
 
 
 def with_unique_names(stacks: Sequence[Stack]) -> list[Stack]:
