@@ -18,7 +18,7 @@ def test_matrix_gives_a_summary(quickest, tmp_path):
 def test_build_gives_what_each_stack_loads(quickest):
     (stack,) = stackproof.build(quickest + ",name=mine").stacks
     assert (stack.name, stack.broken, stack.build.runtime) == ("mine", None, "in place")
-    assert stack.observed["torch"]
+    assert stack.observed.torch
 
 
 def test_verbose_shows_commands_and_jobs_without_secrets(cli, quickest):

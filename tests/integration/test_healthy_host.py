@@ -54,7 +54,7 @@ def _(real, index):
 
 @around(dist, "init_process_group")
 def _(real, backend, init_method, **options):
-    from stackproof_suites import network
+    from stackproof_suites.system import network
     port = os.environ["MASTER_PORT"] if init_method == "env://" else init_method.rpartition(":")[2]
     assert os.environ["LOCAL_RANK"] == "0" or not network.is_free(int(port)), "this rank would back off"
     real(backend, init_method=init_method, **options)

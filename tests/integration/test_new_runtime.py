@@ -6,14 +6,14 @@ import pytest
 
 from support.harness import ROOT, Cli, loopback_only, wait_until
 
-# Takes the place of `python -m stackproof`, which is the first three of its arguments.
+# Takes the place of the words up to `-m stackproof`, which come first among its arguments.
 WITH_THE_ROW = f"""
 import sys
 sys.path.append({str(ROOT / "tests")!r})
 from stackproof.runtimes.table import RUNTIMES
 RUNTIMES["pipe"] = "support.pipe_runtime:PipeRuntime"
 from stackproof import cli
-del sys.argv[1:4]
+del sys.argv[1 : sys.argv.index("stackproof") + 1]
 cli.main()
 """
 

@@ -96,8 +96,8 @@ def test_an_accepted_finding_stays_visible_and_stops_failing_the_gate(cli, rule,
 def test_compare_pairs_each_stack_with_itself_and_says_what_differs(cli):
     runs = [synthetic.store(cli.folder / "results", 2, only=ESSENTIALS, driver=driver) for driver in (None, "590.44")]
     result = cli("compare", *(run.name for run in runs), "--json")
-    # The second stack was as slow before, which its own run had found.
-    assert (list(result.verdicts.values()), result.code) == (["pass", "regresses", "regresses", "pass"], 1)
+    # The second stack was as slow before, which its own run had found. That makes it no better now.
+    assert (list(result.verdicts.values()), result.code) == (["pass", "regresses", "regresses", "regresses"], 1)
     assert result.json["newest_safe"] is None
     assert "its own run rejected it" in result.page
     assert "driver: 580.65.06 \u2192 590.44" in " ".join(result.json["caveats"])
