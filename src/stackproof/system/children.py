@@ -16,6 +16,10 @@ def _die_with_parent() -> None:
     _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
 
 
+def _hang_up_with_parent() -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGHUP, 0, 0, 0)
+
+
 def run(command: Sequence[str], limit_s: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     """Run a short command to its end, and capture what it prints."""
     return subprocess.run(
@@ -28,10 +32,10 @@ def start(
 ) -> subprocess.Popen[bytes]:
     """Start a command in a session of its own, so that Ctrl-C reaches only us and we can end it in order.
 
-    With `lifeline`, its input is a pipe that closes when we end. With `dies_with_us`, it then gets SIGTERM.
+    With `lifeline`, its input is a pipe that closes when we end. With `dies_with_us`, it then gets SIGHUP.
     """
     stdin = subprocess.PIPE if lifeline else subprocess.DEVNULL
-    setup = _die_with_parent if dies_with_us else None
+    setup = _hang_up_with_parent if dies_with_us else None
     return subprocess.Popen(
         command, env=env, stdin=stdin, stdout=out, stderr=out, start_new_session=True, preexec_fn=setup
     )

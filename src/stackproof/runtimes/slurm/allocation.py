@@ -124,6 +124,7 @@ class Allocation:
                     log = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="stackproof-"))
                     command = self.salloc(seconds)
                     debug.command(command)
+                    # SIGHUP always makes salloc give up. On SIGTERM it may spin, if its command has just ended.
                     process = children.start(command, environment(), log, lifeline=True, dies_with_us=True)
                     cleanup.callback(self._give_back, process, Path(log.name))
                 self._wait_for(process, Path(log.name), progress)
