@@ -2,7 +2,11 @@
 
 import pytest
 
+from stackproof.report import html
+from stackproof.report.summarise import summarise
+from stackproof.store import GuardFailure
 from stackproof.system.redact import Redactor
+from support.histories import judged, trials
 
 
 @pytest.mark.parametrize(
@@ -25,3 +29,13 @@ def test_what_looks_like_a_secret_is_masked(line):
 )
 def test_what_does_not_is_left(line):
     assert Redactor().text(line) == line
+
+
+def test_a_failure_outside_a_stacks_own_checks_is_on_its_page(tmp_path):
+    check = "conform/all_reduce"
+    records = [trials(stack, check, ok=1) for stack in ("old", "new")]
+    hung = GuardFailure(stack="new", check=check, outcome="hang")
+    judgement = judged(*records, trials("control", check, wrong=1), hung, stacks=("old", "new", "control"))
+    page = html.render(judgement, summarise(judgement, tmp_path / "index.html"), "")
+    assert "The baseline old is not safe: as the control, it gives wrong data" in page
+    assert "No decision on new yet: a plain all-reduce failed once" in page

@@ -260,7 +260,8 @@ def _cost(cost: Cost) -> str:
 def experiment(tried: Experiment) -> str:
     """What a setting did, and what it costs."""
     if tried.time_ratio and not tried.failed:
-        text = f"{tried.time_ratio:.2f}x the time, over {len(tried.changed)} launches each"
+        launches = "1 launch" if len(tried.changed) == 1 else f"{len(tried.changed)} launches"
+        text = f"{tried.time_ratio:.2f}x the time, over {launches} each"
     else:
         text = f"failed {failures(tried.changed)} of {len(tried.changed)}"
         if tried.unchanged:
