@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from stackproof.errors import UsageError
 from stackproof.judge import traits
-from stackproof.judge.verdicts import StackResult, judge
+from stackproof.judge.verdicts import Judgement, StackResult, judge
 from stackproof.report import wording
 from stackproof.store import Earlier, End, Fault, Manifest, Note, Record, Run, StackEntry
 
@@ -76,10 +76,10 @@ def _counterpart(entry: StackEntry, first: Run) -> StackEntry:
     return next((each for each in first.manifest.stacks if each.spec == entry.spec), first.manifest.stacks[0])
 
 
-def _entries(runs: Sequence[Run]) -> Iterator[StackEntry]:
+def _entries(runs: Sequence[Run], of_first: Judgement) -> Iterator[StackEntry]:
     first = runs[0]
     # To be no worse than a stack that was itself worse than its baseline shows nothing.
-    worse = {stack.name for stack in judge(first).stacks if any(r.is_finding and r.comparative for r in stack.reasons)}
+    worse = {stack.name for stack in of_first.stacks if any(r.is_finding and r.comparative for r in stack.reasons)}
     for run in runs:
         for entry in run.manifest.stacks:
             if entry.control:
@@ -153,9 +153,8 @@ def _common_checks(manifests: Sequence[Manifest]) -> dict[str, str]:
     return common
 
 
-def _manifest(runs: Sequence[Run]) -> Manifest:
+def _manifest(runs: Sequence[Run], common: dict[str, str], of_first: Judgement) -> Manifest:
     manifests = [run.manifest for run in runs]
-    common = _common_checks(manifests)
     # Imported logs have the weakest claims, so one among the runs makes the whole an import.
     weakest = next((manifest for manifest in manifests if traits.source(manifest).imported), manifests[0])
     return manifests[-1].model_copy(
@@ -163,7 +162,7 @@ def _manifest(runs: Sequence[Run]) -> Manifest:
             "source": weakest.source,
             "rehearsal": any(manifest.rehearsal for manifest in manifests),
             "shared_gpu": any(manifest.shared_gpu for manifest in manifests),
-            "stacks": list(_entries(runs)),
+            "stacks": list(_entries(runs, of_first)),
             "checks": common,
             "traits": {name: declared for manifest in manifests for name, declared in manifest.traits.items()},
             "groups": {name: words for manifest in manifests for name, words in manifest.groups.items()},
@@ -178,10 +177,12 @@ def _manifest(runs: Sequence[Run]) -> Manifest:
 
 def merged(runs: Sequence[Run]) -> tuple[Manifest, list[Record]]:
     """The manifest and the records of one run that holds the stacks of all these. The first is the baseline."""
-    manifest = _manifest(runs)
+    common = _common_checks([run.manifest for run in runs])
+    judgements = [judge(run) for run in runs]
+    manifest = _manifest(runs, common, judgements[0])
     records: list[Record] = []
-    for run in runs:
-        for stack in judge(run).stacks:
+    for run, judgement in zip(runs, judgements, strict=True):
+        for stack in judgement.stacks:
             if not stack.entry.control:
                 records += _records(run, stack.name, manifest.checks)
                 records += _earlier(run, stack)
