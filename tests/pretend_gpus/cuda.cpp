@@ -673,6 +673,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
   *value = 0;
   return CUDA_SUCCESS;
 }
+CUresult cuDeviceGetPCIBusId(char* text, int size, CUdevice device) {
+  return cudaDeviceGetPCIBusId(text, size, device) ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+}
 CUresult cuGetErrorString(CUresult, const char** text) {
   *text = "operation not supported";
   return CUDA_SUCCESS;

@@ -65,6 +65,7 @@ struct ncclComm {
   std::atomic<int> running{0}, in_graphs{0};
   cudaEvent_t last = nullptr;
   void* buffers = nullptr;
+  std::vector<void*> peer_buffers;
   int wreck = -1;  // on the fragile GPU, the file that a death would leave behind
   int size() const { return peers.size(); }
 };
@@ -328,6 +329,7 @@ void end(ncclComm_t comm, bool abort) {
     if (peer != comm->rank && local(comm, peer)) readable(comm->in[{Farewell, peer}], comm);
   for (auto [key, fd] : comm->in) close(fd);
   cudaFree(comm->buffers);
+  for (void* buffer : comm->peer_buffers) cudaFree(buffer);
   if (comm->wreck >= 0) unlink(wreck_path(comm).c_str()), close(comm->wreck);
   say("INIT", "comm %p rank %d nranks %d cudaDev %d busId %lx - %s COMPLETE", comm, comm->rank, comm->size(),
       comm->device, bus_id(comm->peers[comm->rank].gpu), abort ? "Abort" : "Destroy");
@@ -479,6 +481,8 @@ ncclResult_t make_links(const std::vector<Call>& calls) {
   for (auto [comm, purpose, peer, sending] : wanted) {
     if (!sending) continue;
     if (link_to(comm, purpose, peer) < 0) return ncclRemoteError;
+    if (long mib = purpose == PointToPoint && peer != comm->rank ? pretend::setting("PRETEND_PEER_MIB", 0) : 0)
+      if (cudaMalloc(&comm->peer_buffers.emplace_back(), mib << 20)) return ncclUnhandledCudaError;
     const char* via = transport(comm, peer);
     if (peer != comm->rank)
       say("INIT", "Channel 00%s : %d[%d] -> %d[%d] %svia %s",
