@@ -16,14 +16,21 @@ find_the_images_python() {
   exit 1
 }
 
+install_from_apt() {
+  { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" \
+    > /dev/null; } || echo "Note: $* could not be installed."
+  rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /var/log/apt
+}
+
+# A stack that lacks any of these still runs, and its report says so.
 make_an_environment() {
-  # Without these NCCL cannot use InfiniBand or RoCE. A stack that lacks them still runs, and its report says so.
-  if [ ! -d /etc/libibverbs.d ]; then
-    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-      rdma-core ibverbs-providers > /dev/null; } || echo "rdma-core could not be installed"
-    rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /var/log/apt
-  fi
   ./uv venv --python-preference system --python "$PYTHON" /opt/stack
+  # Without these NCCL cannot use InfiniBand or RoCE.
+  [ -d /etc/libibverbs.d ] || install_from_apt rdma-core ibverbs-providers
+  # torch.compile builds its kernels with these.
+  command -v g++ > /dev/null || install_from_apt gcc g++
+  headers=$($python -c 'import sysconfig; print(sysconfig.get_config_var("INCLUDEPY"))')
+  [ -f "$headers/Python.h" ] || install_from_apt "lib${headers##*/}-dev"
 }
 
 list_packages() {

@@ -139,6 +139,7 @@ class Observed(NamedTuple):
     fabric: Optional[Fabric] = None
     interface: Optional[str] = None
     hosts: int = 1
+    matmul_precision: Optional[str] = None  # of float32 products, unless a job chooses: fp32 or TF32
 
 
 class Features(NamedTuple):
@@ -151,6 +152,7 @@ class Features(NamedTuple):
     device_id: bool = False  # init_process_group takes it
     torchrun: Optional[str] = None  # the module of torch's launcher
     mpirun: Optional[str] = None
+    mpirun_problem: Optional[str] = None  # why it cannot start processes here
     horovod: bool = False
     nccl_tests: Dict[str, str] = {}  # the binaries, by collective
     across_nodes: bool = False

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from stackproof.attach import motion
-from stackproof.diagnose import stacks
 from stackproof.diagnose.suspects import name, say
 from stackproof.errors import HarnessFault, UsageError
 from stackproof_suites.attach.jobs import Refusal
 from stackproof_suites.attach.reader import Found, FoundRank
 from stackproof_suites.attach.sighting import Sighting
-from stackproof_suites.evidence import nodes, snapshot
-from stackproof_suites.protocol import PHASES, START_PHASES, Evidence, Failure, Outcome
+from stackproof_suites.evidence import calls, nodes, snapshot
+from stackproof_suites.protocol import PHASES, Evidence, Failure, Outcome
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -152,9 +151,7 @@ def _evidence(job: FoundJob) -> Evidence:
         job.parts, lambda part: nodes.on_node(part.target.reader.evidence(part.first_rank), part.target.node)
     )
     found = nodes.merged(taken)
-    alive = [rank for rank in found.ranks if not rank.finished]
-    # Before NCCL 2.27.3 the question can crash a rank that is making a communicator.
-    if not any(rank.phase in START_PHASES or stacks.makes_a_communicator(rank) for rank in alive):
+    if calls.ras_is_safe(found.ranks):
         # Any node's RAS reports on the whole job.
         found = found._replace(ras=next(filter(None, (part.target.reader.ras() for part in job.parts)), None))
     return found._replace(ranks=snapshot.thinned(found.ranks)) if len(job.parts) > 1 else found

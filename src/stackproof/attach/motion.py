@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stackproof.diagnose import stacks
 from stackproof_suites.attach.sighting import Sighting
-from stackproof_suites.evidence import frames
+from stackproof_suites.evidence import calls, frames
 
 # A wait in these wakes up again and again, though nothing has happened.
 _POLLING_FUNCTIONS = {"init_process_group", "_try_get_data", "_store_based_barrier"}
@@ -24,7 +24,7 @@ def moved(seen: Sighting) -> bool:
 
 
 def _made_collectives(seen: Sighting) -> bool:
-    return moved(seen) and any(stacks.called_in(frames.parse(stack)) for stack in seen.samples)
+    return moved(seen) and any(calls.called_in(frames.parse(stack)) for stack in seen.samples)
 
 
 def job_moves(sightings: Sequence[Sighting]) -> bool:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from packaging.version import Version
+
 from stackproof.builder import requirements
 from stackproof.builder.requirements import Requirements
 from stackproof.errors import BrokenStack
@@ -44,12 +46,19 @@ def _static(build: Resolved) -> BrokenStack:
     return BrokenStack(f"NCCL is linked statically into this torch {build.torch}, so {build.swap} cannot be swapped in")
 
 
+def _undeclared(torch: Version) -> list[str]:
+    """torch.compile imports setuptools. Up to 2.10 torch relies on pip to have brought it, and uv brings nothing."""
+    if not Version("2.0") <= torch < Version("2.11"):
+        return []
+    return ["setuptools<70" if torch < Version("2.2") else "setuptools"]  # 2.1 imports what 70 removed
+
+
 def torch_layer(build: Resolved, lock: Prepared | None) -> Layer:
     if lock:
         return Layer(lock.python or build.python, ("--no-deps", *lock.torch_packages), build.index)
     if build.swap and build.static:
         raise _static(build)
-    return Layer(build.python, (f"torch=={build.torch}",), build.index)
+    return Layer(build.python, (f"torch=={build.torch}", *_undeclared(Version(build.torch))), build.index)
 
 
 def nccl_layer(build: Resolved, below: Layer, installed: Sequence[str]) -> Layer:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from stackproof.diagnose import stacks
 from stackproof.diagnose.picture import Picture
 from stackproof.diagnose.suspects import Blame, BlameKind, Case, at, joined, listed, say
+from stackproof_suites.evidence.calls import BACKWARD
 from stackproof_suites.protocol import Call
 
 
@@ -63,7 +64,7 @@ def _is_barrier(side: Side) -> bool:
 
 
 def _is_backward(side: Side) -> bool:
-    return side.call is not None and side.call.op == stacks.BACKWARD
+    return side.call is not None and side.call.op == BACKWARD
 
 
 def _departing(sides: Sequence[Side], picture: Picture) -> list[Side]:
@@ -102,7 +103,7 @@ def _clause(side: Side, sides: Sequence[Side], picture: Picture) -> str:
         if where and not picture.ranks[side.ranks[0]].finished:
             return say(side.ranks, f"has gone on and is{where}", f"have gone on and are{where}")
         return say(side.ranks, "reached its end", "reached their end")
-    if side.call.op in (stacks.BACKWARD, stacks.GPU_WAIT):
+    if side.call.op in (BACKWARD, stacks.GPU_WAIT):
         return say(side.ranks, f"is in {side.call.op}{where}", f"are in {side.call.op}{where}")
     size = f" of {side.call.size}" if _only_sizes_differ(sides) else ""
     return say(side.ranks, f"called {side.call.op}{size}{where}")

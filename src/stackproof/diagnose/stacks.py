@@ -5,17 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from stackproof_suites.evidence import frames, recording
+from stackproof_suites.evidence import frames
+from stackproof_suites.evidence.calls import UNNAMED, called_in
 from stackproof_suites.evidence.frames import Frame
 from stackproof_suites.protocol import ProcessState, RankSnapshot, SourceLine
 
-# In these a rank is known to wait, but not in which collective.
-UNNAMED = "a collective"
-BACKWARD = "backward"
-GPU_WAIT = "a wait for the GPU"
+GPU_WAIT = "a wait for the GPU"  # in which a rank is known to wait, but not for which collective
 _IN_TORCH = re.compile(r"\((?:.*/)?(?:torch|horovod|stackproof_suites)/[^()]*\)$")
 _NATIVE_GPU_WAIT = re.compile(r"cu(?:da)?(?:Stream|Event|Device|Ctx)Synchronize|cudaMemcpy|\(libcuda\.so")
-_NATIVE_INIT = re.compile(r"ncclComm(?:Init|Split)|(?:init|get)NCCLComm|NCCLComm::(?:create|split|waitReady)")
 _NATIVE_COLLECTIVE = re.compile(r"c10d::|gloo::")
 
 
@@ -37,19 +34,6 @@ def own_site(rank: RankSnapshot) -> str | None:
     return frames.own_site(frames.parse(rank.stack)) if rank.pid else None
 
 
-def called_in(stack: Sequence[Frame]) -> str | None:
-    """The collective that these Python frames are in, as far as they show."""
-    inner = list(itertools.takewhile(lambda frame: frames.is_machinery(frame.file), stack))
-    called = [frame.function for frame in inner if frame.file.endswith("/distributed_c10d.py")]
-    if called:
-        return recording.op_name(called[-1])
-    if inner and "/torch/autograd/" in inner[0].file:
-        return BACKWARD
-    if inner and re.search(r"/torch/(?:distributed/|nn/parallel/distributed)", inner[0].file):
-        return UNNAMED
-    return None
-
-
 def waits_for_gpu(native: Sequence[str]) -> bool:
     return any(map(_NATIVE_GPU_WAIT.search, native))
 
@@ -62,13 +46,6 @@ def waits_in(rank: RankSnapshot) -> str | None:
     if waits_for_gpu(rank.native):
         return GPU_WAIT
     return UNNAMED if called or any(map(_NATIVE_COLLECTIVE.search, rank.native)) else None
-
-
-def makes_a_communicator(rank: RankSnapshot) -> bool:
-    """Without native frames, any rank that is inside torch.distributed may be."""
-    if rank.native:
-        return any(map(_NATIVE_INIT.search, rank.native))
-    return called_in(frames.parse(rank.stack)) is not None
 
 
 def is_busy(rank: RankSnapshot) -> bool:

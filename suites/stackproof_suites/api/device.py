@@ -143,6 +143,20 @@ def bind(kind: str, index: int) -> Device:
     return Cuda(index) if kind == "cuda" else Cpu()
 
 
+def matmul_precision() -> str:
+    """What this process multiplies float32 matrices in, on a GPU that has TF32."""
+    matmul = getattr(getattr(torch.backends, "cuda", None), "matmul", None)
+    allowed = getattr(matmul, "allow_tf32", False) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    return "TF32" if allowed else "fp32"
+
+
+def forbid_tf32() -> None:
+    """Call it before the first product, when cuBLAS reads its variable. Triton's products follow torch's flag."""
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    if hasattr(getattr(torch.backends, "cuda", None), "matmul"):
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
 def gpu_names() -> List[str]:
     """Run a kernel on one GPU of each model, as a context takes seconds. This starts CUDA, so only a child may."""
     torch.cuda.init()

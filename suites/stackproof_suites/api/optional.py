@@ -10,7 +10,8 @@ from stackproof_suites.api.rank import Missing, Rank
 # How torch says that a feature was written for GPUs alone.
 _NOT_ON_CPU = re.compile(
     r"not (?:currently |yet )?support|unsupported|non-CPU accelerator|'torch\.cpu' has no attribute"
-    r"|not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|dummy base class",
+    r"|not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|dummy base class|CUDA error"
+    r"|'(?:Stream|Event)' object has no attribute",  # torch.cpu's stand-ins for CUDA's came a few methods at a time
     re.IGNORECASE,
 )
 

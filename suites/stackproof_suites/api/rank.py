@@ -83,6 +83,10 @@ class Rank:
     def note(self, text: str) -> None:
         self.events.emit("note", text=text)
 
+    def progress(self) -> None:
+        """Show that the rank is not stuck, within a step that makes no collective."""
+        self.events.emit("progress")
+
     def tcp(self, port: int = 0) -> str:
         address = self.plan.team.address
         return "tcp://{}:{}".format(f"[{address}]" if ":" in address else address, self.ports[port])
@@ -149,6 +153,7 @@ class Rank:
     def drop_group(self, group: Group) -> None:
         if self.rank in group.members:
             dist.destroy_process_group(group.options["group"])
+            self.progress()
 
     @contextlib.contextmanager
     def collective(

@@ -52,7 +52,9 @@ class Check(NamedTuple):
     timing: Timing = Timing.NONE
     essential: bool = False  # a run says nothing without it, so it has a launch of its own and comes first
     plain_start: bool = False  # the smallest whole job, which also serves as first start and proves the GPUs
+    vital: bool = False  # no stack passes that fails it, even if the baseline fails it too
     should_work: bool = False  # a hazard in which even a prompt error is worse than finishing
+    undefined: bool = False  # a hazard whose ending NCCL leaves open, so that no ending is worse than another
     reuses_port: bool = False  # "address in use" may be its own doing
     fails_lookups: bool = False  # so may a stalled name lookup
     one_node: bool = False  # it is about one host, so in a run across nodes it takes the first

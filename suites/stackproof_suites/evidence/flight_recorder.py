@@ -79,7 +79,19 @@ def _dump(reader: Any, options: Json, with_stacks: bool) -> Any:
     return reader(**options)
 
 
+def _stay_on_own_gpu() -> None:
+    """A dump queries CUDA events, and a new thread is on GPU 0, where that could make a context."""
+    torch = sys.modules["torch"]
+    if not torch.cuda.is_initialized():
+        return
+    own = [gpu for gpu in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(gpu)]
+    if own and torch.cuda.current_device() not in own:
+        torch.cuda.set_device(own[0])
+
+
 def _read(with_stacks: bool) -> Recording:
+    with contextlib.suppress(Exception):
+        _stay_on_own_gpu()
     c10d = getattr(sys.modules.get("torch._C"), "_distributed_c10d", None)
     dumps = []
     for name, options in _READERS:

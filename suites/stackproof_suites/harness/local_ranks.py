@@ -25,9 +25,10 @@ from stackproof_suites.system import events, files, network, procs
 
 def _sharing_env(index: int, nodes: int) -> Dict[str, str]:
     """NCCL lets ranks share a GPU only if it takes each for a host of its own."""
-    env = {"NCCL_HOSTID": f"stackproof-{index}"}
+    # On a GB200 it would then look for NVLink between those hosts, and fail for want of an IMEX channel.
+    env = {"NCCL_HOSTID": f"stackproof-{index}", "NCCL_MNNVL_ENABLE": "0"}
     if nodes == 1:
-        env.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        env.update(NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     return env
 
 

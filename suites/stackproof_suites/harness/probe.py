@@ -15,7 +15,7 @@ from stackproof_suites.api import device
 from stackproof_suites.api.lazy import dist, torch
 from stackproof_suites.checks.bench.nccl_tests import find_binaries
 from stackproof_suites.protocol import Features, Observed, Ready, to_json
-from stackproof_suites.system import events, fabric, network
+from stackproof_suites.system import events, fabric, mpi, network
 
 # An allowlist, because the rest of the environment may hold secrets.
 RECORDED_PREFIXES = ("NCCL_", "TORCH_", "CUDA_", "GLOO_", "OMP_", "FI_", "UCX_", "NVIDIA_PYTORCH_", "_CUDA_COMPAT_")
@@ -103,7 +103,7 @@ def observe(kind: str) -> Observed:
         raise RuntimeError("this torch was built without torch.distributed")
     if kind == "cuda" and not dist.is_nccl_available():
         raise RuntimeError("this torch was built without NCCL")
-    observed = versions()
+    observed = versions()._replace(matmul_precision=device.matmul_precision())
     if kind == "cuda":
         # Starting CUDA loads the driver's library.
         observed = observed._replace(gpu_names=device.gpu_names(), libraries=libraries())
@@ -116,6 +116,7 @@ def features(observed: Observed) -> Features:
     launchers = [
         name for name in ("torch.distributed.run", "torch.distributed.launch") if importlib.util.find_spec(name)
     ]
+    mpirun = find_program("mpirun")
     return Features(
         gpus=len(observed.gpu_names),
         free_bytes=device.least_free_bytes() if observed.gpu_names and binaries else 0,
@@ -123,7 +124,8 @@ def features(observed: Observed) -> Features:
         can_share_gpu=nccl_release >= (2, 5, 6),
         device_id=device.accepts(dist.init_process_group, "device_id"),
         torchrun=launchers[0] if launchers else None,
-        mpirun=find_program("mpirun"),
+        mpirun=mpirun,
+        mpirun_problem=mpi.why_it_fails(mpirun) if mpirun else None,
         horovod=importlib.util.find_spec("horovod") is not None,
         nccl_tests=binaries,
         bridge=network.local_bridge(),

@@ -6,14 +6,14 @@ import sys
 import traceback
 from typing import List
 
-from stackproof_suites.api import without_numpy
+from stackproof_suites.api import device, without_numpy
 from stackproof_suites.api.lazy import load, torch
 from stackproof_suites.api.rank import Abandoned, Rank, Unsupported
-from stackproof_suites.api.registry import named
+from stackproof_suites.api.registry import Check, named
 from stackproof_suites.evidence import flight_recorder, snapshot
 from stackproof_suites.harness import launchers, own_checks, rank_process
 from stackproof_suites.protocol import PlacedSlot, RankPlan, Skipped, from_json, to_json
-from stackproof_suites.system import events, procs
+from stackproof_suites.system import affinity, events, procs
 
 
 def _prepare(plan: RankPlan, slot: PlacedSlot, stem: str) -> None:
@@ -29,11 +29,30 @@ def _prepare(plan: RankPlan, slot: PlacedSlot, stem: str) -> None:
     flight_recorder.answer_on(snapshot.RECORDER_SIGNAL, stem)
 
 
+def _pin(rank: Rank) -> None:
+    """NCCL gives a rank its old affinity back after init, and one that wanders between sockets times that too."""
+    ranks_here = sum(slot.node == rank.slot.node for slot in rank.plan.slots)
+    rank.device.synchronize()  # the driver answers once CUDA has started
+    reason = affinity.pin_near_gpu(rank.slot.gpu, least_cpus=ranks_here)
+    if reason:
+        rank.note(f"not pinned near its GPU: {reason}")
+
+
+def _set_up(rank: Rank, checks: List[Check]) -> None:
+    # NGC's images turn TF32 on and wheels do not. It is several times as fast, and rounds by about our tolerance.
+    if any(check.trains for check in checks) and not rank.plan.own_checks:
+        device.forbid_tf32()
+    if rank.slot.device == "cuda" and checks[0].runs_in_rounds:
+        _pin(rank)
+
+
 def _run_checks(rank: Rank, names: List[str]) -> None:
     checks = [named(name) for name in names]
     without_numpy.decode_objects(rank.note)
     for check in checks:
         rank.begin(check.name)
+        if check is checks[0]:
+            _set_up(rank, checks)
         if check.joined and check is checks[0]:
             rank.start(master_first=True)
         try:

@@ -2,7 +2,12 @@
 
 import os
 import subprocess
-from typing import List
+from typing import List, Optional
+
+START_LIMIT_S = 30.0
+
+# Shared memory alone. Otherwise UCX tries every RDMA device, and fails on one whose interface it cannot see.
+_ONE_NODE = {"pml": "ob1", "btl": "self,vader", "osc": "^ucx", "coll": "^hcoll,ucc"}
 
 
 def outside_the_job() -> List[str]:
@@ -12,7 +17,26 @@ def outside_the_job() -> List[str]:
 
 
 def mpirun(program: str, ranks: int) -> List[str]:
+    """For ranks on this node."""
     about = subprocess.run([program, "--version"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=30)
     open_mpi = b"Open MPI" in about.stdout or b"OpenRTE" in about.stdout
-    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"] if open_mpi else []
+    options = []
+    if open_mpi:
+        options += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        options += [word for name, value in _ONE_NODE.items() for word in ("--mca", name, value)]
     return [*outside_the_job(), program, *options, "-n", str(ranks)]
+
+
+def why_it_fails(program: str) -> Optional[str]:
+    """What mpirun says if it cannot even start two idle processes. That is no fault of torch's or NCCL's."""
+    try:
+        command = [*mpirun(program, 2), "true"]
+        ended = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=START_LIMIT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return type(error).__name__
+    if not ended.returncode:
+        return None
+    words = " ".join(ended.stdout.decode(errors="replace").replace("--", "").split())
+    return words[:200] or f"it ends with status {ended.returncode}"

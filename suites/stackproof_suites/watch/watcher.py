@@ -6,7 +6,7 @@ import re
 import time
 from typing import List, Optional
 
-from stackproof_suites.evidence import snapshot
+from stackproof_suites.evidence import calls, snapshot
 from stackproof_suites.harness import node_links
 from stackproof_suites.harness.node_links import Link
 from stackproof_suites.protocol import (
@@ -118,7 +118,9 @@ class Watcher:
         # Once torch has begun to end the ranks, what was taken before says more.
         held = None if all(pulse.is_intact for pulse in self._pulses) else self._held
         now = self._ask(Depth.LEFT if held else Depth.NATIVE)
-        ras = snapshot.ras_status(self._node.ras_port)
+        # Not from the merged evidence, where most of a large job's ranks have lost their native frames.
+        ranks = [rank for answer in held or now for rank in answer.evidence.ranks]
+        ras = snapshot.ras_status(self._node.ras_port) if calls.ras_is_safe(ranks) else None
         evidence = questions.evidence(held or now)._replace(ras=ras, launcher_log=questions.output(now))
         self._report(now, self._failure(Outcome.HANG, message, evidence, still_s), [])
         self._stalled_t = time.monotonic()

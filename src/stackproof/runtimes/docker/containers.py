@@ -130,8 +130,11 @@ class ContainerLauncher:
         # Podman takes a plain GPU request and ignores it.
         self._cdi = settings.gpus == "cdi" or (settings.gpus == "auto" and bool(self.podman))
 
-    def _devices(self, gpus: Sequence[Gpu]) -> dict[str, Any]:
-        paths = [*self._settings.devices, *([INFINIBAND] if os.path.isdir(INFINIBAND) else [])]
+    def _devices(self, gpus: Sequence[Gpu], network: str) -> dict[str, Any]:
+        paths = list(self._settings.devices)
+        # A RoCE device fails without its network interface, and MPI tries every device that it sees.
+        if os.path.isdir(INFINIBAND) and network != "none":
+            paths.append(INFINIBAND)
         if gpus and self.podman and self.podman < FIRST_PODMAN_WITH_REQUESTS:
             raise Halted(
                 f"Podman {self.podman} gives no GPU through its socket. Upgrade to {FIRST_PODMAN_WITH_REQUESTS}, pass "
@@ -150,13 +153,13 @@ class ContainerLauncher:
             "init": "init" not in self._dropped,
             "environment": nvidia.container_environment(bool(gpus)) | stack.env,
             "volumes": volumes([f"{exchange}:{EXCHANGE}:rw,z", *settings.mounts]),
-            "tmpfs": {SCRATCH: "mode=1777"},
+            "tmpfs": {SCRATCH: "exec,mode=1777"},  # compiled kernels are loaded from there
             "ipc_mode": "private" if stack.shm_size else settings.ipc,
             "shm_size": units.parse_bytes(stack.shm_size or settings.shm_size),
             "network_mode": network,
             "ulimits": [Ulimit(name=n, soft=v, hard=v) for n, v in LIMITS.items() if n not in self._dropped],
             "cap_add": [name for name in CAPABILITIES if name not in self._dropped],
-            **self._devices(gpus),
+            **self._devices(gpus, network),
             "healthcheck": {"test": ["NONE"]},
         }
         if network == "none":

@@ -19,7 +19,8 @@ KERNELS = {
 }
 
 for _name, _stands_for in KERNELS.items():
-    check("bench/" + _name, _stands_for, joined=True, timing=Timing.BY_SIZE, essential=_name == "all_reduce")(
+    _leads = _name == "all_reduce"
+    check("bench/" + _name, _stands_for, joined=True, timing=Timing.BY_SIZE, essential=_leads, vital=_leads)(
         functools.partial(sweep.run, COLLECTIVES[_name])
     )
 

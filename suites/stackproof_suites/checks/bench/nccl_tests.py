@@ -4,12 +4,13 @@ import os
 import re
 import subprocess
 import sys
-from typing import Callable, Dict, List, Optional
+import threading
+from typing import Callable, Dict, List, Optional, Tuple
 
 from stackproof_suites.api.rank import Rank, Unsupported
 from stackproof_suites.api.registry import Slot
 from stackproof_suites.protocol import Phase
-from stackproof_suites.system import files, mpi
+from stackproof_suites.system import files, mpi, procs
 
 PROGRAMS = {
     "all_reduce": "all_reduce_perf",
@@ -22,6 +23,8 @@ PROGRAMS = {
 # It takes three buffers of the largest size, whatever is free, and NCCL needs room beside them.
 SHARES_OF_MEMORY = 4
 _OUT_OF_MEMORY = re.compile(r"cuda failure.*out of memory", re.IGNORECASE)
+# Its header, a failure that it reports, or a line of NCCL's.
+_OWN_WORDS = re.compile(r"^#|Test (?:\w+ )?failure|NCCL WARN", re.MULTILINE)
 
 
 def _linked_libraries(binary: str) -> str:
@@ -58,38 +61,74 @@ def layout(ranks: int) -> List[Slot]:
     return [Slot(0, ranks)]
 
 
-def _command(rank: Rank, binary: str, sizes: List[int]) -> List[str]:
+class _NotMeasured(Exception):
+    """The program could not run, for a reason that lies outside NCCL."""
+
+
+class _DidNotBegin(_NotMeasured):
+    """It ended or stalled before its first words, so before it called NCCL. That is where it starts MPI."""
+
+
+def _commands(rank: Rank, binary: str, sizes: List[int]) -> List[List[str]]:
+    """The best way to run it, and then any other."""
     sweep = ["-b", str(min(sizes)), "-e", str(max(sizes)), "-f", "2", "-g", "1", "-w", "5", "-n", "20", "-c", "1"]
-    mpirun = rank.plan.features.mpirun
-    if mpirun and binary.endswith("_mpi"):
-        return [*mpi.mpirun(mpirun, rank.size), binary, *sweep]
-    # A thread per GPU is the nearest to a process per GPU.
-    return [*mpi.outside_the_job(), binary, "-t", str(rank.size), *sweep]
+    features = rank.plan.features
+    commands = []
+    if binary.endswith("_mpi") and features.mpirun and not features.mpirun_problem:
+        commands.append([*mpi.mpirun(features.mpirun, rank.size), binary, *sweep])
+    without_mpi = re.sub("_mpi$", "", binary)
+    threaded = without_mpi if os.access(without_mpi, os.X_OK) else binary
+    if threaded == without_mpi or not commands:  # a thread per GPU is the nearest to a process per GPU
+        commands.append([*mpi.outside_the_job(), threaded, "-t", str(rank.size), *sweep])
+    return commands
 
 
-def _sweep(rank: Rank, name: str, command: List[str]) -> bool:
-    """False if it ran out of GPU memory, which others may have taken since the probe."""
-    # It prints nothing while it starts and warms up, which takes as long as a cold start.
-    rank.phase(Phase.IMPORT)
-    nccl_log = os.environ["NCCL_DEBUG_FILE"]
-    open(nccl_log, "w").close()  # of the program before
-    out_of_memory = False
+def _follow(rank: Rank, name: str, command: List[str]) -> Tuple[int, List[str]]:
+    """Its status and its lines. It is ended if it does not begin in time."""
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert process.stdout
+    patience = threading.Timer(mpi.START_LIMIT_S, procs.kill_descendants)
+    patience.daemon = True
+    patience.start()
+    lines = []
     for raw in process.stdout:
         line = raw.decode(errors="replace").rstrip()
+        lines.append(line)
+        if _OWN_WORDS.search(line):
+            patience.cancel()
         rank.events.emit("output", collective=name, line=line)
         if line.split()[:1] and line.split()[0].isdigit():
             rank.phase(Phase.WORK)
         if "Out of bounds values" in line and "FAILED" in line:
             rank.wrong(f"{PROGRAMS[name]}: {line.lstrip('# ')}")
-        if _OUT_OF_MEMORY.search(line):
-            out_of_memory = True
-    if not process.wait():
-        return True
-    if out_of_memory or _OUT_OF_MEMORY.search(files.tail(nccl_log)):
-        return False
-    raise RuntimeError(f"{PROGRAMS[name]} ended with status {process.returncode}")
+    patience.cancel()
+    return process.wait(), lines
+
+
+def _sweep(rank: Rank, name: str, command: List[str]) -> None:
+    # It prints nothing while it starts and warms up, which takes as long as a cold start.
+    rank.phase(Phase.IMPORT)
+    nccl_log = os.environ["NCCL_DEBUG_FILE"]
+    open(nccl_log, "w").close()  # of the program before
+    status, lines = _follow(rank, name, command)
+    said = "\n".join([*lines, files.tail(nccl_log)])
+    if _OUT_OF_MEMORY.search(said) and status:  # others may have taken it since the probe
+        raise _NotMeasured("it ran out of GPU memory")
+    if not _OWN_WORDS.search(said):
+        last = next((line.strip() for line in reversed(lines) if re.search(r"\w", line)), "it printed nothing")
+        raise _DidNotBegin(f"it did not get past the start of MPI: {last[:200]}")
+    if status:
+        raise RuntimeError(f"{PROGRAMS[name]} ended with status {status}")
+
+
+def _measure(rank: Rank, name: str, sizes: List[int]) -> None:
+    *preferred, last = _commands(rank, rank.plan.features.nccl_tests[name], sizes)
+    for command in preferred:
+        try:
+            return _sweep(rank, name, command)
+        except _DidNotBegin as error:
+            rank.note(f"{PROGRAMS[name]} ran with threads, because under mpirun {error}")
+    return _sweep(rank, name, last)
 
 
 def run(rank: Rank) -> None:
@@ -99,15 +138,18 @@ def run(rank: Rank) -> None:
         raise Unsupported("this stack has no nccl-tests binary for the chosen collectives")
     room = rank.plan.features.free_bytes // SHARES_OF_MEMORY
     measured = False
+    obstacle = "the GPUs have too little free memory for the chosen sizes"
     for name, sizes in sorted(wanted.items()):
         fitting = [size for size in sizes if size <= room]
         if fitting != sizes:
             rank.note(f"sizes from {min(size for size in sizes if size > room)} bytes up do not fit in free memory")
         if not fitting:
             continue
-        if _sweep(rank, name, _command(rank, binaries[name], fitting)):
+        try:
+            _measure(rank, name, fitting)
             measured = True
-        else:
-            rank.note(f"{PROGRAMS[name]} left out: it ran out of GPU memory")
+        except _NotMeasured as error:
+            obstacle = str(error)
+            rank.note(f"{PROGRAMS[name]} left out: {error}")
     if not measured:
-        raise Unsupported("the GPUs have too little free memory for nccl-tests at the chosen sizes")
+        raise Unsupported(f"nccl-tests could not run: {obstacle}")

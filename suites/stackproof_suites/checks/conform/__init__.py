@@ -24,7 +24,8 @@ _STANDS_FOR = {
 }
 
 for _name, _text in _STANDS_FOR.items():
-    check("conform/" + _name, _text, joined=True)(functools.partial(cases.run, collectives.COLLECTIVES[_name]))
+    _body = functools.partial(cases.run, collectives.COLLECTIVES[_name])
+    check("conform/" + _name, _text, joined=True, vital=_name == "all_reduce")(_body)
 
 
 @check("conform/barrier", "A rank that reads a checkpoint before it is written", joined=True)

@@ -19,7 +19,7 @@ def chief_only_collective(rank: Rank) -> None:
     rank.leave()
 
 
-@check("hazard/size-mismatch", "A last batch that is shorter on one rank", priority=1)
+@check("hazard/size-mismatch", "A last batch that is shorter on one rank", priority=1, undefined=True)
 def size_mismatch(rank: Rank) -> None:
     rank.start()
     rank.all_reduce(count=1024 if rank.rank == 0 else 2048)
@@ -71,7 +71,8 @@ def _lose_last_rank(rank: Rank, number: int) -> None:
     rank.leave()
 
 
-@check("hazard/rank-killed", "A rank that the out-of-memory killer takes", priority=2)
+# On three GPUs, because up to 2.28.3 NCCL does not use NVLS on two.
+@check("hazard/rank-killed", "A rank that the out-of-memory killer takes", priority=2, least_ranks=3)
 def rank_killed(rank: Rank) -> None:
     _lose_last_rank(rank, signal.SIGKILL)
 

@@ -11,7 +11,7 @@ from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.models import Trainer
 from stackproof_suites.api.rank import Group, Rank, Unsupported
 from stackproof_suites.api.registry import Slot, check, each, feature, gpus, two_jobs
-from stackproof_suites.protocol import Features, Timing
+from stackproof_suites.protocol import Features, Phase, Timing
 from stackproof_suites.system import procs
 
 LATE_S = 1.0
@@ -26,6 +26,7 @@ needs_device_id = each(gpus(1), feature("device_id", "init_process_group has no 
     "A job that now and then stops in init_process_group or its first collective",
     timing=Timing.START,
     essential=True,
+    vital=True,
     plain_start=True,
 )
 def startup(rank: Rank) -> None:
@@ -139,6 +140,11 @@ def subgroups(rank: Rank) -> None:
         if len(alive) > most_alive:
             rank.drop_group(alive.pop(0))
     rank.all_reduce()
+    # One by one, as a destroy can take a second, and dozens in one silent step would look like a hang.
+    rank.device.release()
+    rank.phase(Phase.TEARDOWN)
+    for group in alive:
+        rank.drop_group(group)
     rank.leave()
 
 

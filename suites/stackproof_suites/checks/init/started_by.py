@@ -1,14 +1,20 @@
 """Correct programs under the launchers that real jobs use."""
 
 import importlib
+from typing import Optional
 
 from stackproof_suites.api import patterns
 from stackproof_suites.api.rank import Rank
 from stackproof_suites.api.registry import check, each, feature
 from stackproof_suites.checks.init.programs import rendezvous_env, startup
-from stackproof_suites.protocol import Phase, Timing
+from stackproof_suites.protocol import Features, Phase, Timing
 
-needs_mpirun = feature("mpirun", "this stack has no mpirun")
+
+def needs_mpirun(features: Features) -> Optional[str]:
+    if not features.mpirun:
+        return "this stack has no mpirun"
+    return features.mpirun_problem and f"its mpirun starts no process here: {features.mpirun_problem}"
+
 
 check(
     "init/launch-subprocess",

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from stackproof_suites.api import collectives
 from stackproof_suites.api.device import Cuda
 from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.rank import Rank
@@ -22,11 +23,25 @@ class _Scale:
         self._rank = rank
         # Asking a GPU makes a context, so the first step is charged with all that is on it.
         self._last = {**meter.of_host(), Resource.GPU_MEMORY: 0}
+        self._steps = 0
 
     def weigh(self, what: str) -> None:
-        reading = meter.read(self._rank)
+        self._steps += 1
+        reading = meter.read_together(self._rank, self._steps)
         meter.record(self._rank, what, Per.ONCE, [self._last, reading], RESOURCES, repeats=1)
         self._last = reading
+
+
+def _weigh_sends(rank: Rank, scale: _Scale) -> None:
+    """NCCL makes buffers for each peer at the first send to it, and an all-to-all sends to every one."""
+    reason = collectives.lacks(rank, collectives.COLLECTIVES["all_to_all"], "all_to_all_single", "float32")
+    if reason:
+        rank.note(f"send and receive left out: {reason}")
+        return
+    count = COUNTS[-1] // rank.size * rank.size
+    with rank.collective("all_to_all"):
+        dist.all_to_all_single(rank.empty(count), rank.empty(count).zero_())
+    scale.weigh("send and receive")
 
 
 def _weigh_graphs(rank: Rank, gpu: Cuda, scale: _Scale) -> None:
@@ -52,6 +67,7 @@ def run(rank: Rank) -> None:
     for count in COUNTS:
         rank.all_reduce(count=count)
     scale.weigh("a communicator")
+    _weigh_sends(rank, scale)
     group = rank.new_group(range(rank.size))
     for count in COUNTS:
         rank.all_reduce(group, count)

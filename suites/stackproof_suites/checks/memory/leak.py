@@ -2,7 +2,6 @@
 
 import gc
 import os
-from typing import Sequence
 
 from stackproof_suites.api import collectives
 from stackproof_suites.api.collectives import COLLECTIVES, CallArgs, Collective
@@ -34,13 +33,12 @@ def _batch(rank: Rank, collective: Collective, form: str, group: Group) -> None:
             _call(rank, collective, form, group)
 
 
-def _repeat(rank: Rank, what: str, collective: Collective, forms: Sequence[str], group: Group) -> None:
-    """Each form has its own code in torch, so all are called. The stretch before the first reading is the warm-up."""
+def _repeat(rank: Rank, what: str, collective: Collective, form: str, group: Group) -> None:
+    """The stretch before the first reading is the warm-up."""
     taken = []
     for _ in range(READINGS):
         for _ in range(BATCHES):
-            for form in forms:
-                _batch(rank, collective, form, group)
+            _batch(rank, collective, form, group)
         taken.append(meter.read(rank))
     meter.record(rank, what, Per.CALL, taken, list(Resource), repeats=BATCHES * CALLS_PER_BATCH)
 
@@ -52,11 +50,12 @@ def _repeat_collectives(rank: Rank) -> None:
         except Missing as error:
             rank.note(f"{name} left out: {error}")
             continue
-        _repeat(rank, name, COLLECTIVES[name], forms, rank.world)
+        for form in forms:  # each has its own code in torch, and the one that grows most stands for them all
+            _repeat(rank, name, COLLECTIVES[name], form, rank.world)
     # NCCL has a path of its own for one rank, which a mesh with a dimension of 1 takes at every step.
     alone = rank.new_group([0])
     if rank.rank == 0:
-        _repeat(rank, "all_reduce on one rank", COLLECTIVES["all_reduce"], ["all_reduce"], alone)
+        _repeat(rank, "all_reduce on one rank", COLLECTIVES["all_reduce"], "all_reduce", alone)
     rank.all_reduce()
 
 
@@ -72,5 +71,5 @@ def run(rank: Rank) -> None:
         if port == 0:
             _repeat_collectives(rank)
         rank.leave()
-        taken.append(meter.read(rank))
+        taken.append(meter.read_together(rank, port))
     meter.record(rank, "init and destroy", Per.START, taken[WARM_UP_STARTS:], list(Resource), repeats=1)

@@ -33,11 +33,10 @@ def _of_gpu(rank: Rank, gpu: Cuda) -> Reading:
     beside = gpu.bytes_beside_torch()
     if beside is None:
         rank.note("GPU memory left out: this torch has no mem_get_info")
-    elif _shares_gpu(rank):
-        rank.note("GPU memory left out: it is known only for a whole GPU, and the ranks share one")
-    else:
-        reading[Resource.GPU_MEMORY] = beside
-    return reading
+        return reading
+    if _shares_gpu(rank):
+        rank.note("GPU memory is the sum for the ranks that share the GPU")
+    return {**reading, Resource.GPU_MEMORY: beside}
 
 
 def read(rank: Rank) -> Reading:
@@ -50,6 +49,24 @@ def read(rank: Rank) -> Reading:
     time.sleep(WATCHDOG_S)
     device.release()
     return {**of_host(), **_of_gpu(rank, device)}
+
+
+def _meet(rank: Rank, name: str) -> None:
+    """Without a collective, which would take memory itself."""
+    rank.signal(f"{name}-{rank.index}")
+    rank.wait_for(*(f"{name}-{index}" for index in range(len(rank.plan.slots))))
+
+
+def read_together(rank: Rank, number: int) -> Reading:
+    """The same, by every rank. A GPU tells only what all its processes hold, so they stand still meanwhile."""
+    if rank.slot.device != "cuda":
+        return read(rank)
+    rank.device.synchronize()
+    rank.device.release()
+    _meet(rank, f"before-reading-{number}")
+    reading = read(rank)
+    _meet(rank, f"after-reading-{number}")
+    return reading
 
 
 def record(rank: Rank, what: str, per: Per, taken: List[Reading], resources: Sequence[Resource], repeats: int) -> None:

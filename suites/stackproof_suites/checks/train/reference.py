@@ -1,6 +1,5 @@
 """A few seeded steps on one unsharded model, which every way of spreading that model over ranks must match."""
 
-import os
 from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional
 
 from stackproof_suites.api.lazy import torch
@@ -52,10 +51,11 @@ def next_token(model: Any, batch: "torch.Tensor", step: int = 0) -> "torch.Tenso
 
 def new_optimizer(parameters: Iterable["torch.Tensor"]) -> Any:
     """Adam, with an eps so large that it does not magnify the rounding in a tiny gradient."""
-    by_kind: Dict[bool, List[torch.Tensor]] = {}
-    for parameter in parameters:  # on GPUs, one group cannot hold both DTensors and plain tensors
-        by_kind.setdefault(hasattr(parameter, "device_mesh"), []).append(parameter)
-    return torch.optim.Adam([{"params": alike} for alike in by_kind.values()], lr=0.01, eps=0.001)
+    # On GPUs a group is updated in one operation, which cannot span two meshes, nor DTensors and plain tensors.
+    by_mesh: Dict[object, List[torch.Tensor]] = {}
+    for parameter in parameters:
+        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return torch.optim.Adam([{"params": alike} for alike in by_mesh.values()], lr=0.01, eps=0.001)
 
 
 def whole(tensor: Any) -> "torch.Tensor":
@@ -88,16 +88,10 @@ def mismatch(actual: "torch.Tensor", expected: "torch.Tensor") -> Optional[Misma
     return Mismatch(place, f"{expected[place].item():.6g}", f"{actual[place].item():.6g}")
 
 
-def _forbid_tf32() -> None:
-    """TF32 rounds by about the tolerance, and NGC's images turn it on. cuBLAS reads this as it is first used."""
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
-
-
 class Reference:
     """Every rank takes these steps alone, on the whole batch, so they need no collective."""
 
     def __init__(self, rank: Rank, blocks: int = 2, heads: int = 4, objective: Objective = next_token) -> None:
-        _forbid_tf32()
         self.rank = rank
         self.share = Share(rank.rank, rank.size)
         self._blocks = blocks
