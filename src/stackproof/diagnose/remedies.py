@@ -70,6 +70,8 @@ def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
 def _undoing(run: Run, stack: str) -> Iterator[SettingChange]:
     """Give the stack the baseline's value of each tuning variable in which they differ."""
     for each in stack_diff.differences(run, run.baseline_of(stack), stack):
+        if each.kind is stack_diff.Kind.PRECISION:
+            yield SettingChange(env={"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1" if each.before == "TF32" else "0"})
         name = each.name.removesuffix(" in nccl.conf")
         value = each.before
         if not value and name.endswith("_DISABLE"):

@@ -25,6 +25,7 @@ RECORDER_SHOWS_BELOW = 32 << 20
 class Kind(StrEnum):
     VERSION = "version"
     LIBRARY = "library"
+    PRECISION = "precision"
     TRANSPORT = "transport"
     NETWORK = "network"
     ALGORITHM = "algorithm"
@@ -72,6 +73,7 @@ def _behaviour(run: Run, stack: str) -> dict[tuple[Kind, str], str | None]:
     chosen = _choices(run, stack)
     found: dict[tuple[Kind, str], str | None] = {
         (Kind.LIBRARY, "NCCL linkage"): observed.nccl_linkage,
+        (Kind.PRECISION, "float32 matrix products"): observed.matmul_precision,
         (Kind.TRANSPORT, "transport"): ", ".join(chosen.transports),
         (Kind.NETWORK, "network"): chosen.network,
         (Kind.NETWORK, "network plugin"): chosen.plugin,
@@ -101,7 +103,7 @@ def differences(run: Run, first: str, second: str) -> list[Difference]:
 
     def is_known(each: Difference) -> bool:
         """What one stack's log does not show is unknown, not different."""
-        if each.kind in (Kind.TRANSPORT, Kind.ALGORITHM):
+        if each.kind in (Kind.PRECISION, Kind.TRANSPORT, Kind.ALGORITHM):
             return bool(each.before and each.after)
         return each.kind is not Kind.NETWORK or bool(both_logged)
 
@@ -156,7 +158,7 @@ def _algorithms_at(chosen: NcclChoices, sizes: Sequence[int]) -> dict[object, ob
     return {(each.collective, each.bytes): each for each in chosen.algorithms if each.bytes in sizes}
 
 
-def of_slowdown(run: Run, stack: str, sizes: Sequence[int] = ()) -> Diagnosis:
+def of_slowdown(run: Run, stack: str, sizes: Sequence[int] = (), own_job: bool = False) -> Diagnosis:
     """The likeliest cause of a slowdown. `sizes` are those of the messages that are slower."""
     if text := socket_fallback(run, stack):
         return Diagnosis("socket-fallback", True, (text,))
@@ -171,6 +173,9 @@ def of_slowdown(run: Run, stack: str, sizes: Sequence[int] = ()) -> Diagnosis:
     logged = [cause for cause in ours.causes if cause.id not in known]
     if logged:
         return Diagnosis.from_log_cause(logged[0])
+    lost_tf32 = [str(each) for each in changed if each.kind is Kind.PRECISION and each.before == "TF32"]
+    if lost_tf32 and own_job:  # stackproof's own steps set their precision
+        return Diagnosis("tf32-off", False, tuple(lost_tf32))
     before = _algorithms_at(theirs, sizes)
     retuned = any(before.get(key, chosen) != chosen for key, chosen in _algorithms_at(ours, sizes).items())
     if _recorder_fits(run, stack, sizes) and not retuned:

@@ -18,12 +18,14 @@ from stackproof.system import own_image
 _READ_VERSION = (
     "import importlib.util as u, os; print(open(os.path.dirname(u.find_spec('torch').origin) + '/version.py').read())"
 )
+_CONSUMER_CARD = re.compile("GeForce|TITAN")
 
 
 class _Described(NamedTuple):
     cuda: str | None = None
     torch: str | None = None  # of torch's own builds; others choose their architectures themselves
     architectures: str = ""
+    by_tag: bool = False  # the image is not here, so only its CUDA is known
 
 
 def _of_interpreter(python: str) -> _Described:
@@ -48,7 +50,21 @@ def _described(stack: Stack, engine: Engine) -> _Described:
     # The labels of NGC images say CUDA 9.0 whatever they hold.
     env = {} if stack.dockerfile else queries.image_environment(engine, stack.ref)
     cuda = re.match(r"\d+\.\d+", env.get("CUDA_VERSION", ""))
-    return _Described(cuda[0] if cuda else None, architectures=env.get("TORCH_CUDA_ARCH_LIST", ""))
+    if not cuda:
+        return _Described(catalog.ngc_cuda(stack.ref), by_tag=True)
+    return _Described(cuda[0], architectures=env.get("TORCH_CUDA_ARCH_LIST", ""))
+
+
+def _driver(stack: Stack, cuda: str, gpus: Sequence[Gpu]) -> DoctorResult:
+    too_old = compat.driver_too_old(cuda, gpus[0].driver)
+    if not too_old:
+        return DoctorResult("driver", "ok", f"Driver {gpus[0].driver} runs CUDA {cuda}.", stack=stack.name)
+    fix = "Update the driver, or choose a build for an older CUDA."
+    # An image may bring a newer driver's library, which NVIDIA does not let consumer cards use.
+    if stack.kind in ("image", "own") and not any(_CONSUMER_CARD.search(gpu.name) for gpu in gpus):
+        fix = f"An NGC image may still run on a data-centre GPU. {fix}"
+        return DoctorResult("driver", "warning", too_old, fix, stack.name)
+    return DoctorResult("driver", "failure", too_old, fix, stack.name)
 
 
 def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[DoctorResult]:
@@ -58,20 +74,12 @@ def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[Doct
     if stack.kind == "built" and catalog.resolve(stack).lacks_cuda:
         problem = str(compat.why_not(catalog.resolve(stack), gpus))
         return [DoctorResult("architecture", "failure", problem, "Or name a build to try, with cuda=.", name)]
-    cuda, torch, listed = _described(stack, engine)
+    cuda, torch, listed, by_tag = _described(stack, engine)
     if not cuda:
         why = "It is not pulled, or does not name its CUDA." if stack.kind == "image" else "Its CUDA is not known."
         fix = "`matrix` finds out by running it."
         return [DoctorResult(check, "could not check", why, fix, name) for check in ("driver", "architecture")]
-    driver = DoctorResult("driver", "ok", f"Driver {gpus[0].driver} runs CUDA {cuda}.", stack=name)
-    if old := compat.driver_too_old(cuda, gpus[0].driver):
-        fix = "Update the driver, or choose a build for an older CUDA."
-        if stack.kind in ("image", "own"):
-            driver = DoctorResult(
-                "driver", "warning", old, f"An NGC image may still run on a data-centre GPU. {fix}", name
-            )
-        else:
-            driver = DoctorResult("driver", "failure", old, fix, name)
+    driver = _driver(stack, cuda, gpus)
     if not all(gpu.capability for gpu in gpus):
         why = "This driver does not tell the compute capability."
         return [
@@ -81,5 +89,8 @@ def against_gpus(stack: Stack, gpus: Sequence[Gpu], engine: Engine) -> list[Doct
     lacking = compat.not_listed(listed, gpus) if re.search(r"\d\.\d", listed) else compat.unsupported(cuda, gpus, torch)
     if lacking:
         return [driver, DoctorResult("architecture", "failure", lacking, "Choose a build that covers this card.", name)]
+    if by_tag:
+        why = "It is not pulled, so the GPUs that it is built for are not known."
+        return [driver, DoctorResult("architecture", "could not check", why, "`matrix` finds out by running it.", name)]
     source = f"It is built for {listed}." if listed else f"torch for CUDA {cuda} covers these GPUs."
     return [driver, DoctorResult("architecture", "ok", source, stack=name)]

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from stackproof.diagnose import nodes, stack_diff
+from stackproof.diagnose import defects, nodes, stack_diff
 from stackproof.diagnose.blame import blame
+from stackproof.diagnose.defects import Defect
 from stackproof.diagnose.suspects import Blame
-from stackproof.judge import memory, rates, traits, workloads
+from stackproof.judge import memory, rates, shared, traits, workloads
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import Change
 from stackproof.judge.explanation import Explanation
@@ -35,6 +36,9 @@ class CheckResult:
     comparisons: Sequence[Comparison] = ()
     memory: Sequence[Use] = ()
     example: Trial | None = None  # the first trial with the worst outcome, if any failed
+    torch: str = ""  # the release that ran it
+    defect: Defect | None = None  # of that release, if one explains all its failures
+    shared: bool = False  # a candidate and its baseline fail it alike, which is held against neither
     blame: Blame = field(default_factory=Blame)
     recovered_after_s: float | None = None  # the longest stall of a watched job that got over each of them
     fallback: str | None = None  # the evidence that NCCL fell back to sockets, which is a finding whatever the times
@@ -90,7 +94,7 @@ class CheckResult:
     @property
     def heavier(self) -> list[Use]:
         """Where it takes or leaks more than the baseline."""
-        return [use for use in self.memory if use.change is Change.WORSE]
+        return [use for use in self.memory if use.gates and use.change is Change.WORSE]
 
     @property
     def looks_heavier(self) -> list[Use]:
@@ -137,7 +141,7 @@ def _change_in_time(comparisons: Sequence[Comparison]) -> Change:
 
 
 def _change_in_memory(uses: Sequence[Use]) -> Change:
-    seen = {use.change for use in uses}
+    seen = {use.change for use in uses if use.gates}
     ranked = (Change.WORSE, Change.INCONCLUSIVE, Change.BETTER, Change.SAME)
     return next((change for change in ranked if change in seen), Change.INCONCLUSIVE)
 
@@ -191,6 +195,13 @@ def _without_trials(run: Run, stack: str, check: str) -> CheckResult:
     )
 
 
+def _blame(example: Trial | None, declared: Traits, defect: Defect | None) -> Blame:
+    """No rank and no transport is to blame for a known defect, but its wrong values are still worth telling."""
+    if not example or (defect and not example.wrong):
+        return Blame()
+    return blame(example, sees_ranks=declared.timing is not Timing.REFERENCE)
+
+
 def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparison]) -> CheckResult:
     """Judge a check by its own trials and the baseline's. `comparisons` are those of its times."""
     trials = run.of(stack, check)
@@ -203,6 +214,7 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
     failed = [trial for trial in trials if trial.outcome != Outcome.OK]
     if len(failed) > len(recoveries) > 0:  # what the job did not get over comes first
         example = failed[-1]
+    defect = defects.of_trials(run, trials)
     result = CheckResult(
         stack,
         check,
@@ -212,7 +224,10 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
         comparisons=comparisons,
         memory=memory.uses(run, stack, check),
         example=example,
-        blame=blame(example, sees_ranks=declared.timing is not Timing.REFERENCE) if example else Blame(),
+        torch=run.facts[stack].observed.torch or "",
+        defect=defect,
+        shared=shared.is_shared(run, stack, check),
+        blame=_blame(example, declared, defect),
         recovered_after_s=max(each.after_s for each in recoveries) if len(recoveries) >= len(failed) > 0 else None,
         bad_nodes=nodes.blamed(run, stack, check),
         rollback=run.rollbacks.get((stack, check)),

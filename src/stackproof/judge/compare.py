@@ -30,6 +30,8 @@ FEW_ROUNDS_START_RATIO = 2.0
 # A job starts once, and its start varies far more than a collective does. So a slower one must pass both floors.
 START_THRESHOLD = 0.2
 START_FLOOR_S = {"cuda": 1.0, "cpu": 0.02}
+# A small call is bound by torch's own cost on the host, of which 5% is about a microsecond. No job would feel that.
+LATENCY_FLOOR_US = 3.0
 NOISY = 0.10
 # Where the middle range and the bandwidth range begin.
 RANGE_EDGES = {"cuda": (128 * KIB, 32 * MIB), "cpu": (32 * KIB, MIB)}
@@ -129,8 +131,9 @@ def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[SizeRange, tupl
                 yield SizeRange.ONE_SIZE, (size,)
 
 
-def _start_limit(before: Sequence[float], ratio: float, floor_s: float) -> float:
-    return max(math.log(ratio), math.log1p(floor_s / math.exp(statistics.median(before))))
+def _limit(before: Sequence[float], ratio: float, floor: float) -> float:
+    """The log of the smallest ratio that passes both this ratio and this difference in time."""
+    return max(math.log(ratio), math.log1p(floor / math.exp(statistics.median(before))))
 
 
 def _mean_times(sides: Sequence[Sequence[Launch]], sizes: Sequence[int]) -> Sides:
@@ -164,7 +167,9 @@ def _of_series(
         fresh = {number: _mean_times(batch, inside) for number, batch in batches.items() if all(batch)}
         limit = math.log1p(threshold)
         if series.is_startup:
-            limit = _start_limit(times[0], 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
+            limit = _limit(times[0], 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
+        elif by_size:
+            limit = _limit(times[0], 1 + threshold, LATENCY_FLOOR_US)
         elif series.measure:
             limit = measures.limit(series.measure, threshold, math.exp(statistics.median(times[0])))
         shift = stats.shift(*times)
@@ -210,7 +215,7 @@ def _looks_worse(each: Comparison) -> bool:
     if shift.p_larger > shift.p_least:  # some launch was no slower
         return False
     if each.series.is_startup:
-        return shift.estimate > _start_limit(each.before, FEW_ROUNDS_START_RATIO, START_FLOOR_S["cuda"])
+        return shift.estimate > _limit(each.before, FEW_ROUNDS_START_RATIO, START_FLOOR_S["cuda"])
     if each.primary:
         return shift.estimate > math.log(FEW_ROUNDS_PRIMARY_RATIO)
     return shift.p_least <= PRIMARY_SUSPECT_P and shift.estimate > math.log(FEW_ROUNDS_RATIO)

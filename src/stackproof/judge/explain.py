@@ -89,7 +89,7 @@ def _suspected(run: Run, result: CheckResult) -> list[Diagnosis]:
     if result.example:
         return failure.candidates(result.example, result.blame)
     sizes = [size for each in result.slower for size in each.sizes]
-    cause = stack_diff.of_slowdown(run, result.stack, sizes)
+    cause = stack_diff.of_slowdown(run, result.stack, sizes, result.traits.own_job)
     return [cause] if cause.known else []
 
 
@@ -131,6 +131,8 @@ def of_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanatio
         return Explanation((), _reproduce(run, result), differences=differences)
     if not (result.example or result.slower or result.fallback):
         return None
+    if result.defect:
+        return Explanation([Diagnosis("known-defect", True, (result.defect.symptom,))], _reproduce(run, result))
     return _of_bad_nodes(run, result) if result.bad_nodes else _of_stack(run, result, slower)
 
 

@@ -2,14 +2,14 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stackproof.judge.enums import Change
 from stackproof.planning.settings import MIB
-from stackproof.store import Run, Trial
-from stackproof_suites.protocol import Outcome, Per, Resource
+from stackproof.store import Run
+from stackproof_suites.protocol import Outcome, Per, Readings, Resource
 
 LEAST_LAUNCHES = 3  # on each side, before a rise is a finding
 # A rise must pass these. For descriptors and threads, any steady growth does.
@@ -18,8 +18,11 @@ FLOORS = {
     Per.CALL: {Resource.GPU_MEMORY: 4096, Resource.GPU_TENSORS: 64, Resource.HOST_MEMORY: 4096, Resource.HEAP: 64},
     Per.START: {Resource.GPU_MEMORY: MIB, Resource.GPU_TENSORS: MIB, Resource.HOST_MEMORY: 8 * MIB, Resource.HEAP: MIB},
 }
+# On a large card, the floor of a footprint is this share of its memory.
+CARD_SHARE = 0.005
 # Where the baseline leaks too, the rise must also pass this share of its leak.
 LEAK_SHARE = 0.25
+TOTAL = "all steps together"
 
 
 class Subject(NamedTuple):
@@ -28,8 +31,12 @@ class Subject(NamedTuple):
     per: Per
 
     @property
-    def floor(self) -> float:
-        return FLOORS[self.per].get(self.resource, 0)
+    def is_step(self) -> bool:
+        """A part of a footprint."""
+        return self.per is Per.ONCE and self.what != TOTAL
+
+
+Amounts = dict[Subject, list[float]]  # one for each launch
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,9 @@ class Use:
     subject: Subject
     ours: Sequence[float]
     theirs: Sequence[float]  # none on the baseline itself, or where it lacks this figure
+    floor: float  # the rise that does not yet count
     change: Change
+    steps: Sequence["Use"] = ()  # of a total
 
     @property
     def amount(self) -> float:
@@ -51,63 +60,91 @@ class Use:
         return statistics.median(self.theirs) if self.theirs else None
 
     @property
-    def launches(self) -> int:
-        return min(len(self.ours), len(self.theirs))
+    def gates(self) -> bool:
+        """Memory may only move from one step to another, so the steps explain a footprint and its total decides."""
+        return not self.subject.is_step
 
     @property
     def looks_worse(self) -> bool:
         """It is past the floor, but in too few launches or not in enough of them."""
-        return self.change is Change.INCONCLUSIVE
+        return self.gates and self.change is Change.INCONCLUSIVE
 
     @property
     def notable(self) -> bool:
         """A footprint, or a leak that is more than noise."""
-        return self.subject.per is Per.ONCE or self.amount > self.subject.floor
+        return self.subject.per is Per.ONCE or self.amount > self.floor
 
 
-def _by_subject(trials: Sequence[Trial]) -> dict[Subject, list[float]]:
-    amounts = defaultdict(list)
-    for trial in trials:
-        if trial.outcome is Outcome.OK:
-            for each in trial.readings:
-                amounts[Subject(each.what, each.resource, each.per)].append(each.growth)
+def _floor(run: Run, subject: Subject) -> float:
+    floor: float = FLOORS[subject.per].get(subject.resource, 0)
+    if subject.per is Per.ONCE and subject.resource is Resource.GPU_MEMORY and run.manifest.host.gpus:
+        return max(floor, CARD_SHARE * MIB * min(gpu.memory_mib for gpu in run.manifest.host.gpus))
+    return floor
+
+
+def _launches(run: Run, stack: str, check: str) -> list[dict[Subject, Readings]]:
+    healthy = [trial for trial in run.of(stack, check) if trial.outcome is Outcome.OK]
+    return [{Subject(each.what, each.resource, each.per): each for each in trial.readings} for trial in healthy]
+
+
+def _amounts(launches: Sequence[dict[Subject, Readings]], summed: Collection[Subject]) -> Amounts:
+    """Of each subject, and for each resource the total of the steps in `summed`. There, what a step frees counts."""
+    amounts: Amounts = defaultdict(list)
+    for launch in launches:
+        totals: dict[Subject, float] = defaultdict(float)
+        for subject, readings in launch.items():
+            amounts[subject].append(readings.growth)
+            if subject in summed:
+                totals[subject._replace(what=TOTAL)] += readings.held[-1] - readings.held[0]
+        for subject, total in totals.items():
+            amounts[subject].append(max(total, 0))
     return amounts
 
 
-def _exceeds(subject: Subject, amount: float, other: float) -> bool:
-    share = 0 if subject.per is Per.ONCE else LEAK_SHARE
-    return amount - other > max(subject.floor, share * other)
+def _change(subject: Subject, floor: float, ours: Sequence[float], theirs: Sequence[float]) -> Change:
+    def exceeds(amount: float, other: float) -> bool:
+        return amount - other > max(floor, 0 if subject.per is Per.ONCE else LEAK_SHARE * other)
 
-
-def _change(subject: Subject, ours: Sequence[float], theirs: Sequence[float]) -> Change:
     if not theirs:
         return Change.SKIPPED
-    if _exceeds(subject, statistics.median(theirs), statistics.median(ours)):
+    if exceeds(statistics.median(theirs), statistics.median(ours)):
         return Change.BETTER
-    if not _exceeds(subject, statistics.median(ours), statistics.median(theirs)):
+    if not exceeds(statistics.median(ours), statistics.median(theirs)):
         return Change.SAME
     # Quartiles and not extremes, so that one odd launch among many cannot hide a rise.
     low = sorted(ours)[len(ours) // 4]
     high = sorted(theirs, reverse=True)[len(theirs) // 4]
-    shown = min(len(ours), len(theirs)) >= LEAST_LAUNCHES and _exceeds(subject, low, high)
+    shown = min(len(ours), len(theirs)) >= LEAST_LAUNCHES and exceeds(low, high)
     return Change.WORSE if shown else Change.INCONCLUSIVE
+
+
+def _with_steps(use: Use, found: Sequence[Use]) -> Use:
+    if use.subject.what != TOTAL:
+        return use
+    steps = [each for each in found if each.subject.is_step and each.subject.resource is use.subject.resource]
+    return replace(use, steps=steps)
 
 
 def uses(run: Run, stack: str, check: str) -> list[Use]:
     """None for a check that takes no readings."""
-    own = _by_subject(run.of(stack, check))
-    baseline = run.baseline_of(stack)
-    if stack == baseline or not own:
-        return [Use(check, subject, ours, (), Change.BASELINE) for subject, ours in own.items()]
-    other = _by_subject(run.of(baseline, check))
-    return [
-        Use(check, subject, ours, other[subject], _change(subject, ours, other[subject]))
-        for subject, ours in own.items()
-    ]
+    own = _launches(run, stack, check)
+    if not any(own):
+        return []
+    is_baseline = stack == run.baseline_of(stack)
+    other = [] if is_baseline else _launches(run, run.baseline_of(stack), check)
+    # Only the steps that both took, so that the totals are of like things.
+    summed = {step for step in own[0] if step.is_step and all(step in launch for launch in (*own, *other))}
+    theirs = _amounts(other, summed)
+    found = []
+    for subject, ours in _amounts(own, summed).items():
+        floor = _floor(run, subject)
+        change = Change.BASELINE if is_baseline else _change(subject, floor, ours, theirs[subject])
+        found.append(Use(check, subject, ours, theirs[subject], floor, change))
+    return [_with_steps(use, found) for use in found]
 
 
 def unsettled(found: Sequence[Use]) -> list[Use]:
     """What looks worse in one check, unless the check already has a finding."""
-    if any(use.change is Change.WORSE for use in found):
+    if any(use.gates and use.change is Change.WORSE for use in found):
         return []
     return [use for use in found if use.looks_worse]

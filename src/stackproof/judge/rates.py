@@ -157,6 +157,8 @@ def compare(run: Run, stack: str, check: str) -> RateChange:
     tables = _tables(ours, theirs, levels)
     if not tables:  # every trial of both ended alike
         return RateChange(Change.SAME)
+    if traits.of(run.manifest, check).undefined:
+        return RateChange(Change.INCONCLUSIVE)
     alpha = _planned_alpha(run.manifest)
     our_planned, their_planned = ([trial for trial in side if not trial.confirming] for side in (ours, theirs))
     level = _worse_at(_tables(our_planned, their_planned, levels), alpha) or _confirmed_at(run, stack, check, levels)

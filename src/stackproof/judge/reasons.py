@@ -53,7 +53,7 @@ def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
         yield Reason(Verdict.REGRESSES, facts.Lost(result), check, comparative=True)
     elif result.hazard and result.change is Change.WORSE:
         yield Reason(rates.VERDICTS[result.severity], _hazard_worse(run, result), check, comparative=True)
-    elif not result.hazard and result.example:
+    elif result.example and not (result.hazard or result.shared):
         yield Reason(rates.VERDICTS[rates.SEVERITY[result.worst]], facts.Failed(result), check)
     if result.fallback:
         yield Reason(Verdict.REGRESSES, facts.OverSockets(result.fallback), check, comparative=True)
@@ -126,10 +126,10 @@ def _memory_doubts(run: Run, results: Results) -> Iterator[Reason]:
 
 
 def _limits(run: Run, results: Results) -> Iterator[Limit]:
-    if run.manifest.shared_gpu:
-        yield Limit.SHARED_GPU
     if not traits.source(run.manifest).imported:
         return
+    if run.manifest.shared_gpu:  # such logs hold nothing but timings
+        yield Limit.SHARED_GPU
     trials = [trial for result in results.values() for trial in result.trials]
     if any(trial.ranks == 1 for trial in trials):
         yield Limit.ONE_RANK
@@ -156,7 +156,9 @@ def _baseline_doubt(run: Run, stack: str, results: Results) -> Fact | None:
     baseline = run.baseline_of(stack)
 
     def has_baseline(result: CheckResult) -> bool:
-        return any(result.hazard or trial.outcome == Outcome.OK for trial in run.of(baseline, result.check))
+        """To compare outcomes, any trial will do. A figure needs one that was ok."""
+        by_outcome = result.shared or not (traits.is_time_critical(result.traits) or result.memory)
+        return any(by_outcome or trial.outcome == Outcome.OK for trial in run.of(baseline, result.check))
 
     ran = [result for result in results.values() if result.trials and result.traits.timing is not Timing.REFERENCE]
     usable = [result for result in ran if has_baseline(result)]

@@ -52,6 +52,11 @@ class StackResult:
         return [result for result in hazards if result.hazardous and not result.looks_worse]
 
     @property
+    def shared_faults(self) -> list[CheckResult]:
+        """The checks that a candidate and its baseline fail alike."""
+        return [result for result in self.checks.values() if result.shared]
+
+    @property
     def failing_checks(self) -> list[CheckResult]:
         """The checks behind a bad verdict, the worst first."""
 
@@ -65,7 +70,9 @@ class StackResult:
                 not result.traits.own_job,
             )
 
-        explained = [result for result in self.checks.values() if result.explanation]
+        found = {reason.check for reason in self.reasons if reason.is_finding}
+        explained = [each for each in self.checks.values() if each.explanation]
+        explained = [each for each in explained if each.check in found or not each.shared]
         return sorted((each for each in explained if each.change is Change.WORSE or not each.hazard), key=weight)
 
     @property

@@ -98,14 +98,16 @@ def _item(checks: list[Check], settings: Settings) -> Item:
     given = settings.trials
     if check.runs_in_rounds and settings.rounds:
         given = settings.rounds
-    wanted = given or _profile_trials(check, settings.profile)
+    # On a shared GPU no time is judged but a workload's, so one round of a benchmark shows all that there is.
+    timed = check.is_workload or not settings.shared_gpu
+    wanted = given or (_profile_trials(check, settings.profile) if timed or not check.is_benchmark else 1)
     item = Item(checks, wanted, fixed=bool(given), promised=check.name in settings.promised)
     if check.must_be_ok and check.starts_itself and (item.fixed or not settings.gpus):
         rounds = BRIEF_ROUNDS if settings.brief else MOST_ROUNDS
         item.per_round = min(max(item.wanted // rounds, 1), MOST_PER_ROUND)
     if item.fixed:
         item.needed = item.wanted_rounds
-    elif check.plain_start:
+    elif check.plain_start and timed:
         item.needed = min(item.wanted_rounds, settings.profile.timed_startups)
     elif check.runs_in_rounds:
         item.needed = min(item.wanted_rounds, NEEDED_ROUNDS)

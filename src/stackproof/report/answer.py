@@ -32,10 +32,16 @@ def _against(figure: Figure) -> str:
     return f"{table.value(figure)} ({table.change(figure)})"
 
 
-def _speed(row: Overview) -> str:
-    if not (row.bandwidth and row.latency):
+def _speed(judgement: Judgement, row: Overview) -> str:
+    if not (row.bandwidth and row.latency) or judgement.run.manifest.shared_gpu:  # there it is that of sockets
         return ""
     return f"Its peak bandwidth is {_against(row.bandwidth)}, and its latency {_against(row.latency)}."
+
+
+def _on_shared_gpus(judgement: Judgement) -> str:
+    """A pass where ranks shared a GPU, with what that leaves untested."""
+    need = "two" if wording.shared_gpus(judgement.run.manifest) == "one GPU" else "a GPU for each rank"
+    return f"{wording.pass_label(judgement)}. NCCL's speed and the links between GPUs need {need}"
 
 
 def _of_own_job(judgement: Judgement) -> Answer:
@@ -98,11 +104,13 @@ def _of_one_stack(judgement: Judgement, row: Overview) -> Answer:
         headline = f"{stack.name} is not safe"
     elif stack.reasons:
         headline = f"No decision on {stack.name}"
+    elif judgement.run.manifest.shared_gpu:
+        headline = f"{stack.name}: {_on_shared_gpus(judgement)}"
     elif judgement.gpu_tested:
         headline = f"{stack.name} is safe as far as tested"
     else:
         headline = f"{stack.name} passed without a GPU test"
-    return Answer(headline, _speed(row))
+    return Answer(headline, _speed(judgement, row))
 
 
 def _advice(judgement: Judgement, chosen: StackResult, undecided: bool) -> str:
@@ -111,7 +119,11 @@ def _advice(judgement: Judgement, chosen: StackResult, undecided: bool) -> str:
     advice = f"move to {chosen.name}"
     if chosen.baseline:
         advice = f"stay on {chosen.name}{' for now' if undecided else ''}"
-    return advice[0].upper() + advice[1:] if judgement.gpu_tested else f"As far as a CPU can show, {advice}"
+    if judgement.run.manifest.shared_gpu:
+        advice += f": {_on_shared_gpus(judgement)}"
+    elif not judgement.gpu_tested:
+        return f"As far as a CPU can show, {advice}"
+    return advice[0].upper() + advice[1:]
 
 
 def _of_stacks(judgement: Judgement, rows: Sequence[Overview]) -> Answer:
@@ -125,7 +137,7 @@ def _of_stacks(judgement: Judgement, rows: Sequence[Overview]) -> Answer:
     chosen = next((stack for stack in passed if stack.name == decision.newest_safe(judgement)), None)
     details = []
     if chosen and not chosen.baseline:
-        details.append(_speed(next(row for row in rows if row.stack == chosen.name)))
+        details.append(_speed(judgement, next(row for row in rows if row.stack == chosen.name)))
     if chosen and chosen.baseline and len(passed) == 2:
         details.append(f"{passed[1].name} passed too, but is no newer.")
     elif chosen and len(passed) > 2:

@@ -74,7 +74,7 @@ def _hardware_not_tested(judgement: Judgement) -> Iterator[str]:
     if not (judgement.gpu_tested or failed_in_nccl(judgement)):
         yield "GPUs, CUDA and NCCL."
     if run.manifest.shared_gpu:
-        yield "The links between GPUs, and all timing: the ranks shared one GPU."
+        yield "The links between GPUs, and the speed of collectives and of start-up: each rank needs a GPU of its own."
     if traits.source(run.manifest).own_job and (unseen := _other_hosts(run)):
         yield unseen
     elif not any(facts.observed.hosts > 1 or len(facts.nodes) > 1 for facts in run.facts.values()):

@@ -28,9 +28,9 @@ def warning(manifest: Manifest) -> str | None:
     if manifest.device == "cpu":
         return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
     if manifest.shared_gpu and manifest.workloads:
-        return "The checks' ranks share a GPU and talk over sockets. Only your own job is timed, and no stack can pass."
+        return "The checks' ranks share a GPU and talk over sockets. NCCL runs, but only your own job is timed."
     if manifest.shared_gpu:
-        return "The ranks share a GPU and talk over sockets. NCCL runs, but no timing is judged and no stack can pass."
+        return "The ranks share a GPU and talk over sockets. NCCL runs, but no timing is judged."
     return None
 
 
@@ -94,7 +94,9 @@ def _trouble(stack: StackResult) -> str:
     else:
         text = _what_it_does(stack.failing_checks[0])
     explanation = stack.explanation
-    if explanation and explanation.cause.known:
+    if stack.failing_checks and stack.failing_checks[0].defect:
+        text += f", {wording.defect_of(stack.failing_checks[0])}"
+    elif explanation and explanation.cause.known:
         because = "because of" if explanation.cause.definite else "likely because of"
         text += f", {because} {explanation.cause.id}"
     if explanation and explanation.remedy and explanation.remedy.verified:
@@ -141,11 +143,15 @@ def _approval(judgement: Judgement, stack: StackResult) -> str:
         return "The job is moving."
     if traits.source(judgement.run.manifest).own_job:
         return f"The job ran without a stall in {stack.name}."
-    compared = "" if stack.baseline else ", and nothing is worse than on the baseline"
+    shown = "" if stack.baseline else ", and nothing is worse than on the baseline"
+    if stack.shared_faults:
+        shown = f" but for {wording.listed([result.check for result in stack.shared_faults])}{shown}"
     if not judgement.gpu_tested:
-        return f"On CPU, no required check failed on {stack.name}{compared}. That does not show it safe on GPUs."
+        return f"On CPU, no required check failed on {stack.name}{shown}. That does not show it safe on GPUs."
     use = "to keep" if stack.baseline else "to move to"
-    return f"{stack.name} is safe {use} as far as tested: no required check failed{compared}."
+    manifest = judgement.run.manifest
+    tested = f"tested on {wording.shared_gpus(manifest)}" if manifest.shared_gpu else "tested"
+    return f"{stack.name} is safe {use} as far as {tested}: no required check failed{shown}."
 
 
 def failed_job(judgement: Judgement, stack: StackResult) -> CheckResult | None:

@@ -123,6 +123,8 @@ def _add_suite(root: ElementTree.Element, summary: Summary, stack: Stack, checks
     _add_case(suite, "verdict", stack.findings, stack, None)
     for check in checks:
         known = f"A known hazard: {check.failure_rate}." if check.check in stack.known_hazards else None
+        if check.check in stack.shared_faults:
+            known = stack.caveats[stack.shared_faults.index(check.check)]
         own = [finding for finding in stack.findings if finding.check == check.check]
         _add_case(suite, check.check, own, check, check.reason or known)
 

@@ -60,7 +60,7 @@ def in_full(stacks: Sequence[StackResult]) -> set[tuple[str, str]]:
             first_of_kind.setdefault((result.worst, result.phase, result.blame.kind), result)
         chosen += list(first_of_kind.values())[:FULL_PER_STACK]
         if len(stacks) <= FEW_STACKS or place == 0:
-            chosen += stack.known_hazards
+            chosen += [*stack.shared_faults[:FULL_PER_STACK], *stack.known_hazards]
     return {(result.stack, result.check) for result in chosen}
 
 

@@ -19,7 +19,7 @@ TONES = {
     "bad": ("\u2715", "a finding"),
     "accepted": ("\u2691", "accepted"),
     "doubt": ("?", "not settled"),
-    "known": ("!", "a known hazard"),
+    "known": ("!", "a known hazard, or a fault that the baseline shares"),
     "good": ("\u2713", "ok"),
     "plain": ("\u00b7", "fails promptly, or copes"),
     "skipped": ("\u2013", "skipped"),
@@ -33,6 +33,8 @@ def tone(result: CheckResult) -> str:
         return "skipped"
     if result.node_at_fault or result.looks_worse or result.looks_heavier:
         return "doubt"
+    if result.shared and not (result.slower or result.heavier):
+        return "known"
     if result.change is Change.WORSE or (result.failed and not result.hazard):
         return "accepted" if result.accepted else "bad"
     if result.hazardous:
@@ -86,6 +88,8 @@ def hint(result: CheckResult) -> str:
 def change(result: CheckResult) -> str:
     if result.change is Change.BETTER:
         return ", better"
+    if result.defect:
+        return ", a known defect"
     if result.change is Change.WORSE and result.hazard:
         return ", worse"
     return ", looks worse" if result.looks_worse or result.looks_heavier else ""
@@ -107,7 +111,7 @@ class Alike:
 def _differs(results: Sequence[CheckResult]) -> bool:
     """Or fails, which needs a look even if it does so everywhere."""
     tones = {tone(result) for result in results}
-    if not tones <= set(_ALIKE) or any(result.change is Change.BETTER for result in results):
+    if not tones <= set(_ALIKE) or any(result.change is Change.BETTER or result.shared for result in results):
         return True
     return len({(tone(result), result.worst) for result in results}) > 1
 

@@ -22,10 +22,19 @@ def title(subject: Subject) -> str:
     return f"{subject.resource} {link} {subject.what}"
 
 
-def rise(use: Use) -> str:
+def _against(use: Use) -> str:
     ours = amount(use.subject, use.amount)
     theirs = amount(use.subject, use.baseline_amount or 0)
     return f"{title(use.subject)} is {ours}, against {theirs} on the baseline"
+
+
+def rise(use: Use) -> str:
+    """For a total, with the step that rose most."""
+    compared = [step for step in use.steps if step.theirs]
+    if not compared:
+        return _against(use)
+    largest = max(compared, key=lambda step: step.amount - (step.baseline_amount or 0))
+    return f"{_against(use)}; the {_against(largest)}"
 
 
 def sentence(use: Use) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stackproof.judge import launches, rates, stats, traits
 from stackproof.judge.compare import Comparison, Series, preference
 from stackproof.judge.enums import Change
-from stackproof.judge.memory import Subject
+from stackproof.judge.memory import TOTAL, Subject
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import decision
 from stackproof.report.summary import Figure, Measurement, Overview, Workload
@@ -120,26 +120,16 @@ def _startup(manifest: Manifest, stack: StackResult) -> Figure | None:
     return _compared(figure, *compared[0].every_launch, _found(compared)) if compared else figure
 
 
-def _footprint_parts(judgement: Judgement) -> set[Subject]:
-    """Those that every stack with a footprint has, so that the sums are of like things."""
-    resource = Resource.GPU_MEMORY if judgement.run.manifest.device == "cuda" else Resource.HOST_MEMORY
-    by_stack = [{use.subject for each in stack.checks.values() for use in each.memory} for stack in judgement.stacks]
-    parts = [{each for each in own if each.per is Per.ONCE and each.resource is resource} for own in by_stack]
-    return set.intersection(*filter(None, parts)) if any(parts) else set()
-
-
-def _memory(stack: StackResult, parts: set[Subject]) -> Figure | None:
-    uses = [use for result in stack.checks.values() for use in result.memory if use.subject in parts]
-    if not uses:
+def _memory(manifest: Manifest, stack: StackResult) -> Figure | None:
+    resource = Resource.GPU_MEMORY if manifest.device == "cuda" else Resource.HOST_MEMORY
+    uses = [use for result in stack.checks.values() for use in result.memory]
+    total = next((use for use in uses if use.subject == Subject(TOTAL, resource, Per.ONCE)), None)
+    if not total:
         return None
-    ours = [sum(launch) for launch in zip(*(use.ours for use in uses), strict=False)]
-    theirs = [sum(launch) for launch in zip(*(use.theirs for use in uses), strict=False)]
-    figure = Figure(value=statistics.median(ours), unit="bytes")
-    if not theirs or min(*ours, *theirs) <= 0:
+    figure = Figure(value=total.amount, unit="bytes")
+    if not total.theirs or min(*total.ours, *total.theirs) <= 0:
         return figure
-    changes = {use.change for use in uses}
-    change = next(each for each in (Change.WORSE, Change.INCONCLUSIVE, Change.BETTER, Change.SAME) if each in changes)
-    return _compared(figure, [*map(math.log, theirs)], [*map(math.log, ours)], change)
+    return _compared(figure, [*map(math.log, total.theirs)], [*map(math.log, total.ours)], total.change)
 
 
 def _job(stack: StackResult, row: Workload) -> Figure | None:
@@ -161,7 +151,6 @@ def rows(judgement: Judgement, measurements: Sequence[Measurement], workloads: S
     """One for each stack, in their order."""
     run = judgement.run
     sweeps = {name: main_sweep(run.manifest, measurements, name) for name in run.entries}
-    parts = _footprint_parts(judgement)
 
     def row(stack: StackResult) -> Overview:
         sweep = sweeps[stack.name]
@@ -176,7 +165,7 @@ def rows(judgement: Judgement, measurements: Sequence[Measurement], workloads: S
             latency=_latency(stack, sweep) if sweep else None,
             startup=_startup(run.manifest, stack),
             failed_starts_interval=(round(low, 5), round(high, 5)) if starts else None,
-            memory=_memory(stack, parts),
+            memory=_memory(run.manifest, stack),
             workloads={check: figure for check, figure in jobs.items() if figure},
         )
 

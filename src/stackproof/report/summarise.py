@@ -4,7 +4,6 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
-from stackproof.diagnose import nodes
 from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.judge import rates, traits
 from stackproof.judge.checks import CheckResult
@@ -15,7 +14,7 @@ from stackproof.judge.explanation import Explanation
 from stackproof.judge.memory import Use
 from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.report import coverage, decision, overview, published, summary, wording, workloads
+from stackproof.report import caveats, coverage, decision, overview, published, summary, wording, workloads
 from stackproof.report.answer import answer
 from stackproof.report.measurements import measurements
 from stackproof.store import Manifest, NcclChoices, Prepared, Rollback
@@ -92,6 +91,8 @@ def _stack(judgement: Judgement, stack: StackResult) -> summary.Stack:
         accepted=stack.accepted,
         findings=[_finding(judgement, stack, reason) for reason in stack.reasons],
         known_hazards=[result.check for result in stack.known_hazards],
+        shared_faults=[result.check for result in stack.shared_faults],
+        caveats=caveats.of_stack(stack),
         cause=diagnosis.id if diagnosis else None,
         diagnosis=diagnosis,
         remedy=_experiment(explanation.remedy) if explanation.remedy else None,
@@ -114,6 +115,13 @@ def _wrong(value: WrongValue) -> summary.WrongValue:
     return summary.WrongValue(**{name: field for name, field in value._asdict().items() if field is not None})
 
 
+def _known_defect(result: CheckResult) -> summary.KnownDefect | None:
+    if not result.defect:
+        return None
+    fields = result.defect.model_dump(include={"id", "symptom", "since", "mended_in", "upstream"})
+    return summary.KnownDefect(**fields, text=wording.known_defect(result.defect, result.torch))
+
+
 def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
     diagnosis = _diagnosis(result.explanation)
     explanation = result.explanation or _UNEXPLAINED
@@ -125,6 +133,7 @@ def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
         trials=len(result.trials),
         outcomes=rates.counts(result.trials),
         change=result.change,
+        known_defect=_known_defect(result),
         phase=result.phase,
         suspect_ranks=list(result.blame.ranks),
         suspect_nodes=list(result.bad_nodes or result.blame.nodes),
@@ -182,15 +191,11 @@ def _memory(stack: str, use: Use) -> summary.Memory:
         **use.subject._asdict(),
         amount=use.amount,
         baseline_amount=use.baseline_amount,
-        floor=use.subject.floor,
+        floor=use.floor,
+        gates=use.gates,
         launches=len(use.ours),
         change=use.change,
     )
-
-
-def _caveats(judgement: Judgement) -> list[str]:
-    at_fault = [f"Node {name} {does}: the node is at fault." for name, does in judgement.bad_nodes.items()]
-    return [*at_fault, *judgement.run.manifest.caveats, *nodes.caveats(judgement.run)]
 
 
 def summarise(judgement: Judgement, page: Path) -> summary.Summary:
@@ -215,10 +220,11 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
         backend="nccl" if manifest.device == "cuda" else "gloo",
         gpu_tested=judgement.gpu_tested,
         shared_gpu=manifest.shared_gpu,
+        pass_label=wording.pass_label(judgement),
         rehearsal=manifest.rehearsal,
         exit_code=judgement.exit_code,
         warning=decision.judged_warning(judgement),
-        caveats=_caveats(judgement),
+        caveats=caveats.of_run(judgement),
         nodes=manifest.host.nodes,
         bad_nodes=[summary.BadNode(node=name, reason=does) for name, does in judgement.bad_nodes.items()],
         enough_budget_s=decision.enough_budget_s(run),

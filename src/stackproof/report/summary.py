@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler
 from stackproof.diagnose import catalogue
 from stackproof.judge.enums import Change, ExitCode, ExperimentResult, Noise, SizeRange, Verdict
 from stackproof.judge.traits import Kind
-from stackproof.report import wording
 from stackproof.store import Acceptance, Algorithm
 from stackproof_suites.protocol import Outcome, Per, Phase, Resource, SkipCause, Source
 
@@ -153,7 +152,7 @@ class Difference(_Part):
     """One way in which a stack differs from its baseline."""
 
     kind: str
-    """version, library, transport, network, algorithm, variable or nccl.conf."""
+    """version, library, precision, transport, network, algorithm, variable or nccl.conf."""
     name: str
     before: str | None
     after: str | None
@@ -228,6 +227,10 @@ class Stack(_Part):
     """The same reasons, as data."""
     known_hazards: list[str]
     """Hazards that end badly, but no worse than on the baseline."""
+    shared_faults: list[str] = []
+    """The checks that a candidate and its baseline fail alike. They are held against neither."""
+    caveats: list[str] = []
+    """The same, in words."""
     cause: str | None
     diagnosis: Diagnosis | None
     remedy: Experiment | None
@@ -240,6 +243,20 @@ class Stack(_Part):
     """Empty where that was not tried."""
 
 
+class KnownDefect(_Part):
+    """A defect of a torch release, from the table that ships with stackproof."""
+
+    id: str
+    symptom: str
+    since: str
+    """The first release that is known to have it."""
+    mended_in: str | None
+    upstream: str | None
+    """The address of its report."""
+    text: str
+    """Such as "a known defect of torch 2.9.1, mended in 2.10.0"."""
+
+
 class Check(_Part):
     """What one check showed on one stack. Details of a failure are those of its worst outcome."""
 
@@ -249,6 +266,8 @@ class Check(_Part):
     outcomes: dict[Outcome, int]
     change: Change
     """It covers the outcomes and the timings that gate."""
+    known_defect: KnownDefect | None = None
+    """The one that explains all its failures."""
     phase: Phase | None
     suspect_ranks: list[int]
     suspect_nodes: list[str]
@@ -326,6 +345,8 @@ class Memory(_Part):
     baseline_amount: float | None
     floor: float
     """The rise that does not yet count."""
+    gates: bool = True
+    """False for one step of a footprint, which only explains the total."""
     launches: int
     change: Change
     """`skipped` where the baseline lacks this figure."""
@@ -494,7 +515,9 @@ class Summary(_Part):
     gpu_tested: bool
     """NCCL ran between two ranks or more."""
     shared_gpu: bool
-    """The ranks shared a GPU, so no timing is judged."""
+    """The ranks shared a GPU, so no timing is judged but a workload's."""
+    pass_label: str = "pass"
+    """What a pass is called in this run, such as "pass on one GPU" or "pass on CPU"."""
     rehearsal: bool
     """The CPU was chosen for want of a GPU, so comparisons do not decide the exit code."""
     exit_code: ExitCode
@@ -538,7 +561,7 @@ class Summary(_Part):
         alone = stack.baseline or self.own_job
         if stack.verdict is Verdict.REGRESSES and alone and not stack.findings[0].comparative:
             return "fails"
-        return wording.verdict(stack.verdict, self.gpu_tested, self.device)
+        return self.pass_label if stack.verdict is Verdict.PASS else stack.verdict.value
 
     def label(self, stack: Stack) -> str:
         """The same, and whether its findings are accepted."""

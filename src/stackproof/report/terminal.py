@@ -99,6 +99,7 @@ def _detail_lines(result: StackResult, stack: Stack, own_job: bool) -> list[str]
     explanation = list(_explanation_lines(result.explanation, stack, own_job)) if result.explanation else []
     doubts = list(_reason_lines([each for each in stack.findings if each.verdict not in FINDINGS]))
     lines += [*explanation, *doubts] if found else [*doubts, *explanation]
+    lines += stack.caveats
     if result.known_hazards:
         known = [f"{traits.short_name(each.check)} ({tallies.tally(each.trials)})" for each in result.known_hazards]
         lines.append(f"Known hazards: {', '.join(known)}.")

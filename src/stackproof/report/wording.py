@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stackproof.diagnose.catalogue import Diagnosis
+from stackproof.diagnose.defects import Defect
 from stackproof.diagnose.stack_diff import Pointer
 from stackproof.judge import facts, losses, workloads
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
-from stackproof.judge.enums import SizeRange, Verdict
+from stackproof.judge.enums import SizeRange
 from stackproof.judge.experiments import Cost, Experiment, failures
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.facts import Limit, Obstacle
@@ -18,7 +19,7 @@ from stackproof.judge.memory import Use
 from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement
 from stackproof.report import memory, tallies
-from stackproof.store import Acceptance, Earlier, Fault, GuardFailure, Rollback
+from stackproof.store import Acceptance, Earlier, Fault, GuardFailure, Manifest, Rollback
 from stackproof.system import units
 from stackproof_suites.protocol import Outcome, Phase
 
@@ -57,11 +58,29 @@ def sentence(text: str) -> str:
     return _capitalised(text).rstrip(".") + "."
 
 
-def verdict(found: Verdict, gpu_tested: bool, device: str) -> str:
-    """A verdict's label. A pass without GPUs must never read as a pass."""
-    if found is not Verdict.PASS or gpu_tested:
-        return found.value
-    return "pass on CPU" if device == "cpu" else "pass without NCCL"
+def pass_label(judgement: Judgement) -> str:
+    """What a pass is called in this run. One that did not put NCCL on separate GPUs must never read as a full pass."""
+    manifest = judgement.run.manifest
+    if manifest.device == "cpu":
+        return "pass on CPU"
+    if manifest.shared_gpu:
+        return f"pass on {shared_gpus(manifest)}"
+    return "pass" if judgement.gpu_tested else "pass without NCCL"
+
+
+def shared_gpus(manifest: Manifest) -> str:
+    """What the ranks ran on, where there were more of them than GPUs."""
+    return "one GPU" if len(manifest.host.gpus) == 1 and len(manifest.host.nodes) < 2 else "shared GPUs"
+
+
+def known_defect(defect: Defect, torch: str) -> str:
+    """Such as "a known defect of torch 2.9.1, mended in 2.10.0"."""
+    mended = f"mended in {defect.mended_in}" if defect.mended_in else "not mended yet"
+    return f"a known defect of torch {torch.partition('+')[0]}, {mended}"
+
+
+def defect_of(result: CheckResult) -> str | None:
+    return known_defect(result.defect, result.torch) if result.defect else None
 
 
 def size_span(first: int, last: int) -> str:
@@ -131,6 +150,8 @@ def _failed(found: facts.Failed) -> str:
     text = f"{result.check}: {tallies.tally(result.trials)}"
     if result.phase and result.phase is not Phase.WORK:  # which names no place
         text += f", in {result.phase}"
+    if result.defect:
+        return f"{text}. {sentence(known_defect(result.defect, result.torch))} {result.defect.symptom}"
     message = result.example.message if result.example else None
     if detail := result.blame.text or message:
         text += f": {detail}"

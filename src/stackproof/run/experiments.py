@@ -45,7 +45,8 @@ def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
     kinds: dict[object, list[CheckResult]] = {}
     plain_start = registry.plain_start().name  # the cheapest to repeat
     for result in sorted(stack.checks.values(), key=lambda result: result.check != plain_start):
-        if result.explanation and not (result.hazard or result.accepted) and (result.example or result.slower_in_time):
+        settled = result.hazard or result.accepted or result.defect
+        if result.explanation and not settled and (result.example or result.slower_in_time):
             kinds.setdefault((result.explanation.cause.id, result.worst, result.phase), []).append(result)
     for alike in kinds.values():
         yield alike[0], True

@@ -62,6 +62,9 @@ class Matrix:
         starts = [check for check, traits in run.manifest.traits.items() if traits.plain_start]
         if run.facts[stack.name].broken and not any(run.of(stack.name, check) for check in starts):
             return
+        for line in run.manifest.doctor:
+            if stack.kind == "image" and (line.stack, line.check, line.status) == (stack.name, "driver", "failure"):
+                raise BrokenStack(f"{line.text} {line.fix}")  # which spares its pull
         self._prepared[stack.name] = self._preparer.prepare_and_record(stack, self._writer)
         runner = self._runner(stack)
         cleanup.callback(self._close, stack.name, runner.supervisor)

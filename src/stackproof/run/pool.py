@@ -51,6 +51,7 @@ class Pool:
         self._running: dict[Turn, Running] = {}
         self._faults: dict[StackRunner, tuple[HarnessFault, str]] = {}
         self._calm_at = 0.0
+        self._proved_in_part: Turn | None = None  # the last after which only some of the GPUs were proved
 
     def run(self, turns: Sequence[Turn]) -> None:
         self._queue = list(turns)
@@ -63,6 +64,10 @@ class Pool:
             else:
                 time.sleep(2 * POLL_S)
                 self._advance()
+        # A few GPUs may not use the switch, and harm to that must not be charged to the next check.
+        if last := self._proved_in_part:
+            self._proved_in_part = None
+            last.runner.after_kill(last.item.check.name)
 
     def _share(self, turn: Turn) -> float:
         if turn.runner.supervisor.takes_turns:  # another stack's trial would end this one's supervisors
@@ -116,6 +121,7 @@ class Pool:
             launches += runner.collect(job)
         if any(launch.may_have_harmed_gpus for launch in launches):
             yield from runner.prove_gpus(runner, check.name, gpus)
+            self._proved_in_part = turn if len(gpus) < len(self._settings.gpus) else None
 
     def _step(self, turn: Turn) -> None:
         try:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.diagnose import defects
 from stackproof.errors import BrokenStack, HarnessFault
-from stackproof.judge import acceptance, losses
+from stackproof.judge import acceptance, losses, shared
 from stackproof.nccl_tests import text as nccl_tests_text
 from stackproof.planning import deadlines, plan
 from stackproof.planning.plan import Pace
@@ -43,7 +44,8 @@ PATIENT_TIMEOUT_S = 1800.0
 NO_TAGS = Tags()
 
 # Before 2.28.7, NCCL leaks a multicast object whenever it fails to register torch's memory for a graph.
-_BENCHMARK_ENV = {"NCCL_DEBUG": "WARN", "NCCL_GRAPH_REGISTER": "0"}
+_GRAPH_ENV = {"NCCL_GRAPH_REGISTER": "0"}
+_BENCHMARK_ENV = {"NCCL_DEBUG": "WARN", **_GRAPH_ENV}
 _EVIDENCE_ENV = {"NCCL_DEBUG": "INFO", "TORCH_NCCL_TRACE_BUFFER_SIZE": "200", "TORCH_FR_BUFFER_SIZE": "200"}
 # These shorten two waits that come before an error: torch's for a dump, and NCCL's for a refused connection.
 HAZARD_ENV = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000", "NCCL_SOCKET_RETRY_CNT": "10"}
@@ -168,6 +170,8 @@ class StackRunner:
         """These launches of one check, with the variables and the limits that it calls for."""
         check = requests[0].checks[0]
         env = _BENCHMARK_ENV if check.is_benchmark else _EVIDENCE_ENV
+        if check.takes_readings:
+            env = env | _GRAPH_ENV
         deadlines_s = self.deadlines_s
         timeout_s = PATIENT_TIMEOUT_S
         if not check.must_be_ok:
@@ -293,7 +297,12 @@ class StackRunner:
         if launch.deadlines_s != self.deadlines_s:
             self.deadlines_s = launch.deadlines_s
             self._writer.add(StackFacts(stack=self.name, deadlines_s=self.deadlines_s))
-        if launch.hung:
+        if not launch.hung:
+            return
+        run = self._writer.run
+        if defects.of_trials(run, run.of(self.name, check.name)):  # another wait would teach nothing
+            self._hung_enough.add(check.name)
+        else:
             self.has_hung = True
             self._count_hang(check, launch.seconds)
 
@@ -301,7 +310,8 @@ class StackRunner:
         self.hung_s += seconds
         if self.hung_s <= HUNG_SHARE * self._settings.budget_s:
             return
-        if self.accepts(check.name, "hangs"):  # that decides nothing, so the other checks are still needed
+        # Such a hang decides nothing, so the other checks are still needed.
+        if self.accepts(check.name, "hangs") or shared.is_shared(self._writer.run, self.name, check.name):
             self._hung_enough.add(check.name)
         else:
             self.stopped = (SkipCause.HUNG, f"not run: the stack had already hung for {self.hung_s:.0f} s")

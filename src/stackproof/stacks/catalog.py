@@ -10,7 +10,7 @@ from packaging.version import Version
 from pydantic import BaseModel
 
 from stackproof.errors import UsageError
-from stackproof.stacks.spec import Stack
+from stackproof.stacks.spec import NGC, Stack
 from stackproof.system import paths
 
 PYPI = "pypi"
@@ -38,6 +38,7 @@ class Release(BaseModel):
 class Catalog(BaseModel):
     torch: list[Release]
     nccl: dict[str, list[str]]
+    ngc: dict[str, str]
     torch_index: str
     first_arm_cuda_on_pypi: str
     first_arm_nccl: str
@@ -77,6 +78,13 @@ def torch_versions() -> list[str]:
 
 def nccl_versions() -> list[str]:
     return [each for versions in catalog().nccl.values() for each in versions]
+
+
+def ngc_cuda(image: str) -> str | None:
+    """The CUDA of an NGC image, by its tag. A release that is newer than the catalog has at least the last one."""
+    tag = NGC.fullmatch(image)
+    reached = [cuda for cuda, first in catalog().ngc.items() if tag and first <= f"{tag[1]}.{tag[2]}"]
+    return max(reached, key=Version, default=None)
 
 
 def on_arm() -> bool:

@@ -31,7 +31,8 @@ _NAMES = {
     "config.workload": "name directory *_pattern",
     # records.jsonl
     "prepared": "runtime target python packages torch_packages base base_digest image_id",
-    "observed": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface fabric.*",
+    "observed": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface fabric.* "
+    "matmul_precision",
     "nodes.*": "nccl_loaded driver plugin gpus",
     "nccl_choices": "version plugin causes.id transports network algorithms.*",
     "samples": "api collective dtype mode",

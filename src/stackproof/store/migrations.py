@@ -25,6 +25,7 @@ _GROUPS = {
 }
 _NOT_ON_ALL_RANKS = ("hazard/", "bench/nccl_tests", "init/gpu-subset", "init/two-jobs")
 _PROMISED_BY_QUICK = ("conform/", "init/startup", "bench/all_reduce")
+_VITAL = ("init/startup", "bench/all_reduce", "conform/all_reduce")
 
 
 def _traits(run: Json, check: str) -> Json:
@@ -43,9 +44,7 @@ def _traits(run: Json, check: str) -> Json:
     }
 
 
-def manifest(document: Json) -> Json:
-    if document["format"] > 1:
-        return document
+def _manifest_from_format_1(document: Json) -> Json:
     migrated = {key: value for key, value in document.items() if key not in ("should_work", "timed")}
     migrated["traits"] = {check: _traits(document, check) for check in (*document["checks"], "init/startup")}
     migrated["groups"] = {name: {"title": title, "noun": noun} for name, (title, noun) in _GROUPS.items()}
@@ -54,6 +53,22 @@ def manifest(document: Json) -> Json:
     if document.get("command"):
         migrated["command"] = redact.masked_command(document["command"])
     return migrated
+
+
+def _manifest_from_format_2(document: Json) -> Json:
+    traits = {
+        check: {**declared, "vital": check in _VITAL, "undefined": check == "hazard/size-mismatch"}
+        for check, declared in document.get("traits", {}).items()
+    }
+    return {**document, "traits": traits}
+
+
+def manifest(document: Json) -> Json:
+    if document["format"] <= 1:
+        document = _manifest_from_format_1(document)
+    if document["format"] <= 2:
+        document = _manifest_from_format_2(document)
+    return document
 
 
 def _skip_cause(skip: Json) -> str:

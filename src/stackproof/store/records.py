@@ -27,7 +27,7 @@ from stackproof_suites.protocol import (
     to_json,
 )
 
-FORMAT = 2
+FORMAT = 3
 # pydantic would write the protocol's named tuples as lists.
 AsObject = PlainSerializer(to_json)
 
@@ -64,6 +64,8 @@ class Traits(Model):
 
     must_be_ok: bool = True  # otherwise it is a hazard
     should_work: bool = False  # a hazard in which an error is worse than finishing
+    undefined: bool = False  # a hazard in which no ending is worse than another
+    vital: bool = False  # no stack passes that fails it, even if the baseline fails it too
     timing: Timing = Timing.NONE
     essential: bool = False  # a run says nothing without it
     plain_start: bool = False  # a stack's first start is recorded under it

@@ -12,6 +12,8 @@ def declare(manifest: Manifest, checks: Iterable[registry.Check]) -> Manifest:
         manifest.traits[check.name] = Traits(
             must_be_ok=check.must_be_ok,
             should_work=check.should_work,
+            undefined=check.undefined,
+            vital=check.vital,
             timing=check.timing,
             essential=check.essential,
             plain_start=check.plain_start,

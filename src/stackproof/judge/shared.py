@@ -1,0 +1,62 @@
+"""Whether a stack and its baseline have the same fault. That is no regression, and so does not gate."""
+
+import re
+from collections.abc import Hashable
+
+from stackproof.diagnose import defects, nodes
+from stackproof.judge import rates, traits
+from stackproof.judge.enums import Change
+from stackproof.store import Run, Trial
+from stackproof_suites.protocol import START_PHASES, Outcome
+
+# What differs between two reports of one fault: places in the source, addresses, ranks, ports and times.
+_INCIDENTAL = re.compile(r"\S*/\S*|0x[0-9a-f]+|\d+")
+
+
+def _fault(run: Run, trial: Trial) -> Hashable:
+    """Two failed trials have the same fault if this is equal."""
+    if defect := defects.of_trial(run, trial):
+        return defect.id
+    first_line = (trial.message or "").partition("\n")[0]
+    return trial.outcome, trial.phase, _INCIDENTAL.sub("", first_line)
+
+
+def _failures(run: Run, stack: str, check: str) -> list[Trial]:
+    return [trial for trial in run.of(stack, check) if trial.outcome is not Outcome.OK]
+
+
+def _faults(run: Run, stack: str, check: str) -> set[Hashable]:
+    return {_fault(run, trial) for trial in _failures(run, stack, check)}
+
+
+def _may_be_excused(run: Run, stack: str, check: str) -> bool:
+    """Wrong data never is, nor a failure to start, to all-reduce or to run the team's own job."""
+    declared = traits.of(run.manifest, check)
+    if not traits.source(run.manifest).scheduled or not declared.must_be_ok or declared.vital or declared.own_job:
+        return False
+    failures = _failures(run, stack, check)
+    # Only a start-up check has its own way to start. Every other begins as the plain start does.
+    plain_start_failed = not traits.is_start_up(run.manifest, check) and any(t.phase in START_PHASES for t in failures)
+    wrong = any(trial.outcome is Outcome.WRONG for trial in failures)
+    return bool(failures) and not (plain_start_failed or wrong or nodes.blamed(run, stack, check))
+
+
+def _baseline_has_it(run: Run, candidate: str, check: str) -> bool:
+    if not _may_be_excused(run, candidate, check):
+        return False
+    by_rate = rates.compare(run, candidate, check)
+    more_often = by_rate.looks_worse or by_rate.change is Change.WORSE
+    return not more_often and _faults(run, candidate, check) <= _faults(run, run.baseline_of(candidate), check)
+
+
+def is_shared(run: Run, stack: str, check: str) -> bool:
+    """Whether every failure of this check is one that a candidate and its baseline both have."""
+    baseline = run.baseline_of(stack)
+    if stack != baseline and not run.entries[stack].control:
+        return _baseline_has_it(run, stack, check)
+    if not _may_be_excused(run, stack, check):
+        return False
+    # The control is the baseline again, so it cannot excuse the baseline.
+    others = [name for name, entry in run.entries.items() if name != baseline and not entry.control]
+    sharing = [name for name in others if run.baseline_of(name) == baseline and _baseline_has_it(run, name, check)]
+    return _faults(run, stack, check) <= {fault for name in sharing for fault in _faults(run, name, check)}

@@ -1,0 +1,63 @@
+"""What must be read beside the verdicts, though it decides none of them."""
+
+from collections.abc import Iterator
+
+from stackproof.diagnose import nodes, stack_diff
+from stackproof.judge.checks import CheckResult
+from stackproof.judge.verdicts import Judgement, StackResult
+from stackproof.report import decision, wording
+from stackproof.store import Run
+
+LONGEST_MESSAGE = 200
+
+
+def _what_is_known(result: CheckResult) -> str:
+    message = (result.example.message if result.example else None) or result.blame.text
+    return wording.defect_of(result) or message.partition("\n")[0][:LONGEST_MESSAGE].rstrip(".")
+
+
+def _shared_fault(stack: StackResult, result: CheckResult) -> str:
+    other = "a candidate" if stack.baseline or stack.entry.control else "the baseline"
+    text = f"{result.check} {decision.job_does(result)} here as on {other}"
+    return ": ".join(filter(None, (text, _what_is_known(result)))) + "."
+
+
+def of_stack(stack: StackResult) -> list[str]:
+    """The faults that it shares with its baseline, or with a candidate."""
+    return [_shared_fault(stack, result) for result in stack.shared_faults]
+
+
+def _shared_faults(judgement: Judgement) -> Iterator[str]:
+    by_check: dict[str, list[CheckResult]] = {}
+    for stack in judgement.stacks:
+        for result in stack.shared_faults:
+            by_check.setdefault(result.check, []).append(result)
+    for check, results in by_check.items():
+        names = [result.stack for result in results]
+        where = f"both {names[0]} and {names[1]}" if len(names) == 2 else wording.listed(names)
+        text = f"{check} {decision.job_does(results[-1])} on {where}, so that is no regression"
+        yield ": ".join(filter(None, (text, _what_is_known(results[-1])))) + "."
+
+
+def _unlike_the_baseline(run: Run, stack: str) -> Iterator[str]:
+    """What comes with an image, and changes more than its versions say."""
+    for each in stack_diff.differences(run, run.baseline_of(stack), stack):
+        if each.kind is stack_diff.Kind.PRECISION:
+            yield (
+                f"By default {stack} multiplies float32 matrices in {each.after}, and the baseline in {each.before}. "
+                "stackproof's own steps use fp32 on both, but a job that sets no precision changes in speed and loss."
+            )
+        if each.name == "libcuda" and each.before and each.after:
+            yield (
+                f"{stack} runs on another user-space driver than the baseline: {each.after}, against {each.before}. "
+                "An image brings its own where the host's is too old for it, so a difference may be the driver's."
+            )
+
+
+def of_run(judgement: Judgement) -> list[str]:
+    run = judgement.run
+    lines = [f"Node {name} {does}: the node is at fault." for name, does in judgement.bad_nodes.items()]
+    lines += _shared_faults(judgement)
+    for stack in judgement.stacks:
+        lines += _unlike_the_baseline(run, stack.name)
+    return [*lines, *run.manifest.caveats, *nodes.caveats(run)]
