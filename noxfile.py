@@ -103,6 +103,13 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True)
+def releases(session: nox.Session) -> None:
+    """Run every check on each release of torch from 2.1, or on those named after `--`. It resumes."""
+    _install(session, "unit")
+    session.run("python", "-m", "releases", *session.posargs, env={"PYTHONPATH": "tests"}, interrupt_timeout=CLEAN_UP_S)
+
+
+@nox.session(reuse_venv=True)
 def lint(session: nox.Session) -> None:
     """Check style, types and import layers, and that the suites need no more than Python 3.6."""
     _install(session, "dev")
