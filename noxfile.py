@@ -18,13 +18,13 @@ os.execve(uv.find_uv_bin(), ["uv", *sys.argv[1:], "--python", sys.executable], e
 """
 
 
-def _add_command(name: str, doc: str) -> None:
+def _add_command(name: str, doc: str, session_name: str | None = None) -> None:
     def command(session: nox.Session) -> None:
         session.install("-e", ".")
         session.run("stackproof", name, *session.posargs, interrupt_timeout=CLEAN_UP_S)
 
     command.__doc__ = doc
-    nox.session(name=name, reuse_venv=True)(command)
+    nox.session(name=session_name or name, reuse_venv=True)(command)
 
 
 _add_command("matrix", "Build the stacks, run the checks, judge them and write the report.")
@@ -38,6 +38,7 @@ _add_command("import", "Store nccl-tests output as a run.")
 _add_command("init", "Write a commented config file.")
 _add_command("clean", "List and remove stackproof's own images, environments and containers.")
 _add_command("doctor", "Check this host, and these stacks against it.")
+_add_command("selftest", "Test stackproof itself on this host's GPUs, and keep the output in an archive.", "gpu")
 _add_command("attach", "Say why a job that is already running hangs.")
 _add_command("explain", "Name the cause in the logs of any job.")
 _add_command("bisect", "Find the component and the release that changed a check.")
@@ -84,7 +85,7 @@ def tests(session: nox.Session) -> None:
     _install(session, "dev")
     # Most tests wait for a rank or a deadline, so three keep two cores busy.
     parallel = ["--numprocesses=3", "--dist=loadgroup", "--no-loadscope-reorder"]
-    _pytest(session, ["tests/unit", "tests/integration", "tests/test_gpu.py"], *parallel)
+    _pytest(session, ["tests/unit", "tests/integration"], *parallel)
 
 
 @nox.session(reuse_venv=True)
@@ -95,11 +96,11 @@ def clusters(session: nox.Session) -> None:
     _pytest(session, ["tests/clusters"], "--numprocesses=2", "--dist=loadgroup")
 
 
-@nox.session(reuse_venv=True)
-def gpu(session: nox.Session) -> None:
-    """Run the end-to-end GPU tests on real cards. They fail where there is none."""
-    _install(session, "dev")
-    session.run("pytest", "-m", "gpu", "tests/test_gpu.py", *session.posargs, interrupt_timeout=CLEAN_UP_S)
+@nox.session(name="gpu-kit", reuse_venv=True)
+def gpu_kit(session: nox.Session) -> None:
+    """Pack the `gpu` session into one file, for a host with no network, no Docker and no nox."""
+    session.install("-e", ".")
+    session.run("python", "images/gpu_kit/pack.py", *session.posargs)
 
 
 @nox.session(reuse_venv=True)

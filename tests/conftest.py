@@ -9,7 +9,7 @@ import pytest
 import pretend_gpus
 from support.harness import ROOT, Cli, unavailable
 
-LONGEST = "containers faults gpu cuda watch real_jobs recovery real_stacks why"
+LONGEST = "gpu_kit containers training faults cuda watch real_jobs recovery real_stacks why"
 
 
 def pytest_configure(config):
@@ -83,6 +83,11 @@ def needs_git():
 def oldest():
     path = os.environ.get("STACKPROOF_TEST_OLDEST")
     return f"python:{path}" if path else unavailable("Python 3.6 with torch 1.2.0 in STACKPROOF_TEST_OLDEST")
+
+
+@pytest.fixture(scope="session")
+def old_release():
+    return os.environ.get("STACKPROOF_TEST_OLD") or unavailable("a Python with torch 2.6.0 in STACKPROOF_TEST_OLD")
 
 
 @pytest.fixture(scope="session")

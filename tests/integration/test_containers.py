@@ -61,6 +61,14 @@ def test_the_nccl_swap_is_real_and_a_broken_stack_names_its_reason(built):
     assert (built.code, built.stack(STACKS[0])["network"]) == (1, "loopback only")
 
 
+def test_inductor_compiles_and_loads_its_kernels_in_a_built_image(built, cli):
+    result = cli.matrix(STACKS[0], "--trials", 1, only=["train/inductor"])
+    assert (result.check("train/inductor")["outcomes"]["ok"], result.stack(STACKS[0])["build"]["runtime"]) == (
+        1,
+        "docker",
+    )
+
+
 def test_stacks_share_the_torch_layer_and_a_second_run_builds_nothing(built, engine, cli):
     plain, swapped = (built.stack(name)["build"] for name in STACKS[:2])
     below, above = (engine.images.get(build["image_id"]).attrs["RootFS"]["Layers"] for build in (plain, swapped))

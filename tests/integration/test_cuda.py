@@ -31,10 +31,14 @@ def test_each_rank_binds_its_own_gpu(pretend):
     assert result.stack("new")["observed"]["env"]["CUDA_VISIBLE_DEVICES"] == ",".join(gpus.uuids[4:])
 
 
-def test_one_gpu_is_shared_and_at_best_inconclusive(pretend):
+def test_one_gpu_is_shared_and_passes_for_what_it_tested(pretend):
     gpus = pretend(1)
-    result = gpus.matrix(gpus.named("new"), *ONCE, "--sizes", "1K", only=["init/startup", "bench/all_reduce"])
-    assert (result.verdicts, result.json["shared_gpu"], result.code) == ({"new": "inconclusive"}, True, 0)
+    result = gpus.matrix(
+        gpus.named("old"), gpus.named("new"), "--profile", "quick", "--sizes", "1K", only=["bench/all_reduce"]
+    )
+    assert (result.verdicts, result.json["shared_gpu"], result.code) == ({"old": "pass", "new": "pass"}, True, 0)
+    assert "pass on one GPU" in result.json["answer"]
+    assert result.check("bench/all_reduce", "new")["trials"] == 1  # its time is never judged
     assert result.stack("new")["nccl_choices"]["transports"] == ["NET/Socket"]
 
 

@@ -251,3 +251,25 @@ def test_nccl_tests_out_of_memory_is_a_skip_and_no_other_failure_is(tmp_path, mo
     features = Features(nccl_tests={"all_reduce": str(binary)}, free_bytes=free_mib * MIB)
     with pytest.raises(raised):
         nccl_tests.run(lone_rank(tmp_path, features=features, params=Params({}, {"all_reduce": [MIB]}, 0, 0)))
+
+
+def test_nccl_tests_runs_with_threads_where_the_images_mpi_fails(tmp_path, monkeypatch):
+    programs = {
+        "mpirun": "echo 'UCX ERROR: No such device'; exit 1",
+        "all_reduce_perf_mpi": "exit 1",
+        "all_reduce_perf": f"cat {ROOT}/tests/data/synthetic-2022.log",
+    }
+    for name, does in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{does}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "nccl.log"))
+    binaries = {"all_reduce": str(tmp_path / "all_reduce_perf_mpi")}
+    features = Features(nccl_tests=binaries, mpirun=str(tmp_path / "mpirun"), free_bytes=4096 * MIB)
+    rank = lone_rank(tmp_path, features=features, params=Params({}, {"all_reduce": [MIB]}, 0, 0))
+    notes = []
+    monkeypatch.setattr(rank, "note", notes.append)
+    nccl_tests.run(rank)
+    assert ["ran with threads" in note and "No such device" in note for note in notes] == [True]
+    (tmp_path / "all_reduce_perf").unlink()
+    with pytest.raises(Unsupported, match="No such device"):
+        nccl_tests.run(rank)

@@ -27,10 +27,14 @@ def test_leaks_are_found_and_a_cache_is_not_taken_for_one(cli, quickest):
 
 def test_larger_communicators_and_graphs_and_a_stray_context_on_pretend_gpus(pretend):
     gpus = pretend(2)
-    planted = gpus.planted("memory.costly_graphs+memory.stray_context") + ",env.PRETEND_COMM_MIB=1024"
+    planted = (
+        gpus.planted("memory.costly_graphs+memory.stray_context")
+        + ",env.PRETEND_COMM_MIB=1024,env.PRETEND_PEER_MIB=200"
+    )
     result = gpus.matrix(gpus.named("old"), planted, *ONCE, only=["memory/footprint", "memory/stray-context"])
     assert result.verdicts == {"old": "pass", "planted": "regresses"}
-    mib = {"a communicator": 1024, "a split group": 1024, "4 captured graphs": 256}
+    mib = {"a communicator": 1024, "a split group": 1024, "send and receive": 200, "4 captured graphs": 256}
+    mib["all steps together"] = 512 + sum(mib.values())  # with the context
     assert worse(result, "planted") == {(what, "GPU memory"): size << 20 for what, size in mib.items()}
     assert 'href="#memory"' in result.page
     message = result.check("memory/stray-context", "planted")["message"]

@@ -2,12 +2,15 @@
 
 import pytest
 
+from releases import calibrate
+from releases.results import Results
 from stackproof_suites.api.registry import all_checks
 from support.harness import HERE, doubled
 
 ONCE = ("--trials", 1)
+OLD_RELEASE = "2.6.0"
 UPGRADE = "train/checkpoint-upgrade"
-# Inductor takes minutes of a core to compile for the CPU, and shares all but one word with train/compile.
+# Inductor takes a minute of a core to compile for the CPU, so test_containers.py alone runs it.
 TRAINING = [name for name in all_checks() if name.startswith("train/") and name != "train/inductor"]
 WITH_GRADIENTS = [name for name in TRAINING if name != UPGRADE]
 
@@ -70,3 +73,14 @@ def test_on_four_pretend_gpus_with_a_2d_mesh(pretend):
     result = gpus.matrix(gpus.named("new"), *ONCE, only=WITH_GRADIENTS)
     assert {name: outcome(result, name, "new") for name in WITH_GRADIENTS} == {name: ["ok"] for name in WITH_GRADIENTS}
     assert [note for note in result.check("train/tensor-parallel")["notes"] if "not hung" not in note] == []
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_on_an_old_release_only_its_known_defects_fail(cli, old_release, device):
+    """With the tool behind `nox -s releases`, which also runs the proofs of those defects."""
+    results = Results(OLD_RELEASE, device, cli.folder / device)
+    calibrate.run_on(results, TRAINING, old_release)
+    found = {name: result.defect and result.defect.id for name, result in results.checks().items() if result.failed}
+    assert found == {"train/pipeline": "pipeline-detaches-a-view"}
+    assert (set(results.open_checks()) & set(TRAINING), results.open_proofs()) == (set(), [])
+    assert results.checks()["train/tensor-parallel"].trials

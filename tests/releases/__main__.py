@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from releases import versions
+from releases import page, versions
 from releases.calibrate import calibrate
 from releases.results import Results
 from stackproof.errors import BrokenStack, UsageError
@@ -50,6 +50,7 @@ def show(results):
 
 def main():
     arguments = read_arguments()
+    page.PATH.write_text(page.text())
     chosen = [catalog.resolve(spec.parse(f"torch={each}")).torch for each in arguments.versions]
     again = [check.name for check in select_checks(arguments.again)] if arguments.again else []
     by_version = {version: results_of(version, arguments) for version in chosen or versions.last_patches()}

@@ -44,6 +44,15 @@ def _on_pretend_gpus(results, checks, python):
             _run(results, checks, stack / "bin/python", gpus.env)
 
 
+def run_on(results, checks, python):
+    """Run these checks and the open proofs, with an interpreter that has the release."""
+    results.folder.mkdir(parents=True, exist_ok=True)
+    if results.device == "cuda":
+        _on_pretend_gpus(results, checks, python)
+    else:
+        _run(results, checks, python, {"CUDA_VISIBLE_DEVICES": ""})
+
+
 def calibrate(version, work):
     """`work` pairs each device's results with the checks to run there."""
     with contextlib.ExitStack() as cleanup:
@@ -52,8 +61,4 @@ def calibrate(version, work):
         python = runtime.prepare(spec.parse(f"torch={version}"), lambda line: None).target
         for results, checks in work:
             print(f"torch {version} on {results.device}: {len(checks)} checks", flush=True)
-            results.folder.mkdir(parents=True, exist_ok=True)
-            if results.device == "cuda":
-                _on_pretend_gpus(results, checks, python)
-            else:
-                _run(results, checks, python, {"CUDA_VISIBLE_DEVICES": ""})
+            run_on(results, checks, python)

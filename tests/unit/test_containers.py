@@ -136,3 +136,10 @@ def test_a_folder_can_be_mounted_twice_and_with_any_mode():
         "/a": {"bind": "/b", "mode": "ro,z"},
         "/a/.": {"bind": "/c", "mode": "rw"},
     }
+
+
+@pytest.mark.parametrize(("network", "given"), [("none", False), ("host", True)])
+def test_rdma_devices_go_only_to_a_container_with_a_network(monkeypatch, tmp_path, network, given):
+    monkeypatch.setattr(containers, "INFINIBAND", str(tmp_path))
+    options = containers.ContainerLauncher(Engine(), Container()).options(parse("image:a"), tmp_path, [], network)
+    assert (str(tmp_path) in options["devices"]) is given

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.bisection import probe
 from stackproof.report import decision, memory, summarise, wording
+from stackproof.store import Host as StoredHost
 from stackproof.store import Trial
 from stackproof_suites.harness.outcome import heaviest
 from stackproof_suites.protocol import Per, Readings, Resource
@@ -69,6 +71,26 @@ def test_a_footprint_counts_past_its_floor_and_in_enough_launches(theirs, ours, 
 )
 def test_a_leak_counts_only_beyond_the_baselines(theirs, ours, verdict):
     assert [stack.verdict for stack in judged(leaks("old", theirs), leaks("new", ours)).stacks] == ["pass", verdict]
+
+
+def steps(stack, **mib):
+    readings = [Readings(what, Resource.GPU_MEMORY, Per.ONCE, [0, each * MIB]) for what, each in mib.items()]
+    return [Trial(stack=stack, check=FOOTPRINT, outcome="ok", ranks=2, readings=readings)] * 3
+
+
+@pytest.mark.parametrize(
+    ("context", "communicator", "card_mib", "verdict"),
+    [
+        (300, 700, 16000, "pass"),  # memory has only moved
+        (700, 500, 16000, "regresses"),  # no step is past the floor, but their sum is
+        (700, 500, 80000, "pass"),
+        (600, 900, 80000, "regresses"),
+    ],
+)
+def test_the_total_decides_by_a_floor_that_grows_with_the_card(context, communicator, card_mib, verdict):
+    host = StoredHost(gpus=[Gpu(0, "", "card", "580", card_mib, 0)])
+    records = steps("old", context=600, communicator=400), steps("new", context=context, communicator=communicator)
+    assert judged(*records, host=host).stacks[1].verdict == verdict
 
 
 def test_with_no_figure_in_common_nothing_passes():

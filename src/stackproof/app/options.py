@@ -187,6 +187,14 @@ class DoctorOptions(SshOptions, GpuOptions, ConfigOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SelftestOptions(ResultsOptions, StackOptions):
+    runtime: str = option("Where the stack runs.", "auto", choices=("auto", "docker", "venv"), reproduces=True)
+    gpus: str | None = option("The GPUs to use. Default: all.", metavar="4,5,6,7")
+    allow_busy: bool = option("Use GPUs that others are using.", False)
+    only: list[str] | None = option("Run only these steps. Repeatable.", metavar="STEP")
+
+
+@dataclass(frozen=True, kw_only=True)
 class CleanOptions(table.PlaceOptions, ConfigOptions):
     runtime: str = option("Clean there, in place of this host.", "auto", choices=("auto", *table.OWN_FILES))
 

@@ -28,6 +28,7 @@ from stackproof.cli import (
     publish,
     report,
     runs,
+    selftest,
     status,
     watch,
 )
@@ -38,6 +39,7 @@ from stackproof.system import interrupts, streams
 COMMANDS: dict[str, tuple[Any, ...]] = {
     "matrix": (matrix.matrix, "image:CURRENT ngc:25.06", "torch=2.7.1 torch=2.7.1,nccl=2.27.7 --only 'init/*'"),
     "doctor": (doctor.doctor, "ngc:25.06", "--hosts gpu1,gpu2"),
+    "selftest": (selftest.selftest, "ngc:25.06", "python:/opt/conda/bin/python --only training"),
     "watch": (watch.watch, "ngc:25.06 --mount . -- torchrun --nproc_per_node=8 train.py"),
     "attach": (attach.attach, "31337", "--container trainer", "--slurm-job 4242", "--pods job-name=train"),
     "explain": (explain.explain, "job.log"),

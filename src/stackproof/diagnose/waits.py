@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from stackproof.diagnose import mismatch, stacks
 from stackproof.diagnose.mismatch import Side
 from stackproof.diagnose.picture import Group, Picture, Source
-from stackproof.diagnose.stacks import UNNAMED
 from stackproof.diagnose.suspects import Blame, BlameKind, Case, at, joined, listed, name, say
 from stackproof_suites.evidence import recording, snapshot
+from stackproof_suites.evidence.calls import UNNAMED
 from stackproof_suites.evidence.failure_order import raised_its_own_error
 from stackproof_suites.protocol import Call, Phase
 

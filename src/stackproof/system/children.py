@@ -44,16 +44,17 @@ def start(
     lifeline: bool = False,
     dies_with_us: bool = False,
     setup: Callable[[], object] | None = None,
+    document: IO[bytes] | None = None,
 ) -> subprocess.Popen[bytes]:
     """Start a command in a session of its own, so that Ctrl-C reaches only us and we can end it in order.
 
     With `lifeline`, its input is a pipe that closes when we end. With `dies_with_us`, it then gets SIGHUP.
-    Otherwise `setup` runs in the child first.
+    Otherwise `setup` runs in the child first. `document` takes its stdout apart from `out`.
     """
     stdin = subprocess.PIPE if lifeline else subprocess.DEVNULL
     setup = _when_we_end(signal.SIGHUP) if dies_with_us else setup
     return subprocess.Popen(
-        command, env=env, stdin=stdin, stdout=out, stderr=out, start_new_session=True, preexec_fn=setup
+        command, env=env, stdin=stdin, stdout=document or out, stderr=out, start_new_session=True, preexec_fn=setup
     )
 
 

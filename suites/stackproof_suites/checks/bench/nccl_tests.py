@@ -116,7 +116,7 @@ def _sweep(rank: Rank, name: str, command: List[str]) -> None:
         raise _NotMeasured("it ran out of GPU memory")
     if not _OWN_WORDS.search(said):
         last = next((line.strip() for line in reversed(lines) if re.search(r"\w", line)), "it printed nothing")
-        raise _DidNotBegin(f"it did not get past the start of MPI: {last[:200]}")
+        raise _DidNotBegin(f"it ended before it called NCCL: {last[:200]}")
     if status:
         raise RuntimeError(f"{PROGRAMS[name]} ended with status {status}")
 

@@ -1,0 +1,1 @@
+"""Tests stackproof itself on this host's GPUs, and keeps what they really said."""
