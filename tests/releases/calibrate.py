@@ -17,6 +17,8 @@ GPUS = 4
 # Every check once, and no more work than shows whether it is right.
 OPTIONS = ("--profile", "standard", "--budget", "2h", "--trials", 1, "--sizes", "8,64K", "--timeout", 3)
 LIMIT_S = 3600
+# Pretend GPUs move their data on the CPU, where the large cases of a GPU would take most of the time.
+SMALLER_CASES = "from stackproof.planning import settings; settings.LARGE_CASE_ON_GPUS = settings.LARGE_CASE"
 
 
 def _matrix(cli, stacks, checks, device, env):
@@ -27,7 +29,7 @@ def _matrix(cli, stacks, checks, device, env):
 
 
 def _run(results, checks, python, env):
-    cli = Cli(results.folder)
+    cli = Cli(results.folder, first=SMALLER_CASES)
     pairs = [name for name in checks if named(name).hands_over]  # these need a stack to read what another wrote
     stack = f"python:{python},name={results.version}"
     _matrix(cli, [stack], [name for name in checks if name not in pairs], results.device, env)

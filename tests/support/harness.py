@@ -25,12 +25,7 @@ fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))
 os.execvp(sys.argv[1], sys.argv[1:])
 """
 # For tests that wait out many hangs: the real command, with shorter floors under its deadlines.
-_IMPATIENT = """
-from stackproof import cli
-from stackproof.planning import deadlines
-deadlines.FLOOR_S.update(cpu=3, cuda=3)
-cli.main()
-"""
+_IMPATIENT = "from stackproof.planning import deadlines; deadlines.FLOOR_S.update(cpu=3, cuda=3)"
 
 
 def unavailable(what):
@@ -129,15 +124,17 @@ class Cli:
 
     coverage_file = None  # set by conftest.py under --cov
 
-    def __init__(self, folder, prefix=()):
+    def __init__(self, folder, prefix=(), first=None):
+        """`first` is a line of Python that runs before the command."""
         self.prefix = prefix
+        self._first = first
         self.folder = Path(folder)
         self.mark = uuid.uuid4().hex
         self._running = set()
 
     def _entry(self, impatient):
-        if impatient:
-            return ["-c", _IMPATIENT]
+        if first := _IMPATIENT if impatient else self._first:
+            return ["-c", f"{first}; from stackproof import cli; cli.main()"]
         if self.coverage_file:
             options = ["--parallel-mode", f"--rcfile={ROOT / 'pyproject.toml'}", f"--data-file={self.coverage_file}"]
             return ["-m", "coverage", "run", *options, "-m", "stackproof"]

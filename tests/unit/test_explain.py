@@ -36,7 +36,7 @@ def test_every_real_log_gets_its_cause_and_the_healthy_ones_none(shared, folder)
 
 
 def test_the_catalogue_names_real_checks_and_real_settings():
-    tried = {name for setting in remedies.settings() for name in setting.env} | {"shm_size"}
+    tried = {name for setting in remedies.settings() for name in setting.env} | {"shm_size", remedies.TF32_OVERRIDE}
     for cause in catalogue().causes.values():
         assert set(cause.checks) <= set(all_checks())
         assert {*cause.cured_by, *cause.cured_by_speed} <= tried

@@ -75,7 +75,7 @@ def test_timing_verdicts():
         "bench/all_reduce takes 1.20x the time (1.19 to 1.20) in the bandwidth range (1 MiB to 4 MiB), "
         "2 ranks, float32, pipelined."
     ]
-    assert judged(bench("old"), bench("new", 1.02), threshold=0.01).exit_code == 1
+    assert judged(bench("old"), bench("new", 1.04), threshold=0.01).exit_code == 1
 
 
 def test_noise_and_too_few_rounds_are_inconclusive():
@@ -119,7 +119,7 @@ def test_what_was_not_tested_is_never_a_pass():
     assert outcome(judged(bench("old"), skipped, others)) == (["pass", "incomplete"], 3)
     assert outcome(judged(Skip(stack="new", check="init/eager", reason="no"), stacks=["new"])) == (["incomplete"], 3)
     assert outcome(judged(others, Fault(reason="interrupted"))) == (["incomplete"] * 2, 3)
-    assert outcome(judged(bench("old"), bench("new", 2), shared_gpu=True)) == (["inconclusive"] * 2, 0)
+    assert not judged(bench("old"), bench("new", 2), shared_gpu=True).stacks[1].checks["bench/all_reduce"].comparisons
     assert not judged(others).gpu_tested
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.bisection import probe
+from stackproof.judge.memory import TOTAL
 from stackproof.report import decision, memory, summarise, wording
 from stackproof.store import Host as StoredHost
 from stackproof.store import Trial
@@ -102,10 +103,11 @@ def test_a_finding_in_words_in_the_table_and_in_the_summary():
     records = footprints("old", 256, 256, 256), footprints("new", 1024, 1024, 1024), leaks("old", 0), leaks("new", 1)
     judgement = judged(*records, device="cuda")
     assert decision.sentence(judgement, judgement.stacks[1]) == (
-        "Do not move to new: the GPU memory for a communicator is 1 GiB, against 256 MiB on the baseline."
+        "Do not move to new: the GPU memory for all steps together is 1 GiB, against 256 MiB on the baseline, "
+        "most of all for a communicator."
     )
-    assert [row.subject.what for row in memory.table(judgement.stacks)] == ["a communicator"]  # 1 byte is noise
-    (row,) = (each for each in summarise(judgement, Path()).memory if each.change == "worse")
+    assert [row.subject.what for row in memory.table(judgement.stacks)] == ["a communicator", TOTAL]  # 1 byte is noise
+    (row,) = (each for each in summarise(judgement, Path()).memory if each.change == "worse" and each.gates)
     assert (row.stack, row.amount, row.baseline_amount) == ("new", 1024 * MIB, 256 * MIB)
 
 

@@ -20,8 +20,8 @@ def pairs(check, failing):
     [
         (lambda pair: 2 in pair, {"hang": 3}, ["n2"], "inconclusive"),
         (lambda pair: 2 in pair, {"ok": 3}, ["n2"], "hangs"),
-        (lambda pair: True, {"hang": 3}, [], "hangs"),
-        (lambda pair: pair == (0, 1), {"hang": 3}, [], "hangs"),
+        (lambda pair: True, {"ok": 3}, [], "hangs"),
+        (lambda pair: pair == (0, 1), {"ok": 3}, [], "hangs"),
     ],
     ids=["a node", "a node with this stack", "the stack", "a link"],
 )

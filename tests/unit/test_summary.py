@@ -70,7 +70,7 @@ def test_a_check_of_a_new_group_is_judged_by_its_traits_and_is_counted_and_shown
 
 
 def test_a_stack_that_ran_alone_is_not_measured_against_a_baseline():
-    judgement = judged(bench("old"), stacks=["old"], shared_gpu=True)
+    judgement = judged(bench("old"), stacks=["old"], shared_gpu=True, source="import")
     assert judgement.stacks[0].verdict == "inconclusive"
     assert "baseline" not in decision.sentence(judgement, judgement.stacks[0])
 

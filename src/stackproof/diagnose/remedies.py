@@ -14,6 +14,7 @@ from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.store import Run, SettingChange, StackFacts
 from stackproof.system.redact import MASK
 
+TF32_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 _TUNABLE = re.compile(r"(?:NCCL|TORCH_NCCL|GLOO|FI|UCX)_(?!.*(?:VERSION|HOME|DEBUG))")
 
 
@@ -71,7 +72,7 @@ def _undoing(run: Run, stack: str) -> Iterator[SettingChange]:
     """Give the stack the baseline's value of each tuning variable in which they differ."""
     for each in stack_diff.differences(run, run.baseline_of(stack), stack):
         if each.kind is stack_diff.Kind.PRECISION:
-            yield SettingChange(env={"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1" if each.before == "TF32" else "0"})
+            yield SettingChange(env={TF32_OVERRIDE: "1" if each.before == "TF32" else "0"})
         name = each.name.removesuffix(" in nccl.conf")
         value = each.before
         if not value and name.endswith("_DISABLE"):

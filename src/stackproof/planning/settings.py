@@ -16,6 +16,9 @@ from stackproof_suites.protocol import Params, Sweep, Timing
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MODES = ("pipelined", "blocking", "graph")
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# The elements of a large conformance case, and of one where each rank has a GPU.
+LARGE_CASE = 128 * KIB + 3
+LARGE_CASE_ON_GPUS = 8 * MIB + 3
 
 
 @dataclass(frozen=True)
@@ -246,5 +249,5 @@ class Settings:
             sweeps={check.name: self.sweeps(check) for check in swept},
             nccl_tests={check.short_name: self.sweeps(check)[0].sizes for check in reference},
             seconds_per_size=self.profile.seconds_per_size,
-            large_count=(8 * MIB if self._largest() > GIB else 128 * KIB) + 3,
+            large_count=LARGE_CASE_ON_GPUS if self._largest() > GIB else LARGE_CASE,
         )

@@ -34,7 +34,7 @@ def rise(use: Use) -> str:
     if not compared:
         return _against(use)
     largest = max(compared, key=lambda step: step.amount - (step.baseline_amount or 0))
-    return f"{_against(use)}; the {_against(largest)}"
+    return f"{_against(use)}, most of all for {largest.subject.what}"
 
 
 def sentence(use: Use) -> str:
