@@ -633,19 +633,24 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (comm) end(comm, true);
   return ncclSuccess;
 }
+// torch 2.4 also asks about the null that a split gives to a rank with no colour.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  if (!comm) return ncclInvalidArgument;
   *error = comm->error;
   return ncclSuccess;
 }
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  if (!comm) return ncclInvalidArgument;
   *count = comm->size();
   return ncclSuccess;
 }
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  if (!comm) return ncclInvalidArgument;
   *rank = comm->rank;
   return ncclSuccess;
 }
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  if (!comm) return ncclInvalidArgument;
   *device = comm->device;
   return ncclSuccess;
 }
