@@ -25,6 +25,11 @@ FREE_IN_A_WATCH = {"stacks.decision", "checks.blame"} | {
 }
 
 
+def _is_the_sum(row):
+    """Gloo's reduce-scatter, which is now in the table of known defects."""
+    return "conform/reduce_scatter" in (row.get("check") or row["decision"])
+
+
 def judged_by_todays_rules(summary):
     """The results that have changed on purpose."""
     for row in summary["checks"] + summary["comparisons"]:
@@ -35,6 +40,11 @@ def judged_by_todays_rules(summary):
         # None of its rows is in the comparison, which says nothing of whether their values were checked.
         if stack["name"].startswith("synthetic.json @"):
             stack["findings"] = [each for each in stack["findings"] if "did not check" not in each["text"]]
+    for row in summary["checks"] + summary["stacks"]:
+        if "torch=2.5.1" in (row.get("stack"), row.get("name")) and row["cause"] == "unknown" and _is_the_sum(row):
+            row["cause"], row["diagnosis"] = "known-defect", {"id": "known-defect"}
+            if "decision" in row:
+                row["decision"] = row["decision"][:-1] + ", a known defect of torch 2.5.1, mended in 2.9.0."
     if summary["checks"][0]["check"] == "watch/command":
         # Rank 1 sleeps on the line above the call, so it is late, and makes no other call.
         for row in summary["checks"] + summary["stacks"]:
