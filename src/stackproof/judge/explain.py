@@ -132,7 +132,7 @@ def of_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanatio
     if not (result.example or result.slower or result.fallback):
         return None
     if result.defect:
-        cause = Diagnosis("known-defect", True, (result.defect.symptom,))
+        cause = Diagnosis("known-defect", True, (result.defect.upstream,) if result.defect.upstream else ())
         return replace(_of_stack(run, result, slower), causes=[cause], pointer=None, shown_by=None)
     return _of_bad_nodes(run, result) if result.bad_nodes else _of_stack(run, result, slower)
 
