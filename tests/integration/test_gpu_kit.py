@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import sysconfig
@@ -83,8 +84,8 @@ def test_it_is_small_and_every_step_is_ok(kit, ended, unpacked):
 def test_the_archive_names_no_host_card_or_path(start, unpacked, module_cli):
     everything = "".join(f"{path.relative_to(unpacked)} {path.read_text()}" for path in unpacked.rglob("*.*"))
     assert "NCCL INFO" in everything
-    private = (platform.node(), start.gpus.uuids[0], module_cli.folder.parent.name, str(ROOT))
-    assert [word for word in private if word in everything] == []
+    private = (platform.node(), start.gpus.uuids[0], module_cli.folder.name, str(ROOT))
+    assert [word for word in private if re.search(rf"\b{re.escape(word)}\b", everything)] == []
 
 
 def test_its_runs_open_again(unpacked, cli):

@@ -39,6 +39,8 @@ _ADDRESSES = (
     r"\b(?!nvcr\.io\b)(?:[a-z0-9-]+\.)+(?:com|net|org|edu|gov|io|ai|dev|cloud|internal|local|lan|corp"
     r"|example|[a-z]{2}(?=[:/]\w))\b(?![.(])(?<!\.py)(?<!\.cc)(?<!\.cu)(?<!\.so)",
 )
+# A line that is quoted from one of the run's logs. The file is named after its stack, which may be a path.
+_STACK_IN_LOG_NAME = re.compile(r"(?m)^(\d+)-[A-Za-z0-9.-]+(?=\.[\w-]+\.log:\d)")
 _IPV6 = re.compile(r"(?<![\w:])[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]*(?:%\w+)?(?![\w:])")
 _REGISTRY = re.compile(r"(?<=image:)(?!nvcr\.io/)[\w.:-]+(?:/[\w.-]+)*(?=/)")
 
@@ -89,6 +91,7 @@ class Scrubber:
         return found[0]
 
     def text(self, text: str) -> str:
+        text = _STACK_IN_LOG_NAME.sub(r"\1", text)
         text = re.sub("|".join(_ADDRESSES), lambda found: self._stand_in("address", found[0]), strip_ansi(text))
         text = _PATH.sub(self._path, _IPV6.sub(self._ipv6, text))
         return self._known.sub(lambda found: self._names.get(found[0]) or self._stand_in("registry", found[0]), text)

@@ -11,7 +11,9 @@ from stackproof_suites.api.rank import Missing, Rank
 _NOT_ON_CPU = re.compile(
     r"not (?:currently |yet )?support|unsupported|non-CPU accelerator|'torch\.cpu' has no attribute"
     r"|not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|dummy base class|CUDA error"
-    r"|'(?:Stream|Event)' object has no attribute",  # torch.cpu's stand-ins for CUDA's came a few methods at a time
+    r"|only supported with GPUs"
+    # torch.cpu's stand-ins for CUDA's classes came a few methods at a time.
+    r"|'(?:Stream|Event)' object has no attribute|Stream\(\) takes no",
     re.IGNORECASE,
 )
 
@@ -49,7 +51,7 @@ def perhaps_not_on_cpu(rank: Rank, feature: str) -> Iterator[None]:
     """Most features came to Gloo some releases after NCCL. On GPUs no error is excused."""
     try:
         yield
-    except (RuntimeError, AssertionError, AttributeError, ValueError) as error:
+    except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         if rank.device.kind == "cpu" and _NOT_ON_CPU.search(str(error)):
             raise Missing(f"no {feature} on gloo here: {first_line(error)}") from None
         raise

@@ -56,7 +56,8 @@ def _leave(rank: Rank) -> None:
 
 @check("init/default-backend", "A job that names no backend")
 def default_backend(rank: Rank) -> None:
-    _start(rank, None, eager=False)
+    with optional.perhaps_not_on_cpu(rank, "default backend"):  # early releases want NCCL too, GPU or not
+        _start(rank, None, eager=False)
     _leave(rank)
 
 
