@@ -500,6 +500,22 @@ ncclResult_t make_links(const std::vector<Call>& calls) {
   return ncclSuccess;
 }
 
+// NCCL sends a short message as one line of 8 bytes, so within a line the two sides need not agree on the size.
+void move_in_lines(ncclComm_t comm, const std::vector<Transfer>& exchanges) {
+  std::vector<Transfer> padded = exchanges;
+  std::vector<uint64_t> lines(exchanges.size());
+  auto is_short = [&](size_t i) { return exchanges[i].expected.bytes && exchanges[i].expected.bytes < sizeof lines[i]; };
+  for (size_t i = 0; i < exchanges.size(); i++) {
+    if (!is_short(i)) continue;
+    memcpy(&lines[i], exchanges[i].data, exchanges[i].expected.bytes);
+    padded[i].data = reinterpret_cast<char*>(&lines[i]);
+    padded[i].header.bytes = padded[i].expected.bytes = sizeof lines[i];
+  }
+  move(comm, padded);
+  for (size_t i = 0; i < exchanges.size(); i++)
+    if (is_short(i) && !exchanges[i].sending) memcpy(exchanges[i].data, &lines[i], exchanges[i].expected.bytes);
+}
+
 // One communicator's share of a group becomes one piece of work, ordered behind the communicator's previous one.
 void launch(ncclComm_t comm, const std::vector<Call>& calls) {
   std::vector<Call> collectives;
@@ -532,7 +548,7 @@ void launch(ncclComm_t comm, const std::vector<Call>& calls) {
   if (!captured) cudaStreamWaitEvent(stream, comm->last);
   pretend::enqueue(stream, [alive, comm, collectives, exchanges, links] {
     for (const Call& call : collectives) run_collective(call, links);
-    move(comm, exchanges);
+    move_in_lines(comm, exchanges);
   });
   if (!captured) cudaEventRecord(comm->last, stream);
 }

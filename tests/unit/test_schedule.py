@@ -134,7 +134,7 @@ def test_a_run_that_its_budget_cut_can_be_resumed():
 
 
 def test_a_baseline_that_stops_for_its_hangs_does_not_fail_the_gate_but_nothing_passes_against_it():
-    hanging = Stack(hangs_in=("conform/broadcast", "conform/reduce"))
+    hanging = Stack(hangs_in=("conform/all_reduce", "conform/reduce"))
     judgement = run(Host(9, 2), hanging, Stack(), profile="quick")
     assert judgement.stacks[0].checks["conform/bitwise"].skip_cause == "hung"
     assert outcome(judgement) == (["hangs", "inconclusive"], 0)

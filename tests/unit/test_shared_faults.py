@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from stackproof.report import exports, summarise
+from stackproof.report import exports, merge, summarise
 from stackproof.store import Trial
+from stackproof_suites.protocol import Evidence, Outcome, Phase, ProcessState, RankSnapshot
 from support.histories import bench, judged, trials
 from support.virtual_host import Host, Stack, run
 
@@ -75,11 +76,48 @@ def test_a_benchmark_that_the_baseline_fails_has_nothing_to_be_compared_with():
     assert verdicts(failing("old", "bench/all_reduce"), bench("new"))[0][1] == "inconclusive"
 
 
-def test_a_shared_hang_does_not_stop_the_other_checks():
-    both = Stack(hangs_in=("init/subgroups",))
-    judgement = run(Host(), both, both, only=["init/*", "conform/*"], budget=600)
-    assert [[each.check for each in stack.shared_faults] for stack in judgement.stacks] == [["init/subgroups"]] * 2
+@pytest.mark.parametrize("checks", [("conform/gather",), ("conform/gather", "conform/scatter")])
+def test_a_shared_hang_does_not_stop_the_stack_that_meets_it_first(checks):
+    both = Stack(hangs_in=checks)
+    judgement = run(Host(), both, both, profile="quick")
+    assert [tuple(each.check for each in stack.shared_faults) for stack in judgement.stacks] == [checks] * 2
     assert not [each for stack in judgement.stacks for each in stack.checks.values() if each.skip_cause == "hung"]
+    assert judgement.exit_code == 0
+
+
+NCCL_ERROR = "DistBackendError: NCCL error in: /src/NCCLUtils.cpp:77, unhandled system error\nLast error:\n"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("killed by signal 9", "killed by signal 11"),
+        (NCCL_ERROR + "No shared memory", NCCL_ERROR + "ibv_reg_mr failed"),
+    ],
+)
+def test_messages_that_begin_alike_are_two_faults(theirs, ours):
+    assert verdicts(failing("old", message=theirs), failing("new", message=ours))[1] == 1
+
+
+def hang_in(stack, call, folder):
+    frames = [
+        f"{call} ({folder}/torch/distributed/distributed_c10d.py:9)",
+        f"run ({folder}/stackproof_suites/checks/a.py:5)",
+    ]
+    rank = RankSnapshot(0, 2, Outcome.HANG, Phase.WORK, ProcessState.RUNNING, stack=frames)
+    return Trial(stack=stack, check=PIPELINE, outcome="hang", phase="work", ranks=2, evidence=Evidence([rank]))
+
+
+@pytest.mark.parametrize(("call", "code"), [("barrier", 0), ("batch_isend_irecv", 1)])
+def test_two_hangs_are_one_fault_only_in_the_same_call(call, code):
+    assert verdicts(hang_in("old", "barrier", "/a"), hang_in("new", call, "/b"))[1] == code
+
+
+def test_a_comparison_of_runs_keeps_a_shared_fault_in_a_check_that_only_one_run_has():
+    common = [trials(stack, "conform/reduce", ok=1) for stack in ("old", "new")]
+    first = judged(*common, id="first", started="2026-01-01").run
+    second = judged(*common, failing("old"), failing("new"), id="second", started="2026-01-02").run
+    assert any(PIPELINE in line and "no regression" in line for line in merge.merged([first, second])[0].caveats)
 
 
 def test_a_hazard_whose_ending_is_undefined_does_not_gate():

@@ -75,8 +75,11 @@ def _run_step(step: Step, subject: Subject, folder: Path) -> StepResult:
         lines.extend(step.run(commands))
     except StepFailed as error:
         lines.append(Problem(str(error)))
-    if not subject.allow_busy and (left := nvidia.busy(subject.gpus)):
-        lines.append(Problem(f"afterwards, something is on {left}"))
+    try:
+        if not subject.allow_busy and (left := nvidia.busy(subject.gpus)):
+            lines.append(Problem(f"afterwards, something is on {left}"))
+    except nvidia.SmiError as error:
+        lines.append(Problem(f"afterwards, {error}"))
     return StepResult(step.name, time.monotonic() - began, lines)
 
 

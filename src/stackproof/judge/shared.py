@@ -5,20 +5,32 @@ from collections.abc import Hashable
 
 from stackproof.diagnose import defects, nodes
 from stackproof.judge import rates, traits
-from stackproof.judge.enums import Change
+from stackproof.judge.enums import FINDINGS, Change
 from stackproof.store import Run, Trial
-from stackproof_suites.protocol import START_PHASES, Outcome
+from stackproof_suites.evidence import calls, frames
+from stackproof_suites.protocol import START_PHASES, Outcome, RankSnapshot
 
 # What differs between two reports of one fault: places in the source, addresses, ranks, ports and times.
-_INCIDENTAL = re.compile(r"\S*/\S*|0x[0-9a-f]+|\d+")
+_INCIDENTAL = re.compile(r"\S*/\S*|0x[0-9a-f]+|(?<!signal )(?<!status )(?<!code )(?<!\d)\d+")
+# NCCL's first line is the same for most of its errors.
+_NCCL_DETAIL = re.compile(r"Last error:\s*(.*)")
+
+
+def _waits_at(rank: RankSnapshot) -> tuple[str | None, str | None]:
+    """The check's line, which is the same in every stack, and the call of torch's that it is in."""
+    stack = frames.parse(rank.stack)
+    sites = (frame.site.rpartition("/checks/")[2] for frame in stack if "/stackproof_suites/checks/" in frame.file)
+    return next(sites, None), calls.called_in(stack)
 
 
 def _fault(run: Run, trial: Trial) -> Hashable:
     """Two failed trials have the same fault if this is equal."""
     if defect := defects.of_trial(run, trial):
         return defect.id
-    first_line = (trial.message or "").partition("\n")[0]
-    return trial.outcome, trial.phase, _INCIDENTAL.sub("", first_line)
+    message = trial.message or ""
+    words = " ".join([message.partition("\n")[0], *_NCCL_DETAIL.findall(message)])
+    places = frozenset(_waits_at(rank) for rank in trial.evidence.ranks if rank.stack and trial.outcome is Outcome.HANG)
+    return trial.outcome, trial.phase, _INCIDENTAL.sub("", words), places
 
 
 def _failures(run: Run, stack: str, check: str) -> list[Trial]:
@@ -34,8 +46,11 @@ def _may_be_excused(run: Run, stack: str, check: str) -> bool:
     declared = traits.of(run.manifest, check)
     if not traits.source(run.manifest).scheduled or not declared.must_be_ok or declared.vital or declared.own_job:
         return False
+    # In a comparison of runs, no stack does better than in its own.
+    if any((each.stack, each.check) == (stack, check) and each.verdict in FINDINGS for each in run.earlier):
+        return False
     failures = _failures(run, stack, check)
-    # Only a start-up check has its own way to start. Every other begins as the plain start does.
+    # Only a start-up check may have its own way to start. Every other begins as the plain start does.
     plain_start_failed = not traits.is_start_up(run.manifest, check) and any(t.phase in START_PHASES for t in failures)
     wrong = any(trial.outcome is Outcome.WRONG for trial in failures)
     return bool(failures) and not (plain_start_failed or wrong or nodes.blamed(run, stack, check))
@@ -60,3 +75,12 @@ def is_shared(run: Run, stack: str, check: str) -> bool:
     others = [name for name, entry in run.entries.items() if name != baseline and not entry.control]
     sharing = [name for name in others if run.baseline_of(name) == baseline and _baseline_has_it(run, name, check)]
     return _faults(run, stack, check) <= {fault for name in sharing for fault in _faults(run, name, check)}
+
+
+def may_prove_shared(run: Run, stack: str, check: str) -> bool:
+    """While a run goes on: it is shared, or a stack that could share it has not had its turn at the check."""
+    baseline = run.baseline_of(stack)
+    others = [baseline] if stack != baseline else [name for name in run.entries if name != baseline]
+    able = [name for name in others if not (run.facts[name].broken or run.entries[name].control)]
+    awaited = any(not run.of(name, check) and (name, check) not in run.skips for name in able)
+    return is_shared(run, stack, check) or (awaited and _may_be_excused(run, stack, check))

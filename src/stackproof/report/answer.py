@@ -91,6 +91,8 @@ def _of_runs(judgement: Judgement) -> Answer:
         headline = f"{'Run 2 has' if one else 'The later runs have'} findings, as run 1 had"
     elif undecided:
         headline = f"{runs} not shown to be as good as run 1"
+    elif judgement.run.manifest.shared_gpu:
+        headline = f"{runs} no worse than run 1, as far as a shared GPU shows. NCCL's speed was not compared"
     else:
         headline = f"{runs} no worse than run 1{'' if judgement.gpu_tested else ', without a GPU test'}"
     return Answer(headline, " ".join(details))

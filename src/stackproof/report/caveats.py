@@ -27,13 +27,15 @@ def of_stack(stack: StackResult) -> list[str]:
     return [_shared_fault(stack, result) for result in stack.shared_faults]
 
 
-def _shared_faults(judgement: Judgement) -> Iterator[str]:
+def shared_faults(judgement: Judgement) -> Iterator[str]:
+    """A line for each check that candidates and their baseline fail alike."""
     by_check: dict[str, list[CheckResult]] = {}
     for stack in judgement.stacks:
         for result in stack.shared_faults:
             by_check.setdefault(result.check, []).append(result)
     for check, results in by_check.items():
-        names = [result.stack for result in results]
+        pairs = [(judgement.run.baseline_of(result.stack), result.stack) for result in results]
+        names = list(dict.fromkeys(name for pair in pairs for name in pair))
         where = f"both {names[0]} and {names[1]}" if len(names) == 2 else wording.listed(names)
         text = f"{check} {decision.job_does(results[-1])} on {where}, so that is no regression"
         yield ": ".join(filter(None, (text, _what_is_known(results[-1])))) + "."
@@ -57,7 +59,7 @@ def _unlike_the_baseline(run: Run, stack: str) -> Iterator[str]:
 def of_run(judgement: Judgement) -> list[str]:
     run = judgement.run
     lines = [f"Node {name} {does}: the node is at fault." for name, does in judgement.bad_nodes.items()]
-    lines += _shared_faults(judgement)
+    lines += shared_faults(judgement)
     for stack in judgement.stacks:
         lines += _unlike_the_baseline(run, stack.name)
     return [*lines, *run.manifest.caveats, *nodes.caveats(run)]

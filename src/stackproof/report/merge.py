@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from stackproof.errors import UsageError
 from stackproof.judge import traits
 from stackproof.judge.verdicts import Judgement, StackResult, judge
-from stackproof.report import wording
+from stackproof.report import caveats, wording
 from stackproof.store import Earlier, End, Fault, Manifest, Note, Record, Run, StackEntry
 
 WEAKER = (
@@ -192,6 +192,8 @@ def merged(runs: Sequence[Run]) -> tuple[Manifest, list[Record]]:
     manifest = _manifest(runs, common, judgements[0])
     records: list[Record] = []
     for run, judgement in zip(runs, judgements, strict=True):
+        if any(result.check not in common for stack in judgement.stacks for result in stack.shared_faults):
+            manifest.caveats += [f"In run {run.manifest.id}, {line}" for line in caveats.shared_faults(judgement)]
         for stack in judgement.stacks:
             if not stack.entry.control:
                 name = _name(run, stack.name)

@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -121,7 +122,7 @@ class StackRunner:
         self.fork_timed_starts = True
         # What its launches have shown so far.
         self.has_hung = False
-        self.hung_s = 0.0
+        self._hung_s_by_check: dict[str, float] = defaultdict(float)
         self.stopped: tuple[SkipCause, str] | None = None  # why it runs no more checks
         self.skipped: set[str] = set()
         self.written: dict[str, list[Written]] = {}  # for other stacks to read, by check
@@ -306,14 +307,23 @@ class StackRunner:
             self.has_hung = True
             self._count_hang(check, launch.seconds)
 
+    @property
+    def hung_s(self) -> float:
+        return sum(self._hung_s_by_check.values())
+
     def _count_hang(self, check: Check, seconds: float) -> None:
-        self.hung_s += seconds
-        if self.hung_s <= HUNG_SHARE * self._settings.budget_s:
+        self._hung_s_by_check[check.name] += seconds
+        limit_s = HUNG_SHARE * self._settings.budget_s
+        if self.hung_s <= limit_s:
             return
-        # Such a hang decides nothing, so the other checks are still needed.
-        if self.accepts(check.name, "hangs") or shared.is_shared(self._writer.run, self.name, check.name):
-            self._hung_enough.add(check.name)
-        else:
+        self._hung_enough.add(check.name)
+        # A hang that is accepted or shared decides nothing, so the other checks are still needed.
+        deciding_s = sum(
+            hung_s
+            for name, hung_s in self._hung_s_by_check.items()
+            if not (self.accepts(name, "hangs") or shared.may_prove_shared(self._writer.run, self.name, name))
+        )
+        if deciding_s > limit_s:
             self.stopped = (SkipCause.HUNG, f"not run: the stack had already hung for {self.hung_s:.0f} s")
 
     def _runnable(self, requests: Sequence[Request]) -> list[Request]:

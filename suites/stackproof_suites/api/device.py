@@ -144,10 +144,10 @@ def bind(kind: str, index: int) -> Device:
 
 
 def matmul_precision() -> str:
-    """What this process multiplies float32 matrices in, on a GPU that has TF32."""
+    """What this process multiplies float32 matrices in. This starts CUDA, so only a child may ask."""
     matmul = getattr(getattr(torch.backends, "cuda", None), "matmul", None)
     allowed = getattr(matmul, "allow_tf32", False) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-    return "TF32" if allowed else "fp32"
+    return "TF32" if allowed and torch.cuda.get_device_capability() >= (8, 0) else "fp32"
 
 
 def forbid_tf32() -> None:

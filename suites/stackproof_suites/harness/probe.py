@@ -103,10 +103,11 @@ def observe(kind: str) -> Observed:
         raise RuntimeError("this torch was built without torch.distributed")
     if kind == "cuda" and not dist.is_nccl_available():
         raise RuntimeError("this torch was built without NCCL")
-    observed = versions()._replace(matmul_precision=device.matmul_precision())
+    observed = versions()
     if kind == "cuda":
         # Starting CUDA loads the driver's library.
         observed = observed._replace(gpu_names=device.gpu_names(), libraries=libraries())
+        observed = observed._replace(matmul_precision=device.matmul_precision())
     return observed._replace(fabric=fabric.describe(), driver=fabric.driver(), interface=network.main_interface())
 
 

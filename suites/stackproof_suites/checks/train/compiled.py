@@ -36,12 +36,9 @@ def _has_program(variable: str, *names: str) -> bool:
 
 
 def _lacking_tool(rank: Rank) -> Optional[str]:
-    if rank.device.kind == "cpu":
-        if not _has_program("CXX", "g++"):
-            return "C++ compiler"
-    elif not importlib.util.find_spec("triton"):
-        return "Triton"
-    elif not _has_program("CC", "gcc", "clang"):
+    if rank.device.kind == "cpu" and not _has_program("CXX", "g++"):
+        return "C++ compiler"
+    if rank.device.kind == "cuda" and not _has_program("CC", "gcc", "clang"):
         return "C compiler"
     if not os.path.exists(os.path.join(sysconfig.get_config_var("INCLUDEPY"), "Python.h")):
         return "Python.h for the compiler"
@@ -50,9 +47,11 @@ def _lacking_tool(rank: Rank) -> Optional[str]:
 
 def _require_tools(rank: Rank) -> None:
     """Looked for beforehand, so that whatever the compiler raises later is an error."""
+    if rank.device.kind == "cuda" and rank.largest(not importlib.util.find_spec("triton")):
+        raise Missing("no Triton, which inductor needs")
     lacking = _lacking_tool(rank)
-    if rank.largest(bool(lacking)):
-        raise Missing(f"no {lacking or 'compiler on another node'}, which inductor needs")
+    if rank.largest(bool(lacking)):  # no loss of the stack's: it is the host's, or our own build could not install it
+        raise Unsupported(f"no {lacking or 'compiler on another node'}, which inductor needs")
     if rank.device.kind == "cuda" and rank.largest(torch.cuda.get_device_capability() < OLDEST_GPU_FOR_TRITON):
         raise Unsupported("Triton needs a GPU of compute capability 7.0 or later")
     if rank.largest(bool(os.statvfs(rank.plan.folder).f_flag & os.ST_NOEXEC)):
