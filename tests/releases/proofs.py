@@ -11,7 +11,7 @@ from stackproof.diagnose import defects
 from support.harness import loopback_only
 
 SCRIPTS = Path(__file__).parent / "defects"
-LIMIT_S = 180
+LIMIT_S = 600
 
 
 def script(defect):

@@ -50,6 +50,8 @@ def _undeclared(torch: Version) -> list[str]:
     """torch.compile imports setuptools. Up to 2.10 torch relies on pip to have brought it, and uv brings nothing."""
     if not Version("2.0") <= torch < Version("2.11"):
         return []
+    if torch.release[:2] == (2, 2):  # it also imports NumPy, and was built for NumPy 1
+        return ["setuptools", "numpy<2"]
     return ["setuptools<70" if torch < Version("2.2") else "setuptools"]  # 2.1 imports what 70 removed
 
 

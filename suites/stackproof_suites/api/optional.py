@@ -11,7 +11,7 @@ from stackproof_suites.api.rank import Missing, Rank
 _NOT_ON_CPU = re.compile(
     r"not (?:currently |yet )?support|unsupported|non-CPU accelerator|'torch\.cpu' has no attribute"
     r"|not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|dummy base class|CUDA error"
-    r"|only supported with GPUs"
+    r"|only supported with GPUs|requires CUDA"
     # torch.cpu's stand-ins for CUDA's classes came a few methods at a time.
     r"|'(?:Stream|Event)' object has no attribute|Stream\(\) takes no",
     re.IGNORECASE,
