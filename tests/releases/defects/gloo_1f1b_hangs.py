@@ -8,8 +8,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 dist.init_process_group("gloo")
 group = dist.new_group(timeout=timedelta(seconds=15))
-example = {"input_args": torch.ones(1, 2)} if torch.__version__ < "2.7" else {}  # or it would need NumPy
-stage = PipelineStage(torch.nn.Linear(2, 2), dist.get_rank(), 2, torch.device("cpu"), group=group, **example)
+example = torch.ones(1, 2)  # without one, it would need NumPy
+stage = PipelineStage(torch.nn.Linear(2, 2), dist.get_rank(), 2, torch.device("cpu"), group=group, input_args=example)
 schedule = Schedule1F1B(stage, 4, loss_fn=torch.nn.functional.mse_loss)
 for _ in range(3):
     if stage.is_first:
