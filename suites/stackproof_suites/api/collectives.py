@@ -199,7 +199,7 @@ def verify(rank: Rank, collective: Collective, args: CallArgs, data: patterns.Da
     for chunk, part in enumerate(args.parts(args.target) if collective.split_output else [args.target]):
         sources = collective.sources(len(args.members), args.me, args.root, chunk)
         if sources:
-            rank.expect(part, data.combined(sources), what, offset=chunk * part.numel())
+            rank.expect_pattern(part, data.combined(sources), what, offset=chunk * part.numel())
 
 
 def reduce_option(collective: Collective, op: str) -> Json:

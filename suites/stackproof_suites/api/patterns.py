@@ -100,3 +100,15 @@ def mismatch(tensor: "torch.Tensor", row: Sequence[float]) -> Optional[Mismatch]
             actual = tensor[index : index + 1].double().item()
             return Mismatch(index, repr(float(row[index % period])), repr(actual))
     return None
+
+
+def difference(mine: "torch.Tensor", theirs: "torch.Tensor") -> Optional[Mismatch]:
+    """The first element in which two flat tensors differ."""
+    if mine.is_floating_point():  # old releases compare no halves on the CPU
+        mine, theirs = mine.double(), theirs.double()
+    both_nan = (mine != mine) & (theirs != theirs)
+    places = ((mine != theirs) & ~both_nan).nonzero()
+    if not len(places):
+        return None
+    index = int(places[0])
+    return Mismatch(index, repr(theirs[index].item()), repr(mine[index].item()))

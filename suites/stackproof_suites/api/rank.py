@@ -196,7 +196,7 @@ class Rank:
         with self.collective("all_reduce", group):
             dist.all_reduce(tensor, **group.options)
         sources, what = [(member, 0) for member in group.members], f"all_reduce #{group.count}"
-        return lambda: self.expect(tensor, data.combined(sources), what)
+        return lambda: self.expect_pattern(tensor, data.combined(sources), what)
 
     def largest(self, value: float) -> float:
         """The largest of the ranks' values, so that all act on the same figure."""
@@ -237,22 +237,38 @@ class Rank:
         self._errors = 0
         self.events.emit("begin", check=check)
 
-    def expect(self, tensor: "torch.Tensor", row: Sequence[float], what: str, offset: int = 0) -> None:
-        """Report wrong data unless the tensor repeats `row`. `offset` is added to the reported index."""
+    def expect_pattern(self, tensor: "torch.Tensor", row: Sequence[float], what: str, offset: int = 0) -> None:
+        """Report wrong data unless a flat tensor, of any length, repeats `row`. `offset` is added to the index."""
         found = patterns.mismatch(tensor, row)
         if found:
             self.wrong(what, found._replace(place=found.place + offset))
 
+    def expect(self, tensor: "torch.Tensor", row: Sequence[float], what: str) -> None:
+        """Report wrong data unless the tensor holds all of `row`, as its type rounds it, and then repeats it."""
+        if not len(row):
+            raise ValueError(f"rank.expect has no values to compare {what} with")
+        if tensor.numel() < len(row):
+            self.wrong(what, patterns.Mismatch(tensor.numel(), f"{len(row)} elements or more", str(tensor.numel())))
+            return
+        if tensor.is_floating_point():
+            row = torch.tensor(row, dtype=torch.float64).to(tensor.dtype).double().tolist()
+        self.expect_pattern(tensor.reshape(-1), row, what)
+
     def expect_same(self, tensor: "torch.Tensor", what: str) -> None:
-        """Report this rank unless most ranks hold exactly its values."""
-        copies = [torch.empty_like(tensor) for _ in range(self.size)]
+        """Report this rank unless most ranks hold exactly its values. A NaN is the same as a NaN."""
+        flat = tensor.reshape(-1).contiguous()
+        copies = [torch.empty_like(flat) for _ in range(self.size)]
         with self.collective("all_gather"):
-            dist.all_gather(copies, tensor)
-        mine = tensor.double()
-        others = [copy.double() for copy in copies if (copy.double() != mine).any()]
-        if 2 * len(others) >= self.size:
-            index = int((others[0] != mine).nonzero()[0])
-            self.wrong(what, patterns.Mismatch(index, repr(others[0][index].item()), repr(mine[index].item())))
+            dist.all_gather(copies, flat)
+        differences = [found for found in (patterns.difference(flat, copy) for copy in copies) if found]
+        if 2 * len(differences) >= self.size:
+            self.wrong(what, differences[0])
+
+    def expect_same_numbers(self, tensor: "torch.Tensor", what: str) -> None:
+        """The same, and none of the values may be NaN."""
+        self.expect_same(tensor, what)
+        if torch.isnan(tensor.double()).any():
+            self.wrong(f"{what}: some are NaN")
 
     def signal(self, name: str) -> None:
         open(signal_path(self.plan.folder, name), "a").close()

@@ -46,6 +46,12 @@ def _set_up(rank: Rank, checks: List[Check]) -> None:
         _pin(rank)
 
 
+def _run_body(rank: Rank, check: Check) -> None:
+    returned: object = check.body(rank)
+    if returned is not None:
+        raise TypeError(f"{check.name} returned {returned!r:.80}, which decides nothing. Use rank.expect or rank.wrong")
+
+
 def _run_checks(rank: Rank, names: List[str]) -> None:
     checks = [named(name) for name in names]
     without_numpy.decode_objects(rank.note)
@@ -56,7 +62,7 @@ def _run_checks(rank: Rank, names: List[str]) -> None:
         if check.joined and check is checks[0]:
             rank.start(master_first=True)
         try:
-            check.body(rank)
+            _run_body(rank, check)
         except Unsupported as error:
             rank.events.emit("skip", value=to_json(Skipped(error.cause, str(error))))
         rank.events.emit("end", check=check.name)

@@ -30,7 +30,7 @@ def measure(rank: Rank, trainer: Trainer, api: str, bus_factor: float) -> None:
         _time_steps(rank, trainer, steps, step_s)
     times_us = [round(_time_steps(rank, trainer, steps, step_s) * 1e6, 3) for _ in range(batches)]
     weights = trainer.weights()
-    rank.expect_same(weights[:: weights.numel() // COMPARED_WEIGHTS].contiguous(), "weights after training")
+    rank.expect_same_numbers(weights[:: weights.numel() // COMPARED_WEIGHTS].contiguous(), "weights after training")
     rank.sample(Sample(trainer.gradient_bytes, "float32", "pipelined", api, bus_factor, times_us, steps))
 
 

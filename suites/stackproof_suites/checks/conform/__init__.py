@@ -56,7 +56,7 @@ def bitwise(rank: Rank) -> None:
             tensor = rank.empty(count, dtype).copy_(torch.randn(count, dtype=torch.float64))
             with rank.collective("all_reduce"):
                 dist.all_reduce(tensor)
-            rank.expect_same(tensor, f"all_reduce of {count} random {dtype} values, compared between ranks")
+            rank.expect_same_numbers(tensor, f"all_reduce of {count} random {dtype} values, compared between ranks")
 
 
 check("conform/all_to_all_uneven", "Tokens that are lost when experts get unequal shares", joined=True)(uneven.run)

@@ -95,8 +95,8 @@ def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: 
     collectives.verify(rank, collective, args, data, what)
     after = whole.numel() - GUARD
     before = after - target.numel()
-    rank.expect(whole[:before], [GUARD_VALUE], what + ", before the buffer", offset=-before)
-    rank.expect(whole[after:], [GUARD_VALUE], what + ", after the buffer", offset=target.numel())
+    rank.expect_pattern(whole[:before], [GUARD_VALUE], what + ", before the buffer", offset=-before)
+    rank.expect_pattern(whole[after:], [GUARD_VALUE], what + ", after the buffer", offset=target.numel())
 
 
 def _known_to_hang(rank: Rank, form: str, group: Group) -> bool:

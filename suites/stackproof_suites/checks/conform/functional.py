@@ -35,7 +35,9 @@ def _try(rank: Rank, name: str) -> None:
         rank.wrong(f"the length of functional {name}", patterns.Mismatch(0, str(expected), str(result.numel())))
         return
     collectives.verify(rank, collective, args, data, f"functional {name}")
-    rank.expect(source[: calls.COUNT], data.row(rank.rank), f"the input of functional {name}, which must not change")
+    rank.expect_pattern(
+        source[: calls.COUNT], data.row(rank.rank), f"the input of functional {name}, which must not change"
+    )
 
 
 def run(rank: Rank) -> None:

@@ -31,7 +31,7 @@ def _try(rank: Rank, name: str) -> None:
     target = rank.empty(sum(coming)).fill_(data.poison)
     _exchange(name, target, source, coming, going)
     for sender, part in enumerate(target.split(coming)):
-        rank.expect(part, data.row(sender, rank.rank), f"uneven {name}, the part from rank {sender}")
+        rank.expect_pattern(part, data.row(sender, rank.rank), f"uneven {name}, the part from rank {sender}")
 
 
 def run(rank: Rank) -> None:

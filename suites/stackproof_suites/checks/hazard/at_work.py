@@ -54,8 +54,10 @@ def non_contiguous(rank: Rank) -> None:
     column.copy_(patterns.fill(rank.empty(patterns.PERIOD), data.row(rank.rank)))
     with rank.collective("all_reduce"):
         dist.all_reduce(column)
-    rank.expect(column.contiguous(), data.combined([(other, 0) for other in range(rank.size)]), "the reduced column")
-    rank.expect(matrix[:, 1].contiguous(), [-1], "the column beside it")
+    rank.expect_pattern(
+        column.contiguous(), data.combined([(other, 0) for other in range(rank.size)]), "the reduced column"
+    )
+    rank.expect_pattern(matrix[:, 1].contiguous(), [-1], "the column beside it")
     rank.leave()
 
 

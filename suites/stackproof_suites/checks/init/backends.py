@@ -33,7 +33,7 @@ def _sum_on(rank: Rank, target: "torch.device", what: str, group: Any = None, me
     tensor = patterns.fill(torch.empty(256, device=target), data.row(rank.rank))
     with rank.collective("all_reduce"):
         dist.all_reduce(tensor, group=group)
-    rank.expect(tensor, data.combined([(member, 0) for member in members or range(rank.size)]), what)
+    rank.expect_pattern(tensor, data.combined([(member, 0) for member in members or range(rank.size)]), what)
 
 
 def _use_mesh(rank: Rank, backend: str) -> None:

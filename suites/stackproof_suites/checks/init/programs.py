@@ -158,7 +158,7 @@ def teardown(rank: Rank) -> None:
         for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             if work:
                 work.wait()
-    rank.expect(tensors[-1], [rank.size], "the last asynchronous all_reduce")
+    rank.expect_pattern(tensors[-1], [rank.size], "the last asynchronous all_reduce")
     rank.leave()
 
 
@@ -225,7 +225,7 @@ def ddp(rank: Rank) -> None:
 
 def _train(rank: Rank) -> None:
     trainer = Trainer(rank, width=64, layers=3, batch=8)
-    rank.expect_same(trainer.weights(), "weights after DDP's broadcast")
+    rank.expect_same_numbers(trainer.weights(), "weights after DDP's broadcast")
     for precision in ("fp32", "mixed precision"):
         if precision != "fp32" and rank.device.autocast() is None:
             rank.note("mixed precision left out: this torch has no autocast for this device")
@@ -234,6 +234,6 @@ def _train(rank: Rank) -> None:
         for _ in range(3):
             with rank.collective("training step"):
                 trainer.step(None if precision == "fp32" else rank.device.autocast())
-        rank.expect_same(trainer.weights(), f"weights after steps in {precision}")
+        rank.expect_same_numbers(trainer.weights(), f"weights after steps in {precision}")
         if not (trainer.weights() != before).any():
             rank.wrong(f"steps in {precision} did not change the weights")

@@ -67,10 +67,10 @@ def horovod(rank: Rank) -> None:
     tensor = patterns.fill(rank.empty(1021), data.row(rank.rank))
     with rank.collective("broadcast"):
         received = hvd.broadcast(tensor, root_rank=0)
-    rank.expect(received, data.row(0), "Horovod broadcast")
+    rank.expect_pattern(received, data.row(0), "Horovod broadcast")
     rank.phase(Phase.WORK)
     with rank.collective("all_reduce"):
         total = hvd.allreduce(tensor, op=hvd.Sum) if hasattr(hvd, "Sum") else hvd.allreduce(tensor, average=False)
-    rank.expect(total, data.combined([(other, 0) for other in range(rank.size)]), "Horovod all_reduce")
+    rank.expect_pattern(total, data.combined([(other, 0) for other in range(rank.size)]), "Horovod all_reduce")
     rank.phase(Phase.TEARDOWN)
     hvd.shutdown()
