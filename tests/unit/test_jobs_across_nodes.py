@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stackproof.attach import look
 from stackproof.errors import HarnessFault, UsageError
+from stackproof.live import look
 from stackproof_suites.attach.reader import Found, FoundRank
 from stackproof_suites.protocol import Curve, Losses, NotFinite, Observed, Source, Steps, Training
 from stackproof_suites.watch import step_log

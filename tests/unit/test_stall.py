@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from stackproof.attach.motion import job_moves
+from stackproof.live.motion import job_moves
 from stackproof_suites.attach import sighting
 from stackproof_suites.attach.spy import Dump
 from stackproof_suites.evidence import flight_recorder, snapshot

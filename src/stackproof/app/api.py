@@ -1,5 +1,6 @@
 """The Python API, which docs/api.md describes. Each keyword is an option of the command of the same name."""
 
+import os
 from collections.abc import Sequence
 
 from stackproof.app import attach as _attach
@@ -27,12 +28,15 @@ def matrix(*stacks: str, **options: object) -> Summary:
     return _matrix.run(stacks, MatrixOptions.from_values(options)).summary
 
 
-def watch(*stacks: str, command: Sequence[str], **options: object) -> Summary:
+def watch(*stacks: str, command: Sequence[str | os.PathLike[str]], **options: object) -> Summary:
     """Run a command under the watcher, in each stack or else in the current environment."""
     _check_stacks(stacks)
-    if isinstance(command, str):
-        raise UsageError('Give the command as a list of words, as in command=["python", "train.py"].')
-    return _watch.run(stacks, command, WatchOptions.from_values(options)).summary
+    is_a_list = isinstance(command, list | tuple)
+    if not (is_a_list and all(isinstance(word, str | os.PathLike) for word in command)):
+        raise UsageError(
+            'Give the command as a list of strings, as in command=["python", "train.py", "--epochs", "3"].'
+        )
+    return _watch.run(stacks, [os.fspath(word) for word in command], WatchOptions.from_values(options)).summary
 
 
 def attach(pid: int | None = None, **options: object) -> Summary:

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from stackproof.app import parse
 from stackproof.app.options import AttachOptions
 from stackproof.app.reporting import Reported, judge_and_report
-from stackproof.attach import look
-from stackproof.attach.look import FoundJob, Look, Target
 from stackproof.diagnose.suspects import name
 from stackproof.errors import HarnessFault, UsageError
+from stackproof.live import look
+from stackproof.live.look import FoundJob, Look, Target
 from stackproof.run import manifest as manifests
 from stackproof.run import messages, remote_reader
 from stackproof.run.ending import recording_the_end

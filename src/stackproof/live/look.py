@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from stackproof.attach import motion
 from stackproof.diagnose.suspects import name, say
 from stackproof.errors import HarnessFault, UsageError
+from stackproof.live import motion
 from stackproof_suites.attach.jobs import Refusal
 from stackproof_suites.attach.reader import Found, FoundRank
 from stackproof_suites.attach.sighting import Sighting
