@@ -1,5 +1,6 @@
 """pip=, requirements= and dockerfile:, as they are written and read."""
 
+import os
 import socket
 
 import pytest
@@ -110,3 +111,13 @@ def test_an_extra_index_that_is_gone_is_left_out_with_a_note(monkeypatch):
         notes = []
         assert "UV_INDEX" not in indexes.for_layer(Layer(""), None, notes.append)
     assert ["does not answer" in note and "planted" not in note for note in notes] == [True]
+
+
+def test_a_wheel_is_known_by_its_content_alone(tmp_path):
+    def identity(content, time):
+        wheel = tmp_path / "d-1-py3-none-any.whl"
+        wheel.write_text(content)
+        os.utime(wheel, (time, time))
+        return requirements.read(spec.parse(f"torch=2.9.1,pip={wheel}")).identity()
+
+    assert identity("one", 1) == identity("one", 2) != identity("two", 2)

@@ -1,5 +1,6 @@
 """A stack's pip= and requirements=, as files that install anywhere and hold no credential."""
 
+import hashlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -23,6 +24,11 @@ _LOCAL = re.compile(
 )
 
 
+def _digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 @dataclass
 class Requirements:
     """Each dictionary of lines has them by the name of their file."""
@@ -35,7 +41,7 @@ class Requirements:
     def identity(self) -> list[object]:
         """What decides the result of installing them. A new password does not."""
         private = [Redactor().text(line) for lines in self.private.values() for line in lines]
-        archives = [(name, path.stat().st_size, path.stat().st_mtime) for name, path in self.archives.items()]
+        archives = [(name, _digest(path)) for name, path in self.archives.items()]
         return [self.public, private, archives, self.options.get("--trusted-host")]
 
 
