@@ -14,6 +14,8 @@ from stackproof.runtimes import table
 from stackproof.runtimes.ssh.options import SshOptions
 from stackproof.system.option import Option, declared, option
 
+MOST_TRIALS = 100_000
+
 
 def _check(value: Any, own: Option) -> None:
     if value is None:
@@ -22,6 +24,8 @@ def _check(value: Any, own: Option) -> None:
         raise UsageError(f"{own.flag} has no {value!r}. {suggest(value, own.choices)}")
     if own.minimum is not None and value < own.minimum:
         raise UsageError(f"{own.flag} is {value}, and must be at least {own.minimum}.")
+    if own.maximum is not None and value > own.maximum:
+        raise UsageError(f"{own.flag} is over the limit of {own.maximum:,}. Give a smaller number.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +125,7 @@ class CheckOptions(ThresholdOptions, GpuOptions, StackOptions):
         "Default: standard on GPUs, quick on CPU.", choices=("quick", "standard", "soak"), reproduces=True
     )
     only: list[str] | None = option("Run only these checks. Repeatable.", metavar="GLOB")
-    trials: int | None = option("Trials of each check, whatever the budget.", minimum=1)
+    trials: int | None = option("Trials of each check, whatever the budget.", minimum=1, maximum=MOST_TRIALS)
     timeout: str | None = option("torch's timeout in init and hazard checks.", metavar="SECONDS", reproduces=True)
     sizes: str | None = option("Message sizes, like 1M,64M, or 8:1G for doublings.", metavar="LIST", reproduces=True)
     workload: list[str] | None = option("Also compare your own job. Repeatable.", metavar="COMMAND", reproduces=True)
@@ -135,7 +139,7 @@ class CheckOptions(ThresholdOptions, GpuOptions, StackOptions):
 @dataclass(frozen=True, kw_only=True)
 class MatrixOptions(FolderOptions, table.RuntimeOptions, JudgeOptions, CheckOptions):
     budget: str | None = option("A limit per stack, like 20m.", metavar="TIME", resume_may_change=True)
-    rounds: int | None = option("Launches of the benchmarks, in place of --trials.", minimum=1)
+    rounds: int | None = option("Launches of the benchmarks, in place of --trials.", minimum=1, maximum=MOST_TRIALS)
     tries: list[str] | None = option("Try this first on a finding. Repeatable.", metavar="VAR=VALUE", flag="--try")
     experiment_budget: str | None = option("Per stack, or 0 for none. Default: half of --budget.", metavar="TIME")
     dtypes: str | None = option("Of fp32, fp16 and bf16.", metavar="LIST", reproduces=True)

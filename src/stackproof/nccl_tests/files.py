@@ -81,7 +81,7 @@ def _notes(skipped: list[Problem], damaged: list[Problem]) -> Iterator[str]:
 
 def launches_in(path: str) -> tuple[list[Launch], list[str]]:
     """The runs under a path, where "-" is standard input, and what is to be said of anything that was left out."""
-    walk = Walk(path)
+    walk = Walk(path, largest_hole=LARGEST_LOG)
     launches: list[Launch] = []
     skipped: list[Problem] = []
     faults = 0

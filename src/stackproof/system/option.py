@@ -12,6 +12,7 @@ class Option:
     flag: str | None = None  # where it is not the field's name
     choices: Collection[str] = ()
     minimum: int | None = None
+    maximum: int | None = None
     reproduces: bool = False  # the command that repeats a finding needs it
     resume_may_change: bool = False
     stored: bool = True  # a run keeps it, for --resume

@@ -6,16 +6,19 @@ import gzip
 import io
 import itertools
 import lzma
+import math
 import os
 import sys
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 import filetype
 import natsort
 import stream_unzip
+
+from stackproof.system import units
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -25,6 +28,7 @@ else:
 STDIN = "-"
 BLOCK_BYTES = 1 << 16
 MOST_LAYERS = 6  # an archive can be made to hold itself
+LARGEST_TAR_HEADER = 1 << 20
 UNPACK_IT = "Unpack it yourself, and name the logs."
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     "gz": gzip.open,
@@ -32,7 +36,16 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     "bz2": bz2.open,
     "zst": zstd.open,
 }
-_FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, stream_unzip.UnzipError)
+_TAR_EXTENSIONS = (b"L", b"K", b"x", b"g", b"X")  # GNU's long names and links, and pax headers
+_DROP_THE_HOLE = "Take them out first: tr -d '\\0'."
+
+
+class _TooLarge(Exception):
+    """Its arguments are the reason and the fix."""
+
+
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, stream_unzip.UnzipError)
+_FAULTS = (OSError, _TooLarge, *_DAMAGE)
 
 
 class Member(NamedTuple):
@@ -50,6 +63,8 @@ class Problem(NamedTuple):
 
 
 def _problem(name: str, error: Exception) -> Problem:
+    if isinstance(error, _TooLarge):
+        return Problem(name, *error.args)
     if isinstance(error, (EOFError, stream_unzip.TruncatedDataError)):
         return Problem(name, "it is cut short", "Copy it again.")
     if isinstance(error, stream_unzip.MissingPasswordError):
@@ -83,9 +98,29 @@ def _blocks(stream: io.BufferedIOBase) -> Iterator[bytes]:
     return iter(functools.partial(stream.read1, BLOCK_BYTES), b"")
 
 
+def _after_the_hole(blocks: Iterator[bytes], largest: float) -> Iterator[bytes]:
+    """A log that was rotated by truncation begins with NUL bytes, as many as it had before."""
+    size = 0
+    for block in blocks:
+        if block != bytes(len(block)):
+            return itertools.chain([block], blocks)
+        size += len(block)
+        if size > largest:
+            raise _TooLarge(f"it begins with over {units.show_bytes(largest)} of NUL bytes", _DROP_THE_HOLE)
+    return iter(())
+
+
+class _TarHeader(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        """tarfile reads a long name, or any other extension of a header, into memory whatever its size."""
+        header = super().frombuf(buf, encoding, errors)
+        if header.type in _TAR_EXTENSIONS and header.size > LARGEST_TAR_HEADER:
+            raise _TooLarge(f"it has a header of over {units.show_bytes(LARGEST_TAR_HEADER)}", "Pack it again.")
+        return header
+
+
 def _member(name: str, blocks: Iterator[bytes]) -> Member:
-    # A log that was rotated by truncation begins with a hole of any size.
-    blocks = itertools.dropwhile(lambda block: not block.strip(b"\0"), blocks)
     head = b""
     for block in blocks:
         head += block
@@ -115,7 +150,8 @@ def _tar_content(tar: tarfile.TarFile, size: int) -> Iterator[bytes]:
 class Walk:
     """The members under one path, in turn. A fault ends only the file that has it, and is put in `problems`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, largest_hole: float = math.inf) -> None:
+        self._largest_hole = largest_hole
         self.name = "stdin" if path == STDIN else path
         self.problems: list[Problem] = []
         self._path = path
@@ -156,9 +192,9 @@ class Walk:
             self._fault(name, error)
 
     def _unpacked(self, name: str, blocks: Iterator[bytes], layers: int) -> Iterator[Member]:
-        member = _member(name, self._until_fault(name, blocks))
-        packing = _packing(member.head) if layers < MOST_LAYERS else None
         try:
+            member = _member(name, _after_the_hole(self._until_fault(name, blocks), self._largest_hole))
+            packing = _packing(member.head) if layers < MOST_LAYERS else None
             if packing in _DECOMPRESSORS:
                 yield from self._unpacked(name, _blocks(_DECOMPRESSORS[packing](member.stream)), layers + 1)
             elif packing == "tar":
@@ -171,7 +207,7 @@ class Walk:
             self._fault(name, error)
 
     def _tar(self, archive: Member, layers: int) -> Iterator[Member]:
-        with tarfile.open(fileobj=archive.stream, mode="r|", bufsize=BLOCK_BYTES) as tar:
+        with tarfile.open(fileobj=archive.stream, mode="r|", bufsize=BLOCK_BYTES, tarinfo=_TarHeader) as tar:
             for entry in tar:
                 if entry.isfile():
                     content = self._until_fault(archive.name, _tar_content(tar, entry.size))
