@@ -9,6 +9,8 @@ from stackproof.app.options import PublishOptions
 from stackproof.errors import UsageError
 from stackproof.publish import destinations, site
 
+EXAMPLE = "example"  # the run that comes with a checkout
+
 
 @dataclass(frozen=True)
 class Published:
@@ -22,6 +24,8 @@ def run(destination: str, runs: Sequence[str], options: PublishOptions) -> Publi
     if folder.is_absolute() or {"..", ".git"} & set(folder.parts):
         raise UsageError(f"--folder {folder} must lie inside the destination, like reports/gpu.")
     stored = [store.load(store.find(options.results, wanted)) for wanted in runs or [""]]
+    if not runs and stored[0].folder.name == EXAMPLE:
+        raise UsageError(f"{options.results} holds no run but the example. Make one with `matrix`, or name the run.")
     remote = destinations.remote_of(destination, options.branch)
     pages = [site.page(each, options.redact) for each in stored]
     ids = [page.id for page in pages]

@@ -1,6 +1,7 @@
 """Where a site lives. Two publishers at once both land: a folder is locked, and a push is retried."""
 
 import contextlib
+import difflib
 import os
 import random
 import re
@@ -50,13 +51,33 @@ def _git(
         raise HarnessFault(f"git {arguments[0]} did not end in {GIT_LIMIT_S} s.") from None
 
 
-def _url_of_remote(name: str) -> str | None:
-    """Where the remote of this name pushes to, in the checkout that we are in."""
-    if os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*", name):
-        return None
+def _remotes() -> list[str]:
+    """Those of the checkout that we are in."""
     with contextlib.suppress(UsageError):  # no git, so no remotes
-        return _git("remote", "get-url", "--push", name).stdout.strip() or None
-    return None
+        return _git("remote").stdout.split()
+    return []
+
+
+def _url_of_remote(name: str, branch: str | None) -> str | None:
+    """Where the remote of this name pushes to."""
+    if name not in _remotes():
+        return None
+    if os.path.exists(name) and not branch:
+        raise UsageError(f"{name} is both a remote and a folder. Write {name}#{DEFAULT_BRANCH} or ./{name}.")
+    return _git("remote", "get-url", "--push", name).stdout.strip()
+
+
+def _refuse_a_mistyped_remote(place: str) -> None:
+    """A new folder is made without a question, so a name that was meant for another machine must not become one."""
+    if os.path.exists(place) or place.startswith(("/", ".", "~")):
+        return
+    first, _, rest = place.partition("/")
+    as_a_folder = f"For a new folder of that name, write ./{place}."
+    if ":" in first:
+        raise UsageError(f"{place} is no git remote. Publish to a folder and copy that, or give a URL. {as_a_folder}")
+    if similar := difflib.get_close_matches(first.lower(), _remotes(), n=1, cutoff=0.75):
+        meant = f"{similar[0]}#{rest}" if rest else similar[0]
+        raise UsageError(f"There is no remote or folder {place!r}. Did you mean {meant!r}? {as_a_folder}")
 
 
 def _is_repository(place: str) -> bool:
@@ -70,10 +91,12 @@ def remote_of(destination: str, branch: str | None) -> tuple[str, str] | None:
     if "#" in destination and not os.path.exists(destination):
         place, _, named = destination.rpartition("#")
         branch = branch or named
-    if url := _url_of_remote(place):
+    if url := _url_of_remote(place, branch):
         place = url
-    elif not (branch or _is_repository(place)):
-        return None
+    elif not _is_repository(place):
+        _refuse_a_mistyped_remote(place)
+        if not branch:
+            return None
     branch = branch or DEFAULT_BRANCH
     if _git("check-ref-format", f"refs/heads/{branch}").returncode:
         raise UsageError(f"{branch!r} cannot name a branch. Choose one like {DEFAULT_BRANCH}.")
@@ -125,6 +148,9 @@ class _Clone:
             self._run("reset", "--quiet", "--hard", "FETCH_HEAD")
         return tip
 
+    def is_default_branch(self) -> bool:
+        return f"ref: {self._ref}\t" in self._run("ls-remote", "--symref", "--", self._url, "HEAD")
+
     def commit(self, message: str) -> bool:
         """Commit every file. False if none has changed."""
         self._run("add", "--all", "--force")
@@ -156,6 +182,11 @@ def to_branch(url: str, branch: str, below: Path, pages: Sequence[Page]) -> bool
             tip = clone.fetch()
             if not (folder / below).resolve().is_relative_to(folder.resolve()):
                 raise UsageError(f"{below} leads out of the branch. Choose another --folder.")
+            if tip and below == Path() and not site.is_at(folder) and clone.is_default_branch():
+                raise UsageError(
+                    f"{branch} is the repository's default branch, and has no site at its top. "
+                    f"Leave out the branch to use {DEFAULT_BRANCH}, or name a folder in it with --folder NAME."
+                )
             site.add(folder / below, pages)
             if not tip:  # GitHub Pages then serves the files as they are
                 (folder / ".nojekyll").touch()

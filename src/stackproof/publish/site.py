@@ -1,5 +1,6 @@
 """The site's files. Each run has a folder of its own, and the index is made from all that are there."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackproof import report
-from stackproof.errors import UsageError
+from stackproof.errors import Halted, UsageError
 from stackproof.judge.verdicts import judge
 from stackproof.publish import anonymous, index
 from stackproof.publish.entry import Entry, entry_of
@@ -17,6 +18,7 @@ from stackproof.store import Run
 
 MARK = '<meta name="generator" content="stackproof">'
 ENTRY = "entry.json"
+_OF_ANOTHER_SITE = re.compile(r"index\.\w+|_config\.yml", re.IGNORECASE)  # its front page, or Jekyll's settings
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,16 @@ def _put(path: Path, text: str) -> bool:
     data = text.encode(errors="replace")
     if path.is_file() and path.read_bytes() == data:
         return False
-    path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f".{path.name}.part")
-    part.unlink(missing_ok=True)
-    part.write_bytes(data)
-    os.replace(part, path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        part.unlink(missing_ok=True)
+        part.write_bytes(data)
+        os.replace(part, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            part.unlink()
+        raise Halted(f"{path} cannot be written: {error.strerror}. Mend that, and publish again.") from None
     return True
 
 
@@ -63,13 +70,17 @@ def _read_entry(path: Path) -> Entry:
         raise UsageError(f"{path} is damaged. Remove that file, and publish its run again.") from None
 
 
+def is_at(root: Path) -> bool:
+    """Whether the front page of this folder is stackproof's."""
+    front = root / "index.html"
+    return front.is_file() and MARK in front.read_text(encoding="utf-8", errors="replace")
+
+
 def add(root: Path, pages: Sequence[Page]) -> bool:
     """Add these runs to the site in `root`, and remove nothing. True if anything changed."""
-    front = root / "index.html"
-    if front.exists() and MARK not in front.read_text(encoding="utf-8", errors="replace"):
-        raise UsageError(
-            "The destination has an index.html that is not stackproof's. Publish below it, with --folder NAME."
-        )
+    others = sorted(path.name for path in root.glob("*") if _OF_ANOTHER_SITE.fullmatch(path.name))
+    if others and not is_at(root):
+        raise UsageError(f"The destination's {others[0]} is not stackproof's. Publish below it, with --folder NAME.")
     changed = False
     for each in pages:
         folder = root / "runs" / each.id
@@ -80,4 +91,4 @@ def add(root: Path, pages: Sequence[Page]) -> bool:
         for name, text in each.files.items():
             changed |= _put(folder / name, text)
     entries = sorted(map(_read_entry, root.glob(f"runs/*/{ENTRY}")), key=lambda entry: (entry.started, entry.id))
-    return _put(front, index.render(entries)) | changed
+    return _put(root / "index.html", index.render(entries)) | changed
