@@ -84,7 +84,7 @@ def test_names_stay_text_in_every_output(cli):
 )
 def test_an_accepted_finding_stays_visible_and_stops_failing_the_gate(cli, rule, code):
     run = synthetic.store(cli.folder, 3, only=["init/startup"])
-    (cli.folder / "c.toml").write_text(f'[[accept]]\nreason = "the vendor has a fix coming"\n{rule}\n')
+    (cli.folder / "c.toml").write_text(f'[[accept]]\nreason = "the vendor has a fix coming"\nkind = "hang"\n{rule}\n')
     result = cli("report", run, "--config", "c.toml", "--json")
     assert result.code == code
     if code < 2:

@@ -116,7 +116,7 @@ def test_a_failed_first_start_outside_the_chosen_checks_survives_a_comparison():
 
 
 def test_accepted_hangs_that_left_checks_unrun_do_not_open_the_gate():
-    rules = [Acceptance(check="init/reinit", reason="known")]
+    rules = [Acceptance(check="init/reinit", kind="hang", reason="known")]
     run = stored({"old": HEALTHY | {"init/reinit": "hang"}}, cut=[("old", "conform/reduce", "hung")], accepted=rules)
     judgement = judge(run)
     assert judgement.exit_code == 3

@@ -1,6 +1,7 @@
 """Findings that the team knows of and has accepted. They stay visible, and stop failing the gate."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import date
 from fnmatch import fnmatchcase
 
@@ -9,27 +10,50 @@ from stackproof.store import Acceptance, StackEntry
 
 # Whoever accepted a hang has not accepted wrong data, or a stack that does not start.
 DEFAULT_VERDICTS = (Verdict.HANGS, Verdict.REGRESSES)
+SLOWDOWN, MEMORY, MISSING = "slowdown", "memory", "missing"  # the other kinds are the outcomes of a trial
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a rule is matched against."""
+
+    stack: StackEntry
+    check: str
+    timed: bool  # the check's time is compared
+    verdict: Verdict
+    kind: str | None
+    cause: str | None = None
+    slower_by: float | None = None  # as a share of the baseline's time
 
 
 def _matches(pattern: str | None, *texts: str) -> bool:
     return pattern is None or any(text == pattern or fnmatchcase(text, pattern) for text in texts)
 
 
-def covering(
-    rules: Sequence[Acceptance], entry: StackEntry, check: str, verdict: str, cause: str | None
-) -> list[Acceptance]:
+def _covers_the_kind(rule: Acceptance, finding: Finding) -> bool:
+    if rule.limit:
+        return finding.slower_by is not None and 100 * finding.slower_by <= float(rule.limit.removesuffix("%"))
+    if rule.kind:
+        return finding.kind == rule.kind
+    names_a_failure = rule.cause or rule.verdict not in (None, Verdict.REGRESSES)
+    # Whoever accepted that a benchmark is slower has not accepted that it crashes.
+    return bool(names_a_failure) or not finding.timed or finding.kind == SLOWDOWN
+
+
+def may_cover(rule: Acceptance, stack: StackEntry, check: str, verdict: str) -> bool:
+    """All that can be said while a run goes on, before a finding's kind, size and cause are known."""
+    verdicts = (rule.verdict,) if rule.verdict else DEFAULT_VERDICTS
+    return verdict in verdicts and _matches(rule.check, check) and _matches(rule.stack, stack.name, stack.spec)
+
+
+def _covers(rule: Acceptance, finding: Finding) -> bool:
+    in_scope = may_cover(rule, finding.stack, finding.check, finding.verdict)
+    return in_scope and rule.cause in (None, finding.cause) and _covers_the_kind(rule, finding)
+
+
+def covering(rules: Sequence[Acceptance], finding: Finding) -> list[Acceptance]:
     """The rules that match a finding, whether or not they have expired."""
-
-    def fits(rule: Acceptance) -> bool:
-        verdicts = (rule.verdict,) if rule.verdict else DEFAULT_VERDICTS
-        return (
-            verdict in verdicts
-            and rule.cause in (None, cause)
-            and _matches(rule.check, check)
-            and _matches(rule.stack, entry.name, entry.spec)
-        )
-
-    return [rule for rule in rules if fits(rule)]
+    return [rule for rule in rules if _covers(rule, finding)]
 
 
 def expired(rule: Acceptance, today: date) -> bool:

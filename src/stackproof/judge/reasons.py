@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from stackproof.judge import commands, facts, rates, traits
+from stackproof.judge import acceptance, commands, facts, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, Change, Verdict
 from stackproof.judge.facts import Fact, Limit, Obstacle
+from stackproof.judge.memory import Use
 from stackproof.store import Acceptance, Earlier, Run
 from stackproof.system.load import Load
 from stackproof_suites.protocol import Outcome, SkipCause, Timing
@@ -35,6 +36,31 @@ class Reason:
     @property
     def is_finding(self) -> bool:
         return self.verdict in FINDINGS
+
+    @property
+    def kind(self) -> str | None:
+        """Of a finding, as a rule that accepts it names it."""
+        match self.fact:
+            case Comparison(series=series) if series.measure and series.measure.is_memory:
+                return acceptance.MEMORY
+            case Use():
+                return acceptance.MEMORY
+            case Comparison() | facts.OverSockets():
+                return acceptance.SLOWDOWN
+            case facts.Lost():
+                return acceptance.MISSING
+            case facts.Failed(result) | facts.FailedOnControl(result) | facts.HazardWorse(result):
+                return result.worst.value
+            case Earlier(of_kind=kind):
+                return kind
+        return None
+
+    @property
+    def slower_by(self) -> float | None:
+        """Of a slowdown, as a share of the baseline's time."""
+        if isinstance(self.fact, Comparison) and self.kind == acceptance.SLOWDOWN:
+            return math.expm1(self.fact.shift.estimate)
+        return self.fact.slower_by if isinstance(self.fact, Earlier) else None
 
     @property
     def earlier(self) -> Earlier | None:

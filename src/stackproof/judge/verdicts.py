@@ -13,7 +13,7 @@ from stackproof.judge.enums import FINDINGS, VERDICTS, Change, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.reasons import Reason
 from stackproof.store import Acceptance, Run, StackEntry, Trial
-from stackproof_suites.protocol import Outcome, Phase
+from stackproof_suites.protocol import Outcome, Phase, Timing
 
 _DIFFERENT = (Change.WORSE, Change.BETTER)
 
@@ -274,15 +274,19 @@ def _slower_stacks(stacks: Sequence[StackResult]) -> dict[str, list[str]]:
     return slower
 
 
-def _covering(rules: Sequence[Acceptance], stack: StackResult, reason: Reason) -> list[Acceptance]:
+def _covering(run: Run, rules: Sequence[Acceptance], stack: StackResult, reason: Reason) -> list[Acceptance]:
     if not rules or not reason.is_finding:
         return []
-    return acceptance.covering(rules, stack.entry, reason.check or "", reason.verdict, stack.cause_of(reason))
+    timed = bool(reason.check) and traits.of(run.manifest, reason.check or "").timing is not Timing.NONE
+    about = (reason.verdict, reason.kind, stack.cause_of(reason), reason.slower_by)
+    return acceptance.covering(rules, acceptance.Finding(stack.entry, reason.check or "", timed, *about))
 
 
-def _with_acceptances(stack: StackResult, rules: Sequence[Acceptance]) -> StackResult:
+def _with_acceptances(run: Run, stack: StackResult, rules: Sequence[Acceptance]) -> StackResult:
     """Each finding with the first rule that covers it. A check is accepted once all its reasons are."""
-    against = [replace(reason, accepted=next(iter(_covering(rules, stack, reason)), None)) for reason in stack.reasons]
+    against = [
+        replace(reason, accepted=next(iter(_covering(run, rules, stack, reason)), None)) for reason in stack.reasons
+    ]
     results = dict(stack.checks)
     for check, result in stack.checks.items():
         own = [reason.accepted for reason in against if reason.check == check]
@@ -296,8 +300,9 @@ def _expired(run: Run, today: date | None) -> list[Acceptance]:
     return [rule for rule in rules if acceptance.expired(rule, today or date.fromisoformat(run.manifest.started[:10]))]
 
 
-def _unused(rules: Sequence[Acceptance], stacks: Sequence[StackResult]) -> list[Acceptance]:
-    used = [rule for stack in stacks for reason in stack.reasons for rule in _covering(rules, stack, reason)]
+def _unused(run: Run, stacks: Sequence[StackResult]) -> list[Acceptance]:
+    rules = run.manifest.accepted
+    used = [rule for stack in stacks for reason in stack.reasons for rule in _covering(run, rules, stack, reason)]
     return [rule for rule in rules if rule not in used]
 
 
@@ -320,10 +325,10 @@ def judge(run: Run, today: date | None = None) -> Judgement:
     in_force = [rule for rule in run.manifest.accepted if rule not in expired]
     return Judgement(
         run,
-        stacks=[_with_acceptances(stack, in_force) for stack in explained],
+        stacks=[_with_acceptances(run, stack, in_force) for stack in explained],
         comparisons=comparisons,
         unreliable_checks=sorted(control_shifts),
         bad_nodes=surveyed | _nodes_behind_findings(as_run),
         expired_acceptances=expired,
-        unused_acceptances=_unused(run.manifest.accepted, explained),
+        unused_acceptances=_unused(run, explained),
     )

@@ -113,6 +113,8 @@ def _earlier(run: Run, judged: StackResult, name: str) -> Iterator[Earlier]:
             comparative=reason.comparative,
             after_hang=reason.after_hang,
             settle=reason.settle,
+            of_kind=reason.kind,
+            slower_by=reason.slower_by,
         )
 
 

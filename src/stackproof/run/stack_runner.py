@@ -144,10 +144,9 @@ class StackRunner:
             time.sleep(POLL_S)
 
     def accepts(self, check: str, verdict: str) -> bool:
-        """Whether the team may have accepted this finding. Its cause is not known until the run is judged."""
+        """Whether the team may have accepted this finding."""
         run = self._writer.run
-        rules = [rule.model_copy(update={"cause": None}) for rule in run.manifest.accepted]
-        return bool(acceptance.covering(rules, run.entries[self.name], check, verdict, None))
+        return any(acceptance.may_cover(rule, run.entries[self.name], check, verdict) for rule in run.manifest.accepted)
 
     def always_hangs(self, check: Check) -> bool:
         trials = self._writer.run.of(self.name, check.name)

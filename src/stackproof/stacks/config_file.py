@@ -32,7 +32,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "ssh": Ssh,
     "workload": WorkloadSection,
 }
-_CHOICES = ("ipc", "network", "gpus", "container", "engine", "verdict", "step_time_unit")
+_CHOICES = ("ipc", "network", "gpus", "container", "engine", "verdict", "kind", "step_time_unit")
 
 
 def _lowered(table: Any, section: type[BaseModel]) -> Any:
@@ -69,6 +69,8 @@ def _explain(error: ValidationError) -> _Mistake:
     if problem["type"] == "model_type" and key in _SECTIONS:
         header = f"[{key}]" if isinstance(getattr(Config(), key), BaseModel) else f"[[{key}]]"
         return _Mistake(f"{key} is a section. Write {header} on a line of its own, and its keys below.", *place)
+    if key == "accept.limit":
+        return _Mistake('accept.limit is a percentage in quotes. Write it like limit = "10%".', *place)
     if problem["type"] != "extra_forbidden":
         return _Mistake(f"{key}: {problem['msg']}.", *place)
     if section is not Config and place[-1] in Config.model_fields:
@@ -103,6 +105,8 @@ def _check_acceptance(rule: Acceptance, own_names: list[str]) -> None:
     # A workload may come from the command line, so any name in that group could be right.
     if rule.check and not (fnmatch.filter(checks, rule.check) or rule.check.startswith(f"{workloads.GROUP}/")):
         raise UsageError(f"accept.check {rule.check!r} matches no check. {suggest(rule.check, checks)}")
+    if rule.limit and rule.kind not in (None, "slowdown"):
+        raise UsageError(f"accept.limit is for a slowdown, and this rule's kind is {rule.kind}. Leave out one of them.")
     if rule.cause and rule.cause not in causes:
         raise UsageError(f"accept.cause {rule.cause!r} is no cause. {suggest(rule.cause, causes)}")
 

@@ -19,11 +19,11 @@ _NAMES = {
     "host": "name kernel user salt nodes gpus.name gpus.uuid gpus.driver",
     "stacks": "name ref against versions.*",
     "doctor": "check status stack",
-    "accepted": "check stack cause verdict expires",
+    "accepted": "check stack cause verdict kind limit expires",
     "order": "config runtime base_image network device gpus profile only dtypes modes partition account container "
     "hosts hostfile context namespace registry",
     "config": "torch cuda nccl exclude.* base_image checks_file",
-    "config.accept": "check stack cause verdict expires",
+    "config.accept": "check stack cause verdict kind limit expires",
     "config.container": "mounts devices ipc network gpus",
     "config.slurm": "partition account container",
     "config.ssh": "hosts addresses.* engine",
@@ -42,7 +42,7 @@ _NAMES = {
     "evidence.processes": "outcome phase state node timeline.marks",
     "evidence.log_causes": "id",
 }
-_RECORD_NAMES = "kind stack check outcome phase launcher network hosts cures side cause verdict run"
+_RECORD_NAMES = "kind stack check outcome phase launcher network hosts cures side cause verdict run of_kind"
 # Stacks as they were typed: names, and then variables, whose values are free text.
 _SPECS = ("stacks.spec", "config.stacks", "config.baseline")
 # Commands for a shell. Their options show which values are secret, even one too short to be looked for elsewhere.

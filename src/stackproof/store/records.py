@@ -56,6 +56,8 @@ class Acceptance(BaseModel):
     stack: str | None = None
     cause: str | None = None
     verdict: Literal["broken", "wrong", "hangs", "regresses"] | None = None
+    kind: Literal["slowdown", "memory", "error", "crash", "hang", "missing"] | None = None
+    limit: str | None = Field(None, pattern=r"^\d{1,6}(\.\d+)? ?%$")  # the largest slowdown that it covers
     expires: date | None = None  # the last day on which it holds
 
 
@@ -369,6 +371,8 @@ class Earlier(Model):
     comparative: bool = False
     after_hang: bool = False
     settle: str | None = None
+    of_kind: str | None = None  # these two are what a rule that accepts it may name
+    slower_by: float | None = None
 
 
 class Recovery(Model):
