@@ -16,8 +16,10 @@ from stackproof.errors import UsageError
 from stackproof.judge.verdicts import judge
 from stackproof.publish import site
 from stackproof.run import preparation, watch
+from stackproof.stacks import config_file
+from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
-from stackproof.store import End, Forecast, Host, Manifest, Prepared, StackEntry
+from stackproof.store import End, Forecast, Host, Manifest, Prepared, StackEntry, masking
 from stackproof.store.writer import RunWriter
 from stackproof.system import progress
 from stackproof.system.redact import Redactor
@@ -114,6 +116,21 @@ def repeated(named=(), **typed):
     return resuming.resumed_options(manifest, named, MatrixOptions.from_values({"repeat": "RUN", **typed}))
 
 
+@pytest.mark.parametrize(
+    ("edit", "refused"), [("", None), ('NCCL_ALGO = "Tree"', "env"), ('[container]\nshm_size = "1G"', "container")]
+)
+def test_a_repeat_takes_accepted_findings_from_an_edited_config_and_ignores_no_other_edit(tmp_path, edit, refused):
+    path = tmp_path / "my.toml"
+    path.write_text('[[workload]]\nname = "a"\ncommand = "job --token Zq1Zq2"\n[env]\nHF_TOKEN = "Zq3Zq4"\n')
+    stored = masking.masked({"config": config_file.load(path).model_dump(mode="json")}, Redactor())["config"]
+    path.write_text(f'{path.read_text()}{edit}\n[[accept]]\ncheck = "workload/a"\nreason = "known"\n')
+    if refused:
+        with pytest.raises(UsageError, match=f"also changes {refused}"):
+            resuming.config_for_a_repeat(Config.model_validate(stored), path)
+    else:
+        assert resuming.config_for_a_repeat(Config.model_validate(stored), path).accept[0].reason == "known"
+
+
 def test_a_repeat_keeps_the_runs_options_but_for_those_that_are_typed():
     options = repeated(["image:a"], trials=9)
     assert (options.trials, options.only) == (9, ["init/*"])
@@ -121,9 +138,9 @@ def test_a_repeat_keeps_the_runs_options_but_for_those_that_are_typed():
 
 
 @pytest.mark.parametrize(
-    ("named", "typed", "what"), [(["image:b"], {}, "the stacks"), ([], {"config": "b"}, "--config")]
+    ("named", "typed", "what"), [(["image:b"], {}, "the stacks"), ([], {"control": True}, "--control")]
 )
-def test_a_repeat_refuses_other_stacks_and_another_config(named, typed, what):
+def test_a_repeat_refuses_other_stacks(named, typed, what):
     with pytest.raises(UsageError, match=f"Leave out {what}, or leave out --repeat"):
         repeated(named, **typed)
 

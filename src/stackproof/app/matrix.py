@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from stackproof import store
 from stackproof.app import parse, pipeline, preview, resuming, run_setup, workloads
@@ -25,9 +26,12 @@ class MatrixCommand(Command[Run, Reported]):
     name = "matrix"
     options: MatrixOptions
 
-    def __init__(self, stacks: Sequence[str], options: MatrixOptions, earlier: Run | None) -> None:
-        """`earlier` is the run to resume or to repeat."""
+    def __init__(
+        self, stacks: Sequence[str], options: MatrixOptions, earlier: Run | None, typed_config: Path | None
+    ) -> None:
+        """`earlier` is the run to resume or to repeat, and `options` then are mostly its own."""
         self.options = resuming.with_secrets(options) if earlier else options
+        self._typed_config = typed_config
         self._named = stacks
         self._earlier = earlier
 
@@ -35,6 +39,8 @@ class MatrixCommand(Command[Run, Reported]):
         """The file, or an earlier run's copy of it, with the options laid over it."""
         options = self.options
         config = Config.model_validate(self._earlier.manifest.config) if self._earlier else super().read_config()
+        if options.repeat and self._typed_config:
+            config = resuming.config_for_a_repeat(config, self._typed_config)
         if self._earlier:
             workloads.restore_secrets(options, config)
         else:
@@ -107,15 +113,16 @@ def _resolve_earlier(stacks: Sequence[str], options: MatrixOptions) -> tuple[Mat
 
 
 def run(stacks: Sequence[str], options: MatrixOptions) -> Reported:
+    typed_config = options.config
     options, earlier = _resolve_earlier(stacks, options)
     if earlier and options.resume and not earlier.unfinished:
         parse.check_folders(options)
         return replace(judge_and_report(earlier, options.reports), remark="That run was complete already.")
-    return pipeline.run(MatrixCommand(stacks, options, earlier))
+    return pipeline.run(MatrixCommand(stacks, options, earlier, typed_config))
 
 
 def dry_run(stacks: Sequence[str], options: MatrixOptions) -> preview.Preview:
-    command = MatrixCommand(stacks, *_resolve_earlier(stacks, options))
+    command = MatrixCommand(stacks, *_resolve_earlier(stacks, options), options.config)
     plan = pipeline.make_plan(command)
     hardware = plan.request.expected
     settings = run_setup.settings_for(command.options, plan.config, hardware)

@@ -2,22 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from stackproof.app.options import MatrixOptions
 from stackproof.errors import UsageError
 from stackproof.run.resume import unmasked
-from stackproof.stacks import spec
-from stackproof.store import Manifest
+from stackproof.stacks import config_file, spec
+from stackproof.stacks.config import Config
+from stackproof.store import Manifest, masking
 from stackproof.system import redact
 from stackproof.system.option import Option, declared
 
-# These went into the stacks and the config that the run stored.
-_KEPT_IN_A_REPEAT = ("config", "base_image", "control", "workload", "duration", "stall", "mount")
+# These went into the stacks and the workloads that the run stored.
+_KEPT_IN_A_REPEAT = ("base_image", "control", "workload", "duration", "stall", "mount")
 
 
 def _refusal(typed: MatrixOptions, what: str) -> UsageError:
     if typed.repeat:
-        return UsageError(f"A repeated run keeps its stacks and its config. Leave out {what}, or leave out --repeat.")
+        return UsageError(
+            f"A repeated run keeps its stacks and its workloads. Leave out {what}, or leave out --repeat."
+        )
     return UsageError(f"A resumed run keeps its own stacks and options. Leave out {what}, or start a new run.")
 
 
@@ -63,3 +67,27 @@ def with_secrets(options: MatrixOptions) -> MatrixOptions:
         name, _, value = text.partition("=")
         tries.append(f"{name}={unmasked({name: value})[name]}")
     return replace(options, tries=tries)
+
+
+def config_for_a_repeat(stored: Config, path: Path) -> Config:
+    """The stored config with the file's accepted findings. Any other edit is refused, and so never ignored."""
+    edited = config_file.load(path)
+    as_stored = masking.masked({"config": edited.model_dump(mode="json", exclude_unset=True)}, redact.Redactor())[
+        "config"
+    ]
+    changed = [key for key, value in as_stored.items() if not _holds(stored.model_dump(mode="json")[key], value)]
+    if other := [key for key in changed if key != "accept"]:
+        raise UsageError(
+            f"A repeated run takes only [[accept]] from --config, and {path} also changes {other[0]}. "
+            "Leave out --repeat to run with the whole file."
+        )
+    return stored.model_copy(update={"accept": edited.accept})
+
+
+def _holds(stored: object, written: object) -> bool:
+    """Whether a stored setting has all that the file says. Options and defaults may have added to it."""
+    if isinstance(stored, dict) and isinstance(written, dict):
+        return all(key in stored and _holds(stored[key], value) for key, value in written.items())
+    if isinstance(stored, list) and isinstance(written, list):
+        return all(any(_holds(each, item) for each in stored) for item in written)
+    return stored == written
