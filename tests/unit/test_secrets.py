@@ -139,3 +139,37 @@ def test_what_the_first_release_stored_in_clear_is_not_published(tmp_path):
         print(json.dumps({"kind": "note", "text": "it said Zq-planted"}), file=records)
     published = "".join(site.page(store.load(folder), redact=False).files.values())
     assert ("it said ***" in published, "Zq-planted" in published) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "| api_key   | Zq1Zq2 |",
+        "| 3 | db.password | Zq1Zq2 | str |",
+        "\u2502 hf_token  \u2502 Zq1Zq2 \u2502",
+        "[('api_key', 'Zq1 Zq2'), ('lr', 0.1)]",
+        "api_key -> Zq1Zq2",
+        "Using API key Zq1Zq2Zq3",
+        "<password>Zq1 Zq2</password>",
+        "secret_key:\n  Zq1Zq2",
+        "Cookie: session=Zq1Zq2; other=Zq3Zq4",
+        "redis-cli -h db -a Zq1Zq2",
+        "SLACK_URL=https://hooks.example.invalid/services/T000/B000/Zq1Zq2",
+    ],
+)
+def test_a_secret_that_is_laid_out_for_people(printed):
+    assert "Zq" not in Redactor().text(f"before\n{printed}\nafter")
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "| key | value |\n| eos_token | </s> |\n| max_tokens | 4096 |\n| token | 0.93 |",
+        "[('sort_key', 'length'), ('hub_token', 'None')]",
+        "credentials:\n  user: me",
+        "The API key is missing. An access token expired.",
+        "forward_pass -> done",
+    ],
+)
+def test_what_only_looks_like_one_is_left(printed):
+    assert Redactor().text(printed) == printed

@@ -20,6 +20,7 @@ _KNOWN_SHAPE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}"
     r"|(?:github_pat_|glpat-|nvapi-|pypi-|sk-|wandb_v1_|xox[abprs]-)[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{30,}|(?<!-)eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*)"
+    r"|(?:(?<=/services/)T\w{1,20}/B\w{1,20}|(?<=/api/webhooks/)\d{1,30})/[\w-]+"  # the webhooks of Slack and Discord
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)"
     r"|(?m:^[A-Za-z0-9+/]{64}$)(?<![0-9a-f]{64})"
 )
@@ -37,8 +38,23 @@ _UNNAMED = re.compile(
     r"|wandb login(?: +--[\w-]+(?:=\S+)?){0,4} +(?=[^\s-]\S{5})|configure set [\w.]{0,40}(?:key|token) +"
     r"|sshpass +-p *|(?:docker|podman|registry) login\b[^\n;&|]{0,200}? -p *|mysql(?:dump)? [^\n;&|]{0,200}?(?<= )-p"
     r"|curl [^\n;&|]{0,200}?(?<= )(?:-u|--user) *[\"']?[^\s:]{1,100}:"
+    r"|redis-cli [^\n;&|]{0,200}?(?<= )-a +"
     r"|machine \S{1,100}\s+login \S{1,100}\s+password +"
 )
+# How programs lay out a setting for people. Each ends where the value begins.
+_NAME = r"(?P<name>[A-Za-z_][\w.-]{0,80}+)"
+_LAYOUTS = [
+    re.compile(layout)
+    for layout in (
+        rf"[|\u2502\u2503] {{0,80}}+{_NAME} {{0,200}}+(?=[|\u2502\u2503] {{1,200}}+(?P<value>[^\s|\u2502\u2503]++))",  # a table
+        rf"""\(['"]{_NAME}['"], ?['"](?P<value>[^'"\n]++)""",  # a pair
+        rf"<{_NAME}>(?P<value>[^<\n]{{1,500}}+)</",
+        rf"(?m)^[ \t]{{0,80}}+{_NAME}(?: {{1,80}}+[-=]> {{1,80}}+|:\r?\n[ \t]{{1,80}}+)(?P<value>[^\s:]++)\r?$",
+        # In a sentence, only a word with a digit in it is taken for the value.
+        r"\b(?P<name>(?:API|[Aa]pi|[Aa]ccess|[Ss]ecret) (?:key|token)) (?:is )?(?P<value>(?=[\w-]{0,40}\d)[\w-]{8,}+)",
+    )
+]
+_COOKIES = re.compile(r"(?m)^[<> \t]{0,8}+(?:Set-)?Cookie: *+(.+)")
 _PIPED = re.compile(r"""echo +(?:-n +)?("[^"]{1,500}"|'[^']{1,500}'|\S{1,500}) *\|[^\n;|]{0,200}--password-stdin""")
 _QUOTED = r"""'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+\""""
 _VALUE = re.compile(
@@ -150,6 +166,17 @@ def named_values(text: str, in_output: bool) -> Iterator[Span]:
             yield begin, end
 
 
+def laid_out_values(text: str) -> Iterator[Span]:
+    """The secrets in tables, pairs, tags and sentences, and all the cookies of a header."""
+    for layout in _LAYOUTS:
+        for found in layout.finditer(text):
+            kind = None if found["name"].lower() in _EVERYDAY else kind_of(found["name"])
+            is_a_figure = kind is Kind.TOKEN and _NUMBER.fullmatch(found["value"])
+            if kind and is_value(found["value"]) and not is_a_figure:
+                yield found.span("value")
+    yield from (header.span(1) for header in _COOKIES.finditer(text))
+
+
 def masked_spans(text: str, spans: list[Span]) -> str:
     parts = []
     place = 0
@@ -163,7 +190,7 @@ def masked_spans(text: str, spans: list[Span]) -> str:
 def spans_in(text: str, in_output: bool) -> list[Span]:
     """Where a text has something with the form of a secret."""
     shaped = (found.span() for found in _KNOWN_SHAPE.finditer(text))
-    return [*url_logins(text), *shaped, *named_values(text, in_output)]
+    return [*url_logins(text), *shaped, *named_values(text, in_output), *(laid_out_values(text) if in_output else ())]
 
 
 def masked(text: str, in_output: bool = True) -> str:
