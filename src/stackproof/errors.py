@@ -8,6 +8,14 @@ class UsageError(Exception):
     """Bad input. The message names the cause and the fix."""
 
 
+class BadWorkload(UsageError):
+    """Bad input that shows only once a run has begun. The run stores `what`, since `fix` may quote the job."""
+
+    def __init__(self, what: str, fix: str) -> None:
+        super().__init__(f"{what} {fix}")
+        self.what = what
+
+
 class BrokenStack(Exception):
     """One stack cannot be built, imported or started. The others go on."""
 

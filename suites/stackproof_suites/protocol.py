@@ -262,6 +262,15 @@ class Batch(NamedTuple):
 ENDING_LINE = "stackproof is ending the job."
 
 
+class WorkloadRules(NamedTuple):
+    """What sets a launch of a workload apart from a job that is only watched."""
+
+    protect: bool  # its writes to its folder and to `mounts` go to a scratch place. In a container the engine does it
+    mounts: List[str] = []
+    writable: List[str] = []  # the user has allowed real writes to these
+    outputs: List[str] = []  # patterns of the files to compare
+
+
 class WatchJob(NamedTuple):
     """The user's own command, to run under the watcher."""
 
@@ -271,6 +280,7 @@ class WatchJob(NamedTuple):
     stall_s: float
     for_s: Optional[float]
     kill: bool
+    workload: Optional[WorkloadRules] = None
 
 
 class Job(NamedTuple):
@@ -453,6 +463,7 @@ class TrialResult(NamedTuple):
     output: Dict[str, List[str]] = {}  # the lines that nccl-tests printed, by collective
     written: List[Written] = []
     readings: List[Readings] = []  # of each thing, those of the rank that grew most
+    shown: List[str] = []  # the types, forms and features that it really tried
 
 
 class LaunchResult(NamedTuple):
@@ -501,6 +512,8 @@ class Steps(NamedTuple):
     seen: int
     first_s: float  # from the start of the command to the end of the first step
     seconds: Curve  # of each later step
+    last_s: Optional[float] = None  # from the start of the command to the end of the last step
+    between_lines: Optional[Curve] = None  # of printed steps: the seconds that really passed between them
 
 
 class NotFinite(NamedTuple):
@@ -518,6 +531,15 @@ class Losses(NamedTuple):
     not_finite: Optional[NotFinite] = None
 
 
+class OutputFile(NamedTuple):
+    """A file that a workload wrote, as far as is needed to compare it."""
+
+    name: str
+    exact: str  # a digest of all but its floating-point numbers
+    numbers: Curve = Curve([])  # those
+    alike: bool = False  # they are of one kind, as in a tensor, so each is measured against the size of all
+
+
 class Training(NamedTuple):
     """What one launch of a workload did."""
 
@@ -526,6 +548,22 @@ class Training(NamedTuple):
     # The peaks of the process that took the most.
     gpu_bytes: Optional[int] = None  # in tensors
     host_bytes: Optional[int] = None
+    wall_s: Optional[float] = None
+    cut: bool = False  # our time limit ended it
+    trained: bool = False  # the hooks saw steps, even if a pattern gives `steps`
+    hook_losses: Optional[Losses] = None  # where a pattern gives `losses`
+    torch: Optional[bool] = None  # it loaded the stack's. None where that was not recorded
+    on_gpu: bool = False
+    died: int = 0  # its Python programs that raised or were killed, whatever the command's status
+    outputs: List[OutputFile] = []
+
+
+class Refusal(NamedTuple):
+    """Why a launch of a workload cannot count for its stack. One field is set."""
+
+    unprotected: Optional[str] = None  # why its files cannot be protected. It was not started
+    other_torch: Optional[str] = None  # the folder of one that it loaded
+    other_python: Optional[str] = None  # the interpreter that ran in place of the stack's
 
 
 class WatchReport(NamedTuple):
@@ -537,6 +575,7 @@ class WatchReport(NamedTuple):
     failure: Optional[Failure] = None
     notes: List[str] = []
     training: Training = Training()
+    refusal: Optional[Refusal] = None
 
 
 class WatchNote(NamedTuple):

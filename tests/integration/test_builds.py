@@ -185,13 +185,26 @@ def test_an_image_takes_packages_without_a_login_in_a_layer_or_a_credential_help
 
 def test_a_run_whose_stacks_are_built_asks_nothing_of_the_index(cli, index, runtime):
     index.wheels |= wheel("extra", "1", {})
-    stack = f"torch={index.torch},pip=extra"
+    stack = f"torch={index.torch},pip=extra==1"
     assert cli("build", stack, "--runtime", runtime, **index.options).code == 0
     index.asked.clear()
     # The base image is not here, and its registry would be the index's server.
     absent = ["--base-image", f"127.0.0.1:{index.server_port}/base"] if runtime == "venv" else []
     run = cli.matrix(stack, *absent, only=["init/startup"], **index.options)
     assert (run.json["stacks"][0]["build"]["runtime"], index.asked) == (runtime, [])
+
+
+def test_an_unpinned_package_follows_its_releases_and_stays_while_the_index_is_away(cli, index):
+    def installed():
+        stack = f"torch={index.torch},pip=extra"
+        result = cli.matrix(stack, "--runtime", "venv", only=["init/startup"], **index.options)
+        return [each for each in result.json["stacks"][0]["build"]["packages"] if "extra" in each]
+
+    for version in "12":
+        index.wheels |= wheel("extra", version, {})
+        assert installed() == [f"extra=={version}"]
+    index.wheels = {}
+    assert installed() == ["extra==2"]
 
 
 def test_podman_builds_a_stack_and_keeps_no_login(cli, index, engine):

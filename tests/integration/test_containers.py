@@ -110,10 +110,11 @@ def test_a_workload_runs_in_its_mounted_folder_and_one_without_is_told_to_mount_
     jobs = ROOT / "tests/support/jobs"
     section = f"[[workload]]\nname = 'mounted'\ncommand = 'python my_training.py'\ndirectory = '{jobs}'\n"
     (cli.folder / "my.toml").write_text(section)
-    options = ("--config", "my.toml", "--mount", f"{jobs}:/jobs:ro", "--workload", "python my_training.py")
-    result = cli.matrix(f"image:{vendor_image},name=v", *options, "--rounds", 1, only=["workload/*"])
+    options = ("--config", "my.toml", "--mount", f"{jobs}:/jobs:ro", "--rounds", 1)
+    result = cli.matrix(f"image:{vendor_image},name=v", *options, only=["workload/*"])
     assert {row["check"]: row["steps"] for row in result.json["workloads"]}["workload/mounted"] == 10
-    assert f"add --mount {cli.folder}" in result.check("workload/my_training", "v")["message"]
+    refused = cli.matrix(f"image:{vendor_image}", "--workload", "python my_training.py", only=["workload/*"])
+    assert (refused.code, f"add --mount {cli.folder}" in refused.err) == (2, True)
 
 
 def test_attach_reads_a_job_in_a_container_and_leaves_it_running(built, engine, cli):

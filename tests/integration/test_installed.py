@@ -15,19 +15,8 @@ import uv
 
 from stackproof.builder import indexes
 from stackproof.cli import COMMANDS
-from support.harness import HERE, ROOT, loopback_only, unavailable
-
-# The interpreters may lie in root's own folder. A private mount namespace shows the user just those.
-AS_NOBODY = """
-for path in $CLOSED; do
-  copy=$(mktemp -d -p "$HOME"); mount -t tmpfs -o mode=755 tmpfs "$copy"
-  for entry in $NEEDED; do
-    case $entry in "$path"/*) mkdir -p "$copy${entry#"$path"}"; mount --rbind "$entry" "$copy${entry#"$path"}" ;; esac
-  done
-  mount --rbind "$copy" "$path"
-done
-exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"
-"""
+from support import plain_user
+from support.harness import HERE, ROOT, loopback_only
 
 
 def run(*command, **options):
@@ -45,20 +34,7 @@ def home():
 
 def as_a_user(home, *command):
     env = {"HOME": str(home), "PATH": os.defpath + ":/usr/sbin:/sbin", "LANG": "C.UTF-8"}
-    needed = {Path(path).resolve() for path in (sys.base_prefix, sys.prefix)}
-    closed = sorted({str(folder) for path in needed for folder in path.parents if not folder.stat().st_mode & 1})
-    user = []
-    if os.geteuid() == 0:
-        if not shutil.which("setpriv") or subprocess.run(["unshare", "--mount", "true"]).returncode:
-            unavailable("mount namespaces and setpriv, to run as another user than root")
-        user = ["unshare", "--mount", "sh", "-c", AS_NOBODY, "sh"]
-    return run(
-        *loopback_only(),
-        *user,
-        *command,
-        cwd=home,
-        env=env | {"CLOSED": " ".join(closed), "NEEDED": " ".join(map(str, needed))},
-    )
+    return run(*loopback_only(), *plain_user.prefix(home), *command, cwd=home, env=env)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

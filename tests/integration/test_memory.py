@@ -15,9 +15,10 @@ def test_leaks_are_found_and_a_cache_is_not_taken_for_one(cli, quickest):
         f"{quickest},name=healthy",
         doubled("memory.leak+memory.leaky_init", "leaks", quickest) + ",env.LEAK_BYTES=65536",
         doubled("memory.leak", "caches", quickest) + ",env.LEAK_BYTES=65536,env.LEAK_UNTIL=700",
+        doubled("memory.leak_in_chunks", "pools", quickest),
     ]
     result = cli.matrix(*stacks, *ONCE, only=["memory/leak"])
-    assert (result.verdicts, result.code) == ({"healthy": "pass", "leaks": "regresses", "caches": "pass"}, 1)
+    assert result.verdicts == {"healthy": "pass", "leaks": "regresses", "caches": "pass", "pools": "regresses"}
     found = worse(result, "leaks")
     assert 60_000 < found["all_reduce", "host memory"] < 70_000
     assert (found["init and destroy", "descriptors"], found["init and destroy", "threads"]) == (1, 1)

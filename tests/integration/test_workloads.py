@@ -49,11 +49,13 @@ def test_bisect_traces_a_wrong_loss_in_the_output_and_an_experiment_cures_it(cli
 def test_on_pretend_gpus_the_hooks_see_the_jobs_own_steps_losses_and_memory(pretend, cli):
     gpus = pretend(2)
     command = f"python -m torch.distributed.run --standalone --nproc_per_node=2 {JOBS}/mixed_precision.py"
-    result = gpus.matrix(gpus.named("old", BALLAST_MIB=100), "--workload", command, "--rounds", 1, only=["workload/*"])
+    options = ("--workload", command, "--rounds", 1, "--mount", ".:rw")
+    result = gpus.matrix(gpus.named("old", BALLAST_MIB=100), *options, only=["workload/*"])
     row = rows(result)["old"]
     assert (result.code, row["source"], row["steps"], row["gpu_bytes"] >> 20) == (0, "optimizer", 8, 100)
     own = [json.loads((cli.folder / f"losses-{rank}.json").read_text()) for rank in (0, 1)]
-    assert row["loss"]["median"] == pytest.approx(list(map(statistics.fmean, zip(*own, strict=True))), rel=1e-4)
+    by_pass = list(map(statistics.fmean, zip(*own, strict=True)))
+    assert row["loss"]["median"] == pytest.approx([sum(by_pass[at : at + 2]) for at in range(0, 16, 2)], rel=1e-4)
 
 
 def test_on_pretend_gpus_the_hooks_never_wait_and_time_steps_by_the_gpus_clock(pretend):

@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 from stackproof.judge.verdicts import judge
+from stackproof.planning.workloads import Workload
 from stackproof.store import End, Manifest, Run, StackEntry, Trial, traits
 from stackproof_suites.api import registry
 
@@ -31,6 +32,7 @@ def bench(stack, factor=1.0, sd=0.005, rounds=10, sizes=(8, 64, MIB, 4 * MIB), *
 def declared(manifest):
     """With the traits of its checks. One that does not exist is like the others of its group."""
     known = registry.all_checks()
+    known = known | {name: Workload(name, "", ".", 600).check for name in manifest.workloads}
     return traits.declare(manifest, [known.get(name) or registry.Check(name, None, "") for name in manifest.checks])
 
 

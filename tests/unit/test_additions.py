@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from stackproof.builder import indexes, layers, requirements
-from stackproof.builder.layers import Layer
+from stackproof.builder.layer import Layer
 from stackproof.builder.requirements import CONSTRAINTS, WANTED
 from stackproof.errors import BrokenStack, UsageError
 from stackproof.stacks import spec

@@ -6,7 +6,7 @@ import pytest
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.builder import indexes
-from stackproof.builder.layers import Layer
+from stackproof.builder.layer import Layer
 from stackproof.stacks import catalog, compat, config, config_file
 from stackproof.stacks.select import select
 from stackproof.stacks.spec import parse

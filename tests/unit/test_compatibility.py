@@ -45,6 +45,11 @@ def judged_by_todays_rules(summary):
             row["cause"], row["diagnosis"] = "known-defect", {"id": "known-defect"}
             if "decision" in row:
                 row["decision"] = row["decision"][:-1] + ", a known defect of torch 2.5.1, mended in 2.9.0."
+    if [stack["name"] for stack in summary["stacks"]] == ["synthetic-2022.log", "synthetic.json"]:
+        # The two logs have no collective in common, which more launches would not change.
+        unlike = summary["stacks"][1]
+        summary["exit_code"], unlike["verdict"] = 3, "incomplete"
+        del unlike["decision"], unlike["findings"]
     if summary["checks"][0]["check"] == "watch/command":
         # Rank 1 sleeps on the line above the call, so it is late, and makes no other call.
         for row in summary["checks"] + summary["stacks"]:

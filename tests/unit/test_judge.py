@@ -24,10 +24,10 @@ def test_one_failure_of_a_correct_program_is_a_finding(failure, verdict):
     assert outcome(judged(new, stacks=["new"])) == ([verdict], 1)
 
 
-def test_a_bad_baseline_with_a_good_candidate_exits_0():
+def test_a_bad_baseline_with_a_good_candidate_exits_0_unless_a_figure_is_lacking():
     hangs = trials("old", "init/reinit", ok=27, hang=3)
     assert outcome(judged(hangs, trials("new", "init/reinit", ok=30))) == (["hangs", "pass"], 0)
-    assert outcome(judged(StackFacts(stack="old", broken="no"), bench("new"))) == (["broken", "inconclusive"], 0)
+    assert outcome(judged(StackFacts(stack="old", broken="no"), bench("new"))) == (["broken", "incomplete"], 3)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_forked_and_cold_start_ups_are_never_compared():
 
     assert outcome(judged(starts("old", "fork"), starts("new", "fork")))[0][1] == "pass"
     mixed = judged(starts("old", "fork"), starts("new", "cold"))
-    assert (mixed.comparisons, mixed.stacks[1].verdict) == ([], "inconclusive")
+    assert (mixed.comparisons, mixed.stacks[1].verdict) == ([], "incomplete")
 
 
 def test_figures_combine_ranks_as_each_mode_says():

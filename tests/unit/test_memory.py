@@ -96,7 +96,7 @@ def test_the_total_decides_by_a_floor_that_grows_with_the_card(context, communic
 
 def test_with_no_figure_in_common_nothing_passes():
     stack = judged(footprints("old", 1, what="a context"), footprints("new", 1)).stacks[1]
-    assert stack.verdict == "inconclusive"
+    assert stack.verdict == "incomplete"
 
 
 def test_a_finding_in_words_in_the_table_and_in_the_summary():

@@ -98,7 +98,7 @@ def test_an_error_of_the_host_during_watch_ends_in_a_report(tmp_path, monkeypatc
     def fail(self):
         raise OSError("Too many open files")
 
-    monkeypatch.setattr("stackproof.run.watch.SupervisorClient.start", fail)
+    monkeypatch.setattr("stackproof.run.user_job.SupervisorClient.start", fail)
     summary = stackproof.watch(command=["true"], device="cpu", results=tmp_path, reports=tmp_path / "reports")
     assert (summary.exit_code, summary.stackproof_version) == (3, version.installed())
     assert [fault.reason for fault in store.load(Path(summary.path)).faults] == ["Too many open files"]

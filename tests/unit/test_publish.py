@@ -17,6 +17,10 @@ from stackproof.store import Host, Manifest, Run
         ("connect to (head-node, 29500)", "head-node"),
         ('File "/srv/project x/train.py", line 3', "/srv"),
         ("--data=/mnt/secret-set --out ~/runs/secret-set file:///nfs/secret-set", "secret-set"),
+        ("loading /data/Acme Merger/client list/train.bin", "client"),
+        ("loading data/acme-private/x.bin and acme-private/weights.pt", "acme"),
+        ("torch=2.9.1,pip=acme-model==1.0", "acme"),
+        ("gpunode: Traceback (most recent call last):", "gpunode"),
         ("mail someone@corp.example, see https://wiki.corp.example/x", "corp"),
     ],
 )
@@ -75,6 +79,12 @@ def test_redact_removes_where_the_other_machines_are():
     manifest = Manifest(device="cpu", ranks=2, stacks=[], checks={}, options=options)
     shown = " ".join(copy_of(Run(Path(), manifest)).manifest.options)
     assert [word for word in ("zebra", "okapi", "tapir", "gnu", "--nodes 2") if word in shown] == ["--nodes 2"]
+
+
+def test_redact_names_no_package_that_may_be_private():
+    packages = ["torch==2.9.1", "acme-private-model==1.0", "nvidia-nccl-cu12==2.27.5"]
+    shown = Scrubber(Host(name="here"), "").data({"packages": packages})["packages"]
+    assert (shown[::2], "acme" in shown[1]) == (packages[::2], False)
 
 
 def test_what_redact_leaves():

@@ -133,12 +133,11 @@ def test_a_run_that_its_budget_cut_can_be_resumed():
     assert {trial.round for trial in resumed.run.of("a", "conform/reduce")} >= set(range(conformed))
 
 
-def test_a_baseline_that_stops_for_its_hangs_does_not_fail_the_gate_but_nothing_passes_against_it():
-    hanging = Stack(hangs_in=("conform/all_reduce", "conform/reduce"))
+def test_nothing_passes_against_a_baseline_that_stops_for_its_hangs():
+    hanging = Stack(hangs_in=("conform/all_reduce", "bench/all_reduce"))
     judgement = run(Host(9, 2), hanging, Stack(), profile="quick")
-    assert judgement.stacks[0].checks["conform/bitwise"].skip_cause == "hung"
-    assert outcome(judgement) == (["hangs", "inconclusive"], 0)
-    assert not judgement.run.unfinished
+    assert "hung" in {result.skip_cause for result in judgement.stacks[0].skipped}
+    assert outcome(judgement) == (["hangs", "incomplete"], 3)
 
 
 def test_an_accepted_hang_does_not_end_a_stacks_checks():

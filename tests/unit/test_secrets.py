@@ -9,7 +9,7 @@ import pytest
 from stackproof import store
 from stackproof.diagnose.logs import causes_in
 from stackproof.publish import site
-from stackproof.run.watch import LONGEST_LINE, Lines
+from stackproof.run.user_job import LONGEST_LINE, Lines
 from stackproof.store import masking
 from stackproof.system import redact
 from stackproof.system.redact import Redactor

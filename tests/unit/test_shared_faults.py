@@ -73,7 +73,7 @@ def test_a_candidate_that_is_ok_where_the_baseline_fails_is_better():
 
 
 def test_a_benchmark_that_the_baseline_fails_has_nothing_to_be_compared_with():
-    assert verdicts(failing("old", "bench/all_reduce"), bench("new"))[0][1] == "inconclusive"
+    assert verdicts(failing("old", "bench/all_reduce"), bench("new"))[0][1] == "incomplete"
 
 
 @pytest.mark.parametrize("checks", [("conform/gather",), ("conform/gather", "conform/scatter")])

@@ -114,7 +114,14 @@ class JudgeOptions(ThresholdOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckOptions(ThresholdOptions, GpuOptions, StackOptions):
+class LossOptions(Options):
+    loss_tolerance: str | None = option(
+        "The drift past which a workload's loss is wrong. Default: 10%.", metavar="PERCENT", reproduces=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
     """Those of every command that runs checks."""
 
     ranks: str | None = option(
@@ -129,10 +136,15 @@ class CheckOptions(ThresholdOptions, GpuOptions, StackOptions):
     timeout: str | None = option("torch's timeout in init and hazard checks.", metavar="SECONDS", reproduces=True)
     sizes: str | None = option("Message sizes, like 1M,64M, or 8:1G for doublings.", metavar="LIST", reproduces=True)
     workload: list[str] | None = option("Also compare your own job. Repeatable.", metavar="COMMAND", reproduces=True)
-    duration: str | None = option("End each launch of a workload.", metavar="TIME", flag="--for", reproduces=True)
+    duration: str | None = option(
+        "End each launch of a workload. Default: 5m.", metavar="TIME", flag="--for", reproduces=True
+    )
+    output: list[str] | None = option("Compare this file of a workload's. Repeatable.", metavar="FILE", reproduces=True)
     stall: str | None = option("A workload that is still for this long hangs.", metavar="TIME", reproduces=True)
     mount: list[str] | None = option(
-        "Give containers a path. Repeatable.", metavar="PATH[:TARGET][:ro]", reproduces=True
+        "Give containers a path. Only :rw lets a workload change it. Repeatable.",
+        metavar="PATH[:TARGET][:ro|:rw]",
+        reproduces=True,
     )
 
 
@@ -204,10 +216,10 @@ class CleanOptions(table.PlaceOptions, ConfigOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReportOptions(FolderOptions, JudgeOptions):
+class ReportOptions(FolderOptions, LossOptions, JudgeOptions):
     """Those of `report` and `compare`."""
 
-    config: Path | None = option("Take its accepted findings.", metavar="FILE")
+    config: Path | None = option("Take its accepted findings and its tolerances.", metavar="FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,3 +238,4 @@ class PublishOptions(ResultsOptions):
     branch: str | None = option("Of the remote. Default: gh-pages.", metavar="NAME")
     folder: Path = option("Put the site in this folder of DEST.", Path(), metavar="NAME")
     redact: bool = option("Remove host names, users, addresses and paths.", False)
+    with_output: bool = option("Also publish what your own job printed.", False)

@@ -121,5 +121,5 @@ def mount(text: str, runtime: str = "") -> str:
     if runtime not in OWN_FILES and not os.path.exists(source):
         raise UsageError(f"--mount {text}: there is no {source} on this host.")
     if not rest[0].startswith("/") or rest[1:] not in ([], ["ro"], ["rw"]):
-        raise UsageError(f"--mount {text} is not of the form PATH[:/path/in/container][:ro].")
+        raise UsageError(f"--mount {text} is not of the form PATH[:/path/in/container][:ro|:rw].")
     return ":".join([source, *rest])

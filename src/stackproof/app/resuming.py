@@ -14,7 +14,7 @@ from stackproof.system import redact
 from stackproof.system.option import Option, declared
 
 # These went into the stacks and the workloads that the run stored.
-_KEPT_IN_A_REPEAT = ("base_image", "control", "workload", "duration", "stall", "mount")
+_KEPT_IN_A_REPEAT = ("base_image", "control", "workload", "duration", "stall", "mount", "output", "loss_tolerance")
 
 
 def _refusal(typed: MatrixOptions, what: str) -> UsageError:

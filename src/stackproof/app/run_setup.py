@@ -14,6 +14,7 @@ from stackproof.planning import own_checks
 from stackproof.planning.settings import Settings, select_checks
 from stackproof.report import decision, terminal
 from stackproof.run import manifest as manifests
+from stackproof.runtimes import mounts
 from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
 from stackproof.stacks import workload_config
 from stackproof.stacks.config import Config
@@ -69,6 +70,10 @@ def request_hardware(
     options: MatrixOptions, config: Config, hardware: Hardware, selection: Selection
 ) -> HardwareRequest:
     settings = settings_for(options, config, hardware)
+    has_workloads = any(check.is_workload for check in settings.checks)
+    in_containers = options.runtime == "kubernetes" or any(stack.kind != "python" for stack in selection.stacks)
+    if has_workloads and hardware.own_files and in_containers:
+        mounts.refuse_unprotected(config, options.runtime)
     seconds = len(selection.stacks) * (settings.budget_s + settings.experiment_budget_s)
     return HardwareRequest(hardware, options.device, options.allow_busy, seconds)
 

@@ -12,19 +12,33 @@ from stackproof.errors import UsageError, suggest
 from stackproof.nccl_tests import importer, infer
 from stackproof.nccl_tests.table import collective_of
 from stackproof.report import merge
+from stackproof.stacks import config_file, workload_config
 from stackproof.store import Manifest, Record
 from stackproof.store.writer import RunWriter
 from stackproof.system import version
 from stackproof.system.redact import Redactor
 
 
-def _set_rules(manifest: Manifest, options: JudgeOptions, config: Path | None) -> None:
+def _set_rules(manifest: Manifest, options: JudgeOptions) -> None:
     """Lay the options over the rules that a run is judged by."""
     manifest.strict |= options.strict
     if options.threshold:
         manifest.threshold = parse.threshold(options.threshold)
-    if config:
-        manifest.accepted = parse.load_config(config, None).accept
+
+
+def _judge_anew(manifest: Manifest, options: ReportOptions) -> None:
+    """The same, with what a config says of accepted findings and of tolerances."""
+    _set_rules(manifest, options)
+    if options.config:
+        config = config_file.load(options.config, manifest.checks)
+        manifest.accepted = config.accept
+        for workload in map(workload_config.meaning, config.workload):
+            if entry := manifest.workloads.get(workload.name):
+                entry.loss_tolerance = workload.loss_tolerance
+                entry.output_tolerance = workload.output_tolerance
+    if options.loss_tolerance:
+        for entry in manifest.workloads.values():
+            entry.loss_tolerance = workload_config.tolerance("--loss-tolerance", options.loss_tolerance)
 
 
 def _store_and_report(manifest: Manifest, records: Sequence[Record], options: FolderOptions) -> Reported:
@@ -38,14 +52,14 @@ def _store_and_report(manifest: Manifest, records: Sequence[Record], options: Fo
 
 def report(run: str | None, options: ReportOptions) -> Reported:
     stored = store.load(store.find(options.results, run))
-    _set_rules(stored.manifest, options, options.config)
+    _judge_anew(stored.manifest, options)
     parse.check_writable(options.reports, "--reports")
     return judge_and_report(stored, options.reports, date.today() if options.config else None)
 
 
 def compare(runs: Sequence[str], options: ReportOptions) -> Reported:
     manifest, records = merge.merged([store.load(store.find(options.results, run)) for run in runs])
-    _set_rules(manifest, options, options.config)
+    _judge_anew(manifest, options)
     return _store_and_report(manifest, records, options)
 
 
@@ -55,5 +69,5 @@ def import_logs(logs: list[Path], options: ImportOptions) -> Reported:
     if name and name not in infer.COLLECTIVES:
         raise UsageError(f"--collective {typed!r} is not one of nccl-tests'. {suggest(name, infer.COLLECTIVES)}")
     manifest, records = importer.read(logs, name, options.ranks)
-    _set_rules(manifest, options, None)
+    _set_rules(manifest, options)
     return _store_and_report(manifest, [*records, store.End(seconds=0)], options)

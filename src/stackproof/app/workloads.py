@@ -28,14 +28,23 @@ def apply(options: CheckOptions, config: Config) -> None:
     mounts = [*config.container.mounts, *(parse.mount(text, options.runtime) for text in options.mount or [])]
     config.container = config.container.model_copy(update={"mounts": mounts})
     config.workload = _added(options.workload or [], config.workload)
-    for flag, text in (("--for", options.duration), ("--stall", options.stall)):
-        if text and not config.workload:
+    given = {
+        "--for": options.duration,
+        "--stall": options.stall,
+        "--loss-tolerance": options.loss_tolerance,
+        "--output": options.output,
+    }
+    for flag, value in given.items():
+        if value and not config.workload:
             raise UsageError(f"{flag} is for workloads, and there is none. Add --workload COMMAND, or leave it out.")
-        if text:
-            units.parse_seconds(text)
+    for text in filter(None, (options.duration, options.stall)):
+        units.parse_seconds(text)
+    workload_config.tolerance("--loss-tolerance", options.loss_tolerance)
     for section in config.workload:
         section.duration = options.duration or section.duration
         section.stall = options.stall or section.stall
+        section.loss_tolerance = options.loss_tolerance or section.loss_tolerance
+        section.outputs = [*section.outputs, *(options.output or [])]
         section.directory = section.directory or os.getcwd()
 
 

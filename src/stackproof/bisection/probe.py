@@ -84,7 +84,7 @@ def _symptom(good: StackResult, bad: StackResult) -> Symptom | None:
     if bad.verdict is Verdict.BROKEN:
         return Symptom(Kind.BROKEN, _first_reason(bad))
     for result in bad.failing_checks:
-        if result.lost:
+        if result.lost or (result.gaps.lost and not result.example):
             return Symptom(Kind.MISSING, _first_reason(bad), result)
         if result.example and not result.hazard and not good.checks[result.check].failed:
             return Symptom(Kind.FAILS, _tally(result), result)
@@ -120,7 +120,8 @@ def _by_memory(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
 def _by_trials(kind: Kind, stack: StackResult, known: CheckResult) -> tuple[Answer, str]:
     result = stack.checks[known.check]
     if kind is Kind.MISSING:
-        return "good", _tally(result)
+        lost = [part for part in result.gaps.lost if part in known.gaps.lost]
+        return ("bad", f"{result.check} lacks {wording.listed(lost)}") if lost else ("good", _tally(result))
     if kind is Kind.FAILS:
         if result.doubts and not result.failed and known.needs_baseline:
             return "skipped", wording.fact(result.doubts[0])

@@ -16,7 +16,7 @@ import platformdirs
 import requests
 import uv
 
-from stackproof.builder.layers import Layer
+from stackproof.builder.layer import Layer
 from stackproof.errors import UsageError
 from stackproof.stacks import catalog
 from stackproof.system import debug

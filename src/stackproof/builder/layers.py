@@ -1,16 +1,13 @@
 """What to install for a built stack, layer by layer. Images and virtual environments follow the same recipe."""
 
 import contextlib
-import hashlib
-import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from packaging.version import Version
 
-from stackproof.builder import requirements
-from stackproof.builder.requirements import Requirements
+from stackproof.builder import newest, requirements
+from stackproof.builder.layer import Layer
 from stackproof.errors import BrokenStack
 from stackproof.stacks.catalog import PYPI, Resolved
 from stackproof.stacks.spec import Stack
@@ -24,22 +21,6 @@ ADDED_SECONDS = 15.0
 IMAGES_OWN = ""  # as a layer's Python: the one in the image that has torch
 _ANOTHER_TORCH = "Start from the torch that they need, or choose releases that accept this one."
 _NCCL_PACKAGE = re.compile(r"nvidia[-_]nccl[-_]cu\d+")
-
-
-@dataclass(frozen=True)
-class Layer:
-    python: str
-    arguments: tuple[str, ...] = ()  # for `uv pip install`; never a URL, which could hold a login
-    index: str = PYPI
-    requirements: Requirements | None = None
-    nccl: str | None = None  # to put in place of the library that an image's torch loads
-
-    def digest(self, *context: str) -> str:
-        """Names the layer by its content and by what it lies on."""
-        content: list[object] = [self.python, self.arguments, self.index, context]
-        if self.requirements or self.nccl:
-            content += [self.requirements and self.requirements.identity(), self.nccl]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
 def _static(build: Resolved) -> BrokenStack:
@@ -77,6 +58,8 @@ def _additions(stack: Stack, python: str, index: str, lock: Prepared | None) -> 
     wanted = requirements.read(stack)
     if lock:  # the swapped NCCL comes in a later layer
         wanted.public[requirements.CONSTRAINTS] += [each for each in lock.packages if not _NCCL_PACKAGE.match(each)]
+    else:
+        wanted.newest = newest.releases(wanted)
     return [Layer(python, index=index, requirements=wanted)]
 
 

@@ -37,12 +37,13 @@ class Requirements:
     private: dict[str, list[str]] = field(default_factory=lambda: {WANTED: [], CONSTRAINTS: []})  # never in a layer
     archives: dict[str, Path] = field(default_factory=dict)  # by their names
     options: dict[str, list[str]] = field(default_factory=dict)  # those of pip's that the files give, with their values
+    newest: list[str] = field(default_factory=list)  # today's releases of the packages that are not pinned
 
     def identity(self) -> list[object]:
         """What decides the result of installing them. A new password does not."""
         private = [Redactor().text(line) for lines in self.private.values() for line in lines]
         archives = [(name, _digest(path)) for name, path in self.archives.items()]
-        return [self.public, private, archives, self.options.get("--trusted-host")]
+        return [self.public, private, archives, self.options.get("--trusted-host"), *self.newest]
 
 
 def _expanded(line: str, where: str) -> str:

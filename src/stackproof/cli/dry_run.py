@@ -8,7 +8,7 @@ import yaml
 
 from stackproof.app.preview import DryRun, Preview
 from stackproof.planning.settings import Settings
-from stackproof.planning.workloads import GUESSED_S
+from stackproof.planning.workloads import DEFAULT_LIMIT_S, GUESSED_S
 from stackproof.system import units
 
 
@@ -24,7 +24,10 @@ def _check_lines(document: DryRun, settings: Settings) -> list[str]:
     if others:
         lines += _wrapped("Only where the host and the stack allow: " + " ".join(others))
     for workload in document.workloads:
-        length = f"to its end, which the estimate takes to be {units.show_seconds(GUESSED_S)}"
+        length = (
+            f"to its end, which the estimate takes to be {units.show_seconds(GUESSED_S)}, "
+            f"or to the limit of {units.show_seconds(DEFAULT_LIMIT_S)} that --for changes"
+        )
         if workload.for_s:
             length = f"for {units.show_seconds(workload.for_s)}"
         lines += ["", f"Each launch of {workload.check} runs {length}:", f"  {workload.command}"]

@@ -9,7 +9,7 @@ from stackproof.diagnose import defects, nodes, stack_diff
 from stackproof.diagnose.blame import blame
 from stackproof.diagnose.defects import Defect
 from stackproof.diagnose.suspects import Blame
-from stackproof.judge import memory, rates, shared, traits, workloads
+from stackproof.judge import evidence, memory, rates, shared, traits, workloads
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import Change
 from stackproof.judge.explanation import Explanation
@@ -31,6 +31,7 @@ class CheckResult:
     skip: Skip | None = None  # why it has no trials, where the run says
     stack_broken: bool = False
     lost: bool = False  # the baseline has this collective or feature, and this stack has not
+    gaps: evidence.Gaps = field(default_factory=evidence.Gaps)  # in what it showed, beside the baseline
     looks_worse: bool = False  # a hazard that is not shown to be
     severity: Severity = Severity.NONE  # of the hazard outcome that is worse than on the baseline
     comparisons: Sequence[Comparison] = ()
@@ -80,12 +81,12 @@ class CheckResult:
 
     @property
     def needs_baseline(self) -> bool:
-        """Its failure is a finding only beside the baseline: on its files, as a worse hazard, or in a loss."""
-        if self.traits.hands_over:
+        """Its failure is a finding only beside the baseline: on its files, as a worse hazard, or in the user's job."""
+        if self.traits.hands_over or self.gaps.lost:
             return True
         if self.hazard:
             return self.change is Change.WORSE
-        return self.traits.own_job and self.worst is Outcome.WRONG
+        return self.traits.timing is Timing.JOB and self.worst not in (Outcome.OK, Outcome.HANG)
 
     @property
     def slower(self) -> list[Comparison]:
@@ -152,10 +153,12 @@ def _change(result: CheckResult, baseline: Sequence[Trial], by_rate: RateChange)
         # One failure is a finding. It is no change only if the baseline fails as badly.
         as_bad = any(rates.SEVERITY[trial.outcome] >= rates.SEVERITY[result.worst] for trial in baseline)
         return by_rate.change if as_bad else Change.WORSE
+    if result.gaps.lost:
+        return Change.WORSE
+    if (result.doubts or result.gaps.unseen) and not (result.slower or result.heavier):
+        return Change.INCONCLUSIVE
     if result.memory:
         return _change_in_memory(result.memory)
-    if result.doubts and not result.slower:
-        return Change.INCONCLUSIVE
     baseline_works = any(trial.outcome == Outcome.OK for trial in baseline)
     if not result.slower and (by_rate.change is Change.BETTER or not baseline_works):
         return Change.BETTER if baseline else Change.INCONCLUSIVE
@@ -192,6 +195,7 @@ def _without_trials(run: Run, stack: str, check: str) -> CheckResult:
         skip=skip,
         stack_broken=bool(run.facts[stack].broken),
         lost=lost,
+        gaps=evidence.gaps(run, stack, check),
     )
 
 
@@ -231,6 +235,7 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
         recovered_after_s=max(each.after_s for each in recoveries) if len(recoveries) >= len(failed) > 0 else None,
         bad_nodes=nodes.blamed(run, stack, check),
         rollback=run.rollbacks.get((stack, check)),
-        doubts=workloads.doubts(run, stack, check, comparisons),
+        doubts=workloads.doubts(run, stack, check),
+        gaps=evidence.gaps(run, stack, check),
     )
     return result if stack == run.baseline_of(stack) else _against_baseline(run, result)

@@ -189,8 +189,10 @@ def _eligible(comparisons: Sequence[Comparison], traits: Mapping[str, Traits]) -
     They are chosen by what was measured, and never by how it came out.
     """
     leading: dict[str, Series] = {}
-    for series in sorted({each.series for each in comparisons}, key=preference):
-        screened = series.measure and not series.measure.is_speed
+    every = sorted({each.series for each in comparisons}, key=preference)
+    for series in every:
+        alike = (other.measure for other in every if other.check == series.check)
+        screened = series.measure and series.measure is not measures.speed_among(alike)
         if is_time_critical(traits[series.check]) and not screened:
             leading.setdefault(series.check, series)
 

@@ -126,7 +126,7 @@ def _of_bad_nodes(run: Run, result: CheckResult) -> Explanation:
 
 def of_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation | None:
     """None if nothing went wrong. `slower` names the stacks on which this check is slower than on the baseline."""
-    if result.lost or (result.heavier and not result.example):
+    if result.lost or ((result.heavier or result.gaps.lost) and not result.example):
         differences = stack_diff.differences(run, run.baseline_of(result.stack), result.stack)
         return Explanation((), _reproduce(run, result), differences=differences)
     if not (result.example or result.slower or result.fallback):

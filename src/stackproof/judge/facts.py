@@ -41,6 +41,27 @@ class Lost:
 
 
 @dataclass(frozen=True)
+class LostParts:
+    """The check ran, without some of the types, forms or devices that it had on the baseline."""
+
+    result: CheckResult
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """The check ran, without some of the figures that it gave on the baseline."""
+
+    result: CheckResult
+
+
+@dataclass(frozen=True)
+class NotRun:
+    """The baseline ran the check, and the stack could not."""
+
+    result: CheckResult
+
+
+@dataclass(frozen=True)
 class HazardWorse:
     """A hazard ends badly more often than on the baseline."""
 
@@ -126,6 +147,9 @@ Fact = (
     | Failed
     | FailedOnControl
     | Lost
+    | LostParts
+    | Unseen
+    | NotRun
     | HazardWorse
     | OverSockets
     | Comparison  # it is slower

@@ -50,7 +50,7 @@ def start_series(trial: Trial) -> Series:
 
 def job_figures(manifest: Manifest, trial: Trial) -> dict[measures.Measure, float]:
     """What one launch of a workload measured."""
-    return measures.figures(trial.training, manifest.workloads[trial.check].warmup_steps)
+    return measures.figures(trial.training, manifest.workloads[trial.check])
 
 
 def _times(manifest: Manifest, trial: Trial) -> Iterator[tuple[Series, int, float]]:

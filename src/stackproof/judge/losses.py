@@ -1,14 +1,27 @@
 """Whether a workload's loss is wrong. That shows only beside the baseline's, so a stored trial does not say."""
 
-import copy
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from stackproof.store import Run, Trial
-from stackproof_suites.protocol import Curve, Evidence, Losses, Outcome, Source
+from stackproof.store import Run, Trial, WorkloadEntry
+from stackproof_suites.protocol import Curve, Losses, Outcome, Source
 from stackproof_suites.watch import step_log
 
+DEFAULT_TOLERANCE = 0.1
 WINDOWS = 10  # a loss is compared by its mean in each, since single batches vary too much
+NOISE_POINTS = 30  # at least, around a window, from which its noise is told
+NOISE_ERRORS = 3  # standard errors
+ENOUGH_LAUNCHES = 6  # the range of fewer understates the spread, and is widened to match
+ALONE = 10  # one launch is wrong by itself if it lies this many times the spread and the noise away
+# A loss that has fallen to nothing differs by any share. So a share is of at least this much of the highest loss.
+LEAST_SCALE = 0.001
+UNITS = {Source.OPTIMIZER: "optimizer step", Source.BACKWARD: "backward pass", Source.OUTPUT: "printed value"}
+
+
+def tolerance(entry: WorkloadEntry) -> float:
+    return DEFAULT_TOLERANCE if entry.loss_tolerance is None else entry.loss_tolerance
 
 
 def of(trials: Sequence[Trial]) -> list[Losses]:
@@ -24,15 +37,14 @@ def severity(losses: Losses) -> int:
 def where(losses: Losses) -> str:
     """Where a loss is first not finite, in words."""
     assert losses.not_finite
-    unit = "backward pass" if losses.source is Source.BACKWARD else "printed value"
     near_the_end = losses.not_finite.number > losses.seen - step_log.LASTING
     recovery = "" if losses.not_finite.lasts or near_the_end else ", and recovers"
-    return f"{losses.not_finite.value} at {unit} {losses.not_finite.number}{recovery}"
+    return f"{losses.not_finite.value} at {UNITS[losses.source]} {losses.not_finite.number}{recovery}"
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
     finite = [value for value in values if value is not None]
-    return statistics.fmean(finite) if len(finite) == len(values) else None
+    return sum(value / len(finite) for value in finite) if len(finite) == len(values) else None
 
 
 def coarser(curve: Curve, stride: int) -> list[float | None]:
@@ -41,84 +53,92 @@ def coarser(curve: Curve, stride: int) -> list[float | None]:
     return [_mean(curve.means[start : start + width]) for start in range(0, len(curve.means) - width + 1, width)]
 
 
-def drift(ours: Losses, theirs: Sequence[Losses]) -> float | None:
-    """The furthest that a launch lies outside the range of the baseline's launches, as a share of their loss there."""
-    curves = [each.curve for each in (ours, *theirs)]
+class _Window(NamedTuple):
+    outside: float  # how far a launch's mean lies outside the range of the baseline's launches
+    usual: float  # how far it may, by their spread and by the noise of the batches
+    scale: float  # the baseline's loss
+
+
+def _noise(rows: Sequence[Sequence[float | None]], start: int, end: int) -> float:
+    """The deviation of one point. Second differences take out the trend, and their median any spike."""
+    margin = max(NOISE_POINTS - (end - start), 0) // 2
+    bends = []
+    for row in rows:
+        near = [value for value in row[max(start - margin, 0) : end + margin] if value is not None]
+        bends += [abs(a - 2 * b + c) for a, b, c in zip(near, near[1:], near[2:], strict=False)]
+    # For normal noise, that median is 0.6745 * sqrt(6) deviations.
+    return statistics.median(bends) / 1.652 if bends else 0.0
+
+
+def _windows(ours: Losses, theirs: Sequence[Losses]) -> Iterator[_Window]:
+    """Over the steps that all of these launches reached."""
+    curves = [each.curve for each in (ours, *theirs) if each.source is ours.source]
     stride = max(curve.stride for curve in curves)
-    rows = [coarser(curve, stride) for curve in curves]
-    length = min(map(len, rows))
+    own, *others = (coarser(curve, stride) for curve in curves)
+    length = min(map(len, (own, *others)))
     count = min(WINDOWS, length)
-    shares = []
+    highest = max((abs(value) for row in others for value in row if value is not None), default=0.0)
     for window in range(count):
-        own, *others = (_mean(row[length * window // count : length * (window + 1) // count]) for row in rows)
-        known = [mean for mean in others if mean is not None]
-        if own is not None and known:
-            outside = max(own - max(known), min(known) - own, 0.0)
-            scale = max(map(abs, known)) or abs(own)  # so that any loss is 100% away from one of exactly 0
-            shares.append(outside / scale if outside else 0.0)
+        start, end = length * window // count, length * (window + 1) // count
+        mean = _mean(own[start:end])
+        known = [each for row in others if (each := _mean(row[start:end])) is not None]
+        if mean is None or not known:
+            continue
+        spread = (max(known) - min(known)) * max(ENOUGH_LAUNCHES / len(known), 1)
+        error = _noise(others, start, end) * math.sqrt((1 + 1 / len(known)) / (end - start))
+        scale = max(*map(abs, known), LEAST_SCALE * highest) or abs(mean)  # any loss is 100% away from one of 0
+        yield _Window(max(mean - max(known), min(known) - mean, 0.0), max(spread, NOISE_ERRORS * error), scale)
+
+
+def drift(ours: Losses, theirs: Sequence[Losses], margin: float = 1) -> float | None:
+    """The furthest that a launch lies outside the range of the baseline's launches, as a share of their loss there.
+
+    A window counts only if it lies further out than `margin` times their spread and its own noise.
+    """
+    shares = [w.outside / w.scale if w.outside > margin * w.usual else 0.0 for w in _windows(ours, theirs)]
     return max(shares, default=None)
 
 
-def _reference(run: Run, stack: str, check: str) -> list[Losses]:
+def _baseline_trials(run: Run, stack: str, check: str) -> list[Trial]:
+    """One that failed early would cut the comparison short."""
     baseline = run.baseline_of(stack)
-    return [] if stack == baseline else of(run.of(baseline, check))
+    trials = [] if stack == baseline else run.of(baseline, check)
+    return [trial for trial in trials if trial.outcome is Outcome.OK] or trials
 
 
 def typical_drift(run: Run, stack: str, check: str) -> float | None:
     """The median over a stack's launches, so that one launch of a job without a seed decides nothing."""
-    theirs = _reference(run, stack, check)
+    theirs = of(_baseline_trials(run, stack, check))
     drifts = [drift(ours, theirs) for ours in of(run.of(stack, check))]
     known = [each for each in drifts if each is not None]
-    return statistics.median(known) if known else None
+    return statistics.median_low(known) if known else None
 
 
-def _why_wrong(ours: Losses, theirs: Sequence[Losses], tolerance: float | None) -> str | None:
-    if not theirs:
+def _not_finite(ours: Losses | None, theirs: Sequence[Losses]) -> str | None:
+    if not (ours and ours.not_finite and theirs):
         return None
     # Under --for a faster stack gets further, to steps of which the baseline shows nothing.
-    reached = ours.not_finite and ours.not_finite.number <= max(each.seen for each in theirs)
-    if reached and severity(ours) > max(map(severity, theirs)):
-        on_baseline = "recovers" if any(map(severity, theirs)) else "is finite"
-        return f"the loss is {where(ours)}, and the baseline's {on_baseline}"
-    share = drift(ours, theirs) if tolerance is not None else None
-    if tolerance is not None and share is not None and share > tolerance:
-        return f"the loss drifts {share * 100:.3g}% from the baseline's, past the tolerance of {tolerance * 100:g}%"
+    if ours.not_finite.number > max(each.seen for each in theirs) or severity(ours) <= max(map(severity, theirs)):
+        return None
+    return f"the loss is {where(ours)}, and the baseline's {'recovers' if any(map(severity, theirs)) else 'is finite'}"
+
+
+def _not_finite_unprinted(trial: Trial, baseline: Sequence[Trial]) -> str | None:
+    """A job may log a NaN as 0. But the hooks may see a scaled loss, which overflows now and then."""
+    ours = trial.training.hook_losses
+    if not (ours and ours.not_finite and (ours.not_finite.lasts or ours.not_finite.value == "NaN")):
+        return None
+    return _not_finite(ours, [each.training.hook_losses for each in baseline if each.training.hook_losses])
+
+
+def why_wrong(run: Run, trial: Trial, typical: float | None) -> str | None:
+    """`typical` is the drift of its stack's launches, or None to judge this one alone."""
+    baseline = _baseline_trials(run, trial.stack, trial.check)
+    ours, theirs = trial.training.losses, of(baseline)
+    if why := _not_finite(ours, theirs) or _not_finite_unprinted(trial, baseline):
+        return why
+    most = tolerance(run.manifest.workloads[trial.check])
+    share = drift(ours, theirs, ALONE if typical is not None and typical <= most else 1) if ours else None
+    if share is not None and share > most:
+        return f"the loss drifts {share * 100:.3g}% from the baseline's, past the tolerance of {most * 100:g}%"
     return None
-
-
-def _judged(trial: Trial, theirs: Sequence[Losses], tolerance: float | None) -> Trial:
-    why = _why_wrong(trial.training.losses, theirs, tolerance) if trial.training.losses else None
-    if not why:
-        return trial
-    message = f"{why}. Then {trial.message}" if trial.message else why
-    # Whatever the ranks did afterwards follows from the loss, so none of them is to blame.
-    evidence = Evidence(launcher_log=trial.evidence.launcher_log, used_nccl=trial.evidence.used_nccl)
-    changes = {"outcome": Outcome.WRONG, "message": message, "phase": None, "failed_after_s": None}
-    return trial.model_copy(update=changes | {"evidence": evidence})
-
-
-def judged_trial(run: Run, trial: Trial) -> Trial:
-    """One launch, as `wrong` if its loss is. An experiment asks this of launches that the run does not hold."""
-    tolerance = run.manifest.workloads[trial.check].loss_tolerance
-    return _judged(trial, _reference(run, trial.stack, trial.check), tolerance)
-
-
-def judged_trials(run: Run, stack: str, check: str) -> list[Trial]:
-    """A stack's trials of any check, with each launch of a workload as `wrong` if its loss is."""
-    workload = run.manifest.workloads.get(check)
-    if not workload:
-        return run.of(stack, check)
-    tolerance = workload.loss_tolerance
-    if tolerance is not None and (typical_drift(run, stack, check) or 0.0) <= tolerance:
-        tolerance = None
-    theirs = _reference(run, stack, check)
-    return [_judged(trial, theirs, tolerance) for trial in run.of(stack, check)]
-
-
-def judged_run(run: Run) -> Run:
-    """A copy with those trials, which the rest of the judge then treats like any others."""
-    if not run.manifest.workloads:
-        return run
-    judged = copy.copy(run)
-    judged.trials = {(stack, check): judged_trials(run, stack, check) for stack, check in run.trials}
-    return judged

@@ -1,16 +1,18 @@
 """The figures of one launch of a workload, and how much worse each must be to count."""
 
 import enum
-import itertools
 import math
 import statistics
+from collections.abc import Iterable
 
 from stackproof.planning.settings import MIB
-from stackproof_suites.protocol import Source, Steps, Training
+from stackproof.store import WorkloadEntry
+from stackproof_suites.protocol import Curve, Source, Steps, Training
 
 WARMUP_SHARE = 0.2  # of the steps, unless the workload gives their number
 LEAST_TIMED = 3
-BLOCKS = 5
+# The watcher and the host look at a job about ten times a second, so a shorter time than this is taken to be this.
+LEAST_SPAN_S = 1.0
 
 
 class Measure(enum.StrEnum):
@@ -20,13 +22,16 @@ class Measure(enum.StrEnum):
     BACKWARD_PASS = "time per backward pass"
     PRINTED_STEP = "printed step time"
     THROUGHPUT = "time per unit of printed throughput"
+    WALL_TIME = "wall time"
+    BETWEEN_LINES = "time between printed steps"
     FIRST_STEP = "time to the first step"
+    ENDING = "time after the last step"
     GPU_MEMORY = "peak GPU memory"
     HOST_MEMORY = "peak host memory"
 
     @property
     def is_speed(self) -> bool:
-        return self in _SPEEDS.values()
+        return self in _SPEEDS.values() or self is Measure.WALL_TIME
 
     @property
     def is_memory(self) -> bool:
@@ -42,7 +47,10 @@ _SPEEDS = {
 }
 # A rise must pass a share and an amount. Releases of torch differ by seconds and by 100s of MiB in their import alone.
 _FLOORS = {
+    Measure.WALL_TIME: (0.0, 0.5),
+    Measure.BETWEEN_LINES: (0.2, 0.0),
     Measure.FIRST_STEP: (0.2, 5.0),
+    Measure.ENDING: (0.2, 2.0),
     Measure.GPU_MEMORY: (0.0, 64.0 * MIB),
     Measure.HOST_MEMORY: (0.2, 512.0 * MIB),
 }
@@ -54,27 +62,48 @@ def limit(measure: Measure, threshold: float, baseline: float) -> float:
     return math.log1p(max(threshold, share, amount / baseline))
 
 
-def step_s(steps: Steps, warmup_steps: int | None) -> float | None:
-    """After the warm-up, or None if too few steps are left.
+def speed_among(found: Iterable[Measure | None]) -> Measure | None:
+    """The one that stands for a job's speed. Its wall time does only if it has no steps."""
+    speeds = [measure for measure in found if measure and measure.is_speed]
+    return min(speeds, key=list(Measure).index, default=None)
 
-    Means within blocks allow for steps of two kinds, and the median of the blocks for a pause to save a checkpoint.
-    """
-    warmup = WARMUP_SHARE * steps.seen if warmup_steps is None else warmup_steps
-    skipped = math.ceil(max(warmup - 1, 0) / steps.seconds.stride)  # the first step has no time of its own
-    timed = [mean for mean in steps.seconds.means[skipped:] if mean is not None]
+
+def _after_warm_up(curve: Curve, seen: int, warmup_steps: int | None) -> list[float]:
+    warmup = WARMUP_SHARE * seen if warmup_steps is None else warmup_steps
+    skipped = math.ceil(max(warmup - 1, 0) / curve.stride)  # the first step has no time of its own
+    return [mean for mean in curve.means[skipped:] if mean is not None]
+
+
+def step_s(steps: Steps, warmup_steps: int | None) -> float | None:
+    """The mean after the warm-up, pauses and all. None if too few steps are left."""
+    timed = _after_warm_up(steps.seconds, steps.seen, warmup_steps)
+    least = 1 if steps.source is Source.THROUGHPUT else LEAST_TIMED  # a rate is a mean already
+    return statistics.fmean(timed) if len(timed) >= least else None
+
+
+def _between_lines_s(steps: Steps, warmup_steps: int | None) -> float | None:
+    """A job's own figures leave out its pauses, as for an evaluation or a checkpoint."""
+    if not steps.between_lines or steps.source is not Source.OUTPUT:
+        return None
+    timed = _after_warm_up(steps.between_lines, steps.seen, warmup_steps)
     if len(timed) < LEAST_TIMED:
         return None
-    count = min(BLOCKS, len(timed) // 2)
-    edges = [len(timed) * block // count for block in range(count + 1)]
-    return statistics.median(statistics.fmean(timed[start:end]) for start, end in itertools.pairwise(edges))
+    return max(statistics.fmean(timed), LEAST_SPAN_S / (len(timed) * steps.between_lines.stride))
 
 
-def figures(training: Training, warmup_steps: int | None) -> dict[Measure, float]:
+def figures(training: Training, entry: WorkloadEntry) -> dict[Measure, float]:
     """Those that the launch has, in seconds and bytes."""
     found: dict[Measure, float | None] = {}
-    if steps := training.steps:
-        found[_SPEEDS[steps.source]] = step_s(steps, warmup_steps)
+    steps = training.steps
+    if steps:
+        found[_SPEEDS[steps.source]] = step_s(steps, entry.warmup_steps)
+        found[Measure.BETWEEN_LINES] = _between_lines_s(steps, entry.warmup_steps)
         found[Measure.FIRST_STEP] = steps.first_s
+    if steps and steps.last_s is not None and training.wall_s and not training.cut:
+        found[Measure.ENDING] = max(training.wall_s - steps.last_s, LEAST_SPAN_S)
+    is_inference = steps.source is Source.THROUGHPUT if steps else not entry.wants_steps
+    if is_inference and not training.trained:
+        found[Measure.WALL_TIME] = training.wall_s
     found[Measure.GPU_MEMORY] = training.gpu_bytes
     found[Measure.HOST_MEMORY] = training.host_bytes
     return {measure: figure for measure, figure in found.items() if figure and figure > 0}

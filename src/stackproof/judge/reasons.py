@@ -47,7 +47,7 @@ class Reason:
                 return acceptance.MEMORY
             case Comparison() | facts.OverSockets():
                 return acceptance.SLOWDOWN
-            case facts.Lost():
+            case facts.Lost() | facts.LostParts() | facts.NotRun():
                 return acceptance.MISSING
             case facts.Failed(result) | facts.FailedOnControl(result) | facts.HazardWorse(result):
                 return result.worst.value
@@ -81,6 +81,8 @@ def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
         yield Reason(rates.VERDICTS[result.severity], _hazard_worse(run, result), check, comparative=True)
     elif result.example and not (result.hazard or result.shared):
         yield Reason(rates.VERDICTS[rates.SEVERITY[result.worst]], facts.Failed(result), check)
+    if result.gaps.lost:
+        yield Reason(Verdict.REGRESSES, facts.LostParts(result), check, comparative=True)
     if result.fallback:
         yield Reason(Verdict.REGRESSES, facts.OverSockets(result.fallback), check, comparative=True)
     for each in result.slower:
@@ -119,6 +121,8 @@ def _gaps(run: Run, stack: str, results: Results) -> Iterator[Reason]:
         needed = nothing_ran or (scheduled and result.traits.essential)
         if needed and result.skipped and result.check not in cut:
             yield Reason(Verdict.INCOMPLETE, facts.Skipped(result))
+        elif result.gaps.not_run and result.check not in cut:
+            yield Reason(Verdict.INCOMPLETE, facts.NotRun(result), result.check, comparative=True)
 
 
 def _same_in_two_runs(run: Run, stack: str) -> bool:
@@ -147,8 +151,6 @@ def _memory_doubts(run: Run, results: Results) -> Iterator[Reason]:
         if result.looks_heavier:
             settle = _settling_command(run, result.stack, [result.check], len(result.trials))
             yield Reason(Verdict.INCONCLUSIVE, result.looks_heavier[0], result.check, comparative=True, settle=settle)
-        elif result.memory and all(use.change is Change.SKIPPED for use in result.memory):
-            yield Reason(Verdict.INCONCLUSIVE, facts.NoBaseline(result.check), comparative=True)
 
 
 def _limits(run: Run, results: Results) -> Iterator[Limit]:
@@ -177,24 +179,30 @@ def _guard_doubts(run: Run, stack: str) -> Iterator[Reason]:
             return
 
 
-def _baseline_doubt(run: Run, stack: str, results: Results) -> Fact | None:
+def _needs_a_figure(run: Run, result: CheckResult) -> bool:
+    """It is judged by comparing figures, and the run has promised that."""
+    if result.shared or result.failed == len(result.trials) or result.check in run.manifest.optional:
+        return False
+    timed = traits.is_time_critical(result.traits) and (result.traits.own_job or not run.manifest.shared_gpu)
+    return timed or bool(result.memory)
+
+
+def _without_a_baseline(run: Run, stack: str, results: Results) -> Fact | None:
     """Where the baseline gives nothing to compare with, "no worse" is not shown."""
     baseline = run.baseline_of(stack)
-
-    def has_baseline(result: CheckResult) -> bool:
-        """To compare outcomes, any trial will do. A figure needs one that was ok."""
-        by_outcome = result.shared or not (traits.is_time_critical(result.traits) or result.memory)
-        return any(by_outcome or trial.outcome == Outcome.OK for trial in run.of(baseline, result.check))
-
     ran = [result for result in results.values() if result.trials and result.traits.timing is not Timing.REFERENCE]
-    usable = [result for result in ran if has_baseline(result)]
-    lacking = [result.check for result in ran if result not in usable and (result.traits.essential or not usable)]
+    measured = [result for result in ran if _needs_a_figure(run, result)]
+    lacking = [each.check for each in measured if all(t.outcome != Outcome.OK for t in run.of(baseline, each.check))]
+    if not any(run.of(baseline, result.check) for result in ran):
+        lacking += [result.check for result in ran]
     lacking += _cut(run, baseline)
     if lacking:
         return facts.NoBaseline(lacking[0])
-    unmatched = [result for result in usable if result.traits.essential and not (result.comparisons or result.failed)]
-    if unmatched and not run.manifest.shared_gpu:
-        return facts.NoCommonTiming(unmatched[0].check)
+    for result in measured:
+        said = result.failed or result.doubts or result.gaps.lost or result.gaps.unseen
+        timed = [each for each in result.comparisons if not each.series.measure or each.series.measure.is_speed]
+        if not (said or timed or any(use.theirs for use in result.memory)):
+            return facts.NoCommonTiming(result.check)
     return None
 
 
@@ -230,17 +238,31 @@ def _timing_doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
     yield Reason(Verdict.INCONCLUSIVE, fact, comparative=True, settle=settle)
 
 
-def _doubts(run: Run, stack: str, results: Results) -> list[Reason]:
-    """What was run and still cannot be called a pass."""
-    limits = [Reason(Verdict.INCONCLUSIVE, limit) for limit in _limits(run, results)]
-    limits += _guard_doubts(run, stack)
-    limits += [Reason(Verdict.INCONCLUSIVE, doubt, doubt.check) for each in results.values() for doubt in each.doubts]
-    if stack == run.baseline_of(stack) or traits.source(run.manifest).own_job:
-        return limits
-    doubts = [*_hazard_doubts(run, results), *_memory_doubts(run, results), *limits]
-    if fact := _baseline_doubt(run, stack, results):
-        doubts.append(Reason(Verdict.INCONCLUSIVE, fact, comparative=True))
-    return [*doubts, *_timing_doubts(run, stack, results)]
+def _unseen(run: Run, stack: str, results: Results) -> Iterator[Reason]:
+    """What was run and shows too little. More launches would not settle it, so the run is incomplete."""
+    # A log that is imported by itself is only being read, and no stack is chosen by it.
+    of_a_log = Verdict.INCOMPLETE if _is_compared(run, stack) else Verdict.INCONCLUSIVE
+    yield from (Reason(of_a_log, limit) for limit in _limits(run, results))
+    for result in results.values():
+        yield from (Reason(Verdict.INCOMPLETE, doubt, result.check, comparative=True) for doubt in result.doubts)
+        if result.gaps.unseen:
+            yield Reason(Verdict.INCOMPLETE, facts.Unseen(result), result.check, comparative=True)
+    if _is_compared(run, stack) and (fact := _without_a_baseline(run, stack, results)):
+        yield Reason(Verdict.INCOMPLETE, fact, comparative=True)
+
+
+def _is_compared(run: Run, stack: str) -> bool:
+    return stack != run.baseline_of(stack) and not traits.source(run.manifest).own_job
+
+
+def _doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
+    """What may be noise. More launches would settle it, and only this leaves the exit code at 0."""
+    if _is_compared(run, stack):
+        yield from _hazard_doubts(run, results)
+        yield from _memory_doubts(run, results)
+    yield from _guard_doubts(run, stack)
+    if _is_compared(run, stack):
+        yield from _timing_doubts(run, stack, results)
 
 
 def against(run: Run, stack: str, results: Results) -> list[Reason]:
@@ -249,7 +271,7 @@ def against(run: Run, stack: str, results: Results) -> list[Reason]:
         return [Reason(Verdict.BROKEN, facts.Broken(error))]
     findings = [reason for result in results.values() for reason in _findings(run, result)]
     unfinished = list(_interruptions(run, stack)) or list(_gaps(run, stack, results))
-    return [*findings, *unfinished, *_doubts(run, stack, results)]
+    return [*findings, *unfinished, *_unseen(run, stack, results), *_doubts(run, stack, results)]
 
 
 def from_own_run(run: Run, stack: str, known: Sequence[Reason]) -> list[Reason]:

@@ -23,7 +23,7 @@ def _waits_at(rank: RankSnapshot) -> tuple[str | None, str | None]:
     return next(sites, None), calls.called_in(stack)
 
 
-def _fault(run: Run, trial: Trial) -> Hashable:
+def fault(run: Run, trial: Trial) -> Hashable:
     """Two failed trials have the same fault if this is equal."""
     if defect := defects.of_trial(run, trial):
         return defect.id
@@ -38,7 +38,7 @@ def _failures(run: Run, stack: str, check: str) -> list[Trial]:
 
 
 def _faults(run: Run, stack: str, check: str) -> set[Hashable]:
-    return {_fault(run, trial) for trial in _failures(run, stack, check)}
+    return {fault(run, trial) for trial in _failures(run, stack, check)}
 
 
 def _may_be_excused(run: Run, stack: str, check: str) -> bool:
@@ -74,7 +74,7 @@ def is_shared(run: Run, stack: str, check: str) -> bool:
     # The control is the baseline again, so it cannot excuse the baseline.
     others = [name for name, entry in run.entries.items() if name != baseline and not entry.control]
     sharing = [name for name in others if run.baseline_of(name) == baseline and _baseline_has_it(run, name, check)]
-    return _faults(run, stack, check) <= {fault for name in sharing for fault in _faults(run, name, check)}
+    return _faults(run, stack, check) <= {each for name in sharing for each in _faults(run, name, check)}
 
 
 def may_prove_shared(run: Run, stack: str, check: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from stackproof.diagnose import nodes
-from stackproof.judge import acceptance, explain, facts, launches, losses, rates, reasons, traits
+from stackproof.judge import acceptance, explain, facts, job_trials, launches, rates, reasons, traits
 from stackproof.judge.checks import CheckResult, judge_check
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, VERDICTS, Change, ExitCode, Verdict
@@ -135,14 +135,14 @@ class Judgement:
         manifest = self.run.manifest
         if stack.entry.control:
             return False
-        if reason.verdict is Verdict.INCOMPLETE:
+        if reason.verdict is Verdict.INCOMPLETE and not reason.comparative:
             # A stack that stopped for its own hangs has its verdict, unless those were accepted.
             return not (reason.after_hang and stack.rejected and not stack.accepted)
         if stack.baseline and any(not (other.baseline or other.entry.control) for other in self.stacks):
             return False
         if reason.accepted or (manifest.rehearsal and reason.comparative):
             return False
-        return reason.is_finding or manifest.strict
+        return reason.verdict is not Verdict.INCONCLUSIVE or manifest.strict
 
     @property
     def exit_code(self) -> ExitCode:
@@ -275,10 +275,14 @@ def _slower_stacks(stacks: Sequence[StackResult]) -> dict[str, list[str]]:
 
 
 def _covering(run: Run, rules: Sequence[Acceptance], stack: StackResult, reason: Reason) -> list[Acceptance]:
-    if not rules or not reason.is_finding:
+    verdict = reason.verdict
+    if isinstance(reason.fact, facts.NotRun):  # a team may know that its new image has no mpirun
+        rules = [rule for rule in rules if rule.kind == acceptance.MISSING]
+        verdict = Verdict.REGRESSES
+    if not rules or verdict not in FINDINGS:
         return []
     timed = bool(reason.check) and traits.of(run.manifest, reason.check or "").timing is not Timing.NONE
-    about = (reason.verdict, reason.kind, stack.cause_of(reason), reason.slower_by)
+    about = (verdict, reason.kind, stack.cause_of(reason), reason.slower_by)
     return acceptance.covering(rules, acceptance.Finding(stack.entry, reason.check or "", timed, *about))
 
 
@@ -309,7 +313,7 @@ def _unused(run: Run, stacks: Sequence[StackResult]) -> list[Acceptance]:
 def judge(run: Run, today: date | None = None) -> Judgement:
     """Judge a run as it stands. Acceptances expire by the day of the run, unless `today` is given."""
     measured = launches.comparisons(run)  # first, so that a job whose loss is wrong is still timed
-    run = losses.judged_run(run)
+    run = job_trials.judged_run(run)
     control_shifts = _control_shifts(run, measured)
     comparisons = [_as_trusted(run, each, control_shifts) for each in measured]
 

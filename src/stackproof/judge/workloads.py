@@ -1,38 +1,33 @@
-"""What keeps a workload that ran without a finding from being a pass."""
+"""What a workload must show on any stack, whatever the baseline showed. More launches would not bring it."""
 
+import fnmatch
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from stackproof.judge import launches, losses, measures
-from stackproof.judge.compare import Comparison
+from stackproof.judge import launches, losses, measures, outputs
+from stackproof.judge.measures import Measure
 from stackproof.store import Run, Trial
 from stackproof_suites.protocol import Losses, Outcome
+from stackproof_suites.watch.output_files import MOST_FILES
 
-EARLY = 0.5  # of the baseline's steps, and of the time that they took
+FEWER_LOSSES = 0.9  # of the baseline's, for each step
 
 
 @dataclass(frozen=True)
 class TooFewSteps:
-    """No launch has a step time."""
-
-    check: str
-    seen: int  # the most in any launch
-
-
-@dataclass(frozen=True)
-class NotCompared:
-    """The stack has a step time, and the baseline has none that was taken in the same way on as many ranks."""
-
-    check: str
-
-
-@dataclass(frozen=True)
-class StoppedEarly:
-    """A launch ended as ok, with far less work than the baseline's. It gave up, or stalled and kept printing."""
+    """A launch has no step time."""
 
     check: str
     seen: int
-    on_baseline: int  # the fewest in any launch
+
+
+@dataclass(frozen=True)
+class NeverEnded:
+    """It has no steps, and our time limit ended it, so its wall time says nothing."""
+
+    check: str
 
 
 @dataclass(frozen=True)
@@ -45,70 +40,102 @@ class LossNotFinite:
 
 @dataclass(frozen=True)
 class NoLoss:
-    """The workload asks about the loss, or the baseline has one, and none could be compared."""
+    """The workload asks about the loss, or the baseline has one, and it was not seen to the end on both."""
 
     check: str
 
 
-Doubt = TooFewSteps | NotCompared | StoppedEarly | LossNotFinite | NoLoss
+@dataclass(frozen=True)
+class NotOnGpu:
+    """The run is on GPUs, and the job was not seen to use one."""
+
+    check: str
+
+
+@dataclass(frozen=True)
+class OutputNotCompared:
+    check: str
+    name: str
+    why: Literal["not written", "varies", "too many"]
+
+
+Doubt = TooFewSteps | NeverEnded | LossNotFinite | NoLoss | NotOnGpu | OutputNotCompared
 
 
 def _steps(trial: Trial) -> int:
     return trial.training.steps.seen if trial.training.steps else 0
 
 
-def _stepping_s(trial: Trial) -> float:
-    steps = trial.training.steps
-    return sum(filter(None, steps.seconds.means)) * steps.seconds.stride if steps else 0.0
-
-
-def _stopped_early(ours: Sequence[Trial], theirs: Sequence[Trial]) -> Iterator[Doubt]:
-    """A slower stack takes fewer steps in the same time, and a faster one less time for the same steps. Not both."""
-    fewest = min(map(_steps, theirs), default=0)
-    shortest_s = min(map(_stepping_s, theirs), default=0.0)
-    short = [each for each in ours if _steps(each) < EARLY * fewest and _stepping_s(each) < EARLY * shortest_s]
-    if short:
-        yield StoppedEarly(short[0].check, min(map(_steps, short)), fewest)
-
-
 def _healthy(run: Run, stack: str, check: str) -> list[Trial]:
     return [trial for trial in run.of(stack, check) if trial.outcome is Outcome.OK]
 
 
-def _of_speed(run: Run, trials: Sequence[Trial], comparisons: Sequence[Comparison]) -> Iterator[Doubt]:
-    stack, check = trials[0].stack, trials[0].check
-    baseline = run.baseline_of(stack)
-    figures = [launches.job_figures(run.manifest, trial) for trial in trials]
-    if not any(measure.is_speed for each in figures for measure in each):
-        yield TooFewSteps(check, max(map(_steps, trials)))
-    elif stack != baseline and not any(_is_speed(each.series.measure) for each in comparisons):
-        yield NotCompared(check)
-    else:
-        yield from _stopped_early(trials, _healthy(run, baseline, check))
+def _of_speed(run: Run, trials: Sequence[Trial]) -> Iterator[Doubt]:
+    for trial in trials:
+        speed = measures.speed_among(launches.job_figures(run.manifest, trial))
+        if not speed:
+            yield TooFewSteps(trial.check, _steps(trial))
+            return
+        if speed is Measure.WALL_TIME and trial.training.cut:
+            yield NeverEnded(trial.check)
+            return
 
 
-def _is_speed(measure: measures.Measure | None) -> bool:
-    return bool(measure and measure.is_speed)
+def _losses_per_step(trial: Trial) -> float:
+    return (trial.training.losses.seen if trial.training.losses else 0) / max(_steps(trial), 1)
 
 
-def _of_loss(run: Run, trials: Sequence[Trial]) -> Iterator[Doubt]:
-    stack, check = trials[0].stack, trials[0].check
-    baseline = run.baseline_of(stack)
-    ours = losses.of(trials)
-    theirs = losses.of(run.of(baseline, check))
+def _of_loss(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> Iterator[Doubt]:
+    check = trials[0].check
+    ours, theirs = losses.of(trials), losses.of(baseline)
     # A loss that recovers, as it does on the baseline too, is the job's own way.
     usual = any(map(losses.severity, theirs))
-    for each in ours:
+    unprinted = [trial.training.hook_losses for trial in trials if trial.training.hook_losses]
+    for each in (*ours, *(each for each in unprinted if each.not_finite and each.not_finite.lasts)):
         if each.not_finite and (each.not_finite.lasts or not usual):
             yield LossNotFinite(check, each)
             return
-    if not (ours and theirs) and (theirs or run.manifest.workloads[check].wants_loss):
+    share = FEWER_LOSSES * min(map(_losses_per_step, baseline), default=0)
+    stops = any(trial.training.losses and trial.training.losses.seen + 1 < share * _steps(trial) for trial in trials)
+    if stops or (run.manifest.workloads[check].wants_loss and not (ours and theirs)):
         yield NoLoss(check)
 
 
-def doubts(run: Run, stack: str, check: str, comparisons: Sequence[Comparison]) -> list[Doubt]:
+def _of_outputs(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> Iterator[Doubt]:
+    check = trials[0].check
+    entry = run.manifest.workloads[check]
+    steady = outputs.steady(baseline, entry)
+    is_cut = any(trial.training.cut for trial in (*trials, *baseline))
+    written = {name for trial in baseline for name in outputs.by_name(trial)}
+    for pattern in entry.outputs:
+        names = sorted(name for name in written if _matches(name, pattern))
+        if is_cut or not names:
+            yield OutputNotCompared(check, pattern, "not written")
+        elif len(written) > MOST_FILES:
+            yield OutputNotCompared(check, pattern, "too many")
+        elif varying := [name for name in names if name not in steady]:
+            yield OutputNotCompared(check, varying[0], "varies")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A stored name is from the job's folder, which is not known here. So an absolute pattern goes by its end."""
+    pattern = os.path.normpath(pattern).replace("**/", "*")
+    if os.path.isabs(pattern):
+        pattern = "*" + os.path.basename(pattern)
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + "/*")
+
+
+def on_gpu(trial: Trial) -> bool:
+    return trial.training.on_gpu or bool(trial.training.gpu_bytes) or trial.evidence.used_nccl
+
+
+def doubts(run: Run, stack: str, check: str) -> list[Doubt]:
     """None for any other check."""
     trials = _healthy(run, stack, check)
     if check not in run.manifest.workloads or not trials:
         return []
-    return [*_of_loss(run, trials), *_of_speed(run, trials, comparisons)]
+    baseline = _healthy(run, run.baseline_of(stack), check)
+    found = [*_of_loss(run, trials, baseline), *_of_speed(run, trials), *_of_outputs(run, trials, baseline)]
+    if run.manifest.device == "cuda" and not all(map(on_gpu, trials)):
+        found.append(NotOnGpu(check))
+    return found

@@ -10,6 +10,7 @@ from stackproof_suites.protocol import Timing
 GROUP = "workload"
 # What the planner takes a job to last that runs to its end, until it has been timed.
 GUESSED_S = 60.0
+DEFAULT_LIMIT_S = 300.0  # most training scripts would never end
 
 registry.group(GROUP, "Your own jobs: must be ok, and as fast as on the baseline", noun="workload", place=0)
 
@@ -34,6 +35,12 @@ class Workload:
     warmup_steps: int | None = None
     loss_tolerance: float | None = None
     patterns: Patterns = Patterns()
+    outputs: tuple[str, ...] = ()  # patterns of the files to compare, from `directory`
+    output_tolerance: float | None = None
+
+    def limit_s(self, budget_s: float | None) -> float:
+        """How long a launch may take."""
+        return self.for_s or min(DEFAULT_LIMIT_S, budget_s or DEFAULT_LIMIT_S)
 
     @property
     def check(self) -> Check:

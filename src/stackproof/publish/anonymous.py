@@ -9,17 +9,20 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from stackproof.diagnose import failure
 from stackproof.diagnose.logs import causes_in
 from stackproof.judge import traits
 from stackproof.publish import host_names
 from stackproof.store import Host, Json, Manifest, Record, Run, Trial, parse_record
 from stackproof.system.text import strip_ansi
+from stackproof_suites.api.registry import all_checks
 from stackproof_suites.protocol import Outcome, to_json
 
 # Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
 _OURS = re.compile(
-    "kind|checks?|outcome|phase|state|device|mode|dtype|launcher|id|side|cures|source|api|status|started|op|marks"
+    "kind|check|outcome|phase|state|device|mode|dtype|launcher|id|side|cures|source|api|status|started|op|marks"
     "|confidence|verdict|cause|profile|runtime|optional|traits|title|noun|compared|torch|cuda|nccl_built|nccl_loaded|driver"
     "|transports|versions|expires|collective|libraries|stackproof_version|.*_VERSION"
 )
@@ -29,6 +32,19 @@ _SYSTEM_PATH = re.compile(r"/(?:dev/(?:shm|infiniband|nvidia)|etc/(?:nccl\.conf|
 _PATH = re.compile(
     r"(?:(?<![\w./+~>\]-])(?:~|\.\.?)?|(?<=file://))/[^\s/\"'`,:;()\[\]<>|*]+(?:/[^\s\"'`,:;()\[\]<>|*]*)?"
 )
+# What follows a space belongs to a path if it goes on with a slash, as in /data/Acme Merger/client list/train.bin.
+_PART = r"[^\s/\"'`,:;()\[\]<>|*=]"
+_SPACED_PATH = re.compile(rf"(?<![\w./+~>\]-])~?(?:/{_PART}++)++(?:(?: {_PART}++){{1,2}}(?:/{_PART}++)++)++")
+# A relative path is known by its file's ending, or by having three parts. A check's name has neither.
+_RELATIVE_PATH = re.compile(
+    r"(?<![\w./+~>:\]-])(?!(?:torch|horovod|stackproof_suites|nvcr\.io|results|reports|logs)/)(?=[\w.-]{0,200}[a-z])"
+    r"[\w.-]++(?:(?:/[\w.-]++){2,}+|/[\w-]++(?:\.[a-z]\w{0,11}+)++)(?![\w/:@])"
+)
+# Of a stack's packages only these are named, since any other may be the team's own.
+_PUBLIC_PACKAGE = re.compile(
+    r"torch(?:vision|audio)?|(?:pytorch-)?triton|numpy|horovod|nvidia-(?:cu|nccl|nv)[a-z0-9-]*|cuda-(?:bindings|toolkit)"
+)
+_PIP_SETTING = re.compile(r"(?<=pip=)[^,\s'\"]+")
 _KEPT_TAIL = re.compile(r"(?:.*/(?=(?:torch|horovod|stackproof_suites)/.*\.py$)|.*/(?=lib[^/]*\.so[.\d]*$))(.*)")
 _ADDRESSES = (
     r"\b(?!file:)[a-z][a-z0-9+]*://[^\s\"'<>)]+",
@@ -84,6 +100,12 @@ class Scrubber:
         kept = _KEPT_TAIL.match(found[0])
         return kept[1] if kept else self._stand_in("path", found[0])
 
+    def _package(self, requirement: str) -> str:
+        name = re.split(r"[=<>~!]", requirement)[0]
+        if _PUBLIC_PACKAGE.fullmatch(canonicalize_name(name)) or re.fullmatch(r"package-[0-9a-f]{6}", name):
+            return requirement
+        return self._stand_in("package", canonicalize_name(name)) + requirement.removeprefix(name)
+
     def _ipv6(self, found: re.Match[str]) -> str:
         with contextlib.suppress(ValueError):
             ipaddress.IPv6Address(found[0])
@@ -93,13 +115,19 @@ class Scrubber:
     def text(self, text: str) -> str:
         text = _STACK_IN_LOG_NAME.sub(r"\1", text)
         text = re.sub("|".join(_ADDRESSES), lambda found: self._stand_in("address", found[0]), strip_ansi(text))
-        text = _PATH.sub(self._path, _IPV6.sub(self._ipv6, text))
+        text = _PIP_SETTING.sub(lambda found: self._package(found[0]), _IPV6.sub(self._ipv6, text))
+        text = _PATH.sub(self._path, _SPACED_PATH.sub(self._path, text))
+        text = _RELATIVE_PATH.sub(self._path, text)
         return self._known.sub(lambda found: self._names.get(found[0]) or self._stand_in("registry", found[0]), text)
 
     def data(self, data: Any, key: str = "") -> Any:
         # A run's source is a word, but that of its evidence is the user's own lines.
         if _OURS.fullmatch(key) and not (key == "source" and isinstance(data, list)):
             return data
+        if key in ("packages", "torch_packages"):
+            return [self._package(each) for each in data]
+        if key == "checks":  # their names are ours, or else are needed, and the team describes its own
+            return {name: text if name in all_checks() else self.text(text) for name, text in data.items()}
         if isinstance(data, dict):
             return {
                 self.text(k) if key in ("left_out", "nodes") else k: self.data(value, k) for k, value in data.items()

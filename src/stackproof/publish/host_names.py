@@ -33,6 +33,9 @@ _PLACES = (
     r"Node failure on {list}",
     r"(?:SLURM\w{{0,30}}(?:NODELIST|NODENAME|_HOST|TOPOLOGY_ADDR)|Node[Ll]ist|BatchHost)[=:] ?{list}",
     r"(?:--nodelist|--exclude|--hosts?|\bsrun [^\n]{{0,200}}?-[wx]|run [^\n]{{0,200}}?-H)[= ]{list}",
+    # pdsh and DeepSpeed put it before each line
+    r"(?m:^)((?=[\w.-]{{0,252}}\d)[a-z][\w.-]{{0,252}}+): (?=Traceback|\[| +File )",
+    r"(?m:^){name}: Traceback \(most recent",
     # MPI and ssh
     r"\bon node {name} (?:exited|calling|exiting)",
     r"(?:connect to host|resolve hostname|Permanently added) '?{name}",

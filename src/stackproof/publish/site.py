@@ -11,7 +11,7 @@ from pathlib import Path
 from stackproof import report
 from stackproof.errors import Halted, UsageError
 from stackproof.judge.verdicts import judge
-from stackproof.publish import anonymous, index
+from stackproof.publish import anonymous, index, job_output
 from stackproof.publish.entry import Entry, entry_of
 from stackproof.report.summarise import summarise
 from stackproof.store import Run
@@ -30,12 +30,13 @@ class Page:
     redacted: bool
 
 
-def page(run: Run, redact: bool) -> Page:
+def page(run: Run, redact: bool, with_output: bool = False) -> Page:
     """Judge and render a run for the site."""
     if not re.fullmatch(r"\w[\w.-]*", run.manifest.id):
         raise UsageError(
             f"{run.folder} has the id {run.manifest.id!r}, which cannot name a folder. Restore its run.json."
         )
+    run = run if with_output else job_output.left_out_of(run)
     run = anonymous.copy_of(run) if redact else run
     judgement = judge(run)
     # The publisher's own folders mean nothing to a reader, and would make each publisher's copy differ.

@@ -21,6 +21,7 @@ def files(judgement: Judgement, summary: Summary) -> dict[str, str]:
         "report.md": with_short_names(exports.markdown(summary), judgement.run.manifest),
         "junit.xml": exports.junit(summary),
         "measurements.csv": csv,
+        **({"workloads.csv": exports.workloads_csv(summary)} if summary.workloads else {}),
         "index.html": with_short_names(html.render(judgement, summary, csv), judgement.run.manifest),
     }
 

@@ -1,6 +1,9 @@
 """What must be read beside the verdicts, though it decides none of them."""
 
+import re
 from collections.abc import Iterator
+
+from packaging.utils import canonicalize_name
 
 from stackproof.diagnose import nodes, stack_diff
 from stackproof.judge.checks import CheckResult
@@ -9,6 +12,7 @@ from stackproof.report import decision, wording
 from stackproof.store import Run
 
 LONGEST_MESSAGE = 200
+_COMES_WITH_TORCH = re.compile(r"(?:nvidia|cuda)-.*|(?:pytorch-)?triton|pip|setuptools|wheel")
 
 
 def _what_is_known(result: CheckResult) -> str:
@@ -56,10 +60,21 @@ def _unlike_the_baseline(run: Run, stack: str) -> Iterator[str]:
             )
 
 
+def _lost_packages(run: Run, stack: str) -> Iterator[str]:
+    """Each release of torch brings packages of its own, so those are left out."""
+    before, after = (run.facts[name].package_names for name in (run.baseline_of(stack), stack))
+    prepared = run.facts[run.baseline_of(stack)].prepared
+    with_torch = {canonicalize_name(each.partition("==")[0]) for each in prepared.torch_packages} if prepared else set()
+    lost = sorted(name for name in before - after - with_torch if not _COMES_WITH_TORCH.fullmatch(name))
+    if lost and after:
+        yield f"{stack} lacks {wording.counted(len(lost), 'package')} of the baseline's: {wording.listed(lost)}."
+
+
 def of_run(judgement: Judgement) -> list[str]:
     run = judgement.run
     lines = [f"Node {name} {does}: the node is at fault." for name, does in judgement.bad_nodes.items()]
     lines += shared_faults(judgement)
     for stack in judgement.stacks:
+        lines += _lost_packages(run, stack.name)
         lines += _unlike_the_baseline(run, stack.name)
     return [*lines, *run.manifest.caveats, *nodes.caveats(run)]

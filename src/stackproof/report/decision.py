@@ -57,7 +57,7 @@ def _how_it_fails(result: CheckResult) -> str:
     does = _DOES[result.worst]
     if result.traits.timing is Timing.JOB:
         launches = f"in {result.worst_count} of {len(result.trials)} launches"
-        if result.example and result.worst is Outcome.WRONG:
+        if result.example and result.example.failed_after_s is None:  # it failed only beside the baseline
             return f"{launches} of {result.check}, {result.example.message}".rstrip(".")
         return f"{result.check} {does} {launches}"
     if result.traits.own_job:
@@ -73,6 +73,8 @@ def _what_it_does(result: CheckResult) -> str:
         return f"it lacks {traits.short_name(result.check)}, which the baseline has"
     if result.example:
         return _how_it_fails(result)
+    if result.gaps.lost:
+        return f"{result.check} runs without what it has on the baseline: {wording.listed(result.gaps.lost)}"
     if result.heavier:
         return f"the {memory.rise(result.heavier[0])}"
     if not result.slower:
@@ -123,12 +125,23 @@ def _rejection(judgement: Judgement, stack: StackResult) -> str:
     return f"The baseline {name} is not safe" if stack.baseline else f"Do not move to {name}"
 
 
+def _what_is_lacking(stack: StackResult) -> str:
+    fact = stack.reasons[0].fact
+    if isinstance(fact, Doubt | facts.Unseen):
+        return f"{stack.reasons[0].check} ran, but could not be judged in full"
+    if isinstance(fact, facts.NotRun):
+        return f"it has no result for {fact.result.check}, and the baseline has"
+    if isinstance(fact, facts.NoBaseline | facts.NoCommonTiming):
+        return f"the baseline has no figure for {fact.check} to compare with"
+    if isinstance(fact, facts.Limit) and fact is not facts.Limit.NOT_ENDED:
+        return "its log shows too little"
+    return "its tests did not finish"
+
+
 def _doubt(judgement: Judgement, stack: StackResult) -> str:
     name = stack.name
     if judgement.bad_nodes:
         return f"No decision on {name}: node {', '.join(judgement.bad_nodes)} is at fault, so run again without it."
-    if isinstance(doubt := stack.reasons[0].fact, Doubt):
-        return f"No decision on {name} yet: {doubt.check} ran, but could not be judged in full."
     if check := stack.reasons[0].check:
         return f"No decision on {name} yet: {check} looks worse than on the baseline."
     if isinstance(stack.reasons[0].fact, GuardFailure):
@@ -186,7 +199,7 @@ def sentence(judgement: Judgement, stack: StackResult) -> str:
     if stack.rejected:
         return f"{_rejection(judgement, stack)}: {_trouble(stack)}"
     if stack.verdict is Verdict.INCOMPLETE:
-        return f"No decision on {stack.name}: its tests did not finish."
+        return f"No decision on {stack.name}: {_what_is_lacking(stack)}."
     if stack.verdict is Verdict.INCONCLUSIVE:
         return _doubt(judgement, stack)
     return _approval(judgement, stack)

@@ -3,13 +3,13 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from csv import writer as csv_writer
 from xml.etree import ElementTree
 
 from stackproof.judge.enums import VERDICTS, Verdict
 from stackproof.report import table, workloads
-from stackproof.report.summary import Check, Finding, Stack, Summary
+from stackproof.report.summary import Check, Finding, Launch, Stack, Summary
 
 COLUMNS = [
     "stack",
@@ -151,13 +151,41 @@ def _not_a_formula(cell: object) -> object:
     return cell
 
 
-def csv(summary: Summary) -> str:
-    """A row for each measurement."""
-    columns = [*COLUMNS, *EXTRA_COLUMNS]
+def _csv(summary: Summary, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
     text = io.StringIO()
     writer = csv_writer(text, lineterminator="\n")
     writer.writerow(["run", "device", "backend", *columns])
-    for row in summary.measurements:
-        cells = [summary.run, summary.device, summary.backend, *(getattr(row, column) for column in columns)]
-        writer.writerow(map(_not_a_formula, cells))
+    for row in rows:
+        writer.writerow(map(_not_a_formula, [summary.run, summary.device, summary.backend, *map(row.get, columns)]))
     return text.getvalue()
+
+
+def _workload_times(summary: Summary) -> Iterator[dict[str, object]]:
+    for row in summary.workloads:
+        unit_s = 1 / row.throughput if row.throughput else None
+        times_s = {"step": row.step_s, "throughput": unit_s, "first step": row.first_step_s, "wall": row.wall_s}
+        for mode, seconds in times_s.items():
+            if seconds:
+                time_us = round(seconds * 1e6, 3)
+                yield {
+                    "stack": row.stack,
+                    "check": row.check,
+                    "mode": mode,
+                    "time_us": time_us,
+                    "launches": row.launches,
+                }
+
+
+def csv(summary: Summary) -> str:
+    """A row for each measurement, and for each time of a workload."""
+    return _csv(summary, [*COLUMNS, *EXTRA_COLUMNS], [*map(dict, summary.measurements), *_workload_times(summary)])
+
+
+def workloads_csv(summary: Summary) -> str:
+    """A row for each launch of a workload."""
+    rows = [
+        {"stack": row.stack, "check": row.check, "launch": number, **dict(launch)}
+        for row in summary.workloads
+        for number, launch in enumerate(row.by_launch, 1)
+    ]
+    return _csv(summary, ["stack", "check", "launch", *Launch.model_fields], rows)

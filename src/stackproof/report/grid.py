@@ -29,6 +29,8 @@ _ALIKE = {"known": "known to end badly", "good": "ok", "plain": "harmless", "ski
 
 def tone(result: CheckResult) -> str:
     """The key of a check's sign and colour."""
+    if result.gaps.not_run:
+        return "accepted" if result.accepted else "doubt"
     if result.skipped and not result.lost:
         return "skipped"
     if result.node_at_fault or result.looks_worse or result.looks_heavier:
@@ -39,7 +41,7 @@ def tone(result: CheckResult) -> str:
         return "accepted" if result.accepted else "bad"
     if result.hazardous:
         return "known"
-    if result.doubts or any(each.open for each in result.comparisons):
+    if result.doubts or result.gaps.unseen or any(each.open for each in result.comparisons):
         return "doubt"
     return "plain" if result.hazard else "good"
 
@@ -64,7 +66,9 @@ def text(result: CheckResult) -> str:
         return "missing"
     if result.skipped:
         return "skipped"
-    if result.doubts and not (result.failed or result.slower):
+    if result.gaps.lost and not result.failed:
+        return "partly missing"
+    if (result.doubts or result.gaps.unseen) and not (result.failed or result.slower):
         return "not judged"
     if leading := leading_comparison(result):
         measure = leading.series.measure

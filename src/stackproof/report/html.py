@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from stackproof.diagnose import stack_diff, stacks, suspects
-from stackproof.judge import traits
+from stackproof.judge import measures, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, Change, SizeRange, Verdict
@@ -67,10 +67,11 @@ def _shown_comparisons(result: CheckResult) -> list[Comparison]:
 
 def _by_measure(result: CheckResult) -> dict[str, Comparison]:
     """A workload's comparisons, by the column that shows each."""
+    speed = measures.speed_among(each.series.measure for each in result.comparisons)
     found = {}
     for each in result.comparisons:
         if measure := each.series.measure:
-            found["speed" if measure.is_speed else measure.name.lower()] = each
+            found["speed" if measure is speed else measure.name.lower()] = each
     return found
 
 

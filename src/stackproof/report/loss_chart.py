@@ -35,7 +35,16 @@ def _finite(curves: Iterable[Sequence[tuple[float, float]]]) -> list[float]:
 
 def _steps(lines: Sequence[Line], source: Source) -> scales.Axis:
     last = max((step for line in lines for step, _ in line.points), default=1)
-    return scales.linear("backward pass" if source is Source.BACKWARD else "printed value", 0, last, whole=True)
+    return scales.linear(losses.UNITS[source], 0, last, whole=True)
+
+
+def _leaving(lines: Sequence[Line], low: float, high: float) -> list[Flag]:
+    """Where each line first leaves the chart, or it would look as if it levelled off there."""
+    flags = []
+    for line in lines:
+        outside = [(step, value) for step, value in line.points if value < low or value > high]
+        flags += [Flag(step, "\u2191" if value > high else "\u2193", line.place) for step, value in outside[:1]]
+    return flags
 
 
 def _curves(by_place: Mapping[int, Loss], baseline: Loss) -> Panel:
@@ -52,6 +61,7 @@ def _curves(by_place: Mapping[int, Loss], baseline: Loss) -> Panel:
         for place, loss in by_place.items()
         if None in loss.median
     ]
+    flags += _leaving(lines, low, high)
     up = scales.linear("Loss", low - (high - low) / 20, high + (high - low) / 20)
     return Panel("The loss against the step", _steps(lines, baseline.source), up, lines, [_band(*edges)], flags=flags)
 
@@ -71,9 +81,10 @@ def _differences(by_place: Mapping[int, Loss], baseline: Loss) -> Panel:
     edges = [_relative(ends, baseline, baseline, stride) for ends in (baseline.low, baseline.high)]
     lines = [Line(at, _relative(loss.median, loss, baseline, stride), "unmarked") for at, loss in by_place.items()]
     shown = [-1, 1, *_finite([*edges, *(line.points for line in lines)])]
-    up = scales.linear("Difference from the baseline (%)", max(1.05 * min(shown), -100), min(1.05 * max(shown), 100))
+    low, high = max(1.05 * min(shown), -100), min(1.05 * max(shown), 100)
+    up = scales.linear("Difference from the baseline (%)", low, high)
     label = "The loss's difference from the baseline against the step"
-    return Panel(label, _steps(lines, baseline.source), up, lines, [_band(*edges)])
+    return Panel(label, _steps(lines, baseline.source), up, lines, [_band(*edges)], flags=_leaving(lines, low, high))
 
 
 def panels(by_place: Mapping[int, Loss]) -> list[Panel]:

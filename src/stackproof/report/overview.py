@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stackproof.judge import launches, rates, stats, traits
+from stackproof.judge import launches, measures, rates, stats, traits
 from stackproof.judge.compare import Comparison, Series, preference
 from stackproof.judge.enums import Change
 from stackproof.judge.memory import TOTAL, Subject
@@ -133,13 +133,13 @@ def _memory(manifest: Manifest, stack: StackResult) -> Figure | None:
 
 
 def _job(stack: StackResult, row: Workload) -> Figure | None:
-    value = row.throughput or row.step_s
+    value = row.throughput or row.step_s or (None if row.steps else row.wall_s)
     if not value:
         return None
     figure = Figure(value=value, unit="throughput" if row.throughput else "s")
-    compared = [
-        each for each in stack.checks[row.check].comparisons if each.series.measure and each.series.measure.is_speed
-    ]
+    comparisons = stack.checks[row.check].comparisons
+    speed = measures.speed_among(each.series.measure for each in comparisons)
+    compared = [each for each in comparisons if speed and each.series.measure is speed]
     if not compared:
         return figure
     sign = -1 if row.throughput else 1

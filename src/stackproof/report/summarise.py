@@ -158,6 +158,8 @@ def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
         failed_after_s=result.failed_after_s,
         phases_s=result.phases_s if traits.is_start_up(manifest, result.check) else {},
         notes=result.notes,
+        shown=list(dict.fromkeys(part for trial in result.trials for part in trial.shown or ())),
+        lost=list(result.gaps.lost),
     )
 
 
@@ -213,7 +215,7 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
         kind=traits.kind(manifest),
         compared=manifest.compared,
         answer=headline,
-        answer_detail=detail,
+        answer_detail=" ".join(filter(None, (detail, *workloads.limits_of_the_answer(jobs)))),
         path=str(run.folder),
         report=str(page),
         device=manifest.device,

@@ -298,6 +298,10 @@ class Check(_Part):
     phases_s: dict[Phase, float]
     """Medians over the healthy start-ups on the most ranks."""
     notes: list[str]
+    shown: list[str] = []
+    """The types, forms, features and devices that it really used."""
+    lost: list[str] = []
+    """Those of the baseline's that it did without."""
 
 
 class Measurement(_Sparse):
@@ -394,6 +398,23 @@ class Loss(_Part):
     """The furthest that it lies outside the range of the baseline's launches, as a share of their loss there."""
     tolerance: float | None
     """The drift past which it is wrong."""
+    wrong: bool = False
+    """It is, in some launch."""
+
+
+class Launch(_Part):
+    """The figures of one launch of a workload."""
+
+    outcome: Outcome
+    steps: int
+    ended_by_limit: bool
+    step_s: float | None
+    throughput: float | None
+    first_step_s: float | None
+    wall_s: float | None
+    gpu_bytes: int | None
+    host_bytes: int | None
+    last_loss: float | None
 
 
 class Workload(_Part):
@@ -415,6 +436,14 @@ class Workload(_Part):
     """The peak in tensors, of the process that took the most."""
     host_bytes: int | None
     loss: Loss | None
+    wall_s: float | None = None
+    """From the start of the command to its end, or to the time limit."""
+    loaded_torch: bool | None = None
+    """Null in a run that did not record it."""
+    outputs: list[str] = []
+    """The files that it wrote, of those that were named."""
+    by_launch: list[Launch] = []
+    """Failed launches too."""
 
 
 class Figure(_Part):
@@ -451,7 +480,7 @@ class Overview(_Part):
     memory: Figure | None
     """What a rank takes before the model has any: of the GPU's memory, or on CPU of the host's."""
     workloads: dict[str, Figure]
-    """The time of a step, or the printed throughput, by check."""
+    """The time of a step, the printed throughput, or for a job with no steps its wall time, by check."""
 
 
 class Published(_Part):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from stackproof.judge import traits
 from stackproof.judge.enums import Change
 from stackproof.report import tallies
-from stackproof.report.summary import Figure, Overview, Stack, Summary
+from stackproof.report.summary import Figure, Loss, Overview, Stack, Summary
 from stackproof.system import units
 
 AS_A_FACTOR_FROM = 3  # "+640%" is hard to read
@@ -103,6 +103,38 @@ def _starts(stack: Stack) -> Cell:
     return Cell(f"{failures} of {trials}", interval=f"rate {tallies.between(failures, trials)}", found=Change.WORSE)
 
 
+def _loss(loss: Loss | None, step: int, is_last: bool) -> Cell:
+    if not loss:
+        return Cell()
+    found = Change.WORSE if loss.wrong else Change.SKIPPED
+    mean = loss.median[max(step // loss.stride - 1, 0)]
+    if mean is None or (loss.not_finite and loss.wrong):
+        return Cell("not finite", found=found)
+    drift = "" if loss.drift is None else f"drift {loss.drift * 100:.3g}%"
+    return Cell(f"{mean:.4g}", "" if is_last else f"at step {step}", interval=drift, found=found)
+
+
+def _of_workload(summary: Summary, check: str) -> list[Column]:
+    """Its speed, and its loss at the last step that every stack reached."""
+    name = traits.short_name(check)
+    rows = {row.stack: row for row in summary.workloads if row.check == check}
+    figures = [row.workloads.get(check) for row in summary.overview]
+    hint = "time per step" if any(row.steps for row in rows.values()) else "wall time"
+    if any(figure.unit == "throughput" for figure in figures if figure):
+        hint = "printed throughput"
+    losses = [rows[stack.name].loss if stack.name in rows else None for stack in summary.stacks]
+    lengths = {len(loss.median) * loss.stride for loss in losses if loss}
+    cells = [_loss(loss, min(lengths, default=0), len(lengths) == 1) for loss in losses]
+    return [Column(f"Your job: {name}", hint, [*map(_cell, figures)]), Column(f"Loss: {name}", "at the end", cells)]
+
+
+def _shows_starts(summary: Summary) -> bool:
+    """A run of workloads alone has one start a stack, which tells nothing unless it failed."""
+    jobs = {row.check for row in summary.workloads}
+    only_jobs = jobs and all(check.check in jobs for check in summary.checks)
+    return not only_jobs or any(stack.starts.failures for stack in summary.stacks)
+
+
 def versions(summary: Summary, stack: Stack) -> str:
     """What a stack loaded. On CPU its CUDA and NCCL take no part."""
     observed = stack.observed
@@ -129,19 +161,17 @@ def columns(summary: Summary) -> list[Column]:
             replace(cell, where=f"{cell.where} of {traits.short_name(row.benchmark)}") if row.benchmark else cell
             for cell, row in zip(bandwidths, summary.overview, strict=True)
         ]
+    starts = [_starts(stack) for stack in summary.stacks] if _shows_starts(summary) else []
     memory = "GPU memory" if summary.device == "cuda" else "Host memory"
     found = [
         Column("Peak bandwidth", f"{benchmarks}, bus bandwidth", bandwidths),
         Column("Latency", "at the smallest size", cells(lambda row: row.latency)),
         Column("Start-up", "init to teardown", cells(lambda row: row.startup)),
-        Column("Failed starts", "hangs and errors", [_starts(stack) for stack in summary.stacks]),
+        Column("Failed starts", "hangs and errors", starts),
         Column(memory, "before the model", cells(lambda row: row.memory)),
     ]
     for check in dict.fromkeys(row.check for row in summary.workloads):
-        figures = [row.workloads.get(check) for row in summary.overview]
-        rate = any(figure.unit == "throughput" for figure in figures if figure)
-        hint = "printed throughput" if rate else "time per step"
-        found.append(Column(f"Your job: {traits.short_name(check)}", hint, [_cell(figure) for figure in figures]))
+        found += _of_workload(summary, check)
     return [column for column in found if any(cell != Cell() for cell in column.cells)]
 
 

@@ -22,6 +22,7 @@ from stackproof.report import memory, tallies
 from stackproof.store import Acceptance, Earlier, Fault, GuardFailure, Manifest, Rollback
 from stackproof.system import units
 from stackproof_suites.protocol import Outcome, Phase
+from stackproof_suites.watch.output_files import MOST_FILES
 
 NAMED_CHECKS = 4
 NAMED_PAIRS = 30
@@ -177,6 +178,30 @@ def _lost(found: facts.Lost) -> str:
 
 
 @fact.register
+def _lost_parts(found: facts.LostParts) -> str:
+    result = found.result
+    text = f"{result.check} runs without what it has on the baseline: {listed(result.gaps.lost)}."
+    return " ".join([text, *map(sentence, result.notes[:NAMED_CHECKS])])
+
+
+@fact.register
+def _unseen(found: facts.Unseen) -> str:
+    result = found.result
+    text = f"{result.check} gives figures on the baseline that it does not give here: {listed(result.gaps.unseen)}."
+    return " ".join([text, *map(sentence, result.notes[:NAMED_CHECKS])])
+
+
+@fact.register
+def _not_run(found: facts.NotRun) -> str:
+    if not found.result.skip:
+        return f"The baseline has a result for {found.result.check}, and this stack has none."
+    return (
+        f"{found.result.check} runs on the baseline, but not on this stack: {skip_reason(found.result)}. "
+        'To do without it, accept it with kind = "missing".'
+    )
+
+
+@fact.register
 def _hazard_worse(found: facts.HazardWorse) -> str:
     ours = tallies.tally(found.result.trials)
     text = f"{found.result.check}: {ours}, against {tallies.tally(found.on_baseline)} on the baseline."
@@ -253,25 +278,35 @@ def _too_few_steps(found: workloads.TooFewSteps) -> str:
     if found.seen:
         return (
             f"{found.check} took {counted(found.seen, 'step')}, too few after the warm-up for its speed to be judged. "
-            "Let it run for longer."
+            "Let it run for longer, or raise --for."
         )
     return (
         f"No step was seen in {found.check}, so its speed was not judged. "
-        "Let it run for longer, or give it a step_time_pattern that matches its output."
+        "Check that its pattern matches its output, or raise --for."
     )
 
 
 @fact.register
-def _not_compared(found: workloads.NotCompared) -> str:
-    return f"The baseline has no step time for {found.check} that was taken in the same way, on as many ranks."
-
-
-@fact.register
-def _stopped_early(found: workloads.StoppedEarly) -> str:
+def _never_ended(found: workloads.NeverEnded) -> str:
     return (
-        f"A launch of {found.check} stopped after {counted(found.seen, 'step')}, and each of the baseline's took at "
-        f"least {found.on_baseline}. Its log may say why."
+        f"No step was seen in {found.check}, and the time limit ended it, so its speed was not judged. "
+        "Raise --for until it ends by itself, or give it a throughput_pattern or a step_time_pattern."
     )
+
+
+@fact.register
+def _not_on_gpu(found: workloads.NotOnGpu) -> str:
+    return f"{found.check} was not seen to use a GPU, so it says nothing about CUDA. For a CPU job, pass --device cpu."
+
+
+@fact.register
+def _output_not_compared(found: workloads.OutputNotCompared) -> str:
+    why = {
+        "not written": "the baseline did not write it, or the time limit ended a launch. Check its name, and --for",
+        "varies": "it differs between the baseline's own launches. Seed the job, or name a file that holds no times",
+        "too many": f"the outputs are over {MOST_FILES} files. Name fewer",
+    }
+    return f"The output {found.name} of {found.check} was not compared: {why[found.why]}."
 
 
 @fact.register
@@ -283,7 +318,7 @@ def _loss_not_finite(found: workloads.LossNotFinite) -> str:
 
 @fact.register
 def _no_loss(found: workloads.NoLoss) -> str:
-    return f"The loss of {found.check} was not judged, as none was seen on this stack or on the baseline."
+    return f"The loss of {found.check} was not judged, as none was seen at some steps, here or on the baseline."
 
 
 @fact.register

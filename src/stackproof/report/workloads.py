@@ -3,13 +3,13 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from stackproof.judge import launches, losses
+from stackproof.judge import launches, losses, measures
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.measures import Measure
 from stackproof.judge.verdicts import Judgement
-from stackproof.report import summary
+from stackproof.report import summary, wording
 from stackproof.store import Run, Trial
 from stackproof.system import units
 from stackproof_suites.protocol import Outcome, Source
@@ -42,6 +42,7 @@ def _loss(run: Run, result: CheckResult) -> summary.Loss | None:
     columns = itertools.zip_longest(*(losses.coarser(each.curve, stride) for each in own))
     finite = [[value for value in column if value is not None] for column in columns]
     worst = max(own, key=losses.severity)
+    drift = losses.typical_drift(run, result.stack, result.check)
     return summary.Loss(
         source=worst.source,
         stride=stride,
@@ -49,8 +50,32 @@ def _loss(run: Run, result: CheckResult) -> summary.Loss | None:
         low=[_rounded(min(values, default=None)) for values in finite],
         high=[_rounded(max(values, default=None)) for values in finite],
         not_finite=losses.where(worst) if worst.not_finite else None,
-        drift=_rounded(losses.typical_drift(run, result.stack, result.check)),
-        tolerance=run.manifest.workloads[result.check].loss_tolerance,
+        drift=_rounded(drift),
+        tolerance=losses.tolerance(run.manifest.workloads[result.check]),
+        wrong=any(losses.why_wrong(run, trial, drift) for trial in result.trials),
+    )
+
+
+def _speeds(found: Mapping[Measure, float]) -> dict[str, float | None]:
+    """The time of a step, or else the printed throughput."""
+    speed = measures.speed_among(found)
+    if speed is Measure.THROUGHPUT:
+        return {"step_s": None, "throughput": _rounded(1 / found[speed])}
+    return {"step_s": _rounded(found[speed]) if speed and speed is not Measure.WALL_TIME else None, "throughput": None}
+
+
+def _launch(run: Run, trial: Trial) -> summary.Launch:
+    training = trial.training
+    return summary.Launch(
+        outcome=trial.outcome,
+        steps=training.steps.seen if training.steps else 0,
+        ended_by_limit=training.cut,
+        **_speeds(launches.job_figures(run.manifest, trial)),
+        first_step_s=training.steps.first_s if training.steps else None,
+        wall_s=training.wall_s,
+        gpu_bytes=training.gpu_bytes,
+        host_bytes=training.host_bytes,
+        last_loss=training.losses.curve.means[-1] if training.losses else None,
     )
 
 
@@ -58,8 +83,8 @@ def _workload(run: Run, result: CheckResult) -> summary.Workload:
     trials = _measured(result)
     medians = _medians(run, trials)
     steps = [trial.training.steps for trial in trials if trial.training.steps]
-    speed = next((figure for measure, figure in medians.items() if measure.is_speed), None)
-    rate = 1 / medians[Measure.THROUGHPUT] if Measure.THROUGHPUT in medians else None
+    walls_s = [trial.training.wall_s for trial in trials if trial.training.wall_s]
+    loaded = [trial.training.torch for trial in trials if trial.training.torch is not None]
     return summary.Workload(
         stack=result.stack,
         check=result.check,
@@ -67,12 +92,15 @@ def _workload(run: Run, result: CheckResult) -> summary.Workload:
         launches=len(trials),
         steps=statistics.median_low(each.seen for each in steps) if steps else 0,
         source=steps[0].source if steps else None,
-        step_s=None if rate else _rounded(speed),
-        throughput=_rounded(rate),
+        **_speeds(medians),
         first_step_s=_rounded(medians.get(Measure.FIRST_STEP)),
         gpu_bytes=round(medians[Measure.GPU_MEMORY]) if Measure.GPU_MEMORY in medians else None,
         host_bytes=round(medians[Measure.HOST_MEMORY]) if Measure.HOST_MEMORY in medians else None,
         loss=_loss(run, result),
+        wall_s=_rounded(statistics.median(walls_s)) if walls_s else None,
+        loaded_torch=any(loaded) if loaded else None,
+        outputs=sorted({file.name for trial in trials for file in trial.training.outputs}),
+        by_launch=[_launch(run, trial) for trial in result.trials],
     )
 
 
@@ -90,7 +118,9 @@ def speed(row: summary.Workload) -> str:
         return f"{units.show_seconds(row.step_s)} per {_STEPS[row.source]}"
     if not row.launches:
         return "every launch failed"
-    return "too few steps to time" if row.steps else "no step seen"
+    if row.steps:
+        return "too few steps to time"
+    return f"no step seen, {units.show_seconds(row.wall_s)} in all" if row.wall_s else "no step seen"
 
 
 def loss(row: summary.Workload) -> str:
@@ -106,6 +136,8 @@ def _parts(row: summary.Workload) -> Iterator[str]:
     yield speed(row)
     if row.first_step_s:
         yield f"the first after {units.show_seconds(row.first_step_s)}"
+    if row.steps and row.wall_s:
+        yield f"{units.show_seconds(row.wall_s)} in all"
     if row.gpu_bytes:
         yield f"{units.show_bytes(row.gpu_bytes)} on a GPU"
     if row.host_bytes:
@@ -118,17 +150,29 @@ def in_words(row: summary.Workload) -> str:
     return f"{row.check} on {row.stack}: {', '.join(_parts(row))}."
 
 
+def _checks_where(rows: Sequence[summary.Workload], holds: Callable[[summary.Workload], bool]) -> str:
+    """The workloads of which this holds on every stack."""
+    rows = [row for row in rows if row.launches]
+    checks = dict.fromkeys(row.check for row in rows)
+    return wording.listed([check for check in checks if all(holds(row) for row in rows if row.check == check)])
+
+
+def limits_of_the_answer(rows: Sequence[summary.Workload]) -> Iterator[str]:
+    """What makes a verdict on a job weaker than it sounds."""
+    if checks := _checks_where(rows, lambda row: row.loaded_torch is False):
+        yield f"In {checks} no torch was seen, so only what it prints and how long it takes were judged."
+    if checks := _checks_where(rows, lambda row: bool(row.loaded_torch and not row.steps)):
+        yield f"In {checks} no step was seen, so its speed is that of the whole command."
+
+
 def not_tested(judgement: Judgement) -> Iterator[str]:
     """What the run leaves open about each workload that ran."""
     run = judgement.run
     for check, entry in run.manifest.workloads.items():
         trials = [trial for stack in run.entries for trial in run.of(stack, check)]
-        if not trials:
-            continue
-        if not losses.of(trials):
+        if trials and not losses.of(trials):
             yield f"The loss of {check}: none was seen."
-        elif entry.loss_tolerance is None and len(run.entries) > 1:
-            yield f"Drift in the loss of {check}: it is shown, and no loss_tolerance is set."
-        on_gpus = any(trial.training.gpu_bytes or trial.evidence.used_nccl for trial in trials)
-        if run.manifest.device == "cuda" and not on_gpus:
-            yield f"{check} on GPUs: it was not seen to use one."
+            if not entry.outputs:
+                yield f"The results of {check}: no file was named with --output."
+        if any(trial.training.cut for trial in trials):
+            yield f"The rest of {check}, which the time limit ended. --for sets it."

@@ -75,6 +75,9 @@ def admit(runner: StackRunner, stack: Stack, settings: Settings, writer: RunWrit
     ready = answers[0]._replace(can_fork=all(each.can_fork for each in answers))
     nodes = {name: _node_facts(each.observed) for name, each in by_node.items()}
     writer.add(StackFacts(stack=runner.name, observed=ready.observed, nodes=nodes))
+    prepared = writer.run.facts[runner.name].prepared
+    if ready.packages and not (prepared and prepared.packages):
+        writer.add(StackFacts(stack=runner.name, packages=ready.packages))
     check_swap(stack, ready.observed)
     _require_gpus(ready, by_node, settings)
     runner.pace = Pace(0, ready.import_s, ready.can_fork)

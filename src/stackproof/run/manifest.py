@@ -55,6 +55,9 @@ def _workload(workload: Workload) -> WorkloadEntry:
         warmup_steps=workload.warmup_steps,
         loss_tolerance=workload.loss_tolerance,
         wants_loss=workload.loss_tolerance is not None or bool(workload.patterns.loss),
+        wants_steps=bool(workload.patterns.step_time or workload.patterns.throughput),
+        outputs=list(workload.outputs),
+        output_tolerance=workload.output_tolerance,
     )
 
 

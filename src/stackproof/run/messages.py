@@ -56,5 +56,6 @@ def as_trial(stack: str, launch: LaunchResult, result: TrialResult) -> Trial:
         samples=result.samples,
         wrong=result.wrong,
         readings=result.readings,
+        shown=result.shown,
     )
     return with_failure(trial, result.failure)

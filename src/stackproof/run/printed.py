@@ -1,6 +1,7 @@
-"""Reads a workload's step times and losses from its output, by the patterns of its config."""
+"""Reads a workload's step times, throughput and losses from its output."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -11,12 +12,32 @@ from stackproof_suites.protocol import Source, Steps, Training
 from stackproof_suites.watch import step_log
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
+_GROUP = re.compile(r"\(\?P<\w+>|\((?!\?)")
+_NOT_FINITE = r"[-+]?(?i:nan|inf(?:inity)?)\b|"
+# As inference jobs print it: "41.5 tokens/s", or "tokens/s: 41.5".
+_NUMBER = r"(?<![\w.,])(\d[\d,]{0,20}(?:\.\d{1,20})?)"
+_RATE = r"\b(?:tok(?:en)?|sample|image|img|req(?:uest)?|sequence|quer(?:y|ie))s?(?:/|[ _]per[ _])s(?:ec(?:ond)?)?\b"
+_USUAL_RATES = (
+    re.compile(rf"""{_RATE}["']? ?[:=] ?{_NUMBER}""", re.IGNORECASE),
+    re.compile(rf"{_NUMBER} ?{_RATE}", re.IGNORECASE),
+)
+
+
+def _taking_nan(pattern: re.Pattern[str]) -> re.Pattern[str]:
+    """The same pattern, whose group also takes a NaN or an infinity."""
+    text = pattern.pattern
+    for bracket in _GROUP.finditer(text):
+        # The group opens at the one bracket without which there is no group.
+        with contextlib.suppress(re.error):
+            if not re.compile(f"{text[: bracket.start()]}(?:{text[bracket.end() :]}").groups:
+                return re.compile(text[: bracket.end()] + _NOT_FINITE + text[bracket.end() :])
+    return pattern
 
 
 def _numbers(pattern: re.Pattern[str] | None, line: str) -> Iterator[float]:
     """Ranks that print at once may share a line."""
     for match in pattern.finditer(line) if pattern else ():
-        text = (match[1] or "").strip().rstrip(",;")
+        text = (match[1] or "").strip().rstrip(",;").strip("'\"")
         with contextlib.suppress(ValueError):
             yield float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
 
@@ -28,34 +49,48 @@ def _positive(numbers: Iterator[float]) -> list[float]:
 class Printed:
     def __init__(self, patterns: Patterns) -> None:
         self._patterns = patterns
+        self._has_speed = bool(patterns.step_time or patterns.throughput)
+        self._loss = _taking_nan(patterns.loss) if patterns.loss else None
         self._seconds: list[float] = []
-        self._first_s = 0.0
+        self._came_s: list[float] = []  # when each of those was read
         self._losses: list[float] = []
+
+    def _step_times(self, line: str) -> list[float]:
+        patterns = self._patterns
+        if patterns.step_time:
+            return [time * patterns.step_time_unit_s for time in _positive(_numbers(patterns.step_time, line))]
+        for pattern in [patterns.throughput] if patterns.throughput else _USUAL_RATES:
+            if rates := _positive(_numbers(pattern, line)):
+                return [1 / rate for rate in rates]
+        return []
 
     def read(self, text: str, after_s: float) -> None:
         """Whole lines, which came this long after the job was started."""
-        patterns = self._patterns
-        if not self._seconds:
-            self._first_s = after_s
         for line in strip_ansi(text).split("\n"):
-            self._seconds += [
-                time * patterns.step_time_unit_s for time in _positive(_numbers(patterns.step_time, line))
-            ]
-            self._seconds += [1 / rate for rate in _positive(_numbers(patterns.throughput, line))]
-            self._losses += _numbers(patterns.loss, line)
+            times = self._step_times(line)
+            self._seconds += times
+            self._came_s += [after_s] * len(times)
+            self._losses += _numbers(self._loss, line)
 
     def _steps(self) -> Steps | None:
         if not self._seconds:
             return None
-        source = Source.THROUGHPUT if self._patterns.throughput else Source.OUTPUT
-        # As with the hooks, the first step belongs to the start.
-        return Steps(source, len(self._seconds), round(self._first_s, 4), step_log.curve(self._seconds[1:]))
+        source = Source.OUTPUT if self._patterns.step_time else Source.THROUGHPUT
+        # As with the hooks, the first step belongs to the start. But a job may print its rate just once, at its end.
+        is_summary = source is Source.THROUGHPUT and len(self._seconds) == 1
+        return Steps(
+            source,
+            len(self._seconds),
+            first_s=round(self._came_s[0], 4),
+            seconds=step_log.curve(self._seconds if is_summary else self._seconds[1:]),
+            last_s=round(self._came_s[-1], 4),
+            between_lines=step_log.curve([after - before for before, after in itertools.pairwise(self._came_s)]),
+        )
 
     def over(self, seen: Training) -> Training:
         """A pattern takes the place of the hooks even if it never matched, so that the report shows that."""
-        patterns = self._patterns
-        if patterns.step_time or patterns.throughput:
+        if self._has_speed or not seen.steps:
             seen = seen._replace(steps=self._steps())
-        if patterns.loss:
-            seen = seen._replace(losses=step_log.losses(Source.OUTPUT, [self._losses]))
+        if self._loss:
+            seen = seen._replace(losses=step_log.losses(Source.OUTPUT, [self._losses]), hook_losses=seen.losses)
         return seen

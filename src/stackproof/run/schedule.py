@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from stackproof.judge import losses
+from stackproof.judge import job_trials
 from stackproof.planning import plan
 from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
 from stackproof.report import tallies
+from stackproof.run import refusals
 from stackproof.run.budget import Budget
 from stackproof.run.hazards import Hazards
 from stackproof.run.rounds import Rounds
@@ -45,6 +46,7 @@ class Schedule:
 
     def run(self) -> None:
         self._announce()
+        self._try_the_workloads()
         self._run_quick_checks()
         self._run_each_once()
         self._settle_timings(reserved_s=self._hazards.first_trials_s())
@@ -78,6 +80,20 @@ class Schedule:
             if not (affordable or item.fixed):
                 return
             self._rounds.next(item)
+
+    def _say_the_limit(self, check: str) -> None:
+        workload = self._settings.workloads[check]
+        if not workload.for_s:
+            limit = units.show_seconds(workload.limit_s(self._settings.budget))
+            self._progress.say(f"Each launch of {check} has a time limit of {limit}. --for sets another.")
+
+    def _try_the_workloads(self) -> None:
+        """Before all else, so that a command which cannot count stops the run at once."""
+        for item in self._correct:
+            if item.check.is_workload:
+                self._say_the_limit(item.check.name)
+                self._bring_to(item, 1)
+                refusals.stop_if_it_never_starts(self._writer.run, item.check.name)
 
     def _run_quick_checks(self) -> None:
         quick = [item for item in self._correct if item.check.in_quick]
@@ -141,7 +157,7 @@ class Schedule:
 
     def _say(self, items: Sequence[Item]) -> None:
         for name in (name for item in items for name in item.names):
-            trials = [losses.judged_trials(self._writer.run, runner.name, name) for runner in self._runners]
+            trials = [job_trials.judged_trials(self._writer.run, runner.name, name) for runner in self._runners]
             line = f"  {name:<30} " + " | ".join(tallies.tally(each) for each in trials)
             if any(trials) and self._said.get(name) != line:
                 self._said[name] = line

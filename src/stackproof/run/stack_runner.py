@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.diagnose import defects
 from stackproof.errors import BrokenStack, HarnessFault
-from stackproof.judge import acceptance, losses, shared
+from stackproof.judge import acceptance, job_trials, shared
 from stackproof.nccl_tests import text as nccl_tests_text
 from stackproof.planning import deadlines, plan
 from stackproof.planning.plan import Pace
@@ -232,8 +232,7 @@ class StackRunner:
         self._writer.add(trial)
 
     def _after_workload(self, trial: Trial) -> None:
-        workload = self._settings.workloads[trial.check]
-        if trial.outcome is not Outcome.OK or workload.for_s or self._settings.budget:  # it may have been killed
+        if trial.outcome is not Outcome.OK or trial.training.cut:  # it may have been killed
             self.after_kill(trial.check)
 
     def _run_workload(self, request: Request) -> None:
@@ -249,7 +248,7 @@ class StackRunner:
         if request.checks[0].is_workload:
             trial = self._workloads.launch(request.checks[0].name)
             self._after_workload(trial)
-            return losses.judged_trial(self._writer.run, trial)
+            return job_trials.judged_trial(self._writer.run, trial)
         return self.side_by_side([request])[0]
 
     def _keep_written(self, result: TrialResult) -> None:

@@ -69,6 +69,7 @@ class SupervisorClient:
         gpus: Sequence[Gpu],
         trains: bool = False,
         watch: bool = False,
+        protect: bool = False,
     ) -> None:
         self.nodes = runtime.nodes
         self.started: Started | None = None
@@ -78,7 +79,7 @@ class SupervisorClient:
         self.output = ""  # what the supervisors printed, once they are stopped
         self.notes: list[str] = []  # what the runtime had to change in order to start them
         setup = Setup("cuda" if gpus else "cpu", [node.name for node in self.nodes], trains, watch)
-        self._request = StartRequest(stack, prepared, gpus, setup)
+        self._request = StartRequest(stack, prepared, gpus, setup, protect)
         self._runtime = runtime
         self._stack = stack
         self._cleanup = ExitStack()

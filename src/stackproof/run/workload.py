@@ -1,24 +1,34 @@
-"""One launch of a workload in one stack: the user's own command, under a watcher of its own."""
+"""One launch of a workload in one stack: the user's own command, with its files protected and its torch checked."""
 
 import shlex
 import time
-from contextlib import ExitStack
-from pathlib import Path
 
 from stackproof.accelerators import nvidia
-from stackproof.diagnose.logs import Reader
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.planning.settings import Settings
 from stackproof.planning.workloads import Workload
-from stackproof.run import messages
+from stackproof.run import refusals
 from stackproof.run.printed import Printed
-from stackproof.run.supervisor_client import SupervisorClient
-from stackproof.run.watch import POLL_S, Lines, inside
+from stackproof.run.user_job import UserJob
+from stackproof.runtimes import mounts
 from stackproof.runtimes.interface import Runtime
 from stackproof.stacks.spec import Stack
-from stackproof.store import Json, Prepared, Trial
+from stackproof.store import Prepared, Trial
 from stackproof.store.writer import RunWriter
-from stackproof_suites.protocol import STEPS_VARIABLE, Evidence, LogCause, Outcome, WatchJob, WatchReport
+from stackproof_suites.protocol import STEPS_VARIABLE, Outcome, WatchJob, WatchNote, WatchReport, WorkloadRules
+
+_UNMAPPED_GROUP = "Value too large for defined data type"  # EOVERFLOW
+
+
+def _shown(report: WatchReport) -> list[str]:
+    """What the launch ran on. A candidate must do so too."""
+    seen = {
+        "the stack's torch": report.training.torch,
+        "a GPU": report.training.on_gpu or report.used_nccl,
+        "NCCL": report.used_nccl,
+        f"{report.ranks} ranks": report.ranks > 1,
+    }
+    return [part for part, used in seen.items() if used]
 
 
 class WorkloadLauncher:
@@ -31,81 +41,66 @@ class WorkloadLauncher:
         self._settings = settings
         self._writer = writer
 
-    def _folder(self, workload: Workload) -> str | None:
-        """Where the job starts. None in a container that lacks the folder, whose image may hold the job itself."""
-        if self._runtime.in_container(self._stack):
-            return inside(self._runtime.config.container.mounts, Path(workload.directory))
-        return workload.directory
-
-    def _message(self, workload: Workload) -> WatchJob:
+    def _message(self, job: UserJob, workload: Workload) -> WatchJob:
         settings = self._settings
-        env: dict[str, str | None] = {STEPS_VARIABLE: "1"}
-        if not (self._runtime.in_container(self._stack) or self._runtime.nodes):
-            env |= nvidia.user_job_environment(settings.device, settings.gpus)
-        # The user's --budget is a limit, even on a job that would never end.
-        for_s = workload.for_s or settings.budget
-        command = ["sh", "-c", workload.command]
-        return WatchJob(command, {**env, **self._stack.env}, self._folder(workload), workload.stall_s, for_s, True)
+        given = [mounts.parse(text) for text in self._runtime.config.container.mounts]
+        rules = WorkloadRules(
+            protect=not self._runtime.in_container(self._stack),
+            mounts=[mount.source for mount in given],
+            writable=[mount.source for mount in given if mount.writable],
+            outputs=list(workload.outputs),
+        )
+        return WatchJob(
+            command=["sh", "-c", workload.command],
+            env={STEPS_VARIABLE: "1", **job.variables(nvidia.user_job_environment(settings.device, settings.gpus))},
+            cwd=job.folder(workload.directory),
+            stall_s=workload.stall_s,
+            for_s=workload.limit_s(settings.budget),
+            kill=True,
+            workload=rules,
+        )
 
-    def _follow(self, workload: Workload, topic: str, printed: Printed) -> WatchReport:
-        with ExitStack() as cleanup:
-            supervisor = SupervisorClient(self._runtime, self._stack, self._prepared, self._settings.gpus, watch=True)
-            cleanup.callback(supervisor.stop)
-            supervisor.start()
-            supervisor.wait_until_ready()
-            lines = Lines(supervisor.read_output)
-            job = supervisor.submit_watch(self._message(workload))
-            began = time.monotonic()
-            reports: list[Json] = []
-            while not job.over:
-                time.sleep(POLL_S)
-                answers = job.poll()
-                for text in lines.read(last=bool(answers) or job.over):
-                    self._writer.log(self._stack.name, topic, text)
-                    job.heard()
-                    if not reports:  # what a job prints as it is ended is no part of its run
-                        printed.read(text, time.monotonic() - began)
-                reports += answers
-        if not reports:
+    def _follow(self, job: UserJob, workload: Workload, printed: Printed) -> WatchReport:
+        answers: list[WatchReport | WatchNote] = []
+
+        def read(text: str, after_s: float) -> None:
+            if not answers:  # what a job prints as it is ended is no part of its run
+                printed.read(text, after_s)
+
+        try:
+            job.run(self._message(job, workload), read, answers.append)
+        except BrokenStack as error:  # the stack has started before, so this says nothing about it
+            raise HarnessFault(f"the watcher did not start: {error}") from None
+        if not answers or not isinstance(answers[0], WatchReport):
             raise HarnessFault("the watcher ended without a report")
-        return messages.validate(WatchReport, reports[0])
+        return answers[0]
 
-    def _log_causes(self, log: Path, offset: int) -> list[LogCause]:
-        """The evidence keeps only the end of the job's output, and the cause is often at its start."""
-        reader = Reader()
-        with log.open("rb") as stream:
-            stream.seek(offset)
-            reader.read(stream)
-        return [cause.as_log_cause() for cause in reader.causes()]
+    def _hint(self, job: UserJob, workload: Workload, trial: Trial) -> str | None:
+        """Where the failure may be of our making."""
+        if _UNMAPPED_GROUP in trial.evidence.launcher_log:
+            return (
+                "Without root, an overlay cannot change a large file of another group. "
+                "Run stackproof under `sg GROUP`, or in Docker"
+            )
+        if trial.outcome is Outcome.ERROR and not trial.training.steps and not job.folder(workload.directory):
+            return f"If it needs files from the host, add --mount {shlex.quote(workload.directory)}"
+        return None
 
     def launch(self, check: str) -> Trial:
-        """Run the job once. The trial is returned and not recorded."""
+        """Run the job once. The trial is returned and not recorded. Raises UsageError if it cannot count."""
         workload = self._settings.workloads[check]
         name = self._stack.name
         topic = check.replace("/", "-")
         self._writer.log(name, topic, f"=== {check} in {name}, {time.strftime('%Y-%m-%d %H:%M:%S %Z')}")
-        log = self._writer.log_path(name, topic)
-        offset = log.stat().st_size
+        job = UserJob(self._runtime, self._stack, self._prepared, self._settings.gpus, self._writer, topic)
         printed = Printed(workload.patterns)
-        try:
-            report = self._follow(workload, topic, printed)
-        except BrokenStack as error:  # the stack has started before, so this says nothing about it
-            raise HarnessFault(f"the watcher did not start: {error}") from None
-        trial = Trial(
-            stack=name,
-            check=check,
-            launcher="command",
-            outcome=Outcome.OK,
-            ranks=max(report.ranks, 1),
-            nodes=self._settings.nodes,
-            notes=report.notes,
-            training=printed.over(report.training),
-            evidence=Evidence(used_nccl=report.used_nccl),
-        )
-        if report.failure:
-            trial = messages.with_failure(trial, report.failure)
-            trial.evidence = trial.evidence._replace(log_causes=self._log_causes(log, offset))
-        if trial.outcome is Outcome.ERROR and not trial.training.steps and not self._folder(workload):
-            hint = f"If it needs files from the host, add --mount {shlex.quote(workload.directory)}"
+        report = self._follow(job, workload, printed)
+        if report.refusal:
+            refusals.refuse(workload, name, report.refusal)
+        trial = job.trial(check, report)
+        trial.ranks = max(report.ranks, 1)
+        trial.training = printed.over(report.training)
+        trial.shown = _shown(report)
+        if hint := self._hint(job, workload, trial):
             trial.message = f"{(trial.message or '').rstrip('.')}. {hint}"
         return trial

@@ -61,6 +61,7 @@ class StartRequest:
     prepared: Prepared
     gpus: Sequence[Gpu]
     setup: Setup  # for the transport to hand to the supervisors
+    protect: bool = False  # a container's writes to its mounts must land in a scratch place
 
 
 @dataclass(frozen=True)

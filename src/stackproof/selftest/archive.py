@@ -44,7 +44,7 @@ def _of_run(folder: Path) -> dict[str, str]:
     return {
         "run.json": copy.manifest.model_dump_json(indent=1),
         "records.jsonl": "".join(json.dumps(record) + "\n" for record in records),
-        "index.html": site.page(run, redact=True).files["index.html"],
+        "index.html": site.page(run, redact=True, with_output=True).files["index.html"],
     }
 
 

@@ -115,6 +115,8 @@ class WorkloadSection(_Section):
     step_time_pattern: str | None = None
     step_time_unit: Literal["s", "ms", "us"] = "s"
     throughput_pattern: str | None = None
+    outputs: Texts = []
+    output_tolerance: Text | None = None
 
 
 Workloads = Annotated[

@@ -5,7 +5,7 @@ import fnmatch
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +158,7 @@ def _check_undamaged(field: str, text: str) -> str:
     return text
 
 
-def _check(config: Config) -> None:
+def _check(config: Config, stored_checks: Iterable[str]) -> None:
     _check_versions(config)
     for exclusion in config.exclude:
         _check_versions(exclusion)
@@ -166,7 +166,7 @@ def _check(config: Config) -> None:
         with _at("stacks", text):
             spec.parse(text)
     _check_workloads(config.workload)
-    own_names = _own_names(config)
+    own_names = [*_own_names(config), *stored_checks]
     for rule in config.accept:
         with _at("accept", rule.check or rule.cause or rule.reason):
             _check_acceptance(rule, own_names)
@@ -210,8 +210,8 @@ def _anchor_paths(config: Config, folder: Path) -> None:
         section.directory = anchored(section.directory)
 
 
-def load(path: Path | None) -> Config:
-    """Read a config file, or the default matrix."""
+def load(path: Path | None, stored_checks: Iterable[str] = ()) -> Config:
+    """Read a config file, or the default matrix. Its rules may also name `stored_checks`, those of a run."""
     path = path or paths.IMAGES / "matrix.toml"
     text = read_text(path, LARGEST_BYTES, "Is it the config file?")
     try:
@@ -226,7 +226,7 @@ def load(path: Path | None) -> Config:
         config = Config.model_validate(_lowered(document, Config))
         map_strings(config.model_dump(), _check_undamaged)
         _anchor_paths(config, path.parent)
-        _check(config)
+        _check(config, stored_checks)
     except (ValidationError, _Mistake) as error:
         mistake = _explain(error) if isinstance(error, ValidationError) else error
         raise UsageError(f"{path}, line {_line(text, mistake.words)}: {mistake}") from None

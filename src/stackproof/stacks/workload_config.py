@@ -84,14 +84,20 @@ def _seconds(key: str, text: str) -> float:
         raise Mistake(key, f"{key}: {error}") from None
 
 
-def _tolerance(text: str | None) -> float | None:
+def tolerance(key: str, text: str | None) -> float | None:
     if text is None:
         return None
     # A bare number could be a fraction, a percentage or a difference in the loss.
-    percent = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", text)
+    percent = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*%\s*", text)
     if not percent:
-        raise Mistake("loss_tolerance", f'loss_tolerance {text!r} is not a percentage. Write it like "2%".')
+        raise Mistake(key, f'{key} {text!r} is not a percentage. Write it like "2%".')
     return float(percent[1]) / 100
+
+
+def _output(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise Mistake("outputs", f"the output {text!r} names no file. Write it like out/answers.json.")
+    return text.strip()
 
 
 def meaning(section: WorkloadSection) -> Workload:
@@ -104,6 +110,8 @@ def meaning(section: WorkloadSection) -> Workload:
         stall_s=_seconds("stall", section.stall),
         for_s=_seconds("duration", section.duration) if section.duration else None,
         warmup_steps=section.warmup_steps,
-        loss_tolerance=_tolerance(section.loss_tolerance),
+        loss_tolerance=tolerance("loss_tolerance", section.loss_tolerance),
+        outputs=tuple(_output(text) for text in section.outputs),
+        output_tolerance=tolerance("output_tolerance", section.output_tolerance),
         patterns=_patterns(section),
     )

@@ -28,7 +28,7 @@ _NAMES = {
     "config.slurm": "partition account container",
     "config.ssh": "hosts addresses.* engine",
     "config.kubernetes": "*",  # a patch that holds a secret is refused
-    "config.workload": "name directory *_pattern",
+    "config.workload": "name directory outputs *_pattern",
     # records.jsonl
     "prepared": "runtime target python packages torch_packages base base_digest image_id",
     "observed": "torch cuda python nccl_built nccl_loaded nccl_linkage libraries.* gpu_names driver interface fabric.* "
@@ -42,7 +42,7 @@ _NAMES = {
     "evidence.processes": "outcome phase state node timeline.marks",
     "evidence.log_causes": "id",
 }
-_RECORD_NAMES = "kind stack check outcome phase launcher network hosts cures side cause verdict run of_kind"
+_RECORD_NAMES = "kind stack check outcome phase launcher network hosts cures side cause verdict run of_kind packages"
 # Stacks as they were typed: names, and then variables, whose values are free text.
 _SPECS = ("stacks.spec", "config.stacks", "config.baseline")
 # Commands for a shell. Their options show which values are secret, even one too short to be looked for elsewhere.

@@ -6,6 +6,7 @@ from datetime import date
 from typing import Annotated, Literal, NotRequired
 
 import pydantic_core
+from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, TypeAdapter
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
@@ -85,8 +86,11 @@ class WorkloadEntry(Model):
 
     command: str
     warmup_steps: int | None = None
-    loss_tolerance: float | None = None
+    loss_tolerance: float | None = None  # None: the default
     wants_loss: bool = False  # its config asks about the loss
+    wants_steps: bool = False  # it has a pattern for them
+    outputs: list[str] = []  # patterns of the files to compare
+    output_tolerance: float | None = None
 
 
 class Host(Model):
@@ -208,6 +212,12 @@ class StackFacts(Model):
     nccl_choices: NcclChoices | None = None
     deadlines_s: dict[Phase, float] = {}
     nodes: dict[str, NodeFacts] = {}  # of a run across nodes
+    packages: list[str] = []  # as its interpreter found them, where `prepared` has none
+
+    @property
+    def package_names(self) -> set[str]:
+        listed = (self.prepared.packages if self.prepared else []) or self.packages
+        return {canonicalize_name(each.partition("==")[0]) for each in listed}
 
     @property
     def was_observed(self) -> bool:
@@ -262,6 +272,7 @@ class Trial(Model):
     wrong: list[Annotated[WrongValue, AsObject]] = Field(default_factory=list)
     samples: list[Annotated[Sample, AsObject]] = Field(default_factory=list)  # raw times, by rank, size and mode
     readings: list[Annotated[Readings, AsObject]] = Field(default_factory=list)
+    shown: list[str] | None = None  # the types, forms and features that it tried. None where that was not recorded
     rows: list[PrintedRow] = Field(default_factory=list)
     training: Annotated[Training, AsObject] = Field(default_factory=Training)  # of a workload
     evidence: Annotated[Evidence, AsObject] = Field(default_factory=Evidence)

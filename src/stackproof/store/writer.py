@@ -113,6 +113,9 @@ class RunWriter:
                 self._store(stored)
             self.run.add(store.parse_record(stored))
 
+    def masked(self, text: str) -> str:
+        return self._redactor.text(text)
+
     def log_path(self, stack: str, topic: str) -> Path:
         number = list(self.run.facts).index(stack)
         safe_name = re.sub(r"[^A-Za-z0-9.]+", "-", stack)[-60:].strip("-")

@@ -75,7 +75,7 @@ class SharedFolder:
 
     def _remove(self) -> None:
         self._last_log = self.log()
-        shutil.rmtree(self._private, ignore_errors=True)
+        files.remove_tree(str(self._private))
 
     def _mailbox(self, node: int) -> Path:
         return Path(events.mailbox(str(self.path), node))

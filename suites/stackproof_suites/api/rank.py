@@ -5,8 +5,9 @@ import contextlib
 import datetime
 import functools
 import os
+import re
 import time
-from typing import Callable, Deque, Iterator, List, Optional, Sequence
+from typing import Callable, Deque, Iterator, List, Optional, Sequence, Set
 
 from stackproof_suites.api import device, patterns
 from stackproof_suites.api.lazy import dist, torch
@@ -15,6 +16,8 @@ from stackproof_suites.system import events, network
 
 REPORTED_ERRORS = 5
 LISTED_MEMBERS = 16  # a larger group of everyone is recorded as None
+MOST_SHOWN = 200  # by one check
+_NUMBER = re.compile(r"(?<!\w)\d[\w.+-]*")  # such as a count or a version, which may differ between stacks
 MASTER_WAIT_S = 2.0  # for the store to open, once every rank has its device
 
 
@@ -68,6 +71,7 @@ class Rank:
         self._kept: Deque[object] = collections.deque(maxlen=8)
         self._began = time.monotonic()
         self._joins = self._groups = self._errors = 0
+        self._shown: Optional[Set[str]] = None  # by the body of the present check
 
     @property
     def device(self) -> device.Device:
@@ -82,6 +86,21 @@ class Rank:
 
     def note(self, text: str) -> None:
         self.events.emit("note", text=text)
+
+    def shows(self, part: str) -> None:
+        """Record that a type, a form or a feature was really tried. A candidate must show what its baseline does."""
+        if self._shown is not None and part not in self._shown and len(self._shown) < MOST_SHOWN:
+            self._shown.add(part)
+            self.events.emit("shown", part=part)
+
+    @contextlib.contextmanager
+    def in_body(self) -> Iterator[None]:
+        """What the harness does around a check is not shown by it."""
+        self._shown = set()
+        try:
+            yield
+        finally:
+            self._shown = None
 
     def progress(self) -> None:
         """Show that the rank is not stuck, within a step that makes no collective."""
@@ -163,6 +182,7 @@ class Rank:
 
         A timed loop that synchronises by itself calls the yielded function first, which is cheap.
         """
+        self.shows(op)
         group = group or self.world
         group.count += calls
         line = events.encode("queued", group=group.name, count=group.count)
@@ -247,6 +267,7 @@ class Rank:
         """Report wrong data unless the tensor holds all of `row`, as its type rounds it, and then repeats it."""
         if not len(row):
             raise ValueError(f"rank.expect has no values to compare {what} with")
+        self.shows(_NUMBER.sub("N", what))
         if tensor.numel() < len(row):
             self.wrong(what, patterns.Mismatch(tensor.numel(), f"{len(row)} elements or more", str(tensor.numel())))
             return
@@ -256,6 +277,7 @@ class Rank:
 
     def expect_same(self, tensor: "torch.Tensor", what: str) -> None:
         """Report this rank unless most ranks hold exactly its values. A NaN is the same as a NaN."""
+        self.shows(_NUMBER.sub("N", what))
         flat = tensor.reshape(-1).contiguous()
         copies = [torch.empty_like(flat) for _ in range(self.size)]
         with self.collective("all_gather"):

@@ -139,6 +139,7 @@ def _trial(ranks: Sequence[RankProcess], check: str, failure: Optional[Failure],
         output=output,
         written=[from_json(Written, event["value"]) for event in _said(ranks, check, "written")],
         readings=heaviest([from_json(Readings, event["value"]) for event in _said(ranks, check, "readings")]),
+        shown=list(dict.fromkeys(event["part"] for event in _said(ranks, check, "shown"))),
     )
 
 

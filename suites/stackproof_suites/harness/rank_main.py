@@ -47,7 +47,8 @@ def _set_up(rank: Rank, checks: List[Check]) -> None:
 
 
 def _run_body(rank: Rank, check: Check) -> None:
-    returned: object = check.body(rank)
+    with rank.in_body():
+        returned: object = check.body(rank)
     if returned is not None:
         raise TypeError(f"{check.name} returned {returned!r:.80}, which decides nothing. Use rank.expect or rank.wrong")
 

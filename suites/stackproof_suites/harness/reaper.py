@@ -9,7 +9,7 @@ import tempfile
 from typing import Callable, Optional
 
 from stackproof_suites.protocol import Setup, from_json
-from stackproof_suites.system import events, procs
+from stackproof_suites.system import events, files, procs
 
 WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -44,7 +44,7 @@ def main(serve: Callable[[str, Setup], int], exchange: str, scratch_parent: Opti
     if code:
         print(f"the supervisor ended with {'signal' if code < 0 else 'status'} {abs(code)}", flush=True)
     procs.kill_descendants()
-    shutil.rmtree(scratch, ignore_errors=True)
+    files.remove_tree(scratch)
     if not by_input and _host_is_gone(lifeline, False):  # it was killed, and cannot tidy up itself
         shutil.rmtree(setup.private if scratch_parent == exchange else exchange, ignore_errors=True)
     return 1 if code else 0

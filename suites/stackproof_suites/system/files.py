@@ -1,8 +1,9 @@
-"""Reads the logs of ranks, which may be missing, huge or not even text."""
+"""Reads the logs of ranks, which may be missing, huge or not even text, and removes what they leave."""
 
 import contextlib
 import os
 import re
+import shutil
 
 TAIL_CHARACTERS = 8000
 SEARCHED_BYTES = 1 << 17
@@ -42,3 +43,14 @@ def trim(path: str) -> None:
             kept = tail(path)
             with open(path, "w", encoding="utf-8") as stream:
                 stream.write(kept)
+
+
+def remove_tree(path: str) -> None:
+    """Also the folders that their owner may not enter or write, which a job or an overlay leaves."""
+    shutil.rmtree(path, ignore_errors=True)
+    for parent, folders, _ in os.walk(path):
+        for folder in (os.path.join(parent, name) for name in folders):
+            if not os.path.islink(folder):
+                with contextlib.suppress(OSError):
+                    os.chmod(folder, 0o700)
+    shutil.rmtree(path, ignore_errors=True)

@@ -11,8 +11,8 @@ import threading
 from typing import Any, Callable, Dict, Optional
 
 from stackproof_suites.evidence import flight_recorder, recording
-from stackproof_suites.protocol import Json, Phase, to_json
-from stackproof_suites.watch import step_hooks, tracker
+from stackproof_suites.protocol import STEPS_VARIABLE, Json, Phase, to_json
+from stackproof_suites.watch import programs, step_hooks, tracker
 from stackproof_suites.watch.tracker import Counter, Tracker, quietly
 
 Function = Callable[..., Any]
@@ -276,4 +276,6 @@ class _Finder:
 def install() -> None:
     tracker.current()
     tracker.follow_the_process()
+    if STEPS_VARIABLE in os.environ:
+        programs.announce(os.environ[tracker.FOLDER_VARIABLE])
     sys.meta_path.insert(0, _Finder())

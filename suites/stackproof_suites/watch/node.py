@@ -4,14 +4,16 @@ import contextlib
 import os
 import re
 import select
+import shutil
 import signal
 import sys
 import time
 from typing import Callable, Dict, List, NamedTuple, Optional
 
-from stackproof_suites.protocol import Team, WatchJob
+from stackproof_suites.protocol import Refusal, Team, Training, WatchJob
 from stackproof_suites.system import files, procs
-from stackproof_suites.watch import ranks, tracker
+from stackproof_suites.watch import output_files, protection, ranks, step_log, tracker
+from stackproof_suites.watch.loaded import Loaded
 from stackproof_suites.watch.stall import Progress, Redirected
 
 POLL_S = 0.1
@@ -53,6 +55,7 @@ class Pulse(NamedTuple):
     timeout_s: Optional[float] = None  # torch's own
     is_intact: bool = True  # no rank has ended or failed
     all_moved_t: Optional[float] = None  # since when every rank has moved. None unless all are at work
+    is_refused: bool = False  # it is a workload that cannot count, and need not go on
 
     def shifted(self, seconds: float) -> "Pulse":
         """With its times on another clock."""
@@ -100,6 +103,25 @@ def _become(command: List[str], cwd: str, env: Dict[str, str], output: int) -> i
     return 127
 
 
+def _with_pipefail(command: List[str], env: Dict[str, str]) -> List[str]:
+    """A workload is a line for sh, whose status would be that of a `| tee` at its end. Not every sh has pipefail."""
+    bash = shutil.which("bash", path=env.get("PATH"))
+    if bash and re.search(r"(?<!\|)\|(?!\|)", command[-1]):
+        return [bash, "--posix", "-O", "xpg_echo", "-o", "pipefail", *command[1:]]
+    return command
+
+
+def _protect(job: WatchJob, exchange: str, scratch: str) -> Optional[Refusal]:
+    """In the watcher's own process, so that it sees the files as the job does."""
+    rules = job.workload
+    try:
+        if rules and rules.protect:
+            protection.protect([job.cwd or "", *rules.mounts], rules.writable, [exchange, scratch], scratch)
+    except (protection.Unprotected, OSError) as error:
+        return Refusal(unprotected=str(error))
+    return None
+
+
 class Node:
     def __init__(
         self, job: WatchJob, exchange: str, scratch: str, ras_port: int, pass_on: Callable[[bytes], None]
@@ -115,8 +137,14 @@ class Node:
         self._code: Optional[int] = None
         self._watchdog_t: Optional[float] = None
         self._pipe, inlet = os.pipe()
+        self._job = job
+        self._unprotected = _protect(job, exchange, scratch)
+        self._loaded = Loaded(scratch) if job.workload else None
+        self._outputs = job.workload.outputs if job.workload else []
+        self._outputs_before = output_files.stamps(job.cwd or "", self._outputs)
         env = _environment(job, exchange, scratch, ras_port)
-        self._pid = procs.fork(lambda: _become(job.command, job.cwd or "", env, inlet))
+        command = _with_pipefail(job.command, env) if job.workload else job.command
+        self._pid = procs.fork(lambda: 0 if self._unprotected else _become(command, job.cwd or "", env, inlet))
         os.close(inlet)
         self._pipe_is_open = True
         self.began_t = time.monotonic()
@@ -146,6 +174,8 @@ class Node:
         """The status of a job that has detached is that of its launcher, which has become this process's child."""
         codes = procs.reap()
         self._code = codes.get(self._pid, self._code)
+        if self._job.workload and self._code == 128 + signal.SIGPIPE:  # as after `yes |`, which is no failure
+            self._code = 0
         if codes and self._code == 0:
             job = [each for rank in self.ranks.joined() for each in (rank, *self.ranks.ancestors(rank))]
             self._code = next((codes[process.pid] for process in job if codes.get(process.pid)), 0)
@@ -162,6 +192,8 @@ class Node:
         self._read(POLL_S)
         self._reap()
         self.ranks.update()
+        if self._loaded:
+            self._loaded.update(self.ranks.alive())
         for data in self._redirected.read(self.ranks):
             self._take_output(data)
         self.progress.update()
@@ -182,7 +214,19 @@ class Node:
             timeout_s=self.ranks.timeout_s(),
             is_intact=all(rank.alive and not rank.history.error for rank in own),
             all_moved_t=min((rank.moved_t for rank in own), default=time.monotonic()) if at_work else None,
+            is_refused=bool(self._unprotected or (self._loaded and self._loaded.other_torch)),
         )
+
+    def refusal(self) -> Optional[Refusal]:
+        return self._unprotected or (self._loaded.refusal() if self._loaded else None)
+
+    def training(self, beat: Callable[[], None]) -> Training:
+        """What a workload has done so far."""
+        if not self._loaded:
+            return Training()
+        training = self._loaded.added_to(step_log.read(self.ranks.folder, self.began_t))
+        written = output_files.written(self._job.cwd or "", self._outputs, self._outputs_before, beat)
+        return training._replace(outputs=written)
 
     def end(self) -> None:
         """SIGTERM first, so that the job may save its work. The reaper kills what stays."""

@@ -8,7 +8,7 @@ from stackproof_suites.evidence import nodes
 from stackproof_suites.harness.node_links import ANSWER_LIMIT_S, POLL_S, Beat, Link, LostNode
 from stackproof_suites.protocol import from_json, to_json
 from stackproof_suites.system import files
-from stackproof_suites.watch import questions, step_log
+from stackproof_suites.watch import questions
 from stackproof_suites.watch.node import Node, Pulse
 from stackproof_suites.watch.questions import Answer, Depth
 
@@ -82,7 +82,7 @@ def answer(node: Node, name: str, depth: Depth, beat: Beat) -> Answer:
     found = questions.ask(node.ranks, depth, node.py_spy, beat)
     found = found._replace(evidence=nodes.on_node(found.evidence, name or None), output=files.ending(node.tail))
     if depth in (Depth.LEFT, Depth.NATIVE):  # a report follows
-        return found._replace(training=step_log.read(node.ranks.folder, node.began_t))
+        return found._replace(training=node.training(beat), refusal=node.refusal())
     return found
 
 

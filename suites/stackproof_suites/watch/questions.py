@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from typing import Callable, List, NamedTuple, Sequence
+from typing import Callable, List, NamedTuple, Optional, Sequence
 
 from stackproof_suites.evidence import counts, flight_recorder, nodes, recording, snapshot, source
 from stackproof_suites.protocol import (
@@ -12,6 +12,7 @@ from stackproof_suites.protocol import (
     Phase,
     ProcessState,
     RankSnapshot,
+    Refusal,
     Training,
     Word,
 )
@@ -40,6 +41,7 @@ class Answer(NamedTuple):
     observed: Observed
     output: str = ""  # its end
     training: Training = Training()
+    refusal: Optional[Refusal] = None
 
     def shifted(self, seconds: float) -> "Answer":
         """With its times on another clock."""

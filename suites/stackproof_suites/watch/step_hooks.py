@@ -131,6 +131,22 @@ def _patch_scaler(name: str, module: Any) -> None:
         return result
 
     scaler.scale = scale
+    real_update = vars(scaler).get("update")
+    if not real_update:
+        return
+
+    @functools.wraps(real_update)
+    def update(self: Any, *args: Any, **options: Any) -> Any:
+        _OBSERVER.stepped()  # a step that it skipped for an overflow is still a step of the job's
+        return real_update(self, *args, **options)
+
+    scaler.update = update
+
+
+def _weigh_the_process(torch: Any) -> None:
+    """A job with no backward pass has its memory read too."""
+    recorder = _recorder()
+    torch.cuda._lazy_call(lambda: recorder.weigh_in_background() if recorder is _recorder() else None)
 
 
 def patches() -> Dict[str, Callable[[Any], None]]:
@@ -138,6 +154,7 @@ def patches() -> Dict[str, Callable[[Any], None]]:
     if STEPS_VARIABLE not in os.environ:
         return {}
     return {
+        "torch": _weigh_the_process,
         "torch.autograd": _patch_autograd,
         "torch.optim.optimizer": _patch_optimizers,
         "torch.amp.grad_scaler": functools.partial(_patch_scaler, "GradScaler"),

@@ -9,7 +9,9 @@ from typing import Dict, List, Optional, Sequence
 from stackproof_suites.protocol import Curve, Losses, NotFinite, Source, Steps, Training
 
 RECORD = struct.Struct("<Bd")  # a kind, and its number
-BACKWARD_T, OPTIMIZER_T, LOSS, GPU_BYTES, HOST_BYTES = KINDS = range(5)
+BACKWARD_T, OPTIMIZER_T, LOSS, GPU_BYTES, HOST_BYTES = range(5)
+STEP_LOSS = 5  # not written: the sum of the losses since the last optimizer step
+KINDS = range(6)
 MOST_POINTS = 256  # of a curve
 LASTING = 3  # a loss has not recovered if this many at its end are not finite
 Log = Dict[int, List[float]]  # by kind
@@ -32,8 +34,12 @@ def _load(path: str) -> Log:
     with open(path, "rb") as stream:
         data = stream.read()
     log: Log = {kind: [] for kind in KINDS}
+    summed = 0  # how many of the losses
     for kind, number in RECORD.iter_unpack(data[: len(data) - len(data) % RECORD.size]):
         log[kind].append(number)
+        if kind == OPTIMIZER_T and len(log[LOSS]) > summed:
+            log[STEP_LOSS].append(sum(log[LOSS][summed:]))
+            summed = len(log[LOSS])
     return log
 
 
@@ -84,7 +90,8 @@ def _steps(logs: Sequence[Log], began_t: float) -> Optional[Steps]:
             times = max(chosen, key=lambda times: (times[-1] - times[0]) / max(len(times) - 1, 1))
             seconds = [after - before for before, after in zip(times, times[1:])]
             first_s = max(each[0] for each in chosen) - began_t
-            return Steps(source, len(times), round(first_s, 4), curve(seconds))
+            last_s = max(each[-1] for each in chosen) - began_t
+            return Steps(source, len(times), round(first_s, 4), curve(seconds), round(last_s, 4))
     return None
 
 
@@ -95,9 +102,12 @@ def _peak(logs: Sequence[Log], kind: int) -> Optional[int]:
 def read(folder: str, began_t: float) -> Training:
     """`began_t` is when the command was started."""
     logs = [_load(path) for path in _paths(folder)]
+    steps = _steps(logs, began_t)
+    by_step = losses(Source.OPTIMIZER, [log[STEP_LOSS] for log in logs])
     return Training(
-        steps=_steps(logs, began_t),
-        losses=losses(Source.BACKWARD, [log[LOSS] for log in logs]),
+        steps=steps,
+        trained=bool(steps),
+        losses=by_step or losses(Source.BACKWARD, [log[LOSS] for log in logs]),
         gpu_bytes=_peak(logs, GPU_BYTES),
         host_bytes=_peak(logs, HOST_BYTES),
     )
@@ -137,4 +147,9 @@ def together(by_node: Sequence[Training]) -> Training:
         losses=_losses_of_all([each.losses for each in by_node if each.losses]),
         gpu_bytes=max((each.gpu_bytes for each in by_node if each.gpu_bytes is not None), default=None),
         host_bytes=max((each.host_bytes for each in by_node if each.host_bytes is not None), default=None),
+        trained=any(each.trained for each in by_node),
+        torch=any(each.torch for each in by_node),
+        on_gpu=any(each.on_gpu for each in by_node),
+        died=sum(each.died for each in by_node),
+        outputs=list({file.name: file for each in reversed(by_node) for file in each.outputs}.values()),
     )

@@ -5,8 +5,9 @@ import collections
 import contextlib
 import os
 import sys
+import threading
 import time
-from typing import Any, Deque, NamedTuple, Optional
+from typing import Any, Deque, Dict, NamedTuple, Optional
 
 from stackproof_suites.watch import step_log
 
@@ -41,7 +42,11 @@ class Recorder:
         self._last_t = 0.0
         self._memory_t = float("-inf")
         self._has_gradients: Optional[bool] = None  # None until a backward pass is seen
+        self._peaks: Dict[int, int] = {}
+        self._ending = threading.Event()
+        self._weigher: Optional[threading.Thread] = None
         atexit.register(self._finish)
+        self._write_memory()
 
     def _write(self, kind: int, number: float) -> None:
         os.write(self._fd, step_log.RECORD.pack(kind, number))
@@ -51,11 +56,35 @@ class Recorder:
         if loss is not None:
             self._write(step_log.LOSS, float(loss))
 
+    def _write_peak(self, kind: int, size: int) -> None:
+        """Only a new one, since whatever is written counts as progress."""
+        if size > self._peaks.get(kind, 0):
+            self._peaks[kind] = size
+            self._write(kind, size)
+
+    def _write_gpu_peak(self) -> None:
+        """It comes from the allocator's own counts, which takes no call to CUDA."""
+        cuda = self._torch.cuda
+        if self._gpu is not None:
+            self._write_peak(step_log.GPU_BYTES, cuda.max_memory_allocated(self._gpu))
+        elif self._weigher and self._has_gradients is None:
+            self._write_peak(step_log.GPU_BYTES, max(map(cuda.max_memory_allocated, range(cuda.device_count()))))
+
     def _write_memory(self) -> None:
         self._memory_t = time.monotonic()
-        self._write(step_log.HOST_BYTES, _host_bytes())
-        if self._gpu is not None:
-            self._write(step_log.GPU_BYTES, self._torch.cuda.max_memory_allocated(self._gpu))
+        self._write_peak(step_log.HOST_BYTES, _host_bytes())
+        self._write_gpu_peak()
+
+    def weigh_in_background(self) -> None:
+        """Until the first backward pass. A job that has none, and that our time limit ends, has no other moment."""
+
+        def weigh() -> None:
+            while not self._ending.wait(MEMORY_EVERY_S) and self._has_gradients is None:
+                with contextlib.suppress(Exception):
+                    self._write_gpu_peak()
+
+        self._weigher = threading.Thread(target=weigh, daemon=True)
+        self._weigher.start()
 
     def _write_finished(self) -> None:
         """Times come from the GPU's own clock, since the host runs ahead of it."""
@@ -117,6 +146,9 @@ class Recorder:
         if os.getpid() != self._pid:
             return
         with contextlib.suppress(Exception):
+            self._ending.set()
+            if self._weigher:  # a thread that is inside torch when the interpreter ends would crash it
+                self._weigher.join(EXIT_LIMIT_S)
             limit_t = time.monotonic() + EXIT_LIMIT_S
             self._write_memory()
             while self._queued and time.monotonic() < limit_t:

@@ -22,6 +22,7 @@ from stackproof_suites.protocol import (
     WatchJob,
     WatchNote,
     WatchReport,
+    WorkloadRules,
     from_json,
     to_json,
 )
@@ -58,6 +59,8 @@ class Watcher:
         self._held: Optional[List[Answer]] = None  # taken ahead of torch's timeout
         self._held_t = float("-inf")
         self._overdue = False
+        self._cut = False  # the time limit has ended the job
+        self._polled_t = self._began
 
     @property
     def _called_t(self) -> float:
@@ -102,7 +105,9 @@ class Watcher:
         observed = next((each.observed for each in answers if each.observed.torch), answers[0].observed)
         observed = observed._replace(hosts=len(answers))
         training = step_log.together([each.training for each in answers])
-        report = WatchReport(len(evidence.ranks), observed, evidence.used_nccl, failure, notes, training)
+        training = training._replace(wall_s=round(self._polled_t - self._began, 3), cut=self._cut)
+        refusal = next(filter(None, (each.refusal for each in answers)), None)
+        report = WatchReport(len(evidence.ranks), observed, evidence.used_nccl, failure, notes, training, refusal)
         self._out.emit("launch", result=to_json(report))
 
     def _report_ok(self, *notes: str) -> None:
@@ -206,6 +211,7 @@ class Watcher:
         if self._stalled_t:
             return True
         if self._worked_t > self._began + self._job.for_s:
+            self._cut = True
             self._report_ok(f"ended by --for after {time.monotonic() - self._began:.0f} s")
             return True
         if not self._overdue and self._still_s > min(BEAT_S, self._job.stall_s):
@@ -217,7 +223,11 @@ class Watcher:
         """Follow the job until it ends, stalls or has run for long enough, and report which."""
         while True:
             self._pulses = [self._node.step(), *self._peers.pulses()]
+            self._polled_t = time.monotonic()
             self._beat()
+            if any(pulse.is_refused for pulse in self._pulses):
+                self._report_ok()
+                return
             # One node's failure ends the job, as one rank's ends torchrun.
             if all(pulse.is_over for pulse in self._pulses) or any(pulse.code for pulse in self._pulses):
                 self._report_end()
@@ -260,6 +270,18 @@ def _follow(job: WatchJob, team: Team, exchange: str, scratch: str, ports: List[
     peers.follow(node, str(team.names[team.node]), leader, shift_s, output)
 
 
+def _for_this_python(job: WatchJob) -> WatchJob:
+    """In a container's C locale, Python 3.6 passes only ASCII to the system, or else bytes that it has escaped."""
+
+    def escaped(texts: List[str]) -> List[str]:
+        return [os.fsdecode(text.encode("utf-8", "surrogateescape")) for text in texts]
+
+    rules = job.workload
+    if rules:
+        rules = WorkloadRules(rules.protect, escaped(rules.mounts), escaped(rules.writable), escaped(rules.outputs))
+    return job._replace(command=escaped(job.command), cwd=job.cwd and escaped([job.cwd])[0], workload=rules)
+
+
 def serve(exchange: str, node: int, scratch: str, setup: Setup) -> int:
     cwd = os.getcwd()
     os.chdir(scratch)
@@ -271,9 +293,10 @@ def serve(exchange: str, node: int, scratch: str, setup: Setup) -> int:
         time.sleep(POLL_S)
     sent = from_json(Job, events.load(path))
     assert sent.watch
+    job = _for_this_python(sent.watch)
     # Another machine may lack the host's folder, and have the job in its user's home.
-    lacks_it = setup.nodes and not os.path.isdir(sent.watch.cwd or "")
-    job = sent.watch._replace(cwd=cwd if lacks_it else sent.watch.cwd or cwd)
+    lacks_it = setup.nodes and not os.path.isdir(job.cwd or "")
+    job = job._replace(cwd=cwd if lacks_it else job.cwd or cwd)
     team = sent.team.as_seen_from(exchange, setup)
     with contextlib.ExitStack() as holder:
         try:

@@ -1,5 +1,7 @@
 """Doubles: faults in the rarer collectives, and in the ways to name a backend."""
 
+import torch
+import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from planted import around
 
@@ -44,3 +46,18 @@ def gloo_by_default():
     @around("init_process_group")
     def _(real, backend, *args, **options):
         return real(backend or "cpu:gloo,cuda:nccl", *args, **options)
+
+
+def lacks_parts():
+    """Every collective is there, but not in half precision, not with MAX, and not in every form."""
+
+    @around("all_reduce")
+    def _(real, tensor, *args, **options):
+        if tensor.dtype in (torch.bfloat16, torch.float16):
+            raise RuntimeError("Unsupported data type for this process group")
+        if options.get("op") == dist.ReduceOp.MAX:
+            raise RuntimeError("Cannot use ReduceOp.MAX: not supported")
+        return real(tensor, *args, **options)
+
+    for name in ("all_gather_single", "all_gather_into_tensor", "_all_gather_base"):
+        vars(dist).pop(name, None)

@@ -1,6 +1,7 @@
 """Doubles: a stack that keeps what it should give back."""
 
 import ctypes
+import itertools
 import os
 import threading
 
@@ -21,6 +22,17 @@ def leak():
     def _(real, *args, **options):
         if size and next(calls, None) is not None:
             ctypes.memset(libc.malloc(size), 1, size)
+        return real(*args, **options)
+
+
+def leak_in_chunks():
+    """As a pool grows."""
+    calls = itertools.count(1)
+
+    @around("all_reduce")
+    def _(real, *args, **options):
+        if next(calls) % 300 == 0:
+            _kept.append(b"x" * (8 << 20))
         return real(*args, **options)
 
 

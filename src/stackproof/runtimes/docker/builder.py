@@ -8,7 +8,7 @@ import docker
 from docker.models.images import Image
 
 from stackproof.builder import layers
-from stackproof.builder.layers import Layer
+from stackproof.builder.layer import Layer
 from stackproof.errors import BrokenStack
 from stackproof.runtimes.any_container import PULL_BYTES_PER_S, likely_bytes
 from stackproof.runtimes.docker import containers, dockerfiles, images, queries

@@ -18,10 +18,11 @@ from packaging.version import Version
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
-from stackproof.errors import Halted, HarnessFault
+from stackproof.errors import BadWorkload, Halted, HarnessFault
 from stackproof.runtimes.any_container import ENTRYPOINT_LIMIT_S, INFINIBAND, SCRIPT, does_not_start, write_script
 from stackproof.runtimes.docker import queries
 from stackproof.runtimes.docker.images import ENGINE_ERRORS, environment, explain
+from stackproof.runtimes.docker.overlays import Overlays
 from stackproof.runtimes.interface import Entrypoint, Started, StartRequest
 from stackproof.stacks.config import Container
 from stackproof.stacks.spec import Stack
@@ -181,7 +182,32 @@ class ContainerLauncher:
         self._dropped += refused[:1]
         return bool(refused)
 
-    def _run(self, request: StartRequest, image: str, exchange: Path) -> tuple[DockerContainer, Iterable[bytes], str]:
+    def _create_protected(
+        self, image: str, options: dict[str, Any], exchange: Path, cleanup: contextlib.ExitStack
+    ) -> DockerContainer:
+        """With overlays in place of the user's mounts."""
+        overlays = Overlays(self._client, self._settings.mounts, exchange, options["labels"], cleanup)
+        binds = [f"{exchange}:{EXCHANGE}:rw,z", *overlays.binds]
+        if self.podman or not overlays.folders:
+            options = options | {"volumes": volumes([*binds, *overlays.for_podman()])}
+            return self._client.containers.create(image, **options)
+        options = options | {"volumes": volumes(binds), "mounts": overlays.for_docker()}
+        container = self._client.containers.create(image, **options)
+        try:
+            overlays.give_owners(container)
+        except APIError as error:  # this is when the engine first mounts them
+            _remove(container)
+            source, target = overlays.folders[0]
+            raise BadWorkload(
+                "No workload was started, because the Docker engine cannot lay an overlay over its mounts.",
+                f"Mount each as {source}:{target}:ro, or as {source}:{target}:rw to allow real writes. "
+                f"The engine said: {explain(error)}",
+            ) from None
+        return container
+
+    def _run(
+        self, request: StartRequest, image: str, exchange: Path, cleanup: contextlib.ExitStack
+    ) -> tuple[DockerContainer, Iterable[bytes], str]:
         """Start the container, with fewer settings each time that one is refused. Also gives its output and network."""
         while True:
             container = None
@@ -194,7 +220,10 @@ class ContainerLauncher:
                 if image in self._without_entrypoint:
                     options["entrypoint"] = [""]
                 debug.log.debug("starting container %s from %s on network %s", options["name"], image, network)
-                container = self._client.containers.create(image, **options)
+                if request.protect:
+                    container = self._create_protected(image, options, exchange, cleanup)
+                else:
+                    container = self._client.containers.create(image, **options)
                 output = container.attach(stream=True, logs=True)
                 container.start()
                 return container, output, network
@@ -211,7 +240,7 @@ class ContainerLauncher:
         has_run = write_script(folder.path)
         # By id, so that a tag which moves during the run changes nothing.
         image = request.prepared.image_id or request.prepared.target
-        container, output, network = self._run(request, image, folder.path)
+        container, output, network = self._run(request, image, folder.path, cleanup)
         # The stream ends when the container does, which spares asking the engine again and again.
         copier = threading.Thread(target=_copy_output, args=(output, folder.log_path), daemon=True)
         copier.start()

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from stackproof.builder.layers import Layer
+from stackproof.builder.layer import Layer
 from stackproof.errors import UsageError
 from stackproof.runtimes.docker.images import REPOSITORY
 from stackproof.runtimes.interface import Log

@@ -20,7 +20,8 @@ from docker.models.images import Image
 from docker.utils import parse_repository_tag
 
 from stackproof.builder import indexes, requirements
-from stackproof.builder.layers import IMAGES_OWN, Layer
+from stackproof.builder.layer import Layer
+from stackproof.builder.layers import IMAGES_OWN
 from stackproof.builder.requirements import Requirements
 from stackproof.errors import HarnessFault
 from stackproof.runtimes.interface import Log

@@ -1,4 +1,4 @@
-"""stackproof's own containers and images, known by a name or a label that only we give."""
+"""stackproof's own containers, volumes and images, known by a name or a label that only we give."""
 
 import contextlib
 import functools
@@ -29,6 +29,14 @@ def _containers(client: docker.DockerClient) -> Iterator[Leftover]:
             yield _leftover("container", name, 0, functools.partial(container.remove, force=True))
 
 
+def _volumes(client: docker.DockerClient) -> Iterator[Leftover]:
+    """What a workload wrote in a run that was killed."""
+    for volume in client.volumes.list(filters={"label": containers.LABEL}):
+        exchange = Path(volume.attrs["Labels"][containers.LABEL])
+        if volume.name.startswith("stackproof-") and shared_folder.is_abandoned(exchange):
+            yield _leftover("volume", volume.name, 0, volume.remove)
+
+
 def _images(client: docker.DockerClient) -> Iterator[Leftover]:
     ours = client.images.list(images.REPOSITORY)
     for image in sorted(ours, key=lambda image: -len(image.attrs["RootFS"]["Layers"])):
@@ -45,4 +53,5 @@ def find() -> Iterator[Leftover]:
     with contextlib.suppress(*images.ENGINE_ERRORS):
         client = docker.from_env()
         yield from _containers(client)
+        yield from _volumes(client)
         yield from _images(client)

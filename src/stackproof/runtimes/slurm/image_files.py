@@ -6,6 +6,7 @@ from pathlib import Path
 import filelock
 
 from stackproof.builder import layers
+from stackproof.builder.layer import Layer
 from stackproof.errors import BrokenStack, UsageError
 from stackproof.runtimes.any_container import PULL_BYTES_PER_S, likely_bytes
 from stackproof.runtimes.docker.runtime import DockerRuntime
@@ -40,7 +41,7 @@ class ImageFiles:
             sources = [layers.torch_layer(build, None).digest(), build.swap or "", *self._docker.ingredients()]
         else:
             sources = [self._local_id(stack) or (stack.spec if self._builder(stack) else stack.ref)]
-        return paths.cache() / "images" / (layers.Layer("", tuple(sources)).digest() + engine.suffix)
+        return paths.cache() / "images" / (Layer("", tuple(sources)).digest() + engine.suffix)
 
     def _part(self, stack: Stack, engine: Engine) -> Path:
         return self.file(stack, engine).with_suffix(".part" + engine.suffix)

@@ -15,7 +15,7 @@ import uv
 
 from stackproof.accelerators import nvidia
 from stackproof.builder import indexes, layers, requirements
-from stackproof.builder.layers import Layer
+from stackproof.builder.layer import Layer
 from stackproof.errors import BrokenStack, UsageError
 from stackproof.runtimes.interface import IN_PLACE, Log, Need, Runtime, Started, StartRequest
 from stackproof.stacks import catalog

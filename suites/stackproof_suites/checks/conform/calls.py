@@ -17,6 +17,7 @@ def run_each(rank: Rank, family: str, names: Iterable[str], attempt: Callable[[R
         with rank.collective(name):
             try:
                 attempt(rank, name)
+                rank.shows(f"a working {name}")
             except Missing as error:
                 lacking[name] = str(error)
             except collectives.REFUSALS as error:

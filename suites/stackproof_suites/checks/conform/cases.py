@@ -116,6 +116,19 @@ def _why_unsupported(rank: Rank, collective: Collective, form: str, case: Case, 
     return None
 
 
+def _parts(form: str, case: Case) -> Iterator[str]:
+    """What a case shows that the stack can do."""
+    yield form
+    if case.op != "SUM":
+        yield f"{form} with {case.op}"
+    if case.dtype != "float32":
+        yield f"{form} of {case.dtype}" + ("" if case.op == "SUM" else f" with {case.op}")
+    if case.how == "subgroup":
+        yield f"{form} in a subgroup"
+    if not case.elements:
+        yield f"{form} of an empty tensor"
+
+
 def _run_form(rank: Rank, collective: Collective, form: str, cases: List[Case], subgroup: Group) -> None:
     known: Lacking = {}
     for case in cases:
@@ -127,6 +140,8 @@ def _run_form(rank: Rank, collective: Collective, form: str, cases: List[Case], 
             rank.note(f"{form} in a subgroup left out: torch before 2.6.0 hangs there once it is given device_id")
         elif rank.rank in group.members:
             _run_case(rank, collective, form, case, group)
+            for part in _parts(form, case):
+                rank.shows(part)
 
 
 def run(collective: Collective, rank: Rank) -> None:

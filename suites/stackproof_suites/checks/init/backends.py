@@ -84,6 +84,7 @@ def mixed_backend(rank: Rank) -> None:
     _sum_on(rank, torch.device("cpu"), f"all_reduce of a CPU tensor, with the backend {backend}")
     try:
         _use_mesh(rank, backend)
+        rank.shows("a DeviceMesh")
     except Missing as error:
         rank.note(f"the mesh left out: {error}")
     _leave(rank)

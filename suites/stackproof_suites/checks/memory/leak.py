@@ -2,6 +2,7 @@
 
 import gc
 import os
+from typing import List
 
 from stackproof_suites.api import collectives
 from stackproof_suites.api.collectives import COLLECTIVES, CallArgs, Collective
@@ -14,6 +15,9 @@ ELEMENTS = 256
 CALLS_PER_BATCH = 50  # a batch is a sign of progress
 BATCHES = 4  # between two readings
 READINGS = 5
+# A pool or an arena grows in chunks, so not in every stretch. This much growth brings a look with longer stretches.
+CHUNK_BYTES = 2 << 20
+LONGER = 6
 WARM_UP_STARTS = 1
 STARTS = WARM_UP_STARTS + 4
 
@@ -33,14 +37,32 @@ def _batch(rank: Rank, collective: Collective, form: str, group: Group) -> None:
             _call(rank, collective, form, group)
 
 
+def _grows_in_chunks(taken: List[meter.Reading]) -> bool:
+    for resource in taken[-1]:
+        rises = [after[resource] - before[resource] for before, after in zip(taken, taken[1:])]
+        if sum(rises) >= CHUNK_BYTES and min(rises) < sum(rises) / len(rises) / 2:
+            return True
+    return False
+
+
 def _repeat(rank: Rank, what: str, collective: Collective, form: str, group: Group) -> None:
     """The stretch before the first reading is the warm-up."""
-    taken = []
-    for _ in range(READINGS):
-        for _ in range(BATCHES):
-            _batch(rank, collective, form, group)
-        taken.append(meter.read(rank))
-    meter.record(rank, what, Per.CALL, taken, list(Resource), repeats=BATCHES * CALLS_PER_BATCH)
+
+    def readings(batches: int) -> List[meter.Reading]:
+        taken = []
+        for _ in range(READINGS):
+            for _ in range(batches):
+                _batch(rank, collective, form, group)
+            taken.append(meter.read(rank))
+        return taken
+
+    batches = BATCHES
+    taken = readings(batches)
+    in_chunks = _grows_in_chunks(taken)
+    if rank.largest(in_chunks) if group is rank.world else in_chunks:
+        batches *= LONGER
+        taken = readings(batches)
+    meter.record(rank, what, Per.CALL, taken, list(Resource), repeats=batches * CALLS_PER_BATCH)
 
 
 def _repeat_collectives(rank: Rank) -> None:

@@ -77,7 +77,9 @@ def run(rank: Rank) -> None:
     with rank.collective("save a checkpoint", expect_s=EXPECT_S):
         dcp.require("get_state_dict")
         with_fsdp2 = sharded.has_fsdp2(rank) and hasattr(optional.find("DeviceMesh", "device_mesh"), "from_group")
-        if not with_fsdp2:
+        if with_fsdp2:
+            rank.shows("a model that FSDP2 shards")
+        else:
             rank.note("the model is under DDP and not sharded, for want of FSDP2")
         reference = Reference(rank)
         first = _trainee(reference, "before the checkpoint", rank.world, with_fsdp2)

@@ -79,6 +79,7 @@ def _uneven_inputs(rank: Rank) -> None:
     if join is None:
         rank.note("uneven inputs left out: this torch has no Join")
         return
+    rank.shows("uneven inputs under Join")
     reference = Reference(rank, objective=_with_last_rank_run_dry)
     model = reference.new_model()
     trainee = Trainee(reference, "DDP with Join", model, wrap(rank, model))

@@ -85,6 +85,7 @@ def tensor_parallel(rank: Rank) -> None:
         init_device_mesh = optional.init_device_mesh()
         pairs = 0 if rank.size % 2 else rank.size // 2
         if pairs > 1 and has_fsdp2(rank):
+            rank.shows("a 2-D mesh with FSDP2")
             mesh = init_device_mesh(rank.device.kind, (pairs, 2), mesh_dim_names=("data", "tensor"))
             reference = Reference(rank)
             model = reference.new_model()

@@ -128,6 +128,7 @@ def run(rank: Rank) -> None:
     for name in FORMATS:
         try:
             own.append(_write(rank, name))
+            rank.shows(name)
         except Missing as error:
             rank.note(f"{name} left out: {error}")
     if rank.rank == 0:

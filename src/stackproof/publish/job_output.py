@@ -1,0 +1,49 @@
+"""A copy of a run without what the user's own job printed. No list of patterns finds all that may be private there."""
+
+from stackproof.diagnose import failure
+from stackproof.diagnose.logs import causes_in
+from stackproof.judge import traits
+from stackproof.store import Earlier, Note, Record, Run, Trial
+from stackproof_suites.protocol import Outcome, RankSnapshot
+
+NOTE = "What the job printed is left out here. The stored run has it, and `publish --with-output` shows it."
+
+
+def _without_quote(message: str | None) -> str | None:
+    """An exception's type, or the watcher's own words. What follows the colon is the job's."""
+    return message and message.partition("\n")[0].partition(": ")[0]
+
+
+def _rank(rank: RankSnapshot) -> RankSnapshot:
+    return rank._replace(log="", message=_without_quote(rank.message))
+
+
+def _trial(trial: Trial) -> Trial:
+    evidence = trial.evidence
+    # The causes are found while their lines are still there.
+    found = [cause.as_log_cause() for cause in causes_in(failure.logs_of(trial))] if trial.outcome != Outcome.OK else []
+    evidence = evidence._replace(
+        ranks=[_rank(rank) for rank in evidence.ranks],
+        processes=[_rank(process) for process in evidence.processes],
+        launcher_log="",
+        log_causes=[cause._replace(evidence=[]) for cause in (*evidence.log_causes, *found)],
+    )
+    return trial.model_copy(update={"evidence": evidence, "message": _without_quote(trial.message)})
+
+
+def _record(run: Run, record: Record) -> Record:
+    if isinstance(record, Trial) and traits.of(run.manifest, record.check).own_job:
+        return _trial(record)
+    if isinstance(record, Earlier) and record.check and traits.of(run.manifest, record.check).own_job:
+        return record.model_copy(update={"text": f"{record.check} was found to be `{record.verdict}`."})
+    return record
+
+
+def left_out_of(run: Run) -> Run:
+    if not any(declared.own_job for declared in run.manifest.traits.values()):
+        return run
+    copy = Run(run.folder, run.manifest)
+    for record in run.records():
+        copy.add(_record(run, record))
+    copy.add(Note(text=NOTE))
+    return copy

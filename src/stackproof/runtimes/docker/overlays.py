@@ -1,0 +1,118 @@
+"""Has the engine lay an overlay over each mount of a workload, so that its writes land in volumes that are removed."""
+
+import contextlib
+import io
+import os
+import shutil
+import stat
+import tarfile
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import docker
+from docker.models.containers import Container
+from docker.models.volumes import Volume
+from docker.types import DriverConfig, Mount
+
+from stackproof.runtimes import mounts
+from stackproof.runtimes.docker.images import ENGINE_ERRORS
+from stackproof_suites.system import mounts as mount_table
+
+LARGEST_COPY = 256 << 20  # an overlay covers only folders, so one file is copied, or else is read-only
+REMOVAL_LIMIT_S = 30
+
+
+def _remove(volume: Volume) -> None:
+    limit = time.monotonic() + REMOVAL_LIMIT_S
+    while time.monotonic() < limit:
+        try:
+            volume.remove(force=True)
+            return
+        except docker.errors.APIError:  # its container is still being removed
+            time.sleep(0.1)
+        except ENGINE_ERRORS:  # `clean` finds it by its label
+            return
+
+
+def _with_inner(mount: mounts.Mount) -> list[tuple[str, str]]:
+    """Sources and targets. An overlay hides what is mounted in its folder, so each of those gets its own."""
+    source = os.path.realpath(mount.source)
+    inner = mount_table.below(source) if os.path.isdir(source) else []
+    return [
+        (source, mount.target),
+        *((path, os.path.join(mount.target, os.path.relpath(path, source))) for path in inner),
+    ]
+
+
+class Overlays:
+    """The mounts of one container. `cleanup` removes what it wrote."""
+
+    def __init__(
+        self,
+        client: docker.DockerClient,
+        given: Sequence[str],
+        exchange: Path,
+        labels: dict[str, str],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._client = client
+        self._exchange = exchange
+        self._labels = labels
+        self._cleanup = cleanup
+        self.binds = [text for text in given if not mounts.parse(text).needs_protection]
+        self.folders: list[tuple[str, str]] = []  # sources and targets
+        taken = {mounts.parse(text).target for text in self.binds}
+        for mount in (each for each in map(mounts.parse, given) if each.needs_protection):
+            for source, target in _with_inner(mount):
+                if target not in taken:
+                    taken.add(target)
+                    self._add(source, target)
+
+    def _add(self, source: str, target: str) -> None:
+        if os.path.isdir(source):
+            self.folders.append((source, target))
+        elif not os.path.isfile(source):  # a socket or a device holds no data of the user's
+            self.binds.append(f"{source}:{target}")
+        elif os.path.getsize(source) > LARGEST_COPY or not os.access(source, os.R_OK):
+            self.binds.append(f"{source}:{target}:ro")
+        else:
+            copy = self._exchange.parent / f"mounted-{len(self.binds)}"
+            shutil.copy2(source, copy)
+            copy.chmod(copy.stat().st_mode | 0o666)  # for whichever user the image has
+            self.binds.append(f"{copy}:{target}")
+
+    def _scratch(self) -> str:
+        """A folder of the engine's, since a plain user could not remove what a container's root has written."""
+        volume = self._client.volumes.create(f"stackproof-{uuid.uuid4().hex[:12]}", labels=self._labels)
+        self._cleanup.callback(_remove, volume)
+        return str(volume.attrs["Mountpoint"])
+
+    def for_docker(self) -> list[Mount]:
+        """Docker's local volumes take any type of file system."""
+        rootless = "rootless" in str(self._client.info().get("SecurityOptions"))
+        # With these a folder can be renamed, and a chmod copies no data. Only root may ask for them.
+        extra = "userxattr" if rootless else "redirect_dir=on,metacopy=on"
+        made = []
+        for source, target in self.folders:
+            lower = source.replace("\\", "\\\\").replace(",", "\\,").replace(":", "\\:")
+            layers = f"lowerdir={lower},upperdir={self._scratch()},workdir={self._scratch()},{extra}"
+            driver = DriverConfig("local", {"type": "overlay", "device": "overlay", "o": layers})
+            made.append(Mount(target, None, no_copy=True, driver_config=driver))
+        return made
+
+    def for_podman(self) -> list[str]:
+        return [f"{source}:{target}:O" for source, target in self.folders]
+
+    def give_owners(self, container: Container) -> None:
+        """The root of an overlay is that of its scratch volume, in which only root could write."""
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            for source, target in self.folders:
+                about = os.stat(source)
+                entry = tarfile.TarInfo(target.strip("/"))
+                entry.type, entry.mode = tarfile.DIRTYPE, stat.S_IMODE(about.st_mode)
+                entry.uid, entry.gid, entry.mtime = about.st_uid, about.st_gid, about.st_mtime
+                tar.addfile(entry)
+        container.put_archive("/", archive.getvalue())

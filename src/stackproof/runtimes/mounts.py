@@ -1,0 +1,59 @@
+"""The paths of the user's that a stack is given, each written SOURCE:TARGET[:MODE]."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from stackproof.errors import UsageError
+from stackproof.stacks.config import Config
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    modes: Sequence[str]
+
+    @property
+    def writable(self) -> bool:
+        """The user has allowed a workload's real writes."""
+        return "rw" in self.modes
+
+    @property
+    def needs_protection(self) -> bool:
+        return not (self.writable or "ro" in self.modes)
+
+
+def parse(text: str) -> Mount:
+    source, target, *mode = text.split(":")
+    return Mount(source, target, "".join(mode).split(","))
+
+
+def inside(given: Sequence[str], folder: Path) -> str | None:
+    """Where a container has this folder of the host, if it has it."""
+    for mount in map(parse, given):
+        if folder.is_relative_to(mount.source):
+            return str(mount.target / folder.relative_to(mount.source))
+    return None
+
+
+def _claims_in_the_patch(config: Config) -> Iterator[str]:
+    """Where a pod mounts a volume that outlives it, unless the patch says whether it may write."""
+    pod = config.kubernetes.patch.get("spec", {}).get("template", {}).get("spec", {})
+    kinds = {"persistentVolumeClaim", "hostPath", "nfs", "csi"}
+    volumes = {volume.get("name"): volume[kind] for volume in pod.get("volumes", []) for kind in kinds & set(volume)}
+    for container in pod.get("containers", []):
+        for mount in container.get("volumeMounts", []):
+            volume = volumes.get(mount.get("name"))
+            if volume is not None and "readOnly" not in mount and "readOnly" not in volume:
+                yield mount.get("mountPath", mount["name"])
+
+
+def refuse_unprotected(config: Config, runtime: str) -> None:
+    """For containers on other machines, where no overlay can be laid over a mount."""
+    why = f"With --runtime {runtime} a workload's writes cannot be kept off"
+    for mount in map(parse, config.container.mounts):
+        if mount.needs_protection:
+            place = f"{mount.source}:{mount.target}"
+            raise UsageError(f"{why} {mount.source}. Mount it as {place}:ro, or as {place}:rw to allow real writes.")
+    for path in _claims_in_the_patch(config) if runtime == "kubernetes" else ():
+        raise UsageError(f"{why} {path}. Give that volumeMount readOnly = true, or readOnly = false to allow them.")

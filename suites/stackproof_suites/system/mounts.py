@@ -1,0 +1,65 @@
+"""The calls of Linux that make mounts for one process and its children."""
+
+import ctypes
+import os
+import re
+from typing import List
+
+_NEW_MOUNTS = 0x00020000
+_NEW_USERS = 0x10000000
+_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 1, 1 << 5, 1 << 12, 1 << 14, 1 << 19
+_O_PATH = 0o10000000  # old builds of Python lack its name
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def _check(result: int) -> None:
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
+    _check(
+        _LIBC.mount(os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode())
+    )
+
+
+def is_within(path: str, folder: str) -> bool:
+    return os.path.commonpath([path, folder]) == folder
+
+
+def below(folder: str) -> List[str]:
+    """The mount points inside a folder, the outer ones first."""
+    with open("/proc/self/mountinfo", "rb") as stream:
+        escaped = [line.split()[4] for line in stream]
+    points = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code.group(1), 8)]), each)) for each in escaped}
+    return sorted(point for point in points if point != folder and is_within(point, folder) and os.path.exists(point))
+
+
+def separate_as_root() -> None:
+    """From here on this process's mounts are its own. It still sees what an automounter adds."""
+    _check(_LIBC.unshare(_NEW_MOUNTS))
+    _mount("none", "/", "", _RECURSIVE | _SLAVE)
+
+
+def separate_as_user() -> None:
+    """The same, in a user namespace in which the user keeps their ids. No other user or group is known there."""
+    user, group = os.geteuid(), os.getegid()
+    _check(_LIBC.unshare(_NEW_USERS | _NEW_MOUNTS))
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+        with open("/proc/self/" + name, "w", encoding="ascii") as stream:
+            stream.write(text)
+
+
+def hold(path: str) -> str:
+    """Another path to the same place, which stays good when a mount covers this one, and which needs no escaping."""
+    return f"/proc/self/fd/{os.open(path, _O_PATH)}"
+
+
+def overlay(target: str, options: str) -> None:
+    _mount("overlay", target, "overlay", 0, options)
+
+
+def bind(source: str, target: str, read_only: bool = False) -> None:
+    _mount(source, target, "", _BIND | _RECURSIVE)
+    if read_only:
+        _mount("none", target, "", _BIND | _REMOUNT | _READ_ONLY)

@@ -1,0 +1,110 @@
+"""Reads the files that a workload was said to write. Releases round differently, so numbers are kept as numbers."""
+
+import contextlib
+import glob
+import hashlib
+import importlib
+import math
+import os
+import re
+from typing import Any, Callable, Dict, Iterator, List, Sequence, Tuple
+
+from stackproof_suites.protocol import Curve, OutputFile
+
+MOST_FILES = 100  # one more is read, which shows that there were too many
+MOST_NUMBERS = 2048  # of a file. Past that, the means of blocks are kept
+LARGEST_TEXT = 64 << 20
+CHUNK = 1 << 20
+_FLOAT = re.compile(rb"(?<![\w.])(-?(?:\d+\.\d+(?:[eE][-+]?\d+)?|\d+[eE][-+]\d+))(?!\w|\.\d)")
+Stamps = Dict[str, Tuple[int, int]]
+
+
+def stamps(folder: str, patterns: Sequence[str]) -> Stamps:
+    """The files that match, each with what changes when it is written. A folder stands for the files in it."""
+    found = {}
+    for pattern in patterns:
+        for match in glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True):
+            inside = [os.path.join(parent, name) for parent, _, names in os.walk(match) for name in names]
+            for path in filter(os.path.isfile, inside or [match]):
+                found[path] = (os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns)
+    return found
+
+
+def _kept(number: float) -> Any:
+    return float(f"{number:.6g}") if math.isfinite(number) else None
+
+
+def _stride(count: int) -> int:
+    return max(math.ceil(count / MOST_NUMBERS), 1)
+
+
+def _of_text(name: str, text: bytes) -> OutputFile:
+    parts = _FLOAT.split(text)
+    numbers = [float(part) for part in parts[1::2]]
+    stride = _stride(len(numbers))
+    blocks = [numbers[start : start + stride] for start in range(0, len(numbers), stride)]
+    means = [_kept(sum(block) / len(block)) for block in blocks]
+    return OutputFile(name, hashlib.sha256(b"\0".join(parts[::2])).hexdigest(), Curve(means, stride), alike=stride > 1)
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[Tuple[str, Any]]:
+    if hasattr(value, "keys"):
+        for key in sorted(value.keys(), key=str):
+            yield from _leaves(value[key], f"{path}/{key}")
+    elif isinstance(value, (list, tuple)):
+        for place, item in enumerate(value):
+            yield from _leaves(item, f"{path}/{place}")
+    else:
+        yield path, value
+
+
+def _of_arrays(name: str, loaded: Any) -> OutputFile:
+    torch = importlib.import_module("torch")
+    exact = hashlib.sha256()
+    floats = []
+    for path, value in _leaves(loaded):
+        if not hasattr(value, "shape") and not isinstance(value, float):
+            exact.update(f"{path}={value!r}".encode())
+            continue
+        tensor = torch.as_tensor(value).detach()
+        exact.update(f"{path} {tuple(tensor.shape)}".encode())
+        if tensor.is_floating_point():
+            floats.append(tensor.reshape(-1))
+        else:
+            exact.update(repr(tensor.tolist()).encode())
+    stride = _stride(sum(map(len, floats)))
+    means = [_kept(float(block.double().mean())) for tensor in floats if len(tensor) for block in tensor.split(stride)]
+    return OutputFile(name, exact.hexdigest(), Curve(means, stride), alike=True)
+
+
+_LOADERS: Dict[Tuple[str, ...], Callable[[str], Any]] = {
+    (".pt", ".pth", ".ckpt", ".bin"): lambda path: importlib.import_module("torch").load(path, map_location="cpu"),
+    (".npy", ".npz"): lambda path: importlib.import_module("numpy").load(path),
+    (".safetensors",): lambda path: importlib.import_module("safetensors.torch").load_file(path),
+}
+
+
+def _read(name: str, path: str, beat: Callable[[], None]) -> OutputFile:
+    for endings, load in _LOADERS.items():
+        if path.lower().endswith(endings):
+            with contextlib.suppress(Exception):  # it is something else, or the stack lacks the library
+                return _of_arrays(name, load(path))
+    with open(path, "rb") as stream:
+        if os.path.getsize(path) <= LARGEST_TEXT:
+            return _of_text(name, stream.read())
+        digest = hashlib.sha256()
+        for chunk in iter(lambda: stream.read(CHUNK), b""):
+            digest.update(chunk)
+            beat()
+    return OutputFile(name, digest.hexdigest())
+
+
+def written(folder: str, patterns: Sequence[str], before: Stamps, beat: Callable[[], None]) -> List[OutputFile]:
+    """A file that was there before the launch, and that it did not write, is no output of it."""
+    paths = sorted(path for path, stamp in stamps(folder, patterns).items() if before.get(path) != stamp)
+    found = []
+    for path in paths[: MOST_FILES + 1]:
+        beat()
+        with contextlib.suppress(OSError):
+            found.append(_read(os.path.relpath(path, folder), path, beat))
+    return found
