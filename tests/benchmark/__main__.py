@@ -1,6 +1,18 @@
 import sys
 
-from benchmark import endurance, explain, parsers, planner, report, scale, simulation, speed, standalone, watch
+from benchmark import (
+    detection,
+    endurance,
+    explain,
+    parsers,
+    planner,
+    report,
+    scale,
+    simulation,
+    speed,
+    standalone,
+    watch,
+)
 
 PARTS = {
     "startup": speed.startup_rate,
@@ -22,7 +34,8 @@ PARTS = {
     "budget": planner.spending,
     "decisions": planner.decisions,
 }
-ON_REQUEST = {"soak": endurance.soak, "control": endurance.against_itself}  # each takes half an hour or so
+# Each takes up to half an hour.
+ON_REQUEST = {"soak": endurance.soak, "control": endurance.against_itself, "detection": detection.figures}
 
 
 def main():
