@@ -1,4 +1,4 @@
-"""Runs that were stored in format 1."""
+"""Runs that were stored in formats 1 and 2."""
 
 import json
 import shutil
@@ -7,7 +7,9 @@ import pytest
 
 from stackproof import store
 from stackproof.judge.verdicts import judge
+from stackproof.publish import site
 from stackproof.report import decision
+from stackproof.report.summarise import summarise
 from stackproof.store.writer import RunWriter
 from stackproof.system.redact import Redactor
 from support.harness import ROOT
@@ -67,3 +69,17 @@ def test_what_a_resume_adds_is_not_migrated_again(folder):
     writer.add(store.Trial(stack=name, check="init/startup", outcome="ok", ranks=2, round=99))
     writer.add(store.Start(stack=name, check="init/startup", failed=False))
     assert len(store.load(folder).starts[name]) == before + 1
+
+
+def test_a_run_in_format_2_keeps_its_verdicts_and_figures_and_gains_its_traits():
+    folder = ROOT / "tests/data/format-2"
+    run, then = store.load(folder), json.loads((folder / "summary.json").read_text())
+    now = json.loads(summarise(judge(run), folder).to_json())
+    assert run.manifest.format == 2
+    assert [stack["verdict"] for stack in now["stacks"]] == [stack["verdict"] for stack in then["stacks"]]
+    assert (now["exit_code"], now["measurements"]) == (then["exit_code"], then["measurements"])
+    assert [row["loss"]["median"] for row in now["workloads"]] == [row["loss"]["median"] for row in then["workloads"]]
+    assert [check["outcomes"] for check in now["checks"]] == [check["outcomes"] for check in then["checks"]]
+    traits = run.manifest.traits
+    assert (traits["conform/all_reduce"].vital, traits["hazard/size-mismatch"].undefined) == (True, True)
+    assert "index.html" in site.page(run, redact=False).files
