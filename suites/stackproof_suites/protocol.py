@@ -554,7 +554,7 @@ class Training(NamedTuple):
     hook_losses: Optional[Losses] = None  # where a pattern gives `losses`
     torch: Optional[bool] = None  # it loaded the stack's. None where that was not recorded
     on_gpu: bool = False
-    died: int = 0  # its Python programs that raised or were killed, whatever the command's status
+    programs_failed: List[bool] = []  # of each Python program that it started, whatever the command's status
     outputs: List[OutputFile] = []
 
 

@@ -66,6 +66,11 @@ def test_a_mistyped_command_stops_the_run_after_one_launch_of_each_stack(cli, pa
     assert cli.recorded().count('"kind":"trial"') == 2
 
 
+def test_the_same_where_a_script_hides_the_failure(cli, pair):
+    result = cli.matrix(*pair, "--workload", "python -c 'import trian'; echo done", only=["workload/*"])
+    assert (result.code, "its Python program failed" in result.err) == (2, True)
+
+
 def test_a_job_that_loads_another_torch_is_refused(cli, oldest):
     command = f"{oldest.removeprefix('python:')} faulty_training.py"
     result = cli.matrix(f"{oldest},name=old", f"{HERE},name=new", "--workload", command, only=["workload/*"])

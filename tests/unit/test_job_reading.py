@@ -1,7 +1,10 @@
 """What is read from a job's output and from its hooks, and what is said when it cannot count."""
 
 import math
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -14,7 +17,7 @@ from stackproof.runtimes import mounts
 from stackproof.stacks.config import Config
 from stackproof.store import WorkloadEntry
 from stackproof_suites.protocol import Refusal, Training
-from stackproof_suites.watch import step_log
+from stackproof_suites.watch import node, programs, protection, step_log
 
 
 def read(lines, **patterns):
@@ -102,3 +105,48 @@ def test_where_no_overlay_can_be_laid_a_mount_must_say_whether_it_may_be_written
     config = Config(kubernetes={"patch": {"spec": {"template": {"spec": pod}}}})
     with pytest.raises(UsageError, match="readOnly"):
         mounts.refuse_unprotected(config, "kubernetes")
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "out"),
+    [
+        ("sh -c 'exit 3' | tee /dev/null", 3, ""),
+        ("yes | head -1 && echo trained", 0, "y\ntrained\n"),
+        ("yes | head -1", 0, "y\n"),
+        ("false | cat; true", 0, ""),
+        ("echo 'a\\tb' | cat; exit 4", 4, "a\tb\n"),
+    ],
+)
+def test_a_pipe_hides_no_status_and_the_command_does_what_it_did(line, code, out):
+    command = node._seeing_through_a_pipe(["sh", "-c", line], dict(os.environ))
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (code, out)
+
+
+@pytest.mark.parametrize(
+    ("ending", "failed"),
+    [
+        ("pass", False),
+        ("sys.exit()", False),
+        ("os._exit(0)", False),
+        ("sys.exit(1)", True),
+        ("1 / 0", True),
+        ("os.abort()", True),
+    ],
+)
+def test_how_a_python_program_ends_is_known_without_its_status(tmp_path, ending, failed):
+    start = f"import os, sys; from stackproof_suites.watch import programs; programs.announce({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", f"{start}; {ending}"], capture_output=True, cwd=tmp_path)
+    assert programs.failures(str(tmp_path)) == [failed]
+
+
+def test_links_are_followed_out_of_the_folder_and_the_innermost_mount_decides(tmp_path):
+    for name in ("home/job", "a", "b", "c", "env/bin"):
+        (tmp_path / name).mkdir(parents=True)
+    links = {"home/job/runs": "a", "a/latest": "b", "home/job/last.pt": "c/new.pt", "home/job/up": "home"}
+    for link, target in (links | {"home/job/python": "env/bin/python"}).items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    job, home = str(tmp_path / "home/job"), str(tmp_path / "home")
+    assert set(protection._with_linked([job])) == {job, *(str(tmp_path / name) for name in "abc")}
+    assert protection._to_cover([str(tmp_path), job], []) == [str(tmp_path)]
+    assert protection._to_cover([str(tmp_path), job], [home]) == [str(tmp_path), job]

@@ -10,6 +10,7 @@ from stackproof.judge.verdicts import judge
 from stackproof.publish import site
 from stackproof.report import decision
 from stackproof.report.summarise import summarise
+from stackproof.store import migrations
 from stackproof.store.writer import RunWriter
 from stackproof.system.redact import Redactor
 from support.harness import ROOT
@@ -83,3 +84,10 @@ def test_a_run_in_format_2_keeps_its_verdicts_and_figures_and_gains_its_traits()
     traits = run.manifest.traits
     assert (traits["conform/all_reduce"].vital, traits["hazard/size-mismatch"].undefined) == (True, True)
     assert "index.html" in site.page(run, redact=False).files
+
+
+def test_a_launch_that_the_time_limit_ended_in_format_2_is_not_one_that_gave_up():
+    training = {"steps": {"source": "optimizer", "seen": 38}, "losses": {"source": "backward", "seen": 38}}
+    stored = {"kind": "trial", "notes": ["ended by --for after 4 s"], "training": training}
+    (trial,) = migrations.records({"format": 2}, [stored])
+    assert (trial["training"]["cut"], trial["training"]["losses"]["source"]) == (True, "optimizer")

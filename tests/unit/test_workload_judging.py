@@ -102,7 +102,9 @@ def said(judgement):
         ({"steps": 0}, "regresses", "ended after 0 steps"),
         ({"steps": 39}, "regresses", "ended after 39 steps"),
         ({"steps": 3, "training": CUT}, "incomplete", "too few"),
-        ({"training": {"died": 1}}, "regresses", "raised or was killed"),
+        ({"training": {"programs_failed": [True]}}, "regresses", "Python programs failed"),
+        ({"ending_s": 280, "training": CUT}, "regresses", "time after the last step"),
+        ({"ending_s": 4, "training": CUT}, "pass", ""),
         ({"ranks": 1}, "incomplete", "no timing in common"),
     ],
 )
@@ -182,6 +184,24 @@ def test_a_loss_that_has_fallen_to_nothing_does_not_drift():
     assert said(judged(launches("old", loss=old), launches("new", loss=new)))[0] == "pass"
 
 
+def test_a_large_first_loss_hides_no_later_drift():
+    old, new = ([5000.0] + [later] * 39 for later in (0.02, 0.4))
+    assert said(judged(launches("old", loss=old), launches("new", loss=new)))[0] == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("odd", "new", "verdict"),
+    [
+        ({"steps": 10, "loss": FALLING[:10]}, {"loss": [*FALLING[:12], *[1e8] * 28]}, "wrong"),
+        ({"steps": 10, "loss": FALLING[:10]}, {"steps": 12, "loss": FALLING[:12]}, "regresses"),
+        ({"loss": [*FALLING[:12], *[1e8] * 28]}, {"loss": [*FALLING[:12], *[1e7] * 28]}, "wrong"),
+    ],
+)
+def test_one_odd_launch_of_the_baseline_excuses_no_candidate(odd, new, verdict):
+    old = [*launches("old"), *launches("old", count=1, round=99, **odd)]
+    assert said(judged(old, launches("new", **new)))[0] == verdict
+
+
 def test_a_job_whose_length_varies_is_not_short():
     old, new = (launches(name, steps=lambda rng: rng.randint(38, 44), loss=[]) for name in ("old", "new"))
     assert said(judged(old, new))[0] == "pass"
@@ -244,6 +264,16 @@ def writing(stack, folder, text, **more):
 def test_an_output_must_be_the_baselines_but_for_rounding(tmp_path, text, verdict):
     old = writing("old", tmp_path, '{"ids": [5, 9], "text": "a cat", "score": 0.812345}')
     assert said(judged(old, writing("new", tmp_path, text), outputs=["out.json"]))[0] == verdict
+
+
+def test_large_outputs_differ_though_their_rows_have_the_same_sums(tmp_path):
+    def probabilities(seed, error=0.0):
+        rng = random.Random(seed)
+        return "\n".join(f"{(p := rng.random()) * (1 + error):.6f},{1 - p:.6f}" for _ in range(2048))
+
+    old = writing("old", tmp_path, probabilities(1))
+    for text, verdict in ((probabilities(1, error=1e-5), "pass"), (probabilities(2), "wrong")):
+        assert said(judged(old, writing("new", tmp_path, text), outputs=["out.json"]))[0] == verdict
 
 
 def test_an_output_that_the_baseline_lacks_or_varies_is_not_compared(tmp_path):

@@ -1,6 +1,7 @@
 """A launch of a workload may end with status 0, and still have failed beside the baseline's launches."""
 
 import copy
+import statistics
 from collections.abc import Sequence
 
 from stackproof.judge import losses, measures, outputs
@@ -24,7 +25,9 @@ def _work(trial: Trial) -> float:
 
 def _too_few_steps(trial: Trial, own: Sequence[Trial], baseline: Sequence[Trial]) -> str | None:
     """A job that stops by the clock or by its loss varies in length, so a small lack must be in every launch."""
-    fewest, most = min(map(_steps, baseline)), max(map(_steps, baseline))
+    # One launch of the baseline's that gave up must not excuse all of the candidate's.
+    counts = [_steps(each) for each in baseline if 2 * _steps(each) >= statistics.median(map(_steps, baseline))]
+    fewest, most = min(counts), max(counts)
     if _steps(trial) >= fewest or _work(trial) >= SAME_WORK * min(map(_work, baseline)) > 0:
         return None
     always = fewest == most and all(_steps(each) < fewest for each in own)
@@ -34,13 +37,17 @@ def _too_few_steps(trial: Trial, own: Sequence[Trial], baseline: Sequence[Trial]
     return f"it ended after {taken}, and each launch of the baseline took at least {fewest}"
 
 
+def _hidden_failure(trial: Trial, baseline: Sequence[Trial]) -> str | None:
+    recorded = all(each.training.torch is not None for each in baseline)
+    if recorded and sum(trial.training.programs_failed) > max(sum(each.training.programs_failed) for each in baseline):
+        return "one of its Python programs failed, which the command's status does not show"
+    return None
+
+
 def _error(trial: Trial, own: Sequence[Trial], baseline: Sequence[Trial]) -> str | None:
     if why := _too_few_steps(trial, own, baseline):
         return why
     ended = [each for each in baseline if not each.training.cut]
-    recorded = ended and all(each.training.torch is not None for each in ended)
-    if recorded and trial.training.died > max(each.training.died for each in ended):
-        return "one of its Python programs raised or was killed, though the command ended with status 0"
     always_written = [name for each in ended[:1] for name in outputs.by_name(each)]
     for name in always_written:
         if name not in outputs.by_name(trial) and all(name in outputs.by_name(each) for each in ended):
@@ -71,8 +78,11 @@ def _judged(run: Run, trial: Trial, own: Sequence[Trial], typical_drift: float |
     if why := losses.why_wrong(run, trial, typical_drift):
         return _failed(trial, Outcome.WRONG, why)
     baseline = [each for each in run.of(name, trial.check) if each.outcome is Outcome.OK]
-    # One that our time limit ended is judged by its speed.
-    if not baseline or trial.outcome is not Outcome.OK or trial.training.cut:
+    if not baseline or trial.outcome is not Outcome.OK:
+        return trial
+    if why := _hidden_failure(trial, baseline):
+        return _failed(trial, Outcome.ERROR, why)
+    if trial.training.cut:  # it is judged by its speed
         return trial
     entry = run.manifest.workloads[trial.check]
     if why := _error(trial, own, baseline):

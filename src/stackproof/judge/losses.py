@@ -15,7 +15,8 @@ NOISE_POINTS = 30  # at least, around a window, from which its noise is told
 NOISE_ERRORS = 3  # standard errors
 ENOUGH_LAUNCHES = 6  # the range of fewer understates the spread, and is widened to match
 ALONE = 10  # one launch is wrong by itself if it lies this many times the spread and the noise away
-# A loss that has fallen to nothing differs by any share. So a share is of at least this much of the highest loss.
+# A loss that has fallen to nothing differs by any share. So a share is of at least this much, or for a small
+# loss of this much of its highest.
 LEAST_SCALE = 0.001
 UNITS = {Source.OPTIMIZER: "optimizer step", Source.BACKWARD: "backward pass", Source.OUTPUT: "printed value"}
 
@@ -70,8 +71,16 @@ def _noise(rows: Sequence[Sequence[float | None]], start: int, end: int) -> floa
     return statistics.median(bends) / 1.652 if bends else 0.0
 
 
-def _windows(ours: Losses, theirs: Sequence[Losses]) -> Iterator[_Window]:
-    """Over the steps that all of these launches reached."""
+def _without_strays(means: Sequence[float]) -> list[float]:
+    """One launch of the baseline's that diverged must not excuse all of the candidate's."""
+    middle = statistics.median_low(means)
+    usual = statistics.median(abs(mean - middle) for mean in means)
+    return [mean for mean in means if abs(mean - middle) <= max(ALONE * usual, abs(middle))]
+
+
+def _windows(ours: Losses, theirs: Sequence[Losses], with_strays: bool) -> Iterator[_Window]:
+    """Over the steps that all of these launches reached, but for one of the baseline's that gave up early."""
+    theirs = [each for each in theirs if 2 * each.seen >= statistics.median(other.seen for other in theirs)]
     curves = [each.curve for each in (ours, *theirs) if each.source is ours.source]
     stride = max(curve.stride for curve in curves)
     own, *others = (coarser(curve, stride) for curve in curves)
@@ -84,9 +93,10 @@ def _windows(ours: Losses, theirs: Sequence[Losses]) -> Iterator[_Window]:
         known = [each for row in others if (each := _mean(row[start:end])) is not None]
         if mean is None or not known:
             continue
+        known = known if with_strays else _without_strays(known)
         spread = (max(known) - min(known)) * max(ENOUGH_LAUNCHES / len(known), 1)
         error = _noise(others, start, end) * math.sqrt((1 + 1 / len(known)) / (end - start))
-        scale = max(*map(abs, known), LEAST_SCALE * highest) or abs(mean)  # any loss is 100% away from one of 0
+        scale = max(*map(abs, known), LEAST_SCALE * min(highest, 1)) or abs(mean)  # any loss is 100% away from one of 0
         yield _Window(max(mean - max(known), min(known) - mean, 0.0), max(spread, NOISE_ERRORS * error), scale)
 
 
@@ -95,7 +105,8 @@ def drift(ours: Losses, theirs: Sequence[Losses], margin: float = 1) -> float | 
 
     A window counts only if it lies further out than `margin` times their spread and its own noise.
     """
-    shares = [w.outside / w.scale if w.outside > margin * w.usual else 0.0 for w in _windows(ours, theirs)]
+    windows = _windows(ours, theirs, with_strays=margin > 1)
+    shares = [each.outside / each.scale if each.outside > margin * each.usual else 0.0 for each in windows]
     return max(shares, default=None)
 
 

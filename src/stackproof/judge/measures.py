@@ -13,6 +13,7 @@ WARMUP_SHARE = 0.2  # of the steps, unless the workload gives their number
 LEAST_TIMED = 3
 # The watcher and the host look at a job about ten times a second, so a shorter time than this is taken to be this.
 LEAST_SPAN_S = 1.0
+STANDSTILL_SHARE = 0.25  # of a launch
 
 
 class Measure(enum.StrEnum):
@@ -91,6 +92,16 @@ def _between_lines_s(steps: Steps, warmup_steps: int | None) -> float | None:
     return max(statistics.fmean(timed), LEAST_SPAN_S / (len(timed) * steps.between_lines.stride))
 
 
+def _ending_s(training: Training, steps: Steps) -> float | None:
+    if steps.last_s is None or not training.wall_s:
+        return None
+    seconds = training.wall_s - steps.last_s
+    if training.cut:  # the limit may fall in a step or an evaluation, so only a far longer standstill counts
+        gaps = steps.between_lines or steps.seconds
+        seconds -= max(filter(None, gaps.means), default=0) * gaps.stride + STANDSTILL_SHARE * training.wall_s
+    return max(seconds, LEAST_SPAN_S)
+
+
 def figures(training: Training, entry: WorkloadEntry) -> dict[Measure, float]:
     """Those that the launch has, in seconds and bytes."""
     found: dict[Measure, float | None] = {}
@@ -99,8 +110,7 @@ def figures(training: Training, entry: WorkloadEntry) -> dict[Measure, float]:
         found[_SPEEDS[steps.source]] = step_s(steps, entry.warmup_steps)
         found[Measure.BETWEEN_LINES] = _between_lines_s(steps, entry.warmup_steps)
         found[Measure.FIRST_STEP] = steps.first_s
-    if steps and steps.last_s is not None and training.wall_s and not training.cut:
-        found[Measure.ENDING] = max(training.wall_s - steps.last_s, LEAST_SPAN_S)
+        found[Measure.ENDING] = _ending_s(training, steps)
     is_inference = steps.source is Source.THROUGHPUT if steps else not entry.wants_steps
     if is_inference and not training.trained:
         found[Measure.WALL_TIME] = training.wall_s

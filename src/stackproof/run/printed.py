@@ -11,6 +11,8 @@ from stackproof.system.text import strip_ansi
 from stackproof_suites.protocol import Source, Steps, Training
 from stackproof_suites.watch import step_log
 
+LONGEST_QUOTE = 500
+FEW_RATES = 5
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
 _GROUP = re.compile(r"\(\?P<\w+>|\((?!\?)")
 _NOT_FINITE = r"[-+]?(?i:nan|inf(?:inity)?)\b|"
@@ -54,6 +56,7 @@ class Printed:
         self._seconds: list[float] = []
         self._came_s: list[float] = []  # when each of those was read
         self._losses: list[float] = []
+        self.last_line = ""
 
     def _step_times(self, line: str) -> list[float]:
         patterns = self._patterns
@@ -67,6 +70,7 @@ class Printed:
     def read(self, text: str, after_s: float) -> None:
         """Whole lines, which came this long after the job was started."""
         for line in strip_ansi(text).split("\n"):
+            self.last_line = line.strip()[:LONGEST_QUOTE] or self.last_line
             times = self._step_times(line)
             self._seconds += times
             self._came_s += [after_s] * len(times)
@@ -76,8 +80,8 @@ class Printed:
         if not self._seconds:
             return None
         source = Source.OUTPUT if self._patterns.step_time else Source.THROUGHPUT
-        # As with the hooks, the first step belongs to the start. But a job may print its rate just once, at its end.
-        is_summary = source is Source.THROUGHPUT and len(self._seconds) == 1
+        # As with the hooks, the first step belongs to the start. But a few rates are each the sum of a phase.
+        is_summary = source is Source.THROUGHPUT and len(self._seconds) < FEW_RATES
         return Steps(
             source,
             len(self._seconds),

@@ -15,9 +15,21 @@ from stackproof.runtimes.interface import Runtime
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared, Trial
 from stackproof.store.writer import RunWriter
-from stackproof_suites.protocol import STEPS_VARIABLE, Outcome, WatchJob, WatchNote, WatchReport, WorkloadRules
+from stackproof_suites.protocol import (
+    STEPS_VARIABLE,
+    Outcome,
+    Training,
+    WatchJob,
+    WatchNote,
+    WatchReport,
+    WorkloadRules,
+)
 
-_UNMAPPED_GROUP = "Value too large for defined data type"  # EOVERFLOW
+# What an overlay cannot do without root, by the words for EOVERFLOW and EXDEV.
+_LIMITS_OF_AN_OVERLAY = {
+    "Value too large for defined data type": "change a large file of another group. Run stackproof under `sg GROUP`",
+    "Invalid cross-device link": "rename a folder that was there before. Let the job start without that folder",
+}
 
 
 def _shown(report: WatchReport) -> list[str]:
@@ -29,6 +41,12 @@ def _shown(report: WatchReport) -> list[str]:
         f"{report.ranks} ranks": report.ranks > 1,
     }
     return [part for part, used in seen.items() if used]
+
+
+def _hides_a_failure(training: Training) -> bool:
+    """A script may go on after a probe or an upload has failed. But here the work itself did."""
+    failed = training.programs_failed
+    return bool(failed) and failed[-1] and (all(failed) or not training.steps)
 
 
 class WorkloadLauncher:
@@ -77,11 +95,9 @@ class WorkloadLauncher:
 
     def _hint(self, job: UserJob, workload: Workload, trial: Trial) -> str | None:
         """Where the failure may be of our making."""
-        if _UNMAPPED_GROUP in trial.evidence.launcher_log:
-            return (
-                "Without root, an overlay cannot change a large file of another group. "
-                "Run stackproof under `sg GROUP`, or in Docker"
-            )
+        for words, limit in _LIMITS_OF_AN_OVERLAY.items():
+            if words in trial.evidence.launcher_log:
+                return f"Without root, an overlay cannot {limit}, or use Docker"
         if trial.outcome is Outcome.ERROR and not trial.training.steps and not job.folder(workload.directory):
             return f"If it needs files from the host, add --mount {shlex.quote(workload.directory)}"
         return None
@@ -101,6 +117,9 @@ class WorkloadLauncher:
         trial.ranks = max(report.ranks, 1)
         trial.training = printed.over(report.training)
         trial.shown = _shown(report)
+        if trial.outcome is Outcome.OK and _hides_a_failure(trial.training):
+            trial.outcome = Outcome.ERROR
+            trial.message = f"the command ended with status 0, but its Python program failed: {printed.last_line}"
         if hint := self._hint(job, workload, trial):
             trial.message = f"{(trial.message or '').rstrip('.')}. {hint}"
         return trial

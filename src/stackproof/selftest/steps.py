@@ -131,9 +131,9 @@ def hazards(commands: Commands) -> Lines:
 
 
 def workload(commands: Commands) -> Lines:
-    mount, command = commands.job("train")
-    # The folder is our own, and the host may allow no overlay.
-    mount += ["--mount", f"{commands.folder}:rw"]
+    _, command = commands.job("train")
+    # The folder, which holds the job, is our own. And the host may allow no overlay.
+    mount = ["--mount", f"{commands.folder}:rw"]
     summary = commands.matrix("--only", "workload/*", *mount, "--workload", shlex.join(command))
     yield from _all_ok(summary)
     logs = "".join(path.read_text(encoding="utf-8") for path in Path(summary.path, "logs").iterdir())

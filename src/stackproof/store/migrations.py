@@ -120,6 +120,21 @@ def _from_format_1(run: Json, document: Json, launches: set[object]) -> Iterator
         yield start
 
 
+def _workload_from_format_2(document: Json) -> Json:
+    training = document.get("training")
+    if document["kind"] != "trial" or not training:
+        return document
+    steps, losses = training.get("steps") or {}, training.get("losses") or {}
+    training["cut"] = any(note.startswith("ended by --for") for note in document.get("notes", ()))
+    # It kept the loss of each backward pass. With no accumulation, that is the loss of each step.
+    if (steps.get("source"), losses.get("source")) == ("optimizer", "backward") and losses["seen"] - steps["seen"] in (
+        0,
+        1,
+    ):
+        losses["source"] = "optimizer"
+    return document
+
+
 def records(run: Json, documents: Iterable[Json]) -> Iterator[Json]:
     """`run` is the manifest. A run that a later release resumed goes on in that release's format."""
     stored_format = run["format"]
@@ -133,4 +148,4 @@ def records(run: Json, documents: Iterable[Json]) -> Iterator[Json]:
             document = masking.masked(document, redactor) if run.get("command") else document
             yield from _from_format_1(run, document, launches)
         else:
-            yield document
+            yield _workload_from_format_2(document) if stored_format == 2 else document

@@ -72,5 +72,5 @@ class Loaded:
             torch=bool(self._torch or training.host_bytes),  # the hooks weigh each process that imports torch
             on_gpu=self._on_gpu or bool(training.gpu_bytes),
             host_bytes=max(training.host_bytes or 0, self._host_bytes) or None,
-            died=programs.died(self._folder),
+            programs_failed=programs.failures(self._folder),
         )

@@ -20,6 +20,8 @@ POLL_S = 0.1
 TERM_LIMIT_S = 5.0
 # After this, NCCL's watchdog ends the rank.
 _WATCHDOG = re.compile(rb"Watchdog caught collective operation timeout|\] Operation timed out after \d+ ms")
+# Not pipefail, which would change what `a | head && b` does. 141 is SIGPIPE, as after `yes |`, and is no failure.
+_PIPE_STATUS = """trap 'for s in "$?" "${PIPESTATUS[@]}"; do case $s in 0|141) ;; *) exit "$s" ;; esac; done' EXIT; """
 # Any Python may load this, version 2 included. It then steps aside for the stack's own sitecustomize.
 SITECUSTOMIZE = """
 import sys
@@ -103,11 +105,11 @@ def _become(command: List[str], cwd: str, env: Dict[str, str], output: int) -> i
     return 127
 
 
-def _with_pipefail(command: List[str], env: Dict[str, str]) -> List[str]:
-    """A workload is a line for sh, whose status would be that of a `| tee` at its end. Not every sh has pipefail."""
+def _seeing_through_a_pipe(command: List[str], env: Dict[str, str]) -> List[str]:
+    """A workload is a line for sh, whose status would be that of a `| tee` at its end. Only bash tells the others."""
     bash = shutil.which("bash", path=env.get("PATH"))
     if bash and re.search(r"(?<!\|)\|(?!\|)", command[-1]):
-        return [bash, "--posix", "-O", "xpg_echo", "-o", "pipefail", *command[1:]]
+        return [bash, "--posix", "-O", "xpg_echo", "-c", _PIPE_STATUS + command[-1]]
     return command
 
 
@@ -116,7 +118,7 @@ def _protect(job: WatchJob, exchange: str, scratch: str) -> Optional[Refusal]:
     rules = job.workload
     try:
         if rules and rules.protect:
-            protection.protect([job.cwd or "", *rules.mounts], rules.writable, [exchange, scratch], scratch)
+            protection.protect(job.cwd or "", rules.mounts, rules.writable, [exchange, scratch], scratch)
     except (protection.Unprotected, OSError) as error:
         return Refusal(unprotected=str(error))
     return None
@@ -143,7 +145,7 @@ class Node:
         self._outputs = job.workload.outputs if job.workload else []
         self._outputs_before = output_files.stamps(job.cwd or "", self._outputs)
         env = _environment(job, exchange, scratch, ras_port)
-        command = _with_pipefail(job.command, env) if job.workload else job.command
+        command = _seeing_through_a_pipe(job.command, env) if job.workload else job.command
         self._pid = procs.fork(lambda: 0 if self._unprotected else _become(command, job.cwd or "", env, inlet))
         os.close(inlet)
         self._pipe_is_open = True
@@ -174,8 +176,6 @@ class Node:
         """The status of a job that has detached is that of its launcher, which has become this process's child."""
         codes = procs.reap()
         self._code = codes.get(self._pid, self._code)
-        if self._job.workload and self._code == 128 + signal.SIGPIPE:  # as after `yes |`, which is no failure
-            self._code = 0
         if codes and self._code == 0:
             job = [each for rank in self.ranks.joined() for each in (rank, *self.ranks.ancestors(rank))]
             self._code = next((codes[process.pid] for process in job if codes.get(process.pid)), 0)

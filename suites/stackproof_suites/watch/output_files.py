@@ -6,13 +6,14 @@ import hashlib
 import importlib
 import math
 import os
+import random
 import re
 from typing import Any, Callable, Dict, Iterator, List, Sequence, Tuple
 
 from stackproof_suites.protocol import Curve, OutputFile
 
 MOST_FILES = 100  # one more is read, which shows that there were too many
-MOST_NUMBERS = 2048  # of a file. Past that, the means of blocks are kept
+MOST_NUMBERS = 2048  # of a file. Past that, each stands for a block
 LARGEST_TEXT = 64 << 20
 CHUNK = 1 << 20
 _FLOAT = re.compile(rb"(?<![\w.])(-?(?:\d+\.\d+(?:[eE][-+]?\d+)?|\d+[eE][-+]\d+))(?!\w|\.\d)")
@@ -38,13 +39,22 @@ def _stride(count: int) -> int:
     return max(math.ceil(count / MOST_NUMBERS), 1)
 
 
+def _weights(stride: int) -> List[float]:
+    """For the sum of a block. They are unequal, since the plain sum of any row of probabilities is the same."""
+    generator = random.Random(0)
+    weights = [generator.random() - 0.5 for _ in range(stride)]
+    length = math.sqrt(sum(weight**2 for weight in weights))
+    return [weight / length for weight in weights]
+
+
 def _of_text(name: str, text: bytes) -> OutputFile:
     parts = _FLOAT.split(text)
     numbers = [float(part) for part in parts[1::2]]
     stride = _stride(len(numbers))
     blocks = [numbers[start : start + stride] for start in range(0, len(numbers), stride)]
-    means = [_kept(sum(block) / len(block)) for block in blocks]
-    return OutputFile(name, hashlib.sha256(b"\0".join(parts[::2])).hexdigest(), Curve(means, stride), alike=stride > 1)
+    weights = _weights(stride)
+    sums = [_kept(sum(number * weight for number, weight in zip(block, weights))) for block in blocks]
+    return OutputFile(name, hashlib.sha256(b"\0".join(parts[::2])).hexdigest(), Curve(sums, stride), alike=stride > 1)
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[Tuple[str, Any]]:
@@ -73,8 +83,10 @@ def _of_arrays(name: str, loaded: Any) -> OutputFile:
         else:
             exact.update(repr(tensor.tolist()).encode())
     stride = _stride(sum(map(len, floats)))
-    means = [_kept(float(block.double().mean())) for tensor in floats if len(tensor) for block in tensor.split(stride)]
-    return OutputFile(name, exact.hexdigest(), Curve(means, stride), alike=True)
+    weights = torch.tensor(_weights(stride), dtype=torch.float64)
+    blocks = (block for tensor in floats if len(tensor) for block in tensor.split(stride))
+    sums = [_kept(float(block.double().dot(weights[: len(block)]))) for block in blocks]
+    return OutputFile(name, exact.hexdigest(), Curve(sums, stride), alike=True)
 
 
 _LOADERS: Dict[Tuple[str, ...], Callable[[str], Any]] = {

@@ -1,12 +1,14 @@
 """The Python programs that a workload's command starts, and how each ends. A pipe or a script may hide that."""
 
 import atexit
+import contextlib
 import os
 import sys
-from typing import Dict, List
+import threading
+from typing import Any, Dict, List
 
-from stackproof_suites.protocol import Json
-from stackproof_suites.system import events
+from stackproof_suites.protocol import Json, ProcessState
+from stackproof_suites.system import events, procs
 
 _PARENT_VARIABLE = "STACKPROOF_PROGRAM"
 
@@ -15,19 +17,43 @@ def _path(folder: str) -> str:
     return os.path.join(folder, "programs")
 
 
+class _Ending:
+    """Says that the process has ended well. Python does not tell its exit handlers the status."""
+
+    def __init__(self, writer: events.Writer) -> None:
+        self._writer = writer
+        self._pid = os.getpid()
+        self._code: object = None
+        self._exit, self._exit_at_once = sys.exit, os._exit
+
+    def exit(self, code: Any = None) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._code = code
+        self._exit(code)
+
+    def exit_at_once(self, status: int) -> None:
+        self._code = status
+        with contextlib.suppress(OSError):
+            self.say()
+        self._exit_at_once(status)
+
+    def say(self) -> None:
+        # Python leaves last_value behind when it has printed a traceback.
+        if os.getpid() == self._pid and not self._code and not hasattr(sys, "last_value"):
+            self._writer.emit("ended", pid=self._pid)
+
+
 def announce(folder: str) -> None:
     """In each Python process. Those that another one starts, such as workers, are its own to answer for."""
     pid = os.getpid()
     outermost = os.environ.setdefault(_PARENT_VARIABLE, str(pid)) == str(pid)
     writer = events.Writer(_path(folder))
     writer.emit("began", pid=pid, outermost=outermost, prefix=os.path.realpath(sys.prefix), python=sys.executable)
-
-    def end() -> None:
-        # Python leaves last_value behind when it has printed a traceback.
-        if os.getpid() == pid and not hasattr(sys, "last_value"):
-            writer.emit("ended", pid=pid)
-
-    atexit.register(end)
+    if outermost:
+        ending = _Ending(writer)
+        vars(sys)["exit"] = ending.exit
+        vars(os)["_exit"] = ending.exit_at_once
+        atexit.register(ending.say)
 
 
 def _said(folder: str, kind: str) -> List[Json]:
@@ -41,6 +67,9 @@ def interpreters(folder: str) -> Dict[str, str]:
     return {event["prefix"]: event["python"] for event in _said(folder, "began")}
 
 
-def died(folder: str) -> int:
-    began = {event["pid"] for event in _said(folder, "began") if event["outermost"]}
-    return len(began - {event["pid"] for event in _said(folder, "ended")})
+def failures(folder: str) -> List[bool]:
+    """Whether each has raised, been killed or exited with an error, in the order of their starts."""
+    began = dict.fromkeys(event["pid"] for event in _said(folder, "began") if event["outermost"])
+    gone = {pid for pid in began if procs.state(pid) is ProcessState.GONE}
+    ended = {event["pid"] for event in _said(folder, "ended")}
+    return [pid in gone - ended for pid in began]

@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 import stat
-from typing import Iterator, List, NamedTuple, Sequence, Tuple
+from typing import Iterable, Iterator, List, NamedTuple, Sequence, Tuple
 
 from stackproof_suites.system import mounts
 
@@ -15,7 +15,9 @@ MOST_ENTRIES = 20_000
 LARGEST_FOLDER = 500
 MOST_COPIED_BYTES = 64 << 20
 LINK_DEPTH = 3
+MOST_LINKS = 50
 _NOT_FILES = ("/dev", "/proc", "/sys", "/run")
+_FILES_ALL_THE_SAME = ("/dev/shm", "/run/media")
 # With the first of each pair, a folder can be renamed, a chmod copies no data, and the end waits for no disk.
 _ROOTS_OPTIONS = (",redirect_dir=on,metacopy=on,volatile", "")
 _USERS_OPTIONS = (",userxattr,volatile", ",userxattr")
@@ -46,23 +48,43 @@ def _entries(folder: str) -> Iterator[Tuple[int, "os.DirEntry[str]"]]:
                     waiting.append((depth + 1, entry.path))
 
 
-def _linked_from(folder: str) -> Iterator[str]:
-    """The folders that its links lead to, as `checkpoints` often leads to another disk."""
+def _is_in_any(path: str, folders: Iterable[str]) -> bool:
+    return any(mounts.is_within(path, folder) for folder in folders)
+
+
+def _link_targets(folder: str) -> Iterator[str]:
+    """Where its links lead, as `checkpoints` often leads to another disk. The target need not exist yet."""
     for depth, entry in _entries(folder):
         if depth > LINK_DEPTH:
             return
-        target = os.path.realpath(entry.path) if entry.is_symlink() else ""
-        is_program = os.path.isfile(target) and os.access(target, os.X_OK)  # as in every virtual environment
-        is_special = target.startswith(tuple(each + "/" for each in _NOT_FILES)) and not target.startswith("/dev/shm/")
-        if os.access(target, os.W_OK) and not (is_program or is_special):
-            yield target
+        if entry.is_symlink():
+            target = os.path.realpath(entry.path)
+            place = target if os.path.exists(target) else os.path.dirname(target)
+            is_program = os.path.basename(os.path.dirname(target)) == "bin"  # as in every virtual environment
+            is_special = _is_in_any(target, _NOT_FILES) and not _is_in_any(target, _FILES_ALL_THE_SAME)
+            if os.access(place, os.W_OK) and not (is_program or is_special):
+                yield place
 
 
-def _outermost(paths: Sequence[str], writable: Sequence[str]) -> List[str]:
-    """The folders to cover. A file is protected by covering the folder that it is in."""
-    wanted = [path for path in paths if not any(mounts.is_within(path, other) for other in writable)]
-    folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in wanted}
-    return sorted(each for each in folders if not any(mounts.is_within(each, other) for other in folders - {each}))
+def _with_linked(paths: Sequence[str]) -> List[str]:
+    found = list(paths)
+    for path in found:  # it grows, so that links in a linked folder are followed too
+        for target in _link_targets(path) if os.path.isdir(path) and len(found) < MOST_LINKS else ():
+            # A link to a folder above would bring in all that lies beside the job.
+            if not _is_in_any(target, found) and not any(mounts.is_within(each, target) for each in paths):
+                found.append(target)
+    return found
+
+
+def _to_cover(paths: Sequence[str], writable: Sequence[str]) -> List[str]:
+    """A file is protected by covering its folder. One that lies in another needs no cover, unless :rw lies between."""
+    folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in paths}
+
+    def is_covered(folder: str) -> bool:
+        around = [other for other in (*folders, *writable) if other != folder and mounts.is_within(folder, other)]
+        return max(around, key=len, default="") in folders
+
+    return sorted(folder for folder in folders if not is_covered(folder) and not _is_read_only(folder))
 
 
 def _new_layer(folder: str, place: str) -> _Layer:
@@ -129,29 +151,28 @@ def _is_read_only(folder: str) -> bool:
     return all(os.statvfs(path).f_flag & os.ST_RDONLY for path in (folder, *mounts.below(folder)))
 
 
-def protect(paths: Sequence[str], writable: Sequence[str], own: Sequence[str], scratch: str) -> None:
-    """Protect these paths from this process and its children, except for what is `writable` or stackproof's `own`."""
+def protect(cwd: str, given: Sequence[str], writable: Sequence[str], own: Sequence[str], scratch: str) -> None:
+    """Protect `cwd` and the `given` paths from this process and its children. It may write to `writable` and `own`."""
     writable = [os.path.realpath(path) for path in writable]
-    paths = [os.path.realpath(path) for path in paths if os.path.exists(path)]
-    linked = [target for folder in filter(os.path.isdir, paths) for target in _linked_from(folder)]
-    # A link to a folder above would bring in all that lies beside the job.
-    linked = [target for target in linked if not any(mounts.is_within(path, target) for path in paths)]
-    folders = [folder for folder in _outermost([*paths, *linked], writable) if not _is_read_only(folder)]
+    named = [os.path.realpath(path) for path in given if os.path.exists(path)]
+    named = [path for path in named if path not in writable and (os.path.isdir(path) or os.path.isfile(path))]
+    found = _with_linked([os.path.realpath(cwd), *named])
+    folders = _to_cover([path for path in found if path in named or not _is_in_any(path, writable)], writable)
     if "/" in folders:
         raise Unprotected("no overlay can be laid over /, so give the job a folder of its own")
     if not folders:
         return
     real = [path for path in (*writable, *map(os.path.realpath, own)) if os.path.exists(path)]
-    real = [path for path in real if any(mounts.is_within(path, folder) for folder in folders)]
+    real = [path for path in real if _is_in_any(path, folders)]
     # An overlay hides what is mounted in its folder, so each of those is put back.
-    inner = [path for folder in folders for path in mounts.below(folder)]
-    inner = [path for path in inner if not any(mounts.is_within(path, other) for other in real)]
-    covered = [*folders, *filter(os.path.isdir, inner)]
+    inner = [path for folder in folders for path in mounts.below(folder) if not _is_in_any(path, real)]
+    covered = {*folders, *filter(os.path.isdir, inner)}
     layers = [_new_layer(folder, os.path.join(scratch, "writes", str(n))) for n, folder in enumerate(covered)]
     options = _separate(layers)
     held = {layer.folder: "lowerdir={},upperdir={},workdir={}".format(*map(mounts.hold, layer)) for layer in layers}
     bound = {path: mounts.hold(path) for path in (*inner, *real) if path not in held}
-    for folder, layers_option in held.items():
-        _cover(folder, layers_option, options)
-    for path in sorted(bound):
-        mounts.bind(bound[path], path, read_only=path not in real)
+    for path in sorted({*held, *bound}):  # the outer ones first
+        if path in held:
+            _cover(path, held[path], options)
+        else:
+            mounts.bind(bound[path], path, read_only=path not in real)

@@ -150,6 +150,6 @@ def together(by_node: Sequence[Training]) -> Training:
         trained=any(each.trained for each in by_node),
         torch=any(each.torch for each in by_node),
         on_gpu=any(each.on_gpu for each in by_node),
-        died=sum(each.died for each in by_node),
+        programs_failed=[failed for each in by_node for failed in each.programs_failed],
         outputs=list({file.name: file for each in reversed(by_node) for file in each.outputs}.values()),
     )

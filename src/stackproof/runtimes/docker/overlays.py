@@ -80,7 +80,8 @@ class Overlays:
         else:
             copy = self._exchange.parent / f"mounted-{len(self.binds)}"
             shutil.copy2(source, copy)
-            copy.chmod(copy.stat().st_mode | 0o666)  # for whichever user the image has
+            with contextlib.suppress(PermissionError):
+                os.chown(copy, os.stat(source).st_uid, os.stat(source).st_gid)
             self.binds.append(f"{copy}:{target}")
 
     def _scratch(self) -> str:
