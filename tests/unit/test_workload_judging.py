@@ -175,7 +175,9 @@ def test_a_twin_with_no_seed_is_no_finding(loss, seed):
 
 def test_other_batches_are_no_drift_but_a_higher_loss_is_through_their_noise():
     old = launches("old", loss=noisy(random.Random(1)))
-    assert said(judged(old, launches("new", loss=noisy(random.Random(2)))))[0] == "pass"
+    assert {said(judged(old, launches("new", count=1, loss=noisy(random.Random(n)))))[0] for n in range(2, 40)} == {
+        "inconclusive"  # for its one launch
+    }
     assert said(judged(old, launches("new", loss=noisy(random.Random(2), level=1.5))))[0] == "wrong"
 
 

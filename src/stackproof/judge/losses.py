@@ -1,5 +1,6 @@
 """Whether a workload's loss is wrong. That shows only beside the baseline's, so a stored trial does not say."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,8 @@ from stackproof_suites.watch import step_log
 
 DEFAULT_TOLERANCE = 0.1
 WINDOWS = 10  # a loss is compared by its mean in each, since single batches vary too much
-NOISE_POINTS = 30  # at least, around a window, from which its noise is told
-NOISE_ERRORS = 3  # standard errors
+NOISE_POINTS = 60  # at least, around a window, from which its noise is told
+NOISE_ERRORS = 4  # standard errors
 ENOUGH_LAUNCHES = 6  # the range of fewer understates the spread, and is widened to match
 ALONE = 10  # one launch is wrong by itself if it lies this many times the spread and the noise away
 # A loss that has fallen to nothing differs by any share. So a share is of at least this much, or for a small
@@ -85,17 +86,21 @@ def _windows(ours: Losses, theirs: Sequence[Losses], with_strays: bool) -> Itera
     stride = max(curve.stride for curve in curves)
     own, *others = (coarser(curve, stride) for curve in curves)
     length = min(map(len, (own, *others)))
+    if not length:
+        return
     count = min(WINDOWS, length)
     highest = max((abs(value) for row in others for value in row if value is not None), default=0.0)
-    for window in range(count):
-        start, end = length * window // count, length * (window + 1) // count
+    edges = [length * window // count for window in range(count + 1)]
+    # The whole second half shows a lasting drift through more noise.
+    for start, end in [*itertools.pairwise(edges), (length // 2, length)]:
         mean = _mean(own[start:end])
         known = [each for row in others if (each := _mean(row[start:end])) is not None]
         if mean is None or not known:
             continue
         known = known if with_strays else _without_strays(known)
         spread = (max(known) - min(known)) * max(ENOUGH_LAUNCHES / len(known), 1)
-        error = _noise(others, start, end) * math.sqrt((1 + 1 / len(known)) / (end - start))
+        # Of the difference of two means. More launches do not lower it, since with a seed they have the same batches.
+        error = _noise(others, start, end) * math.sqrt(2 / (end - start))
         scale = max(*map(abs, known), LEAST_SCALE * min(highest, 1)) or abs(mean)  # any loss is 100% away from one of 0
         yield _Window(max(mean - max(known), min(known) - mean, 0.0), max(spread, NOISE_ERRORS * error), scale)
 
