@@ -84,3 +84,15 @@ def test_a_watched_job_and_its_report_outlast_a_full_results_disk(cli):
     assert ((cli.folder / "finished").exists(), summary_in(cli)) == (True, result.json)
     assert result.check("watch/command")["cause"] == "shm-too-small"
     assert all(words in result.err for words in (str(disk), "No space left"))
+
+
+def test_a_temporary_folder_with_no_room_is_named(cli):
+    disk = cli.folder / "tmp"
+    disk.mkdir()
+    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=600k", "tmpfs", disk]).returncode:
+        unavailable("root, to mount a small disk")
+    try:
+        result = cli(*WATCH, "true", env={"TMPDIR": str(disk)})
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+    assert (result.code, f"The disk under {disk}" in result.err, "Errno" in result.err) == (3, True, False)

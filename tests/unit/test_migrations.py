@@ -70,6 +70,7 @@ def test_what_a_resume_adds_is_not_migrated_again(folder):
     writer.add(store.Trial(stack=name, check="init/startup", outcome="ok", ranks=2, round=99))
     writer.add(store.Start(stack=name, check="init/startup", failed=False))
     assert len(store.load(folder).starts[name]) == before + 1
+    assert json.loads((folder / "run.json").read_text())["format"] == store.FORMAT  # which an older release refuses
 
 
 def test_a_run_in_format_2_keeps_its_verdicts_and_figures_and_gains_its_traits():

@@ -182,6 +182,7 @@ def load(folder: Path) -> Run:
             raise UsageError(
                 f"{folder} was stored by a newer stackproof (format {document['format']}). Upgrade to read it."
             )
+        document["format"] = document.pop("begun_in_format", document["format"])
         run = Run(folder.absolute(), Manifest.model_validate(migrations.manifest(document)))
         soundness.check_manifest(run.manifest)
         place = folder / "records.jsonl"

@@ -1,4 +1,4 @@
-"""Writes a run. Nothing is ever rewritten, and secrets are masked on the way."""
+"""Writes a run. No record is ever rewritten, and secrets are masked on the way."""
 
 import contextlib
 import json
@@ -44,6 +44,14 @@ def _ends_in_half_a_line(path: Path) -> bool:
         return stream.read() != b"\n"
 
 
+def _mark_the_format(path: Path) -> None:
+    """An older release must say that it cannot read what is added now, and not that the run is damaged."""
+    document = json.loads(path.read_text(encoding="utf-8"))
+    if document["format"] < store.FORMAT:
+        marked = {"begun_in_format": document["format"], **document, "format": store.FORMAT}
+        write_text(path, json.dumps(marked, indent=1) + "\n")
+
+
 class RunWriter:
     """Appends to one run folder, which it holds until it is closed or dropped."""
 
@@ -84,6 +92,7 @@ class RunWriter:
         (folder / "logs").mkdir(exist_ok=True)
         if _ends_in_half_a_line(folder / "records.jsonl"):
             writer._append(folder / "records.jsonl", "\n")
+        _mark_the_format(folder / "run.json")
         writer.add(Resume(format=store.FORMAT))
         return writer
 
