@@ -63,10 +63,10 @@ def test_the_nccl_swap_is_real_and_a_broken_stack_names_its_reason(built):
 
 def test_inductor_compiles_and_loads_its_kernels_in_a_built_image(built, cli):
     result = cli.matrix(STACKS[0], "--trials", 1, only=["train/inductor"])
-    assert (result.check("train/inductor")["outcomes"]["ok"], result.stack(STACKS[0])["build"]["runtime"]) == (
-        1,
-        "docker",
-    )
+    found = result.check("train/inductor")
+    assert (found["trials"], result.stack(STACKS[0])["build"]["runtime"]) == (1, "docker")
+    # This release's kernels run, and on most processors give one wrong gradient.
+    assert found["outcomes"]["ok"] or found["known_defect"]["id"] == "inductor-drops-repeated-rows"
 
 
 def test_stacks_share_the_torch_layer_and_a_second_run_builds_nothing(built, engine, cli):
