@@ -16,7 +16,7 @@ def test_benchmarks_and_conformance(pretend):
     }
     # Each call holds its stream that long, so anything less is the time of queueing.
     assert min(m["time_us"] for m in ours) >= 3000
-    assert "do not fit in free memory" in result.check("bench/all_reduce")["notes"][0]
+    assert "do not fit in free memory" in result.check("bench/all_reduce")["notes"][-1]
     chosen = result.stack("new")["nccl_choices"]
     assert (chosen["transports"], chosen["algorithms"][0]["algorithm"]) == (["P2P/CUMEM"], "RING")
     assert result.json["published"] == []  # the sizes that fit are far below the published one
