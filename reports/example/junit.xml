@@ -26,16 +26,18 @@
       <property name="gpu_tested" value="False" />
     </properties>
     <testcase classname="torch=2.5.1 (no GPU tested)" name="verdict">
-      <failure message="conform/reduce_scatter: 1 wrong of 1: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data." type="wrong">conform/reduce_scatter: 1 wrong of 1: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data.
+      <failure message="conform/reduce_scatter: 1 wrong of 1. A known defect of torch 2.5.1, mended in 2.9.0. On Gloo, reduce_scatter_tensor gives the sum, whichever reduction it is asked for." type="wrong">conform/reduce_scatter: 1 wrong of 1. A known defect of torch 2.5.1, mended in 2.9.0. On Gloo, reduce_scatter_tensor gives the sum, whichever reduction it is asked for.
 Too noisy to tell: a 5% slowdown is not ruled out in 3 comparisons. The most doubtful: bench/all_reduce takes 1.04x the time (0.69 to 1.51) in the bandwidth range (1 MiB to 16 MiB), 2 ranks, float32, pipelined.
-The evidence fits no known cause.
+This release of torch gets it wrong, as a few lines of plain torch show too.
+Move to a release that mends it, or do without that feature. docs/defects.md lists what each release gets wrong.
 stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu --modes pipelined</failure>
     </testcase>
     <testcase classname="torch=2.5.1 (no GPU tested)" name="bench/all_reduce" />
     <testcase classname="torch=2.5.1 (no GPU tested)" name="conform/all_reduce" />
     <testcase classname="torch=2.5.1 (no GPU tested)" name="conform/reduce_scatter">
-      <failure message="conform/reduce_scatter: 1 wrong of 1: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data." type="wrong">conform/reduce_scatter: 1 wrong of 1: rank 0: reduce_scatter_tensor of 1021 float32 with MIN, aligned, index 0: expected -2058506.0, got -1536539.0; every rank has wrong data.
-The evidence fits no known cause.
+      <failure message="conform/reduce_scatter: 1 wrong of 1. A known defect of torch 2.5.1, mended in 2.9.0. On Gloo, reduce_scatter_tensor gives the sum, whichever reduction it is asked for." type="wrong">conform/reduce_scatter: 1 wrong of 1. A known defect of torch 2.5.1, mended in 2.9.0. On Gloo, reduce_scatter_tensor gives the sum, whichever reduction it is asked for.
+This release of torch gets it wrong, as a few lines of plain torch show too.
+Move to a release that mends it, or do without that feature. docs/defects.md lists what each release gets wrong.
 stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu --modes pipelined</failure>
     </testcase>
     <testcase classname="torch=2.5.1 (no GPU tested)" name="init/startup" />
