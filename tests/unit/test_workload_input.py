@@ -111,7 +111,7 @@ def test_patterns_read_times_rates_and_losses():
     assert (found.steps.first_s, found.steps.seconds.means) == (7.0, [0.02, 0.04])
     assert (found.losses.curve.means, found.losses.not_finite.number) == ([2.5, 0.1, None], 3)
     rates = printed("10 tok/s\n2,000 tok/s\n0 tok/s", throughput_pattern=r"(\S+) tok/s")
-    assert (rates.steps.seconds.means, rates.losses.source) == ([0.0005], Source.BACKWARD)
+    assert (rates.steps.seconds.means, rates.losses.source) == ([0.1, 0.0005], Source.BACKWARD)
 
 
 def test_a_pattern_that_never_matches_does_not_fall_back_on_the_hooks():
