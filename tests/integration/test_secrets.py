@@ -28,8 +28,8 @@ def printed(module_cli, quickest):
     stack = f"{quickest},env.STACK_SECRET=Zqstack"
     results = [
         module_cli("watch", stack, "--verbose", "--device", "cpu", "--json", "--", *command, env=env),
-        module_cli("publish", "site", "--verbose"),
-        module_cli("publish", "redacted", "--redact"),
+        module_cli("publish", "site", "--verbose", "--with-output"),
+        module_cli("publish", "redacted", "--redact", "--with-output"),
     ]
     assert [result.code for result in results] == [1, 0, 0], results[0].err
     return results

@@ -8,6 +8,7 @@ from support.harness import ROOT
 
 PATH = ROOT / "docs" / "defects.md"
 BACKENDS = {"cpu": "Gloo", "cuda": "NCCL"}
+NOT_RUN = ("2.14.1", "2.15.0")  # take a release off once `nox -s releases` has settled it
 INTRODUCTION = """\
 <!-- Written by `nox -s releases` from src/stackproof/diagnose/defects.toml. Edit that file. -->
 # Known defects of torch
@@ -21,14 +22,14 @@ says so, and no experiment is spent on it. It is still a finding, unless
 
 ## By release
 
-The last patch of each minor release ran every check, on CPU and from 2.4 on
+Unless the table says otherwise, the last patch of each minor release ran every check, on CPU and from 2.4 on
 [pretend GPUs](../tests/pretend_gpus/README.md). There torch is real and CUDA and NCCL are stand-ins, so a defect of
 NCCL itself or of a GPU kernel cannot be on this page.
 """
 
 
 def _cell(version, device):
-    if device not in versions.devices(version):
+    if version in NOT_RUN or device not in versions.devices(version):
         return "not run"
     found = [each.id for each in defects.table() if device in each.devices and each.affects(version)]
     return ", ".join(f"[{name}](#{name})" for name in found) or "none found"
