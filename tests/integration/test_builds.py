@@ -141,7 +141,8 @@ def test_an_interrupted_build_leaves_nothing(cli, index, engine):
     try:
         index.open.clear()
         process = cli.start("build", "torch=2.4.0", "--runtime", "docker", "--base-image", tag, **index.options)
-        wait_until(lambda: index.asked)
+        wait_until(lambda: index.asked or process.poll() is not None, limit_s=600)
+        assert index.asked, cli.finish(process).err
         during = present()
         process.send_signal(signal.SIGINT)
         assert (cli.finish(process).code, len(during) > 2, present()) == (3, True, {base.id})
