@@ -22,6 +22,7 @@ from stackproof_suites.protocol import Timing
 STACKS = ("baseline", "a", "b", "c")
 SLOWED = Series("bench/all_reduce", 8, "float32", "pipelined")
 RUNS = 1000
+CALL_US = 100  # long enough for the threshold to decide, and not the floor on latency
 TRAITS = {name: Traits(timing=check.timing, essential=check.essential) for name, check in all_checks().items()}
 
 # Each has a standard deviation of about 1.
@@ -57,6 +58,8 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
         # A slowdown is hardest to find if all sizes move together; a false alarm is likeliest if none do.
         together = NOISES[noise](rng)
         times = {size: drift + sd * (together if slowdown > 1 else NOISES[noise](rng)) for size in measured()[series]}
+        usual = 0 if series.is_startup else math.log(CALL_US)
+        times = {size: usual + time for size, time in times.items()}
         if (stack, series) == ("a", SLOWED):
             times = {size: time + math.log(slowdown) * (size in sizes) for size, time in times.items()}
         return Launch(times, step.look, step.confirming)
