@@ -557,6 +557,10 @@ class Training(NamedTuple):
     programs_failed: List[bool] = []  # of each Python program that it started, whatever the command's status
     outputs: List[OutputFile] = []
 
+    @property
+    def step_count(self) -> int:
+        return self.steps.seen if self.steps else 0
+
 
 class Refusal(NamedTuple):
     """Why a launch of a workload cannot count for its stack. One field is set."""

@@ -12,28 +12,27 @@ SPREADS = 3  # one launch is short if it lacks this many times the range of the 
 SAME_WORK = 0.9
 
 
-def _steps(trial: Trial) -> int:
-    return trial.training.steps.seen if trial.training.steps else 0
-
-
 def _work(trial: Trial) -> float:
     """Where a rate is printed every few seconds, a faster job prints fewer and higher ones."""
     steps = trial.training.steps
     seconds = measures.step_s(steps, 0) if steps and steps.source is Source.THROUGHPUT else None
-    return _steps(trial) / seconds if seconds else 0.0
+    return trial.training.step_count / seconds if seconds else 0.0
 
 
 def _too_few_steps(trial: Trial, own: Sequence[Trial], baseline: Sequence[Trial]) -> str | None:
     """A job that stops by the clock or by its loss varies in length, so a small lack must be in every launch."""
     # One launch of the baseline's that gave up must not excuse all of the candidate's.
-    counts = [_steps(each) for each in baseline if 2 * _steps(each) >= statistics.median(map(_steps, baseline))]
+    every = [each.training.step_count for each in baseline]
+    usual = statistics.median(every)
+    counts = [count for count in every if 2 * count >= usual]
+    steps = trial.training.step_count
     fewest, most = min(counts), max(counts)
-    if _steps(trial) >= fewest or _work(trial) >= SAME_WORK * min(map(_work, baseline)) > 0:
+    if steps >= fewest or _work(trial) >= SAME_WORK * min(map(_work, baseline)) > 0:
         return None
-    always = fewest == most and all(_steps(each) < fewest for each in own)
-    if not always and fewest - _steps(trial) <= min(max(SPREADS * (most - fewest), 1), fewest / 2):
+    always = fewest == most and all(each.training.step_count < fewest for each in own)
+    if not always and fewest - steps <= min(max(SPREADS * (most - fewest), 1), fewest / 2):
         return None
-    taken = "1 step" if _steps(trial) == 1 else f"{_steps(trial)} steps"
+    taken = "1 step" if steps == 1 else f"{steps} steps"
     return f"it ended after {taken}, and each launch of the baseline took at least {fewest}"
 
 

@@ -62,10 +62,6 @@ class OutputNotCompared:
 Doubt = TooFewSteps | NeverEnded | LossNotFinite | NoLoss | NotOnGpu | OutputNotCompared
 
 
-def _steps(trial: Trial) -> int:
-    return trial.training.steps.seen if trial.training.steps else 0
-
-
 def _healthy(run: Run, stack: str, check: str) -> list[Trial]:
     return [trial for trial in run.of(stack, check) if trial.outcome is Outcome.OK]
 
@@ -74,7 +70,7 @@ def _of_speed(run: Run, trials: Sequence[Trial]) -> Iterator[Doubt]:
     for trial in trials:
         speed = measures.speed_among(launches.job_figures(run.manifest, trial))
         if not speed:
-            yield TooFewSteps(trial.check, _steps(trial))
+            yield TooFewSteps(trial.check, trial.training.step_count)
             return
         if speed is Measure.WALL_TIME and trial.training.cut:
             yield NeverEnded(trial.check)
@@ -82,7 +78,7 @@ def _of_speed(run: Run, trials: Sequence[Trial]) -> Iterator[Doubt]:
 
 
 def _losses_per_step(trial: Trial) -> float:
-    return (trial.training.losses.seen if trial.training.losses else 0) / max(_steps(trial), 1)
+    return (trial.training.losses.seen if trial.training.losses else 0) / max(trial.training.step_count, 1)
 
 
 def _of_loss(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> Iterator[Doubt]:
@@ -96,7 +92,9 @@ def _of_loss(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> It
             yield LossNotFinite(check, each)
             return
     share = FEWER_LOSSES * min(map(_losses_per_step, baseline), default=0)
-    stops = any(trial.training.losses and trial.training.losses.seen + 1 < share * _steps(trial) for trial in trials)
+    stops = any(
+        trial.training.losses and trial.training.losses.seen + 1 < share * trial.training.step_count for trial in trials
+    )
     if stops or (run.manifest.workloads[check].wants_loss and not (ours and theirs)):
         yield NoLoss(check)
 

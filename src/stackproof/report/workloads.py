@@ -68,7 +68,7 @@ def _launch(run: Run, trial: Trial) -> summary.Launch:
     training = trial.training
     return summary.Launch(
         outcome=trial.outcome,
-        steps=training.steps.seen if training.steps else 0,
+        steps=training.step_count,
         ended_by_limit=training.cut,
         **_speeds(launches.job_figures(run.manifest, trial)),
         first_step_s=training.steps.first_s if training.steps else None,
