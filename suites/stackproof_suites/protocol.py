@@ -10,6 +10,8 @@ import enum
 import os
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Type, TypeVar, Union
 
+from stackproof_suites.holds import FreeText, Machine, Name, Package, Place, Variable
+
 Json = Dict[str, Any]
 Message = TypeVar("Message")
 STEPS_VARIABLE = "STACKPROOF_STEPS"  # a watched job that has it is a workload, and records its steps
@@ -116,30 +118,30 @@ class Setup(NamedTuple):
 class Fabric(NamedTuple):
     """What a node has for a faster way between nodes than sockets."""
 
-    adapters: List[str]  # the drivers of its RDMA adapters
+    adapters: List[Name]  # the drivers of its RDMA adapters
     devices: bool  # /dev/infiniband is there
     verbs: bool  # libibverbs loads
-    plugin: Optional[str]  # NCCL's network plugin
+    plugin: Optional[Place]  # NCCL's network plugin
 
 
 class Observed(NamedTuple):
     """What a stack really is, whatever was asked for. An imported log or a watched job shows only some of it."""
 
-    torch: Optional[str] = None
-    cuda: Optional[str] = None
-    python: Optional[str] = None
-    nccl_built: Optional[str] = None
-    nccl_loaded: Optional[str] = None
-    nccl_linkage: Optional[str] = None  # dynamic or static
-    nccl_conf: Dict[str, str] = {}
-    libraries: Dict[str, str] = {}  # the files of those that carry data between ranks
-    env: Dict[str, str] = {}
-    gpu_names: List[str] = []
-    driver: Optional[str] = None
+    torch: Optional[Name] = None
+    cuda: Optional[Name] = None
+    python: Optional[Name] = None
+    nccl_built: Optional[Name] = None
+    nccl_loaded: Optional[Name] = None
+    nccl_linkage: Optional[Name] = None  # dynamic or static
+    nccl_conf: Dict[Variable, FreeText] = {}
+    libraries: Dict[Name, Name] = {}  # the files of those that carry data between ranks
+    env: Dict[Variable, FreeText] = {}
+    gpu_names: List[Name] = []
+    driver: Optional[Name] = None
     fabric: Optional[Fabric] = None
-    interface: Optional[str] = None
+    interface: Optional[Place] = None
     hosts: int = 1
-    matmul_precision: Optional[str] = None  # of float32 products, unless a job chooses: fp32 or TF32
+    matmul_precision: Optional[Name] = None  # of float32 products, unless a job chooses: fp32 or TF32
 
 
 class Features(NamedTuple):
@@ -169,7 +171,7 @@ class Ready(NamedTuple):
     import_s: float = 0.0
     can_fork: bool = False  # importing torch left CUDA alone, so that a forked child can use it
     keeps_to_loopback: bool = False  # the interface that its nccl.conf names was overridden
-    packages: List[str] = []  # as NAME==VERSION
+    packages: List[Package] = []  # as NAME==VERSION
 
 
 # What the host asks a stack to run.
@@ -298,9 +300,9 @@ class Sample(NamedTuple):
     """One rank's raw times at one size, in one mode."""
 
     bytes: int
-    dtype: str
-    mode: str
-    api: str  # torch's name for the call
+    dtype: Name
+    mode: Name
+    api: Name  # torch's name for the call
     bus_factor: float
     times_us: List[float]  # per call
     calls_per_batch: int = 1
@@ -320,7 +322,7 @@ def combine_ranks(samples: Sequence[Sample]) -> List[float]:
 class Readings(NamedTuple):
     """How much of a resource one rank held, before and after each of some equal stretches of work."""
 
-    what: str  # the work, such as all_reduce
+    what: Name  # the work, such as all_reduce
     resource: Resource
     per: Per
     held: List[int]  # in bytes, or as a count
@@ -335,33 +337,33 @@ class Readings(NamedTuple):
 
 
 class WrongValue(NamedTuple):
-    what: str
+    what: FreeText
     rank: int
     phase: Phase
     after_s: float
     index: Optional[int] = None  # type: ignore[assignment]  # the stored name hides a method of tuple
-    expected: Optional[str] = None
-    actual: Optional[str] = None
+    expected: Optional[FreeText] = None
+    actual: Optional[FreeText] = None
 
 
 class Call(NamedTuple):
     """One collective of a process group, as one rank made it."""
 
     number: int
-    op: str
-    size: str = ""  # such as "8 Float", where every rank must give the same
-    site: Optional[str] = None  # the user's own line, as path:number
+    op: Name
+    size: Name = ""  # such as "8 Float", where every rank must give the same
+    site: Optional[FreeText] = None  # the user's own line, as path:number
 
 
 class GroupProgress(NamedTuple):
     """How many of a process group's collectives a rank has entered, handed to the backend, and seen done."""
 
     members: Optional[List[int]]  # None: every rank
-    op: str = ""  # the last that it entered
+    op: Name = ""  # the last that it entered
     entered: int = 0
     queued: int = 0
     done: int = 0
-    site: Optional[str] = None  # in a watched job, the line that made that call
+    site: Optional[FreeText] = None  # in a watched job, the line that made that call
     calls: List[Call] = []  # from the flight recorder: the newest, and the last from each line
 
     @property
@@ -386,52 +388,52 @@ class RankSnapshot(NamedTuple):
     phase: Phase
     state: ProcessState
     job: int = 0  # which of a check's two jobs
-    node: Optional[str] = None
-    groups: Dict[str, GroupProgress] = {}
+    node: Optional[Machine] = None
+    groups: Dict[Name, GroupProgress] = {}
     timeline: Optional[Timeline] = None
-    wchan: str = ""
+    wchan: Name = ""
     finished: bool = False
     excused: bool = False  # the check itself killed or stalled it
     exit_code: Optional[int] = None
     failed_t: Optional[float] = None  # on the leading node's monotonic clock
     died_silently: bool = False  # without raising, so `failed_t` is when its death was noticed
-    message: Optional[str] = None
-    log: str = ""
-    nccl_log: str = ""
-    stack: List[str] = []  # the main thread's Python frames, the innermost first
-    threads: str = ""
-    native: List[str] = []
-    flight_recorder: List[Dict[str, str]] = []  # its last entries, for people to read
-    recorded: Optional[Dict[str, GroupProgress]] = None  # what it says of each group; None if it was not read
-    # Only of a watched job.
+    message: Optional[FreeText] = None
+    log: FreeText = ""
+    nccl_log: FreeText = ""
+    stack: List[FreeText] = []  # the main thread's Python frames, the innermost first
+    threads: FreeText = ""
+    native: List[FreeText] = []
+    flight_recorder: List[Dict[Name, FreeText]] = []  # its last entries, for people to read
+    recorded: Optional[Dict[Name, GroupProgress]] = None  # what it says of each group; None if it was not read
+    in_user_job: bool = False  # it is a process of the user's own job, and only such a one has the fields below
     pid: Optional[int] = None
-    program: str = ""
+    program: FreeText = ""
     joined: bool = False  # it got past the rendezvous
     outlived: bool = False  # it was alive when another rank failed
-    sites: List[str] = []  # the lines from which it has made collectives
+    sites: List[FreeText] = []  # the lines from which it has made collectives
     of_rank: Optional[int] = None  # the rank that started it, for a process such as a loader's worker
 
 
 class SourceLine(NamedTuple):
     """A line of the user's own code."""
 
-    site: str
-    text: str
+    site: FreeText
+    text: FreeText
     loop_end: Optional[int] = None  # the last line of the innermost loop around it
 
 
 class LogCause(NamedTuple):
     """A cause that the host found in a log, of which the evidence keeps too little to find it again."""
 
-    id: str
+    id: Name
     definite: bool
-    evidence: List[str]
+    evidence: List[FreeText]
 
 
 class Evidence(NamedTuple):
     ranks: List[RankSnapshot] = []
-    launcher_log: str = ""
-    ras: Optional[str] = None  # NCCL's own view of the job
+    launcher_log: FreeText = ""
+    ras: Optional[FreeText] = None  # NCCL's own view of the job
     processes: List[RankSnapshot] = []  # a watched job's other processes
     used_nccl: bool = False  # of a watched job
     log_causes: List[LogCause] = []
@@ -520,7 +522,7 @@ class NotFinite(NamedTuple):
     """The first loss that was NaN or infinite."""
 
     number: int  # from 1
-    value: str
+    value: Name
     lasts: bool  # the last losses were so too
 
 
@@ -534,8 +536,8 @@ class Losses(NamedTuple):
 class OutputFile(NamedTuple):
     """A file that a workload wrote, as far as is needed to compare it."""
 
-    name: str
-    exact: str  # a digest of all but its floating-point numbers
+    name: Place
+    exact: Name  # a digest of all but its floating-point numbers
     numbers: Curve = Curve([])  # those
     alike: bool = False  # they are of one kind, as in a tensor, so each is measured against the size of all
 
@@ -660,6 +662,8 @@ def _convert(kind: Any, value: Any) -> Any:
     inner = getattr(kind, "__args__", None)
     if value is None:
         return None
+    if hasattr(kind, "__metadata__"):  # text that declares what it holds
+        return value
     if getattr(kind, "__origin__", None) is Union and inner:  # Optional[X]
         return _convert(inner[0], value)
     if hasattr(kind, "_fields"):

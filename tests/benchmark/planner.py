@@ -6,7 +6,7 @@ import statistics
 
 from benchmark import Figure
 from stackproof.planning.settings import PROFILES
-from stackproof.report import tallies
+from stackproof.report.words import tallies
 from support import virtual_host
 from support.virtual_host import Host, Stack
 

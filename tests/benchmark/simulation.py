@@ -13,7 +13,7 @@ from stackproof.judge import compare, sequential
 from stackproof.judge.compare import Launch, Series
 from stackproof.planning import plan
 from stackproof.planning.settings import Settings, select_checks
-from stackproof.report import tallies
+from stackproof.report.words import tallies
 from stackproof.run.settling import CONFIRMATIONS_AT_ONCE
 from stackproof.store import Traits
 from stackproof_suites.api.registry import all_checks

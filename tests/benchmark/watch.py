@@ -52,7 +52,7 @@ def _synthetic_rank(number):
         groups[recording.group_title("nccl", name)] = GroupProgress(members, calls[-1].op, 40, 40, done, None, calls)
     stack = [*(f"f{n} (/env/site-packages/framework/module.py:{n})" for n in range(30)), "main (/job/train.py:11)"]
     waiting = RankSnapshot(number, RANKS, Outcome.HANG, Phase.WORK, ProcessState.RUNNING)
-    return waiting._replace(pid=number + 1, joined=True, stack=stack, recorded=groups, flight_recorder=[{}])
+    return waiting._replace(in_user_job=True, joined=True, stack=stack, recorded=groups, flight_recorder=[{}])
 
 
 def many_ranks():

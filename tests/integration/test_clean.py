@@ -4,7 +4,7 @@ import fcntl
 import uuid
 
 from stackproof.app import clean
-from stackproof.app.options import CleanOptions
+from stackproof.options.commands import CleanOptions
 from stackproof.runtimes.docker import containers, images
 from support.harness import build_image
 
@@ -42,7 +42,7 @@ def test_in_docker(engine, tmp_path):
     engine.containers.create(theirs, "true", name=f"stackproof-{mark}", labels={containers.LABEL: str(tmp_path)})
     other = engine.containers.create(theirs, "true", name=f"stackproof-other-{mark}")
     try:
-        with clean.found(CleanOptions(), only_looking=True) as found:
+        with clean.leftovers(CleanOptions(), only_looking=True) as found:
             own = [each for each in found if mark in each.name]
         assert [(each.name, each.remove()) for each in own] == [(f"stackproof-{mark}", None), (ours, None)]
         assert engine.images.get(theirs).tags == [theirs]

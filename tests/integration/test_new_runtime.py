@@ -10,7 +10,7 @@ from support.harness import ROOT, Cli, loopback_only, wait_until
 WITH_THE_ROW = f"""
 import sys
 sys.path.append({str(ROOT / "tests")!r})
-from stackproof.runtimes.table import RUNTIMES
+from stackproof.options.runtimes import RUNTIMES
 RUNTIMES["pipe"] = "support.pipe_runtime:PipeRuntime"
 from stackproof import cli
 del sys.argv[1 : sys.argv.index("stackproof") + 1]

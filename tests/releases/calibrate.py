@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pretend_gpus
 from releases import proofs
+from stackproof.config import Config
 from stackproof.runtimes.venv.runtime import VenvRuntime
 from stackproof.stacks import spec
-from stackproof.stacks.config import Config
 from stackproof_suites.api.registry import named
 from support.harness import Cli
 

@@ -14,7 +14,7 @@ from stackproof.errors import UsageError
 from stackproof.judge.verdicts import judge
 from stackproof.nccl_tests import importer
 from stackproof.publish.anonymous import Scrubber
-from stackproof.report import exports
+from stackproof.report.render import junit, markdown
 from stackproof.report.summarise import summarise
 from stackproof.stacks import spec
 from stackproof.store import End, Host
@@ -84,7 +84,7 @@ def _reported(run, whole):
     judgement = judge(run)
     summary = summarise(judgement, Path("index.html"))
     json.loads(summary.to_json(), parse_constant=lambda word: 1 / 0)
-    return report.files(judgement, summary) if whole else [exports.markdown(summary), exports.junit(summary)]
+    return report.files(judgement, summary) if whole else [markdown.render(summary), junit.render(summary)]
 
 
 def stack_text(rng, _folder):

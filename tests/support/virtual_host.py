@@ -12,11 +12,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config
 from stackproof.judge.verdicts import judge
 from stackproof.planning.settings import Settings, select_checks
 from stackproof.run import manifest as manifests
 from stackproof.run import matrix
-from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Prepared, Resume, Run, StackFacts

@@ -2,9 +2,10 @@
 
 import pytest
 
+from stackproof.config import Acceptance
 from stackproof.errors import UsageError
 from stackproof.stacks import config_file
-from stackproof.store import Acceptance, Skip
+from stackproof.store import Skip
 from support.histories import bench, judged, trials
 
 BENCH, UNTIMED = "bench/all_reduce", "conform/reduce"

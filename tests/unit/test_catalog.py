@@ -4,10 +4,11 @@ import platform
 
 import pytest
 
+from stackproof import config
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.builder import indexes
 from stackproof.builder.layer import Layer
-from stackproof.stacks import catalog, compat, config, config_file
+from stackproof.stacks import catalog, compat, config_file
 from stackproof.stacks.select import select
 from stackproof.stacks.spec import parse
 

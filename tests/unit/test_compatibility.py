@@ -54,6 +54,8 @@ def judged_by_todays_rules(summary):
         # Rank 1 sleeps on the line above the call, so it is late, and makes no other call.
         for row in summary["checks"] + summary["stacks"]:
             row["cause"] = row["diagnosis"]["id"] = "straggler-timeout"
+            # The same options, in the order of their declarations.
+            row["reproduce"] = row["reproduce"].replace("--stall 15 --device cpu", "--device cpu --stall 15")
     return summary
 
 

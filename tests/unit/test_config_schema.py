@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from stackproof.stacks import config
+from stackproof import config
 
 
 def test_the_shipped_schema_is_up_to_date():

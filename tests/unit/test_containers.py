@@ -6,10 +6,10 @@ import pytest
 from docker.errors import APIError
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Container
 from stackproof.errors import BrokenStack, Halted, HarnessFault
 from stackproof.runtimes.docker import containers, images, queries
 from stackproof.runtimes.interface import StartRequest
-from stackproof.stacks.config import Container
 from stackproof.stacks.spec import parse
 from stackproof.store import Prepared
 from stackproof_suites.protocol import Setup

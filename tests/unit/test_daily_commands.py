@@ -11,13 +11,13 @@ from typer.testing import CliRunner
 
 from stackproof import cli, report, store
 from stackproof.app import resuming
-from stackproof.app.options import MatrixOptions
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.judge.verdicts import judge
+from stackproof.options.commands import MatrixOptions
 from stackproof.publish import site
 from stackproof.run import preparation, watch
 from stackproof.stacks import config_file
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
 from stackproof.store import End, Forecast, Host, Manifest, Prepared, StackEntry, masking
 from stackproof.store.writer import RunWriter
@@ -112,7 +112,9 @@ def test_status_follows_the_run_that_is_going_and_changes_nothing(tmp_path):
 
 def repeated(named=(), **typed):
     order = {"trials": 3, "only": ["init/*"], "config": "my.toml"}
-    manifest = Manifest(device="cpu", ranks=2, stacks=[StackEntry(name="a", spec="image:a")], checks={}, order=order)
+    manifest = Manifest(
+        device="cpu", ranks=2, stacks=[StackEntry(name="a", spec="image:a")], checks={}, resumable=True, options=order
+    )
     return resuming.resumed_options(manifest, named, MatrixOptions.from_values({"repeat": "RUN", **typed}))
 
 
@@ -122,7 +124,7 @@ def repeated(named=(), **typed):
 def test_a_repeat_takes_accepted_findings_from_an_edited_config_and_ignores_no_other_edit(tmp_path, edit, refused):
     path = tmp_path / "my.toml"
     path.write_text('[[workload]]\nname = "a"\ncommand = "job --token Zq1Zq2"\n[env]\nHF_TOKEN = "Zq3Zq4"\n')
-    stored = masking.masked({"config": config_file.load(path).model_dump(mode="json")}, Redactor())["config"]
+    stored = masking.masked(Manifest, {"config": config_file.load(path).model_dump(mode="json")}, Redactor())["config"]
     path.write_text(f'{path.read_text()}{edit}\n[[accept]]\ncheck = "workload/a"\nreason = "known"\n')
     if refused:
         with pytest.raises(UsageError, match=f"also changes {refused}"):

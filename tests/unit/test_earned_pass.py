@@ -7,10 +7,12 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from stackproof.app.compare import merged
+from stackproof.config import Acceptance
 from stackproof.judge.verdicts import FINDINGS, VERDICTS, judge
-from stackproof.report import decision, merge
-from stackproof.report.answer import answer
-from stackproof.store import Acceptance, End, Manifest, Pair, Run, Skip, StackEntry
+from stackproof.report.words import decision
+from stackproof.report.words.answer import answer
+from stackproof.store import End, Manifest, Pair, Run, Skip, StackEntry
 from support.histories import REINIT, bench, declared, judged, trials
 
 seeded = settings(
@@ -58,7 +60,7 @@ def stored(stacks, checks=CHECKS, cut=(), number=0, accepted=()):
 
 
 def compared(runs):
-    manifest, joined = merge.merged(runs)
+    manifest, joined = merged(runs)
     run = Run(Path(), manifest)
     for record in joined:
         run.add(record)

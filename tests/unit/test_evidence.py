@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stackproof.report import wording
+from stackproof.config import Acceptance
 from stackproof.report.summarise import summarise
-from stackproof.store import Acceptance, Prepared, Skip, StackFacts, Trial, WorkloadEntry
+from stackproof.report.words import reasons
+from stackproof.store import Prepared, Skip, StackFacts, Trial, WorkloadEntry
 from stackproof_suites.protocol import Curve, OutputFile, Per, Readings, Resource, Source, Steps, Training
 from stackproof_suites.watch import step_log
 from support.histories import MIB, bench, judged, trials
@@ -118,7 +119,7 @@ def test_taking_evidence_away_from_a_candidate_never_improves_its_verdict(fault,
 def said(*records, **options):
     judgement = judged(*records, **options)
     stack = judgement.stacks[1]
-    return stack.verdict, judgement.exit_code, " ".join(map(wording.reason, stack.reasons))
+    return stack.verdict, judgement.exit_code, " ".join(map(reasons.text_of, stack.reasons))
 
 
 def test_a_lost_type_or_reduction_regresses_and_a_gained_one_does_not():

@@ -10,12 +10,14 @@ import pytest
 from rich.console import Console
 
 from stackproof import report, store
+from stackproof.app.compare import merged
 from stackproof.doctor import load as doctor_load
 from stackproof.judge.verdicts import judge
-from stackproof.report import charts, merge, scales, table, terminal
-from stackproof.report.drawing import Line, Panel
+from stackproof.report.render import charts, scales, terminal
+from stackproof.report.render.drawing import Line, Panel
 from stackproof.report.summarise import summarise
 from stackproof.report.summary import Figure
+from stackproof.report.words import table
 from stackproof.store import Run, StackFacts, Start, Trial
 from stackproof.system.load import Load
 from stackproof_suites.protocol import Per, Readings, Resource
@@ -60,7 +62,7 @@ class Shown:
         self.html, self.markdown = files["index.html"], files["report.md"]
         self.page = Visible(self.html).text
         printed = Console(file=io.StringIO(), color_system=None, **console)
-        terminal.print_verdicts(printed, judgement, self.summary)
+        terminal.print_verdicts(printed, self.summary)
         self.terminal = printed.file.getvalue()
         self.everywhere = (self.page, self.markdown, self.terminal)
 
@@ -259,7 +261,7 @@ def test_a_comparison_opens_with_its_answer_short_names_and_one_line_of_caveats(
         ).run
         run.manifest.stackproof_version, run.manifest.host.kernel = f"1.{number}", f"6.{number}"
         runs.append(run)
-    manifest, records = merge.merged(runs)
+    manifest, records = merged(runs)
     joined = Run(Path(), manifest)
     for record in records:
         joined.add(record)

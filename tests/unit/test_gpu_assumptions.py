@@ -48,7 +48,7 @@ def test_one_gpu_gives_a_pass_that_names_its_limit():
     host = StoredHost(gpus=[Gpu(0, "GPU-0", "card", "580", 80000, 0)])
     records = [trials(stack, "conform/all_reduce", ok=1) for stack in ("old", "new")]
     summary = summarise(judged(*records, device="cuda", shared_gpu=True, host=host), Path())
-    assert [summary.label(stack) for stack in summary.stacks] == ["pass on one GPU"] * 2
+    assert [stack.label for stack in summary.stacks] == ["pass on one GPU"] * 2
     assert "pass on one GPU" in summary.answer
     assert summary.answer.endswith("need two")
 

@@ -1,6 +1,6 @@
 """How checkpoints pass between stacks, and which checks a profile leaves out: the real planner on a virtual host."""
 
-from stackproof.report import coverage, decision, wording
+from stackproof.report.words import checks, coverage, decision
 from stackproof_suites.api.registry import all_checks
 from support.virtual_host import Host, Stack, run
 
@@ -22,8 +22,8 @@ def test_a_way_back_that_is_shut_is_reported_and_does_not_gate():
     assert (verdicts(judgement), judgement.exit_code) == (["pass"] * 3, 0)
     own, shut, open_ = (stack.checks[UPGRADE].rollback for stack in judgement.stacks)
     assert own is None
-    assert wording.rollback(shut).startswith("Rolling back is at risk")
-    assert wording.rollback(open_).startswith("Rolling back is possible")
+    assert checks.rollback(shut).startswith("Rolling back is at risk")
+    assert checks.rollback(open_).startswith("Rolling back is possible")
 
 
 def test_with_nothing_to_read_the_check_is_skipped_and_not_passed():

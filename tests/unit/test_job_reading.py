@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.judge import measures
 from stackproof.planning.workloads import Patterns, Workload
 from stackproof.run import refusals
 from stackproof.run.printed import Printed
 from stackproof.runtimes import mounts
-from stackproof.stacks.config import Config
 from stackproof.store import WorkloadEntry
 from stackproof_suites.protocol import Refusal, Training
 from stackproof_suites.watch import node, programs, protection, step_log

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stackproof.report import tallies, wording
-from stackproof.report.measurements import measurements
+from stackproof.report.figures.measurements import measurements
+from stackproof.report.words import reasons, tallies
 from stackproof.store import Fault, Skip, StackFacts, Trial
 from support.histories import MIB, REINIT, bench, judged, trials
 
@@ -71,7 +71,7 @@ def test_timing_verdicts():
     assert judged(bench("old"), bench("new", 0.5)).stacks[1].checks["bench/all_reduce"].change == "better"
     slower = judged(bench("old"), bench("new", 1.2))
     assert outcome(slower) == (["pass", "regresses"], 1)
-    assert [wording.reason(reason) for reason in slower.stacks[1].reasons] == [
+    assert [reasons.text_of(reason) for reason in slower.stacks[1].reasons] == [
         "bench/all_reduce takes 1.20x the time (1.19 to 1.20) in the bandwidth range (1 MiB to 4 MiB), "
         "2 ranks, float32, pipelined."
     ]
@@ -83,10 +83,10 @@ def test_noise_and_too_few_rounds_are_inconclusive():
     assert outcome(judged(*noisy)) == (["pass", "inconclusive"], 0)
     assert judged(*noisy, strict=True).exit_code == 1
     assert judged(*noisy).comparisons[0].flags(0.05) == ["noisy"]
-    assert wording.reason(judged(*noisy).stacks[1].reasons[0]).startswith("Too noisy")
+    assert reasons.text_of(judged(*noisy).stacks[1].reasons[0]).startswith("Too noisy")
     few = judged(bench("old", rounds=2), bench("new", 3, rounds=2))
     assert outcome(few) == (["pass", "inconclusive"], 0)
-    assert wording.reason(few.stacks[1].reasons[0]).startswith("Too few launches")
+    assert reasons.text_of(few.stacks[1].reasons[0]).startswith("Too few launches")
 
 
 def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
@@ -99,11 +99,11 @@ def test_a_cliff_at_one_size_counts_only_once_fresh_launches_confirm_it():
     first = bench("old", sizes=sizes) + cliff(bench("new", sizes=sizes), 1.3)
     fresh = {"sizes": sizes, "confirming": True, "look": 1}
     assert outcome(judged(first))[0][1] == "inconclusive"
-    assert "was not rerun to confirm it" in wording.reason(judged(first).stacks[1].reasons[0])
+    assert "was not rerun to confirm it" in reasons.text_of(judged(first).stacks[1].reasons[0])
     assert outcome(judged(first, bench("old", **fresh), bench("new", **fresh)))[0][1] == "pass"
     confirmed = judged(first, bench("old", **fresh), cliff(bench("new", **fresh), 1.3))
     assert confirmed.stacks[1].verdict == "regresses"
-    assert "at 8 MiB" in wording.reason(confirmed.stacks[1].reasons[0])
+    assert "at 8 MiB" in reasons.text_of(confirmed.stacks[1].reasons[0])
 
 
 def test_a_control_that_differs_from_its_baseline_voids_the_finding():

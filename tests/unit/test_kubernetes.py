@@ -9,14 +9,14 @@ import pytest
 
 from stackproof.accelerators import nvidia
 from stackproof.app import matrix
-from stackproof.app.options import MatrixOptions
+from stackproof.config import Config, Kubernetes
 from stackproof.errors import BrokenStack, Halted, HarnessFault, UsageError
+from stackproof.options.commands import MatrixOptions
 from stackproof.runtimes.kubernetes import reach
 from stackproof.runtimes.kubernetes.gang import Gang
 from stackproof.runtimes.kubernetes.manifests import Wanted
 from stackproof.runtimes.kubernetes.namespace import Namespace
 from stackproof.runtimes.kubernetes.pods import Pod, require_one_image
-from stackproof.stacks.config import Config, Kubernetes
 from stackproof_suites.harness.keeper import End
 
 SITE = """

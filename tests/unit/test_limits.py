@@ -6,8 +6,8 @@ import tarfile
 import pytest
 
 from stackproof.app import parse
-from stackproof.app.options import MatrixOptions
 from stackproof.errors import UsageError
+from stackproof.options.commands import MatrixOptions
 from stackproof.system import units, unpack
 
 

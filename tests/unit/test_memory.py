@@ -7,7 +7,8 @@ import pytest
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.bisection import probe
 from stackproof.judge.memory import TOTAL
-from stackproof.report import decision, memory, summarise, wording
+from stackproof.report import summarise
+from stackproof.report.words import decision, reasons
 from stackproof.store import Host as StoredHost
 from stackproof.store import Trial
 from stackproof_suites.harness.outcome import heaviest
@@ -106,7 +107,10 @@ def test_a_finding_in_words_in_the_table_and_in_the_summary():
         "Do not move to new: the GPU memory for all steps together is 1 GiB, against 256 MiB on the baseline, "
         "most of all for a communicator."
     )
-    assert [row.subject.what for row in memory.table(judgement.stacks)] == ["a communicator", TOTAL]  # 1 byte is noise
+    assert list(dict.fromkeys(use.what for use in summarise(judgement, Path()).memory if use.notable)) == [
+        "a communicator",
+        TOTAL,
+    ]  # 1 byte is noise
     (row,) = (each for each in summarise(judgement, Path()).memory if each.change == "worse" and each.gates)
     assert (row.stack, row.amount, row.baseline_amount) == ("new", 1024 * MIB, 256 * MIB)
 
@@ -121,7 +125,7 @@ def test_a_rise_that_the_budget_leaves_unconfirmed_names_the_command_that_settle
     judgement = run(Host(), Stack(), Stack(communicator_mib=1024), only=[FOOTPRINT], budget=50)
     reason = judgement.stacks[1].reasons[0]
     assert (reason.verdict, "--only memory/footprint" in reason.settle) == ("inconclusive", True)
-    assert wording.reason(reason).startswith("Memory looks worse")
+    assert reasons.text_of(reason).startswith("Memory looks worse")
 
 
 @pytest.mark.parametrize(("mib", "answer"), [([1024] * 3, "bad"), ([256], "good"), ([1024], "skipped")])

@@ -8,7 +8,6 @@ import pytest
 from stackproof import store
 from stackproof.judge.verdicts import judge
 from stackproof.publish import site
-from stackproof.report import decision
 from stackproof.report.summarise import summarise
 from stackproof.store import migrations
 from stackproof.store.writer import RunWriter
@@ -37,8 +36,8 @@ def test_the_example_keeps_its_verdicts_and_gains_its_starts():
     name = judgement.stacks[0].name
     # Its two conformance checks shared one launch.
     launches = sum(len(run.of(name, check)) for check in ("init/startup", "bench/all_reduce", "conform/all_reduce"))
-    assert decision.starts(judgement, judgement.stacks[0]) == (0, launches)
-    assert decision.starts(judgement, judgement.stacks[2]) == (3, 3)
+    assert judgement.run.failed_starts(judgement.stacks[0].name) == (0, launches)
+    assert judgement.run.failed_starts(judgement.stacks[2].name) == (3, 3)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +84,21 @@ def test_a_run_in_format_2_keeps_its_verdicts_and_figures_and_gains_its_traits()
     traits = run.manifest.traits
     assert (traits["conform/all_reduce"].vital, traits["hazard/size-mismatch"].undefined) == (True, True)
     assert "index.html" in site.page(run, redact=False).files
+
+
+def test_options_that_were_stored_as_words_are_read_by_name():
+    words = ["--no-kill", "--for", "5", "--mount", "/a", "--mount", "/b", "--sudo", "--base-image", "x"]
+    migrated = migrations.manifest({"format": 2, "options": words, "order": {}})
+    options = {"no_kill": True, "duration": "5", "mount": ["/a", "/b"], "sudo": True, "base_image": "x"}
+    assert (migrated["options"], migrated["resumable"]) == (options, False)
+    assert store.load(EXAMPLE).manifest.resumable
+
+
+def test_a_pid_no_longer_says_whose_process_it_is():
+    stored = {"kind": "trial", "evidence": {"ranks": [{"pid": 7}, {"pid": -1}, {"pid": None}]}}
+    (trial,) = migrations.records({"format": 2}, [stored])
+    ranks = [(rank["in_user_job"], rank["pid"]) for rank in trial["evidence"]["ranks"]]
+    assert ranks == [(True, 7), (True, None), (False, None)]
 
 
 def test_a_launch_that_the_time_limit_ended_in_format_2_is_not_one_that_gave_up():

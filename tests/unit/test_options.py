@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict
+import re
 from pathlib import Path
 
 import pytest
@@ -11,8 +11,10 @@ from typer.testing import CliRunner
 import stackproof
 from stackproof import cli, store
 from stackproof.app import resuming
-from stackproof.app.options import MatrixOptions, WatchOptions
 from stackproof.errors import UsageError
+from stackproof.options.commands import MatrixOptions, WatchOptions
+from stackproof.options.declare import as_words, reproducing
+from stackproof.options.runtimes import RUNTIMES
 from stackproof.store import Manifest, StackEntry
 from stackproof.system import debug, version
 from stackproof.system.redact import Redactor
@@ -29,7 +31,7 @@ FIRST_RELEASE = json.loads("""{
 
 def resumed(order, **typed):
     stacks = [StackEntry(name="a", spec="image:a")]
-    manifest = Manifest(device="cpu", ranks=2, stacks=stacks, checks={}, order=order)
+    manifest = Manifest(device="cpu", ranks=2, stacks=stacks, checks={}, options=order, resumable=True)
     return resuming.resumed_options(manifest, [], MatrixOptions.from_values(typed))
 
 
@@ -44,6 +46,41 @@ def test_a_resumed_run_takes_only_the_options_that_may_change():
         resumed(FIRST_RELEASE, trials=4)
 
 
+def test_a_typed_option_replaces_the_stored_one_even_with_its_default_value():
+    options = resumed(FIRST_RELEASE, repeat="RUN", device="auto", runtime="auto", strict=False, allow_busy=False)
+    assert (options.device, options.runtime, options.strict, options.allow_busy) == ("auto", "auto", False, False)
+    untouched = resumed(FIRST_RELEASE, repeat="RUN")
+    assert (untouched.device, untouched.runtime, untouched.strict) == ("cuda", "slurm", True)
+    with pytest.raises(UsageError, match="Leave out --device,"):
+        resumed(FIRST_RELEASE, device="auto")
+
+
+@pytest.mark.parametrize(("words", "strict"), [([], None), (["--strict"], True), (["--no-strict"], False)])
+def test_the_command_line_tells_what_was_typed_from_what_was_not(monkeypatch, words, strict):
+    seen = []
+    monkeypatch.setattr("stackproof.app.matrix.run", lambda stacks, options: seen.append(options))
+    CliRunner().invoke(cli.app, ["matrix", "--device", "auto", *words])
+    assert (seen[0].strict, seen[0].given - {"strict"}) == (strict, {"device"})
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_the_help_shows_no_types_of_python_and_no_doubled_brackets(command):
+    shown = CliRunner().invoke(cli.app, [command, "--help"]).output
+    assert "Usage:" in shown and not re.search(r"<\w|\[\[[A-Z]+\]|\]\.\.\.\]|\{[A-Z]|None", shown)
+
+
+def test_the_help_groups_the_options_and_offers_only_runtimes_that_work():
+    def shown(command):
+        return CliRunner().invoke(cli.app, [command, "--help"]).output
+
+    sections = re.split(r"(?m)^\S.*:\n", shown("matrix"))
+    assert max(len(re.findall(r"(?m)^  --", section)) for section in sections) <= 8
+    offered = {name: re.search(r"--runtime (\S+)", shown(name))[1] for name in ("matrix", "watch", "bisect", "build")}
+    assert offered["matrix"].split("|") == list(RUNTIMES)
+    assert offered["watch"] == offered["bisect"] == "auto|docker|venv|kubernetes|ssh"
+    assert offered["build"] == "auto|docker|venv"
+
+
 def test_a_refused_option_is_named_by_its_flag():
     with pytest.raises(UsageError, match="Leave out --try,"):
         resumed(FIRST_RELEASE, tries=["B=2"])
@@ -55,7 +92,7 @@ def test_a_stored_option_that_is_not_known_is_never_dropped():
 
 
 def test_a_command_that_repeats_a_finding_has_the_flags_and_not_the_fields():
-    words = WatchOptions(duration="5", mount=["a", "b"], no_kill=True).to_reproduce()
+    words = as_words(reproducing(WatchOptions, WatchOptions(duration="5", mount=["a", "b"], no_kill=True).stored()))
     assert words == ["--stall", "600", "--for", "5", "--no-kill", "--mount", "a", "--mount", "b"]
 
 
@@ -67,11 +104,11 @@ def test_the_command_line_fills_every_option(monkeypatch):
         raise UsageError
 
     monkeypatch.setattr("stackproof.app.matrix.run", refuse)
-    words = MatrixOptions.from_values(FIRST_RELEASE).to_reproduce()
+    words = as_words(reproducing(MatrixOptions, FIRST_RELEASE))
     words += ["--allow-busy", "--budget", "20m", "--only", "init/*", "--trials", "3", "--rounds", "4", "--try", "A=1"]
     words += ["--experiment-budget", "0", "--control", "--strict", "--time", "30", "--device", "CUDA"]
     CliRunner().invoke(cli.app, ["matrix", *words])
-    assert asdict(seen[0]) == asdict(MatrixOptions.from_values(FIRST_RELEASE))
+    assert seen[0] == MatrixOptions.from_values(FIRST_RELEASE)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def rank(number, line, calls=None, done=0, world=3, inside=None, **changes):
     if calls:
         recorded = dump(calls, done, world)
         taken = taken._replace(recorded=recorded.groups, flight_recorder=recorded.entries)
-    return taken._replace(pid=100 + number, **changes)
+    return taken._replace(in_user_job=True, pid=100 + number, **changes)
 
 
 def judged(*ranks, **evidence):

@@ -58,14 +58,14 @@ def test_a_message_arrives_as_it_was_sent_in_a_stack_and_on_the_host():
 
 def test_python_36_reads_it_too(oldest):
     script = (
-        "import json, sys; from protocol import *\n"
+        "import json, sys; from stackproof_suites.protocol import *\n"
         "result = from_json(LaunchResult, json.load(sys.stdin))\n"
         "assert result.failures[0].evidence.ranks[0].phase is Phase.WORK\n"
         "assert '{}'.format(Phase.WORK) == 'work'\n"
         "print(json.dumps(to_json(result)))"
     )
     command = [oldest.removeprefix("python:"), "-B", "-c", script]
-    folder = protocol.__file__.rpartition("/")[0]
+    folder = protocol.__file__.rsplit("/", 2)[0]
     echoed = subprocess.run(command, input=json.dumps(sent()), cwd=folder, capture_output=True, text=True, check=True)
     assert json.loads(echoed.stdout) == sent()
 

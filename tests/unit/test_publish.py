@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from stackproof.publish.anonymous import Scrubber, copy_of
-from stackproof.store import Host, Manifest, Run
+from stackproof.store import Host, Manifest, Note, Run, StackEntry, StackFacts, Trial
 
 
 @pytest.mark.parametrize(
@@ -60,30 +60,29 @@ def test_redact_removes_a_host_wherever_it_is_printed(line):
     assert "zq" not in Scrubber(Host(name="here"), line).text(line)
 
 
+def redacted(*records, **manifest):
+    run = Run(Path(), Manifest(device="cpu", ranks=2, stacks=[StackEntry(name="a", spec="")], checks={}, **manifest))
+    for record in records:
+        run.add(record)
+    return copy_of(run)
+
+
 def test_redact_reaches_the_lines_of_the_users_code():
-    evidence = {"source": [{"site": "/srv/zq/train.py:3", "text": "load('/mnt/zq/data')", "loop_end": None}]}
-    assert "zq" not in str(Scrubber(Host(name="here"), "").data({"source": "watch", "evidence": evidence}))
+    evidence = {"source": [{"site": "/srv/zq/train.py:3", "text": "load('/mnt/zq/data')"}]}
+    (trial,) = redacted(Trial(stack="a", check="c", outcome="hang", ranks=2, evidence=evidence)).of("a", "c")
+    assert len(trial.evidence.source) == 1 and "zq" not in str(trial)
 
 
 def test_redact_removes_where_the_other_machines_are():
-    options = [
-        "--context",
-        "arn:aws:eks:lab/zebra",
-        "--namespace",
-        "okapi",
-        "--hosts",
-        "tapir@gnu1,gnu2",
-        "--nodes",
-        "2",
-    ]
-    manifest = Manifest(device="cpu", ranks=2, stacks=[], checks={}, options=options)
-    shown = " ".join(copy_of(Run(Path(), manifest)).manifest.options)
-    assert [word for word in ("zebra", "okapi", "tapir", "gnu", "--nodes 2") if word in shown] == ["--nodes 2"]
+    options = {"context": "arn:aws:eks:lab/zebra", "namespace": "okapi", "hosts": "tapir@gnu1,gnu2", "nodes": 2}
+    copy = redacted(Note(text="gnu2 is not in okapi"), options=options)
+    shown = str([copy.manifest.options, copy.notes])
+    assert [word for word in ("zebra", "okapi", "tapir", "gnu", "'nodes': 2") if word in shown] == ["'nodes': 2"]
 
 
 def test_redact_names_no_package_that_may_be_private():
     packages = ["torch==2.9.1", "acme-private-model==1.0", "nvidia-nccl-cu12==2.27.5"]
-    shown = Scrubber(Host(name="here"), "").data({"packages": packages})["packages"]
+    shown = redacted(StackFacts(stack="a", packages=packages)).facts["a"].packages
     assert (shown[::2], "acme" in shown[1]) == (packages[::2], False)
 
 

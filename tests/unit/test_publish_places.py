@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from stackproof.app import publish
-from stackproof.app.options import PublishOptions
 from stackproof.errors import Halted, UsageError
+from stackproof.options.commands import PublishOptions
 from support.harness import ROOT
 
 
@@ -72,11 +72,11 @@ def test_the_example_is_published_only_by_name():
 
 
 def test_a_full_disk_is_named_and_leaves_no_part(monkeypatch):
-    def fill(path, data):
+    def fill(path, text, **settings):
         path.touch()
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill)
+    monkeypatch.setattr(Path, "write_text", fill)
     with pytest.raises(Halted, match=r"site/runs/.* cannot be written: No space"):
         to("site")
     assert not list(Path("site").rglob("*.part"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stackproof.report import html
+from stackproof import report
 from stackproof.report.summarise import summarise
 from stackproof.store import GuardFailure
 from stackproof.system.redact import Redactor
@@ -36,6 +36,6 @@ def test_a_failure_outside_a_stacks_own_checks_is_on_its_page(tmp_path):
     records = [trials(stack, check, ok=1) for stack in ("old", "new")]
     hung = GuardFailure(stack="new", check=check, outcome="hang")
     judgement = judged(*records, trials("control", check, wrong=1), hung, stacks=("old", "new", "control"))
-    page = html.render(judgement, summarise(judgement, tmp_path / "index.html"), "")
+    page = report.files(judgement, summarise(judgement, tmp_path / "index.html"))["index.html"]
     assert "The baseline old is not safe: as the control, it gives wrong data" in page
     assert "No decision on new yet: a plain all-reduce failed once" in page

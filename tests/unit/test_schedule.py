@@ -5,10 +5,10 @@ import itertools
 import pytest
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Acceptance
 from stackproof.planning import plan
 from stackproof.planning.settings import GIB, MIB, PROFILES, Settings, select_checks
-from stackproof.report import coverage, decision, wording
-from stackproof.store import Acceptance
+from stackproof.report.words import coverage, decision, reasons
 from support.virtual_host import Host, Stack, cut, minutes_per_stack, run
 
 STARTS_AND_HAZARDS = ["init/*", "hazard/*", "bench/all_reduce"]
@@ -45,8 +45,8 @@ def test_a_start_that_fails_counts_under_whichever_check_made_it():
     host = Host(9, 2)
     judgement = run(host, Stack(), Stack(start_hangs=0.3), only=["bench/*", "conform/*"], trials=10, budget=9999)
     hung = [launch for launch in host.launches if launch.outcome == "hang"]
-    assert decision.starts(judgement, judgement.stacks[1])[0] == len(hung) > 0
-    assert decision.starts(judgement, judgement.stacks[0])[0] == 0
+    assert judgement.run.failed_starts(judgement.stacks[1].name)[0] == len(hung) > 0
+    assert judgement.run.failed_starts(judgement.stacks[0].name)[0] == 0
 
 
 def test_hazards_run_side_by_side_on_their_own_gpus_and_nothing_overlaps_another_check():
@@ -102,7 +102,7 @@ def test_what_looks_worse_and_cannot_be_settled_names_the_command_that_settles_i
     judgement = run(Host(9, 2), Stack(), DEAF, only=TWO_HAZARDS[:1], budget=120)
     assert outcome(judgement) == (["pass", "inconclusive"], 0)
     command = judgement.stacks[1].reasons[0].settle
-    assert command == "stackproof matrix image:a image:b --only hazard/chief-only-collective --trials 12"
+    assert command == "stackproof matrix image:a image:b --only hazard/chief-only-collective --trials 12 --device cuda"
     assert outcome(run(Host(9, 2), Stack(), DEAF, only=TWO_HAZARDS[:1], trials=12)) == (["pass", "hangs"], 1)
 
 
@@ -120,7 +120,7 @@ def test_a_budget_that_cuts_a_promise_is_incomplete_and_names_one_that_would_do(
     short = run(Host(start_s, gpus), Stack(), Stack(), budget=budget)
     assert outcome(short) == (["incomplete"] * 2, 3)
     enough_s = decision.enough_budget_s(short.run)
-    assert f"--budget {enough_s / 60:.0f}m would do" in wording.reason(short.stacks[0].reasons[0])
+    assert f"--budget {enough_s / 60:.0f}m would do" in reasons.text_of(short.stacks[0].reasons[0])
     assert cut(run(Host(start_s, gpus, seed=1), Stack(), Stack(), budget=enough_s)) == []
 
 

@@ -10,7 +10,7 @@ from stackproof import store
 from stackproof.diagnose.logs import causes_in
 from stackproof.publish import site
 from stackproof.run.user_job import LONGEST_LINE, Lines
-from stackproof.store import masking
+from stackproof.store import Manifest, masking
 from stackproof.system import redact
 from stackproof.system.redact import Redactor
 from stackproof_suites.system import files
@@ -46,7 +46,7 @@ COMMANDS = [
 def test_a_command_loses_its_secrets_as_a_line_as_words_and_as_it_is_echoed(command, stored):
     assert redact.masked_line(command) == stored
     assert redact.could_be(stored, command)
-    assert masking.masked({"order": {"workload": [command]}}, Redactor())["order"]["workload"] == [stored]
+    assert masking.masked(Manifest, {"options": {"workload": [command]}}, Redactor())["options"]["workload"] == [stored]
     words = shlex.split(command)
     assert "Zq" not in " ".join(redact.masked_command(words))
     assert len(redact.masked_command(words)) == len(words)
@@ -107,7 +107,7 @@ def test_masking_hides_no_cause_in_a_real_log(shared):
 
 
 def test_a_variable_of_a_config_is_masked_in_any_case():
-    stored = masking.masked({"config": {"env": {"db_pass": "Zq", "max_tokens": "9"}}}, Redactor())
+    stored = masking.masked(Manifest, {"config": {"env": {"db_pass": "Zq", "max_tokens": "9"}}}, Redactor())
     assert stored["config"]["env"] == {"db_pass": "***", "max_tokens": "9"}
 
 

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from stackproof.report import exports, merge, summarise
+from stackproof.app.compare import merged
+from stackproof.report import summarise
+from stackproof.report.render import junit
 from stackproof.store import Trial
 from stackproof_suites.protocol import Evidence, Outcome, Phase, ProcessState, RankSnapshot
 from support.histories import bench, judged, trials
@@ -32,7 +34,7 @@ def test_it_is_a_caveat_on_both_stacks_and_is_never_green(outcome):
     assert [(stack.verdict, stack.shared_faults) for stack in summary.stacks] == [("pass", [PIPELINE])] * 2
     assert (summary.exit_code, "no regression" in summary.caveats[0]) == (0, True)
     assert f"but for {PIPELINE}" in summary.stacks[1].decision
-    assert exports.junit(summary).count("<skipped") == 2
+    assert junit.render(summary).count("<skipped") == 2
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_a_comparison_of_runs_keeps_a_shared_fault_in_a_check_that_only_one_run_
     common = [trials(stack, "conform/reduce", ok=1) for stack in ("old", "new")]
     first = judged(*common, id="first", started="2026-01-01").run
     second = judged(*common, failing("old"), failing("new"), id="second", started="2026-01-02").run
-    assert any(PIPELINE in line and "no regression" in line for line in merge.merged([first, second])[0].caveats)
+    assert any(PIPELINE in line and "no regression" in line for line in merged([first, second])[0].caveats)
 
 
 def test_a_hazard_whose_ending_is_undefined_does_not_gate():

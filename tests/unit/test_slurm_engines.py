@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.runtimes.slurm import allocation
 from stackproof.runtimes.slurm.engines import Launch, Pyxis
 from stackproof.runtimes.slurm.image_files import ImageFiles
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
 from stackproof_suites.system import mpi
 

@@ -8,14 +8,14 @@ import pytest
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.app import matrix
-from stackproof.app.options import MatrixOptions
+from stackproof.config import Container, Ssh
 from stackproof.doctor import hosts as doctor
 from stackproof.errors import BrokenStack, HarnessFault, UsageError
+from stackproof.options.commands import MatrixOptions
 from stackproof.runtimes import any_node
 from stackproof.runtimes.ssh import containers, gpus, hostfile, survey
 from stackproof.runtimes.ssh.host import Host
 from stackproof.runtimes.ssh.survey import HostFacts
-from stackproof.stacks.config import Container, Ssh
 from stackproof.stacks.spec import parse
 
 

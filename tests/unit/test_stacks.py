@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from stackproof import config
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import UsageError
-from stackproof.stacks import catalog, config, config_file, spec
+from stackproof.stacks import catalog, config_file, spec
 from stackproof.stacks.select import select
 
 

@@ -8,12 +8,14 @@ from importlib import resources
 from rich.console import Console
 
 from stackproof import report, store
+from stackproof.config import Acceptance
 from stackproof.judge import facts
 from stackproof.judge.verdicts import judge
 from stackproof.publish import site
-from stackproof.report import decision, terminal, wording
+from stackproof.report.render import terminal
 from stackproof.report.summary import Summary, json_schema
-from stackproof.store import Acceptance, Note, Traits
+from stackproof.report.words import decision, reasons
+from stackproof.store import Note, Traits
 from stackproof_suites.protocol import Timing
 from support.harness import ROOT
 from support.histories import bench, judged, trials
@@ -49,7 +51,7 @@ def test_the_written_summary_reads_back_and_leaves_out_figures_that_do_not_apply
 
 
 def test_every_fact_has_a_sentence():
-    assert set(typing.get_args(facts.Fact)) <= set(wording.fact.registry)
+    assert set(typing.get_args(facts.Fact)) <= set(reasons.fact.registry)
 
 
 def test_a_check_of_a_new_group_is_judged_by_its_traits_and_is_counted_and_shown(tmp_path):
@@ -80,7 +82,7 @@ def test_the_terminal_warns_of_an_expired_acceptance_and_not_of_a_note_that_read
     lookalike = Note(text="An acceptance expired, said the log.")
     judgement = judged(trials("old", "init/reinit", hang=1), lookalike, accepted=[rule], started="2026-01-01")
     console = Console(record=True)
-    terminal.print_verdicts(console, judgement, report.write(judgement, tmp_path))
+    terminal.print_verdicts(console, report.write(judgement, tmp_path))
     printed = console.export_text()
     assert "An acceptance expired on 2020-01-01: known" in printed
     assert lookalike.text not in printed

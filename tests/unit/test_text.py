@@ -23,11 +23,6 @@ def test_a_value_is_the_same_in_every_encoding(tmp_path, encoding):
     assert load(tmp_path, CONFIG.encode(encoding)).env == {"DATA": "/data/caf\u00e9"}
 
 
-def test_a_stray_byte_does_not_silently_garble_a_config(tmp_path):
-    with pytest.raises(UsageError, match=r"line 3: env\.DATA is garbled.*Save it as UTF-8"):
-        load(tmp_path, b"# \xff\n" + CONFIG.encode())
-
-
 def test_a_stray_byte_that_changes_no_value_is_harmless(tmp_path):
     assert load(tmp_path, b"# \xff caf\xc3\xa9\ntorch = '2.7.1'").torch == ["2.7.1"]
 

@@ -1,18 +1,19 @@
 """What is said about a GPU host must be so. The logs and figures here are synthetic."""
 
 import pytest
+from rich.console import Console
 
 from stackproof import doctor, report
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config
 from stackproof.diagnose import nccl_log, remedies, stack_diff
 from stackproof.diagnose.logs import causes_in
 from stackproof.doctor import host
-from stackproof.report.terminal import print_ending
+from stackproof.report.render.terminal import print_verdicts
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.runtimes.docker import queries
 from stackproof.runtimes.venv.runtime import VenvRuntime
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import parse
 from stackproof.store import Attempt, DoctorResult, SettingChange, StackFacts
 from support.harness import HERE
@@ -126,11 +127,11 @@ def test_a_published_figure_stands_only_beside_a_like_size_and_with_both_sizes(
     facts = StackFacts(stack="old", observed={"gpu_names": [gpu] * ranks})
     judgement = judged(facts, trials, stacks=("old",), device="cuda")
     judgement.run.folder = tmp_path
-    print_ending(judgement, report.write(judgement, tmp_path), as_json=False)
+    print_verdicts(Console(), report.write(judgement, tmp_path))
     terminal, page = capsys.readouterr().out, (tmp_path / tmp_path.name / "index.html").read_text()
     assert ("published for" in terminal, "Is my number normal?" in page) == (bool(words), bool(words))
     for text in words:
-        assert text in terminal and text.replace(" bus bandwidth", "") in page
+        assert text in terminal and text in page
 
 
 class EngineWithoutGpus:

@@ -6,12 +6,12 @@ import re
 import pytest
 
 from stackproof.app import workloads
-from stackproof.app.options import MatrixOptions
+from stackproof.config import Config, WorkloadSection
 from stackproof.errors import UsageError
+from stackproof.options.commands import MatrixOptions
 from stackproof.planning.settings import select_checks
 from stackproof.run.printed import Printed
 from stackproof.stacks import config_file, workload_config
-from stackproof.stacks.config import Config, WorkloadSection
 from stackproof.system import redact
 from stackproof_suites.protocol import Source, Training
 from stackproof_suites.watch import step_log

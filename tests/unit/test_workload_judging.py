@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from stackproof import report
+from stackproof.app.compare import merged
 from stackproof.judge import measures
 from stackproof.judge.verdicts import judge
 from stackproof.planning.workloads import Workload
-from stackproof.report import exports, html, merge, table, wording
+from stackproof.report.render import markdown, spreadsheets
 from stackproof.report.summarise import summarise
+from stackproof.report.words import reasons
 from stackproof.store import End, Manifest, Run, StackEntry, Trial, WorkloadEntry, traits
 from stackproof_suites.protocol import Source, Steps, Training
 from stackproof_suites.watch import output_files, step_log
@@ -69,7 +72,7 @@ def judged(old, new, command="python train.py", **entry):
 
 def said(judgement):
     stack = judgement.stacks[1]
-    return stack.verdict, " ".join(map(wording.reason, stack.reasons))
+    return stack.verdict, " ".join(map(reasons.text_of, stack.reasons))
 
 
 @pytest.mark.parametrize(
@@ -301,23 +304,23 @@ def test_the_report_gives_the_job_first_and_keeps_its_command_as_text():
     assert (old.step_s, new.step_s) == pytest.approx((0.1, 0.2), rel=0.01)
     assert (old.loss.not_finite, new.loss.not_finite) == (None, "NaN at backward pass 10")
     assert summary.overview[1].workloads[CHECK].ratio == pytest.approx(2, rel=0.01)
-    page = html.render(judgement, summary, "")
+    page = report.files(judgement, summary)["index.html"]
     assert page.index("Your job: train") < page.index("200 ms") < page.index('id="findings"')
     assert page.index('id="workloads"') < page.index('id="checks"')
     assert "<script>alert" not in page
     assert "The loss against the step" in page
-    assert "loss NaN at backward pass 10" in exports.markdown(summary)
+    assert "loss NaN at backward pass 10" in markdown.render(summary)
 
 
 def test_the_loss_stands_in_the_first_table_and_each_launch_in_a_csv():
     judgement = judged(launches("old"), launches("new", loss=[5.0] * 40))
     summary = summarise(judgement, Path("index.html"))
-    column = next(column for column in table.columns(summary) if column.title == "Loss: train")
-    assert [(cell.value, cell.found) for cell in column.cells] == [("0.025", "skipped"), ("5", "worse")]
-    assert "\u2191" in html.render(judgement, summary, "")  # where the curve leaves its chart
-    times = [row for row in csv.DictReader(exports.csv(summary).splitlines()) if row["mode"] == "step"]
+    column = next(column for column in summary.table.columns if column.title == "Loss: train")
+    assert [(cell.value, cell.judged) for cell in column.cells] == [("0.025", "skipped"), ("5", "worse")]
+    assert "\u2191" in report.files(judgement, summary)["index.html"]  # where the curve leaves its chart
+    times = [row for row in csv.DictReader(spreadsheets.measurements(summary).splitlines()) if row["mode"] == "step"]
     assert [float(row["time_us"]) for row in times] == pytest.approx([1e5, 1e5], rel=0.01)
-    each = list(csv.DictReader(exports.workloads_csv(summary).splitlines()))
+    each = list(csv.DictReader(spreadsheets.workloads(summary).splitlines()))
     assert (len(each), each[-1]["stack"], each[-1]["outcome"], each[-1]["last_loss"]) == (28, "new", "wrong", "5.0")
 
 
@@ -329,5 +332,5 @@ def test_the_answer_says_when_no_torch_was_seen():
 def test_compare_says_when_a_workload_of_one_name_ran_another_command():
     runs = [judged(launches("old"), launches("new"), f"python train.py --batch {size}").run for size in (8, 16)]
     runs[1].manifest.id = "later"
-    manifest, _ = merge.merged(runs)
+    manifest, _ = merged(runs)
     assert "--batch 8 \u2192 python train.py --batch 16" in manifest.caveats[0]

@@ -36,18 +36,18 @@ def test_a_password_that_is_a_common_word_damages_no_name(tmp_path, password):
 
 def test_a_login_is_masked_even_in_a_name():
     document = {"prepared": {"packages": ["x @ https://me:hunter22@host/x.whl?token=abcdefgh"]}}
-    stored = masking.masked(document, Redactor())
+    stored = masking.masked(StackFacts, document, Redactor())
     assert stored["prepared"]["packages"] == ["x @ https://***@host/x.whl?token=***"]
 
 
 def test_a_stack_keeps_the_settings_that_follow_a_secret():
-    stored = masking.masked({"config": {"stacks": ["torch=2.7,env.HF_TOKEN=a,b,cuda=12.6"]}}, Redactor())
+    stored = masking.masked(Manifest, {"config": {"stacks": ["torch=2.7,env.HF_TOKEN=a,b,cuda=12.6"]}}, Redactor())
     assert stored["config"]["stacks"] == ["torch=2.7,env.HF_TOKEN=***,cuda=12.6"]
 
 
-def test_a_field_that_is_not_listed_is_masked():
+def test_a_field_that_is_not_known_is_masked():
     document = {"new": "hunter22", "prepared": {"new": ("hunter22",)}, "observed": {"env": {"check": "hunter22"}}}
-    stored = masking.masked(document, Redactor([{"PASSWORD": "hunter22"}]))
+    stored = masking.masked(StackFacts, document, Redactor([{"PASSWORD": "hunter22"}]))
     assert stored == {"new": "***", "prepared": {"new": ["***"]}, "observed": {"env": {"check": "***"}}}
 
 
@@ -68,9 +68,9 @@ def test_a_run_has_one_writer_at_a_time(tmp_path):
 
 
 def test_the_options_that_reproduce_a_finding_keep_their_names():
-    document = {"options": ["--base-image", "nvidia/cuda:12.6", "--try", "LOGIN=nvidia"]}
-    stored = masking.masked(document, Redactor([{"PASSWORD": "nvidia"}]))
-    assert stored["options"] == ["--base-image", "nvidia/cuda:12.6", "--try", "LOGIN=***"]
+    document = {"options": {"base_image": "nvidia/cuda:12.6", "tries": ["LOGIN=nvidia"]}}
+    stored = masking.masked(Manifest, document, Redactor([{"PASSWORD": "nvidia"}]))
+    assert stored["options"] == {"base_image": "nvidia/cuda:12.6", "tries": ["LOGIN=***"]}
 
 
 def test_a_damaged_record_is_refused_by_its_field(tmp_path):

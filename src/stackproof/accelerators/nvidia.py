@@ -13,6 +13,7 @@ from pathlib import Path
 from stackproof.errors import UsageError
 from stackproof.system import debug
 from stackproof.system.text import strip_ansi
+from stackproof_suites.holds import Name, Place
 
 # An idle GPU shows a few hundred MiB at most; a CUDA context with NCCL takes more.
 BUSY_MIB = 1024
@@ -54,13 +55,13 @@ class NoUsableGpu(UsageError):
 @dataclass(frozen=True)
 class Gpu:
     index: int
-    uuid: str
-    name: str
-    driver: str
+    uuid: Place
+    name: Name
+    driver: Name
     memory_mib: int
     used_mib: int
     capability: tuple[int, int] | None = None
-    compute_mode: str = "Default"
+    compute_mode: Name = "Default"
     mig: bool = False
     coherent: bool = False  # as on Grace, where the host's file cache may lie in the GPU's memory
 

@@ -10,8 +10,8 @@ from stackproof.app import matrix as _matrix
 from stackproof.app import watch as _watch
 from stackproof.app.bisect import BisectResult
 from stackproof.app.build import BuildResult
-from stackproof.app.options import AttachOptions, BisectOptions, BuildOptions, MatrixOptions, WatchOptions
 from stackproof.errors import UsageError
+from stackproof.options.commands import AttachOptions, BisectOptions, BuildOptions, MatrixOptions, WatchOptions
 from stackproof.report.summary import Summary
 
 __all__ = ["BisectResult", "BuildResult", "Summary", "attach", "bisect", "build", "matrix", "watch"]

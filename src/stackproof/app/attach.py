@@ -3,13 +3,13 @@
 import math
 from contextlib import ExitStack
 
-from stackproof.app import parse
-from stackproof.app.options import AttachOptions
+from stackproof.app import parse, runtime_options
 from stackproof.app.reporting import Reported, judge_and_report
 from stackproof.diagnose.suspects import name
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.live import look
 from stackproof.live.look import FoundJob, Look, Target
+from stackproof.options.commands import AttachOptions
 from stackproof.run import manifest as manifests
 from stackproof.run import messages, remote_reader
 from stackproof.run.ending import recording_the_end
@@ -19,9 +19,9 @@ from stackproof.runtimes.docker import queries
 from stackproof.runtimes.slurm import reach as on_slurm
 from stackproof.runtimes.ssh import reach as over_ssh
 from stackproof.stacks.spec import Stack
-from stackproof.store import GroupWords, Manifest, StackFacts, Traits, Trial
+from stackproof.store import Manifest, StackFacts, Trial
 from stackproof.store.writer import RunWriter
-from stackproof.system import paths, redact, units, version
+from stackproof.system import paths, redact, units
 from stackproof.system.progress import Progress
 from stackproof.transport import stream
 from stackproof_suites.attach.reader import Reader
@@ -51,7 +51,7 @@ def _py_spy() -> str:
 
 def _elsewhere(options: AttachOptions) -> Reach:
     config = parse.load_config(options.config, None)
-    options.apply_place_options("kubernetes" if options.pods else "ssh", config)
+    runtime_options.apply(options, "kubernetes" if options.pods else "ssh", config)
     if options.pods:
         from stackproof.runtimes.kubernetes import reach  # its client takes a second to import
 
@@ -89,20 +89,11 @@ def _seconds(text: str) -> int:
 
 
 def _describe_run(pid: int | None, job: FoundJob, seen: Look, options: AttachOptions) -> Manifest:
-    return Manifest(
-        stackproof_version=version.installed(),
-        source="attach",
-        device="cuda" if seen.used_nccl else "cpu",
-        ranks=0,
-        # Without nvidia-smi, which may itself hang on a host whose job does.
-        host=manifests.describe_host([], [part.target.node for part in job.parts if part.target.node]),
-        stacks=manifests.entries([Stack("python", "", label=STACK)]),
-        checks={CHECK: "Your own job"},
-        traits={CHECK: Traits(own_job=True)},
-        groups={"watch": GroupWords(title="Your own job", noun="job")},
-        command=[] if pid is None else [str(pid)],
-        options=options.to_reproduce(),
-    )
+    nodes = [part.target.node for part in job.parts if part.target.node]
+    host = manifests.describe_host([], nodes)  # without nvidia-smi, which may itself hang on a host whose job does
+    manifest = manifests.for_own_job("attach", seen.used_nccl, host, [Stack("python", "", label=STACK)], options)
+    manifest.command = [] if pid is None else [str(pid)]
+    return manifest
 
 
 def _trial(job: FoundJob, seen: Look) -> Trial:

@@ -8,30 +8,30 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from stackproof.accelerators import nvidia
-from stackproof.app import pipeline, preview, run_setup, workloads
-from stackproof.app.options import BisectOptions, MatrixOptions
+from stackproof.app import pipeline, preview, run_setup, runtime_options, workloads
 from stackproof.app.pipeline import Command, Plan
 from stackproof.app.reporting import judge_and_report
 from stackproof.bisection import lines
 from stackproof.bisection.probe import BisectStep, Prober
 from stackproof.bisection.search import Found, conclusion, search
+from stackproof.config import Config
 from stackproof.judge.verdicts import Judgement, judge
+from stackproof.options.commands import BisectOptions, MatrixOptions
 from stackproof.planning.settings import Settings
 from stackproof.planning.workloads import GROUP
-from stackproof.report import decision
 from stackproof.report.summary import Cause
+from stackproof.report.words import decision
 from stackproof.run.matrix import Matrix
 from stackproof.run.preparation import Preparer
 from stackproof.runtimes import choose
 from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
-from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection, select
 from stackproof.stacks.spec import Stack, with_unique_names
 from stackproof.store import DoctorResult, masking
 from stackproof.store.writer import RunWriter, new_id
 from stackproof.system import interrupts
 from stackproof.system.files import write_text
-from stackproof.system.redact import Redactor, map_strings, masked_name
+from stackproof_suites.holds import FreeText, Name, Place, StackSpec
 
 DEFAULT_CHECK = "init/startup"
 
@@ -40,33 +40,25 @@ class BisectResult(BaseModel):
     """What bisect.json holds."""
 
     schema_version: Literal[1] = Field(default=1, serialization_alias="schema")
-    path: str
-    warning: str | None
-    symptom: str | None  # None if the bad stack is no worse
-    component: str | None
-    last_good: str | None
-    first_bad: str | None
-    last_good_stack: str | None
-    first_bad_stack: str | None
-    skipped: list[str]
-    cleared: list[str]
-    untested: list[str]
-    contradictions: list[str]
+    path: Place
+    warning: FreeText | None
+    symptom: Name | None  # None if the bad stack is no worse
+    component: Name | None
+    last_good: FreeText | None
+    first_bad: FreeText | None
+    last_good_stack: StackSpec | None
+    first_bad_stack: StackSpec | None
+    skipped: list[FreeText]
+    cleared: list[FreeText]
+    untested: list[FreeText]
+    contradictions: list[FreeText]
     monotonic: bool
-    conclusion: str
+    conclusion: FreeText
     diagnosis: Cause | None
     steps: list[BisectStep]
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(mode="json", by_alias=True), indent=1) + "\n"
-
-
-def _masked_field(redactor: Redactor, field: str, text: str) -> str:
-    if field in ("last_good_stack", "first_bad_stack", "steps.stack"):
-        return masking.masked_spec(text, redactor)
-    if field in ("path", "symptom", "component", "steps.result", "steps.run", "diagnosis.id", "diagnosis.confidence"):
-        return masked_name(text)
-    return redactor.text(text)
 
 
 def _as_matrix(options: BisectOptions) -> MatrixOptions:
@@ -90,7 +82,7 @@ class BisectCommand(Command[BisectResult, BisectResult]):
     def read_config(self) -> Config:
         config = super().read_config()
         workloads.apply(self.options, config)
-        self.options.apply_runtime_options(self.options.runtime, config)
+        runtime_options.apply(self.options, self.options.runtime, config)
         return config
 
     def find_hardware(self, runtime: Runtime) -> Hardware:
@@ -119,7 +111,7 @@ class BisectCommand(Command[BisectResult, BisectResult]):
     ) -> Judgement:
         """Run one small matrix. What is built for a throwaway is removed after it."""
         selection = Selection(with_unique_names(stacks))
-        allow_busy = self.options.allow_busy or hardware.remote
+        allow_busy = bool(self.options.allow_busy) or hardware.remote
         runtime = plan.placement.runtime
         if throwaway:
             runtime = runtime.for_throwaways()
@@ -174,8 +166,7 @@ class BisectCommand(Command[BisectResult, BisectResult]):
         )
 
     def report(self, plan: Plan, work: BisectResult) -> BisectResult:
-        mask = functools.partial(_masked_field, plan.progress.redactor)
-        result = BisectResult.model_validate(map_strings(work.model_dump(mode="json"), mask))
+        result = masking.masked_model(work, plan.progress.redactor)
         write_text(self._folder / "bisect.json", result.to_json())
         return result
 

@@ -9,16 +9,15 @@ from pydantic import BaseModel, Field
 
 from stackproof import store
 from stackproof.app import pipeline, preview, shipping
-from stackproof.app.options import BuildOptions
 from stackproof.app.pipeline import Command, Plan
-from stackproof.report import terminal
+from stackproof.config import Config
+from stackproof.options.commands import BuildOptions
+from stackproof.report.render import terminal
 from stackproof.run.build import BuiltStack, build_one, from_run
 from stackproof.run.preparation import Preparer
 from stackproof.runtimes.interface import Hardware
-from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection, select
 from stackproof.store import Prepared, masking
-from stackproof.system.redact import Redactor
 
 
 class BuildResult(BaseModel):
@@ -30,17 +29,6 @@ class BuildResult(BaseModel):
     def to_json(self) -> str:
         left_out = {"stacks": {"__all__": {"build": {"torch_packages"}}}}
         return json.dumps(self.model_dump(mode="json", by_alias=True, exclude=left_out), indent=1) + "\n"
-
-
-def _masked(stack: BuiltStack, redactor: Redactor) -> BuiltStack:
-    """Masked as a run's record of the stack would be, so that the names of images and packages stay usable."""
-    record = stack.model_dump()
-    record["prepared"] = record.pop("build")
-    record["stack"] = record.pop("name")
-    safe = masking.masked(record, redactor)
-    return BuiltStack(
-        name=safe["stack"], broken=safe["broken"], build=safe["prepared"], observed=safe["observed"], image=stack.image
-    )
 
 
 class BuildCommand(Command[list[BuiltStack], BuildResult]):
@@ -85,7 +73,7 @@ class BuildCommand(Command[list[BuiltStack], BuildResult]):
         return built
 
     def report(self, plan: Plan, work: list[BuiltStack]) -> BuildResult:
-        return BuildResult(stacks=[_masked(stack, plan.progress.redactor) for stack in work])
+        return BuildResult(stacks=[masking.masked_model(stack, plan.progress.redactor) for stack in work])
 
 
 def run(stacks: Sequence[str], options: BuildOptions) -> BuildResult:

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from stackproof.app import parse
-from stackproof.app.options import CleanOptions
+from stackproof.app import parse, runtime_options
 from stackproof.errors import UsageError
+from stackproof.options.commands import CleanOptions
 from stackproof.runtimes.choose import open_runtime
 from stackproof.runtimes.docker import leftovers as in_docker
 from stackproof.runtimes.leftover import Leftover
@@ -45,10 +45,10 @@ def _in_folders() -> Iterator[Leftover]:
 
 
 @contextlib.contextmanager
-def found(options: CleanOptions, only_looking: bool) -> Iterator[list[Leftover]]:
+def leftovers(options: CleanOptions, only_looking: bool) -> Iterator[list[Leftover]]:
     runtime = "ssh" if options.names_hosts and options.runtime == "auto" else options.runtime
     config = parse.load_config(options.config, None)
-    options.apply_place_options(runtime, config)
+    runtime_options.apply(options, runtime, config)
     with locks.cache_alone() as alone:
         if not (alone or only_looking):
             raise UsageError("A run is using these stacks. Wait until it ends, or list them with --dry-run.")

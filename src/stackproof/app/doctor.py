@@ -5,13 +5,13 @@ from dataclasses import asdict
 
 from stackproof import doctor
 from stackproof.accelerators import choice, nvidia
-from stackproof.app import parse
-from stackproof.app.options import DoctorOptions
+from stackproof.app import parse, runtime_options
+from stackproof.config import Config
 from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor import hosts
 from stackproof.doctor.line import masked
+from stackproof.options.commands import DoctorOptions
 from stackproof.report.summary import DoctorLine
-from stackproof.stacks.config import Config
 from stackproof.stacks.select import select
 from stackproof.stacks.spec import Stack
 from stackproof.store import DoctorResult
@@ -40,7 +40,7 @@ def run(stacks: Sequence[str], options: DoctorOptions) -> list[DoctorLine]:
     config = parse.load_config(options.config, None)
     over_ssh = options.runtime == "ssh" or options.names_hosts
     if over_ssh:
-        options.apply_ssh_options("ssh", config, {})
+        runtime_options.apply(options, "ssh", config)
     selected = select(stacks, config, [], own_files=over_ssh).stacks
     redactor = Redactor(stack.env for stack in selected)
     debug.mask_with(redactor)

@@ -6,17 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from stackproof import store
-from stackproof.app import parse, pipeline, preview, resuming, run_setup, workloads
-from stackproof.app.options import MatrixOptions
+from stackproof.app import parse, pipeline, preview, resuming, run_setup, runtime_options, workloads
 from stackproof.app.pipeline import Command, Plan
 from stackproof.app.reporting import Reported, judge_and_report
+from stackproof.config import Config
 from stackproof.errors import UsageError
-from stackproof.report import decision, terminal
+from stackproof.options.commands import MatrixOptions
+from stackproof.report.render import terminal
+from stackproof.report.words import decision
 from stackproof.run import resume
 from stackproof.run.matrix import Matrix
 from stackproof.run.preparation import Preparer
 from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
-from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection, select
 from stackproof.store import Manifest, Note, Run
 from stackproof.store.writer import RunWriter
@@ -47,7 +48,7 @@ class MatrixCommand(Command[Run, Reported]):
             workloads.apply(options, config)
         if options.network:
             config.container = config.container.model_copy(update={"network": options.network})
-        options.apply_runtime_options(options.runtime, config)
+        runtime_options.apply(options, options.runtime, config)
         return config
 
     def find_hardware(self, runtime: Runtime) -> Hardware:
@@ -67,7 +68,7 @@ class MatrixCommand(Command[Run, Reported]):
         return [change.env for change in parse.tries(self.options.tries or [])]
 
     def _open_run(self, plan: Plan, manifest: Manifest) -> RunWriter:
-        manifest.order = self.options.stored()
+        manifest.resumable = True
         manifest.config = plan.config.model_dump(mode="json")
         notes = [plan.placement.why, *plan.selection.notes]
         nodes = [node.name for node in plan.placement.runtime.nodes]
@@ -95,7 +96,7 @@ class MatrixCommand(Command[Run, Reported]):
         terminal.say_selection(plan.selection, plan.placement, plan.progress)
         with closing(writer), plan.progress.live():
             matrix = Matrix(plan.selection.stacks, preparer, settings, writer, plan.progress)
-            matrix.run(allow_busy=self.options.allow_busy or hardware.remote)
+            matrix.run(allow_busy=bool(self.options.allow_busy) or hardware.remote)
         return writer.run
 
     def report(self, plan: Plan, work: Run) -> Reported:

@@ -4,12 +4,12 @@ import os
 import tempfile
 from pathlib import Path
 
-from stackproof.app.options import FolderOptions
+from stackproof.config import Config
 from stackproof.errors import UsageError, suggest
+from stackproof.options.commands import FolderOptions
+from stackproof.options.runtimes import OWN_FILES
 from stackproof.planning.settings import DTYPES, MODES, ladder
-from stackproof.runtimes.table import OWN_FILES
 from stackproof.stacks import config_file
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import check_variable
 from stackproof.store import SettingChange
 from stackproof.system import own_image, paths, units

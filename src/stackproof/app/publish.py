@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackproof import store
-from stackproof.app.options import PublishOptions
 from stackproof.errors import UsageError
+from stackproof.options.commands import PublishOptions
 from stackproof.publish import destinations, site
 
 EXAMPLE = "example"  # the run that comes with a checkout

@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from stackproof.app.options import MatrixOptions
+from stackproof.config import Config
 from stackproof.errors import UsageError
+from stackproof.options.commands import MatrixOptions
+from stackproof.options.declare import Option, declared
 from stackproof.run.resume import unmasked
 from stackproof.stacks import config_file, spec
-from stackproof.stacks.config import Config
 from stackproof.store import Manifest, masking
 from stackproof.system import redact
-from stackproof.system.option import Option, declared
-
-# These went into the stacks and the workloads that the run stored.
-_KEPT_IN_A_REPEAT = ("base_image", "control", "workload", "duration", "stall", "mount", "output", "loss_tolerance")
 
 
 def _refusal(typed: MatrixOptions, what: str) -> UsageError:
@@ -25,37 +22,45 @@ def _refusal(typed: MatrixOptions, what: str) -> UsageError:
     return UsageError(f"A resumed run keeps its own stacks and options. Leave out {what}, or start a new run.")
 
 
-def _may_change(typed: MatrixOptions, name: str, option: Option) -> bool:
-    return name not in _KEPT_IN_A_REPEAT if typed.repeat else option.resume_may_change or not option.stored
+def _may_change(typed: MatrixOptions, declaration: Option) -> bool:
+    if typed.repeat:
+        return declaration.repeat_may_change
+    return declaration.resume_may_change or not declaration.stored
 
 
-def _with_their_secrets(stored: list[str] | None, typed: list[str] | None) -> bool:
-    """Whether the commands that were typed are the stored ones, before those were masked."""
-    return bool(stored and typed and len(stored) == len(typed) and all(map(redact.could_be, stored, typed)))
+def _differ_only_in_secrets(stored: list[str] | None, typed: list[str] | None) -> bool:
+    """Tell whether the typed commands are the stored ones as they were before their secrets were masked."""
+    if not stored or not typed or len(stored) != len(typed):
+        return False
+    return all(map(redact.could_be, stored, typed))
 
 
-def resumed_options(manifest: Manifest, named: Sequence[str], typed: MatrixOptions) -> MatrixOptions:
-    """The stored options, with what was typed laid over them. The original command may be typed again in full."""
-    verb = "repeat" if typed.repeat else "resume"
-    if not manifest.order or manifest.compared:
+def _stored_options(manifest: Manifest, verb: str) -> MatrixOptions:
+    if not manifest.resumable:
         raise UsageError(f"Run {manifest.id} is no matrix, so there is nothing to {verb}. Run its own command again.")
     try:
-        stored = MatrixOptions.from_values(manifest.order)
+        return MatrixOptions.from_values(manifest.options)
     except UsageError as error:
         raise UsageError(f"This version of stackproof cannot {verb} run {manifest.id}. {error}") from None
-    if _with_their_secrets(stored.workload, typed.workload):
+
+
+def resumed_options(manifest: Manifest, typed_stacks: Sequence[str], typed: MatrixOptions) -> MatrixOptions:
+    """Return the stored options with the typed ones laid over them. The original command may be typed again in full."""
+    stored = _stored_options(manifest, "repeat" if typed.repeat else "resume")
+    if _differ_only_in_secrets(stored.workload, typed.workload):
         stored = replace(stored, workload=typed.workload)
-    defaults = MatrixOptions()
+
     changes = {}
-    for name, option in declared(typed).items():
+    for name, declaration in declared(typed).items():
         value = getattr(typed, name)
-        if value in (getattr(defaults, name), getattr(stored, name)):
+        if name not in typed.given or value == getattr(stored, name):
             continue
-        if not _may_change(typed, name, option):
-            raise _refusal(typed, str(option.flag))
+        if not _may_change(typed, declaration):
+            raise _refusal(typed, declaration.flag)
         changes[name] = value
-    specs = [entry.spec for entry in manifest.stacks if not entry.control]
-    if named and [spec.parse(text).spec for text in named] != specs:
+
+    stored_specs = [entry.spec for entry in manifest.stacks if not entry.control]
+    if typed_stacks and [spec.parse(text).spec for text in typed_stacks] != stored_specs:
         raise _refusal(typed, "the stacks")
     return replace(stored, **changes)
 
@@ -70,24 +75,23 @@ def with_secrets(options: MatrixOptions) -> MatrixOptions:
 
 
 def config_for_a_repeat(stored: Config, path: Path) -> Config:
-    """The stored config with the file's accepted findings. Any other edit is refused, and so never ignored."""
+    """Return the stored config with the file's accepted findings. Any other edit is refused, and so never ignored."""
     edited = config_file.load(path)
-    as_stored = masking.masked({"config": edited.model_dump(mode="json", exclude_unset=True)}, redact.Redactor())[
-        "config"
-    ]
-    changed = [key for key, value in as_stored.items() if not _holds(stored.model_dump(mode="json")[key], value)]
-    if other := [key for key in changed if key != "accept"]:
-        raise UsageError(
-            f"A repeated run takes only [[accept]] from --config, and {path} also changes {other[0]}. "
-            "Leave out --repeat to run with the whole file."
-        )
+    in_run = stored.model_dump(mode="json")
+    in_file = masking.masked(Config, edited.model_dump(mode="json", exclude_unset=True), redact.Redactor())
+    for key, setting in in_file.items():
+        if key != "accept" and not _includes(in_run[key], setting):
+            raise UsageError(
+                f"A repeated run takes only [[accept]] from --config, and {path} also changes {key}. "
+                "Leave out --repeat to run with the whole file."
+            )
     return stored.model_copy(update={"accept": edited.accept})
 
 
-def _holds(stored: object, written: object) -> bool:
-    """Whether a stored setting has all that the file says. Options and defaults may have added to it."""
+def _includes(stored: object, written: object) -> bool:
+    """Tell whether a stored setting has all that the file says. Options and defaults may have added to it."""
     if isinstance(stored, dict) and isinstance(written, dict):
-        return all(key in stored and _holds(stored[key], value) for key, value in written.items())
+        return all(key in stored and _includes(stored[key], value) for key, value in written.items())
     if isinstance(stored, list) and isinstance(written, list):
-        return all(any(_holds(each, item) for each in stored) for item in written)
+        return all(any(_includes(stored_item, item) for stored_item in stored) for item in written)
     return stored == written

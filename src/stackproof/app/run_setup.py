@@ -5,19 +5,20 @@ from pathlib import Path
 
 from stackproof import doctor
 from stackproof.app import parse
-from stackproof.app.options import MatrixOptions
 from stackproof.app.pipeline import Plan
+from stackproof.config import Config
 from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor.line import masked
 from stackproof.errors import UsageError
+from stackproof.options.commands import MatrixOptions
 from stackproof.planning import own_checks
 from stackproof.planning.settings import Settings, select_checks
-from stackproof.report import decision, terminal
+from stackproof.report.render import terminal
+from stackproof.report.words import decision
 from stackproof.run import manifest as manifests
 from stackproof.runtimes import mounts
 from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
 from stackproof.stacks import workload_config
-from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection
 from stackproof.store import DoctorResult, Manifest
 from stackproof.system import own_image, units
@@ -75,13 +76,13 @@ def request_hardware(
     if has_workloads and hardware.own_files and in_containers:
         mounts.refuse_unprotected(config, options.runtime)
     seconds = len(selection.stacks) * (settings.budget_s + settings.experiment_budget_s)
-    return HardwareRequest(hardware, options.device, options.allow_busy, seconds)
+    return HardwareRequest(hardware, options.device, bool(options.allow_busy), seconds)
 
 
 def describe_run(options: MatrixOptions, config: Config, selection: Selection, settings: Settings) -> Manifest:
-    manifest = manifests.for_matrix(selection, settings, options.strict)
+    manifest = manifests.for_matrix(selection, settings, bool(options.strict))
     manifest.accepted = config.accept
-    manifest.options = replace(options, device=settings.device).to_reproduce()
+    manifest.options = options.stored()
     return manifest
 
 

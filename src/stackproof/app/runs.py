@@ -1,20 +1,21 @@
 """`runs`: the stored runs, with their stacks and verdicts. It only reads."""
 
 import contextlib
+import json
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
 from stackproof import store
-from stackproof.app.options import RunsOptions
 from stackproof.errors import UsageError
 from stackproof.judge import traits
 from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import judge
+from stackproof.options.commands import RunsOptions
 from stackproof.report.summarise import summarise
 from stackproof.report.summary import Summary
-from stackproof.store import Run
+from stackproof.store import Run, migrations
 from stackproof.store.run import stored_runs
 from stackproof.system import locks
 
@@ -51,12 +52,12 @@ def state_of(run: Run) -> State:
 
 
 def _stored_summary(folder: Path) -> Summary | None:
-    """The one that the run ended with, which is far quicker than judging it. A resumed run has outgrown it."""
+    """Read the summary that a run ended with, unless it was resumed since. That is far quicker than judging it."""
     path = folder / "summary.json"
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         if path.stat().st_mtime >= (folder / "records.jsonl").stat().st_mtime:
-            summary = Summary.model_validate_json(path.read_bytes())
-            return summary if "kind" in summary.model_fields_set else None
+            document = json.loads(path.read_bytes())
+            return Summary.model_validate(document) if migrations.is_current_summary(document) else None
     return None
 
 
@@ -70,13 +71,13 @@ def _listed(folder: Path) -> Listed:
             return Listed(run=folder.name, path=str(folder), state="damaged", problem=str(error))
         state = state_of(run)
         summary = summarise(judge(run), Path())
-    stacks = [StackVerdict(name=each.name, verdict=each.verdict, label=summary.label(each)) for each in summary.stacks]
+    stacks = [StackVerdict(name=stack.name, verdict=stack.verdict, label=stack.full_label) for stack in summary.stacks]
     return Listed(
         run=folder.name, path=str(folder), state=state, kind=summary.kind, gpu_tested=summary.gpu_tested, stacks=stacks
     )
 
 
 def latest(options: RunsOptions) -> tuple[list[Listed], int]:
-    """The latest runs with the newest last, and how many are stored."""
+    """Return the latest runs with the newest last, and how many are stored."""
     folders = stored_runs(options.results.absolute())
     return [_listed(folder) for folder in folders[-options.last :]], len(folders)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from stackproof.accelerators import choice, nvidia
 from stackproof.app import parse
-from stackproof.app.options import SelftestOptions
 from stackproof.errors import UsageError, suggest
+from stackproof.options.commands import SelftestOptions
+from stackproof.options.declare import as_words, reproducing
 from stackproof.selftest.archive import Archive
 from stackproof.selftest.commands import Commands, StepFailed, Subject
 from stackproof.selftest.steps import PREPARE, STEPS, Note, Problem, Step
@@ -55,7 +56,8 @@ def _subject(named: str | None, options: SelftestOptions) -> Subject:
     if not named and (python := _python_with_torch()):
         named = f"python:{python}"
     stack = select([named] if named else [], parse.load_config(options.config, None), gpus).stacks[-1]
-    return Subject(stack, named or stack.spec, gpus, options.to_reproduce(), options.allow_busy)
+    flags = as_words(reproducing(SelftestOptions, options.stored()))
+    return Subject(stack, named or stack.spec, gpus, flags, options.allow_busy)
 
 
 def _chosen_steps(names: Sequence[str]) -> list[Step]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import docker
 
-from stackproof.app.options import BuildOptions
 from stackproof.errors import UsageError
+from stackproof.options.commands import BuildOptions
 from stackproof.run.build import BuiltStack
 from stackproof.runtimes import choose
 from stackproof.runtimes.docker import delivery, images

@@ -9,12 +9,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from stackproof import store
-from stackproof.app.options import ResultsOptions
 from stackproof.app.runs import State, is_running, state_of
 from stackproof.judge import traits
 from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import StackResult, judge
-from stackproof.report import wording
+from stackproof.options.commands import ResultsOptions
+from stackproof.report.words import reasons
 from stackproof.store import Run
 from stackproof.store.run import stored_runs
 
@@ -70,8 +70,8 @@ def _of_stack(run: Run, stack: StackResult) -> StackStatus:
         checks_begun=sum(bool(run.of(stack.name, check)) for check in expected),
         checks=len(expected),
         trials=sum(len(result.trials) for result in stack.checks.values()),
-        findings=[wording.reason(reason) for reason in stack.reasons if reason.is_finding],
-        doubts=[wording.reason(reason) for reason in doubts],
+        findings=[reasons.text_of(reason) for reason in stack.reasons if reason.is_finding],
+        doubts=[reasons.text_of(reason) for reason in doubts],
     )
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from stackproof import store
 from stackproof.app import parse
-from stackproof.app.options import FolderOptions, ImportOptions, JudgeOptions, ReportOptions
+from stackproof.app.compare import merged
 from stackproof.app.reporting import Reported, judge_and_report
 from stackproof.errors import UsageError, suggest
 from stackproof.nccl_tests import importer, infer
 from stackproof.nccl_tests.table import collective_of
-from stackproof.report import merge
+from stackproof.options.commands import FolderOptions, ImportOptions, JudgeOptions, ReportOptions
 from stackproof.stacks import config_file, workload_config
 from stackproof.store import Manifest, Record
 from stackproof.store.writer import RunWriter
@@ -21,13 +21,14 @@ from stackproof.system.redact import Redactor
 
 def _set_rules(manifest: Manifest, options: JudgeOptions) -> None:
     """Lay the options over the rules that a run is judged by."""
-    manifest.strict |= options.strict
+    if options.strict is not None:
+        manifest.strict = options.strict
     if options.threshold:
         manifest.threshold = parse.threshold(options.threshold)
 
 
 def _judge_anew(manifest: Manifest, options: ReportOptions) -> None:
-    """The same, with what a config says of accepted findings and of tolerances."""
+    """Lay the options over the rules, and also what a config says of accepted findings and of tolerances."""
     _set_rules(manifest, options)
     if options.config:
         config = config_file.load(options.config, manifest.checks)
@@ -58,7 +59,7 @@ def report(run: str | None, options: ReportOptions) -> Reported:
 
 
 def compare(runs: Sequence[str], options: ReportOptions) -> Reported:
-    manifest, records = merge.merged([store.load(store.find(options.results, run)) for run in runs])
+    manifest, records = merged([store.load(store.find(options.results, run)) for run in runs])
     _judge_anew(manifest, options)
     return _store_and_report(manifest, records, options)
 

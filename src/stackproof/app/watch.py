@@ -6,22 +6,22 @@ import sys
 from collections.abc import Sequence
 
 from stackproof.accelerators import nvidia
-from stackproof.app import parse, pipeline
-from stackproof.app.options import WatchOptions
+from stackproof.app import parse, pipeline, runtime_options
 from stackproof.app.pipeline import Command, Plan
 from stackproof.app.reporting import Reported, judge_and_report
+from stackproof.config import Config
 from stackproof.errors import UsageError
-from stackproof.report import terminal
+from stackproof.options.commands import WatchOptions
+from stackproof.report.render import terminal
 from stackproof.run import manifest as manifests
 from stackproof.run.preparation import Preparer
-from stackproof.run.watch import CHECK, Watch, WatchedJob
+from stackproof.run.watch import Watch, WatchedJob
 from stackproof.runtimes.interface import Hardware, HardwareRequest, Runtime
-from stackproof.stacks.config import Config
 from stackproof.stacks.select import Selection, select
 from stackproof.stacks.spec import Stack
-from stackproof.store import GroupWords, Manifest, Note, Run, Traits
+from stackproof.store import Manifest, Note, Run
 from stackproof.store.writer import RunWriter
-from stackproof.system import own_image, redact, units, version
+from stackproof.system import own_image, redact, units
 
 
 class WatchCommand(Command[Run, Reported]):
@@ -44,7 +44,7 @@ class WatchCommand(Command[Run, Reported]):
             *(parse.mount(text, self.options.runtime) for text in self.options.mount or []),
         ]
         config.container = config.container.model_copy(update={"mounts": mounts, "network": "host"})
-        self.options.apply_runtime_options(self.options.runtime, config)
+        runtime_options.apply(self.options, self.options.runtime, config)
         return config
 
     def find_hardware(self, runtime: Runtime) -> Hardware:
@@ -68,20 +68,11 @@ class WatchCommand(Command[Run, Reported]):
         return redact.in_command(self._command)
 
     def _describe_run(self, plan: Plan, hardware: Hardware) -> Manifest:
-        return Manifest(
-            stackproof_version=version.installed(),
-            source="watch",
-            device="cuda" if hardware.gpus else "cpu",
-            ranks=0,
-            host=manifests.describe_host(hardware.gpus, [node.name for node in plan.placement.runtime.nodes]),
-            stacks=manifests.entries(plan.selection.stacks),
-            checks={CHECK: "Your own job"},
-            traits={CHECK: Traits(own_job=True)},
-            groups={"watch": GroupWords(title="Your own job", noun="job")},
-            accepted=plan.config.accept,
-            command=redact.masked_command(self._command),
-            options=self.options.to_reproduce(),
-        )
+        host = manifests.describe_host(hardware.gpus, [node.name for node in plan.placement.runtime.nodes])
+        manifest = manifests.for_own_job("watch", bool(hardware.gpus), host, plan.selection.stacks, self.options)
+        manifest.accepted = plan.config.accept
+        manifest.command = redact.masked_command(self._command)
+        return manifest
 
     def _job(self, hardware: Hardware) -> WatchedJob:
         named_gpus = hardware.gpus if self.options.gpus else []
@@ -90,7 +81,7 @@ class WatchCommand(Command[Run, Reported]):
 
     def _report_the_stall(self, plan: Plan, run: Run) -> None:
         reported = judge_and_report(run, self.options.reports)
-        terminal.print_verdicts(plan.progress.console, reported.judgement, reported.summary)
+        terminal.print_verdicts(plan.progress.console, reported.summary)
         plan.progress.say("The job is left running, as --no-kill asks. Ctrl-C ends it.", "yellow")
 
     def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> Run:

@@ -3,10 +3,10 @@
 import os
 
 from stackproof.app import parse
-from stackproof.app.options import CheckOptions
+from stackproof.config import Config, WorkloadSection
 from stackproof.errors import UsageError
+from stackproof.options.commands import CheckOptions
 from stackproof.stacks import config_file, workload_config
-from stackproof.stacks.config import Config, WorkloadSection
 from stackproof.system import redact, units
 
 

@@ -17,9 +17,11 @@ from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Change, Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.planning.settings import Settings
-from stackproof.report import tallies, wording
+from stackproof.report import phrases
+from stackproof.report.words import causes, checks, reasons, tallies
 from stackproof.stacks.spec import Stack
 from stackproof.system.progress import Progress
+from stackproof_suites.holds import FreeText, Place, StackSpec
 from stackproof_suites.protocol import SkipCause
 
 MISS_CHANCE = 0.02  # of calling a bad release good
@@ -57,7 +59,7 @@ class Symptom:
 
 
 def _first_reason(stack: StackResult) -> str:
-    return wording.reason(stack.reasons[0])
+    return reasons.text_of(stack.reasons[0])
 
 
 def _tally(result: CheckResult) -> str:
@@ -111,7 +113,7 @@ def _by_memory(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
     subjects = {use.subject for use in known.heavier}
     alike = [use for use in result.memory if use.subject in subjects and use.theirs]
     if worse := [use for use in alike if use.change is Change.WORSE]:
-        return "bad", wording.fact(worse[0])
+        return "bad", reasons.fact(worse[0])
     if not alike or any(use.looks_worse for use in alike):
         return "skipped", f"{result.check} does not settle whether it takes more"
     return "good", f"{result.check} takes no more than on the good stack"
@@ -121,10 +123,10 @@ def _by_trials(kind: Kind, stack: StackResult, known: CheckResult) -> tuple[Answ
     result = stack.checks[known.check]
     if kind is Kind.MISSING:
         lost = [part for part in result.gaps.lost if part in known.gaps.lost]
-        return ("bad", f"{result.check} lacks {wording.listed(lost)}") if lost else ("good", _tally(result))
+        return ("bad", f"{result.check} lacks {phrases.listed(lost)}") if lost else ("good", _tally(result))
     if kind is Kind.FAILS:
         if result.doubts and not result.failed and known.needs_baseline:
-            return "skipped", wording.fact(result.doubts[0])
+            return "skipped", reasons.fact(result.doubts[0])
         return "bad" if result.failed else "good", _tally(result)
     if kind is Kind.HEAVIER:
         return _by_memory(result, known)
@@ -148,19 +150,19 @@ def _answer(symptom: Symptom, judgement: Judgement) -> tuple[Answer, str]:
     if not result:
         return "skipped", "the check could not be run"
     if symptom.kind is Kind.MISSING and result.skip_cause == SkipCause.MISSING:
-        return "bad", f"{result.check}: {wording.skip_reason(result)}"
+        return "bad", f"{result.check}: {checks.skip_reason(result)}"
     if result.skipped or judgement.run.faults:
-        return "skipped", wording.skip_reason(result) or "the check could not be run"
+        return "skipped", checks.skip_reason(result) or "the check could not be run"
     return _by_trials(symptom.kind, stack, symptom.check)
 
 
 class BisectStep(BaseModel):
     """One stack that was tried."""
 
-    stack: str
+    stack: StackSpec
     result: Answer
-    reason: str
-    run: str | None  # its folder
+    reason: FreeText
+    run: Place | None  # its folder
 
 
 class Prober:
@@ -222,7 +224,7 @@ class Prober:
         else:
             self._note(bad, "good", "nothing is worse", judgement)
         explanation = symptom.check.explanation if symptom and symptom.check else after.explanation
-        self.why = wording.cause(explanation) if explanation else None
+        self.why = causes.cause(explanation) if explanation else None
         facts = judgement.run.facts
         return as_observed(self._good, facts[before.name].observed), as_observed(bad, facts[after.name].observed)
 

@@ -32,6 +32,7 @@ from stackproof.cli import (
     status,
     watch,
 )
+from stackproof.cli.help import GroupedHelp
 from stackproof.errors import Halted, HarnessFault, UsageError
 from stackproof.system import interrupts, streams
 
@@ -72,7 +73,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for _name, (_command, *_arguments) in COMMANDS.items():
-    app.command(_name, epilog=_examples(*(f"{_name} {words}" for words in _arguments)))(options.expanded(_command))
+    _epilog = _examples(*(f"{_name} {words}" for words in _arguments))
+    app.command(_name, cls=GroupedHelp, epilog=_epilog)(options.expanded(_command))
 
 
 def _print_version(wanted: bool) -> None:

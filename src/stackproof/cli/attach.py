@@ -4,13 +4,16 @@ from typing import Annotated
 
 import typer
 
-from stackproof.app.options import AttachOptions
 from stackproof.cli.options import AsJson
+from stackproof.options.commands import AttachOptions
 
 
 def attach(
     *,
-    pid: Annotated[int | None, typer.Argument(metavar="[PID]", help="The job's launcher, or any rank.", min=1)] = None,
+    pid: Annotated[
+        int | None,
+        typer.Argument(metavar="[PID]", help="The process id of the job's launcher, or of any of its ranks.", min=1),
+    ] = None,
     options: AttachOptions,
     as_json: AsJson = False,
 ) -> None:

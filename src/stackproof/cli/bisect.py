@@ -5,13 +5,18 @@ from typing import Annotated
 
 import typer
 
-from stackproof.app.options import BisectOptions
 from stackproof.cli.options import AsJson, DryRun
+from stackproof.options.commands import BisectOptions
 
 
 def bisect(
     good: Annotated[str, typer.Argument(metavar="GOOD", help="A stack on which the check is fine.")],
-    bad: Annotated[str, typer.Argument(metavar="BAD", help="One on which it is not. It may be the older.")],
+    bad: Annotated[
+        str,
+        typer.Argument(
+            metavar="BAD", help="A stack on which the check fails or is slower. It may be the older of the two."
+        ),
+    ],
     options: BisectOptions,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -21,7 +26,7 @@ def bisect(
 
     from stackproof.app import bisect as app
     from stackproof.cli.dry_run import show
-    from stackproof.report import terminal
+    from stackproof.report.render import terminal
     from stackproof.system.progress import plain
 
     if dry_run:

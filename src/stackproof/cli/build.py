@@ -2,8 +2,8 @@
 
 import typer
 
-from stackproof.app.options import BuildOptions
 from stackproof.cli.options import AsJson, DryRun, Stacks
+from stackproof.options.commands import BuildOptions
 
 
 def build(*, stacks: Stacks = None, options: BuildOptions, dry_run: DryRun = False, as_json: AsJson = False) -> None:

@@ -4,12 +4,15 @@ from typing import Annotated
 
 import typer
 
-from stackproof.app.options import ReportOptions
 from stackproof.cli.options import AsJson
+from stackproof.options.commands import ReportOptions
 
 
 def compare(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Ids or folders. The first is the baseline.")],
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN RUN...", help="The ids or folders of the runs. The first run is the baseline."),
+    ],
     options: ReportOptions,
     as_json: AsJson = False,
 ) -> None:

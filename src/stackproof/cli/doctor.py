@@ -4,8 +4,8 @@ import json
 
 import typer
 
-from stackproof.app.options import DoctorOptions
 from stackproof.cli.options import AsJson, Stacks
+from stackproof.options.commands import DoctorOptions
 
 
 def doctor(*, stacks: Stacks = None, options: DoctorOptions, as_json: AsJson = False) -> None:
@@ -13,7 +13,7 @@ def doctor(*, stacks: Stacks = None, options: DoctorOptions, as_json: AsJson = F
     from rich.console import Console
 
     from stackproof.app import doctor as app
-    from stackproof.report import terminal
+    from stackproof.report.render import terminal
 
     lines = app.run(stacks or [], options)
     terminal.print_doctor(Console(stderr=as_json, highlight=False), lines)

@@ -27,26 +27,28 @@ def explain(
 
     from stackproof.app.explain import read_logs
     from stackproof.diagnose import written
-    from stackproof.report import terminal
+    from stackproof.report.render import terminal
     from stackproof.report.summary import Cause
+    from stackproof.store import masking
     from stackproof.system.progress import Progress, plain
     from stackproof.system.redact import Redactor
 
     if not logs and sys.stdin.isatty():
         raise UsageError("There is nothing to read. Name a log file, or pipe a job's output in.")
     intake = read_logs(logs or ["-"], Progress().say)
-    told, found = written.explain(intake.reader, intake.dumps)
+    blame, diagnoses = written.explain(intake.reader, intake.dumps)
     redactor = Redactor()
-    causes = redactor.data([Cause.of(cause).model_dump() for cause in found])
-    blame = redactor.data(told.text)
+    causes = [masking.masked_model(Cause.of(diagnosis), redactor) for diagnosis in diagnoses]
+    who_waits = redactor.text(blame.text)
     console = Console(stderr=as_json, highlight=False)
-    if blame:
-        console.print(plain(f"{blame[0].upper()}{blame[1:]}.\n"), soft_wrap=True)
+    if who_waits:
+        console.print(plain(f"{who_waits[0].upper()}{who_waits[1:]}.\n"), soft_wrap=True)
     for cause in causes:
-        console.print(plain("\n".join(terminal.cause_lines(Cause.model_validate(cause))) + "\n"), soft_wrap=True)
+        console.print(plain("\n".join(terminal.cause_lines(cause)) + "\n"), soft_wrap=True)
     if not causes:
         read = f"{intake.reader.lines:,} lines" + (f" and {len(intake.dumps):,} dumps" if intake.dumps else "")
         console.print(plain(NOTHING_FOUND.format(read=read)), soft_wrap=True)
     if as_json:
-        print(json.dumps({"causes": causes, "blame": blame or None, "suspect_ranks": told.ranks}, indent=1))
+        documents = [cause.model_dump() for cause in causes]
+        print(json.dumps({"causes": documents, "blame": who_waits or None, "suspect_ranks": blame.ranks}, indent=1))
     raise typer.Exit(1 if causes else 0)

@@ -8,7 +8,11 @@ import typer
 from stackproof.errors import UsageError
 
 
-def init(file: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("stackproof.toml")) -> None:
+def init(
+    file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The file to write. Default: stackproof.toml.")] = Path(
+        "stackproof.toml"
+    ),
+) -> None:
     """Write a commented config file."""
     from stackproof.system import paths
 

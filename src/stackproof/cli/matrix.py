@@ -1,7 +1,7 @@
 """`stackproof matrix`."""
 
-from stackproof.app.options import MatrixOptions
 from stackproof.cli.options import AsJson, DryRun, Stacks
+from stackproof.options.commands import MatrixOptions
 
 OWN_STACKS = "To compare your own stacks, with the one you use now first:\n  nox -s matrix -- image:CURRENT ngc:25.06"
 

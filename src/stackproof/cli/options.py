@@ -3,55 +3,57 @@
 import functools
 import inspect
 from collections.abc import Callable
-from enum import Enum, StrEnum
 from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from stackproof.app.options import Options
-from stackproof.system.option import Option, declared
+from stackproof.options.declare import Option, Options, declared
 
 Stacks = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[STACK]...",
-        help="torch=2.7.1[,cuda=12.6][,nccl=2.27.7], ngc:25.06, image:REF, dockerfile:PATH or python:PATH. Each takes "
-        ",name=NAME and ,env.VAR=VALUE, and all but the last ,pip=PACKAGE and ,requirements=FILE. "
-        "The first is the baseline. Default: the config's matrix.",
+        help="A stack is torch=2.7.1[,cuda=12.6][,nccl=2.27.7], ngc:25.06, image:REF, dockerfile:PATH or python:PATH. "
+        "Add ,name=NAME to name it and ,env.VAR=VALUE to set a variable. Except in python: stacks, ,pip=PACKAGE and "
+        ",requirements=FILE install packages. The first stack is the baseline. Default: the stacks of the config.",
     ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and stop.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Log the commands started and the jobs sent, on stderr.")]
+AsJson = Annotated[
+    bool, typer.Option("--json", help="Print one JSON document on stdout, and everything else on stderr.")
+]
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", help="Log on stderr each program that is started and each job that is sent to a stack."),
+]
 
 
 def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _from_field(name: str, option: Option, kind: Any, default: object) -> inspect.Parameter:
-    if option.choices:
-        choices: Any = StrEnum(name, {choice: choice for choice in option.choices})  # type: ignore[misc]
-        kind = choices | None
-    info = typer.Option(
-        str(option.flag), help=option.help, metavar=option.metavar, min=option.minimum, case_sensitive=False
-    )
-    return _parameter(name, Annotated[kind, info], default)
+def _from_field(name: str, declaration: Option, field_type: Any) -> inspect.Parameter:
+    """Every parameter defaults to None, so that an option which was typed differs from one which was not."""
+    flag = declaration.flag
+    if field_type == bool | None:  # a stored run may have it on, so it can be turned off
+        flag += "/--no-" + flag.removeprefix("--")
+    metavar = declaration.metavar or "|".join(declaration.choices) or None
+    info = typer.Option(flag, help=declaration.help, metavar=metavar, rich_help_panel=declaration.group)
+    return _parameter(name, Annotated[field_type | None, info], None)
 
 
 def _from_class(options: type[Options]) -> list[inspect.Parameter]:
-    kinds = get_type_hints(options)
-    defaults = options()
-    return [_from_field(name, own, kinds[name], getattr(defaults, name)) for name, own in declared(options).items()]
+    field_types = get_type_hints(options)
+    return [_from_field(name, declaration, field_types[name]) for name, declaration in declared(options).items()]
 
 
 def _gather(options: type[Options], arguments: dict[str, Any]) -> Options:
-    """Take this class's values out of `arguments`."""
+    """Take the values that were typed for this class out of `arguments`."""
     values = {}
-    for name in declared(options):
+    for name, declaration in declared(options).items():
         value = arguments.pop(name)
-        if value not in (None, []):
-            values[name] = value.value if isinstance(value, Enum) else value
+        if value is not None and value != []:
+            values[name] = value.lower() if declaration.choices else value
     return options.from_values(values)
 
 
@@ -63,14 +65,14 @@ def show_debug_lines() -> None:
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer needs it: with a parameter for each field of its `options`, and with --verbose."""
+    """Return the command as typer needs it: with a parameter for each field of its `options`, and with --verbose."""
     options: type[Options] | None = get_type_hints(command).get("options")
     parameters = []
-    for own in inspect.signature(command).parameters.values():
-        if options and own.name == "options":
+    for parameter in inspect.signature(command).parameters.values():
+        if options and parameter.name == "options":
             parameters += _from_class(options)
         else:
-            parameters.append(own.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
     parameters.append(_parameter("verbose", Verbose, False))
 
     @functools.wraps(command)

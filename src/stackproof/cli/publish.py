@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from stackproof.app.options import PublishOptions
 from stackproof.cli.options import AsJson
+from stackproof.options.commands import PublishOptions
 
 
 def publish(

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from stackproof.app.options import ReportOptions
 from stackproof.cli.options import AsJson
+from stackproof.options.commands import ReportOptions
 
 
 def report(

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from stackproof.app.options import RunsOptions
 from stackproof.cli.options import AsJson
+from stackproof.options.commands import RunsOptions
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -16,7 +16,7 @@ NAMED_STACKS = 4
 
 
 def _verdicts(run: "Listed") -> "Text":
-    from stackproof.report.terminal_table import verdict_style
+    from stackproof.report.render.terminal_table import verdict_style
     from stackproof.system.progress import plain
 
     if run.problem:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from stackproof.app.options import SelftestOptions
+from stackproof.options.commands import SelftestOptions
 
 _STACK = "As for `matrix`. Default: a python3 on PATH that has torch, or else the default matrix's last stack."
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stackproof.app.options import ResultsOptions
 from stackproof.cli.options import AsJson
+from stackproof.options.commands import ResultsOptions
 from stackproof.system import units
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _how_far(found: "Status") -> Iterator[str]:
 
 
 def _of_stack(stack: "StackStatus", found: "Status") -> Iterator[str]:
-    from stackproof.report.wording import counted
+    from stackproof.report.phrases import counted
 
     if stack.stage == "started":
         done = f"{counted(stack.trials, 'trial')} in {stack.checks_begun} of {counted(stack.checks, 'check')}."

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from stackproof.app.options import WatchOptions
 from stackproof.cli.options import AsJson
 from stackproof.errors import UsageError
+from stackproof.options.commands import WatchOptions
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -25,7 +25,10 @@ def watch(
     *,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[STACK]... -- COMMAND", help="With no stack, it runs in the current environment."),
+        typer.Argument(
+            metavar="[STACK]... -- COMMAND",
+            help="The command runs once in each stack, or with no stack in the current environment.",
+        ),
     ] = None,
     options: WatchOptions,
     as_json: AsJson = False,

@@ -33,7 +33,7 @@ def _gives_way(found: Blame, later: Blame, picture: Picture) -> bool:
     if found.kind is BlameKind.UNSEEN:
         return bool(later.ranks)
     sources = {group.source for group in picture.groups}
-    if not any(rank.pid for rank in picture.ranks.values()):
+    if not any(rank.in_user_job for rank in picture.ranks.values()):
         # A check's own counts have the names that it gives to its calls and groups.
         return sources == {Source.HOOKS} and (later.kind, later.ranks) == (found.kind, found.ranks)
     # The hooks do not see what DDP sends from C++, so a rank that seems absent may be in such a call.
@@ -72,7 +72,7 @@ def _in_phases(ranks: Ranks, picture: Picture) -> Blame:
         told = _say(behind, "is in no collective", "are in no collective")
         unseen = say(elsewhere, "is elsewhere and unseen", "are elsewhere and unseen")
         return _with_lines(_blame(behind, told, unseen, kind=BlameKind.OUTSIDE), behind, picture)
-    if outside and inside and not (phase is Phase.WORK and ranks[0].pid):
+    if outside and inside and not (phase is Phase.WORK and ranks[0].in_user_job):
         place = "a call of torch" if phase is Phase.WORK else phase
         waiting = _say(inside, f"waits in {place}", f"wait in {place}")
         found = _blame(outside, waiting, _say(outside, "never entered it"), kind=BlameKind.OUTSIDE)

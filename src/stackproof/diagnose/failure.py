@@ -7,7 +7,7 @@ from stackproof.diagnose.logs import causes_in
 from stackproof.diagnose.suspects import Blame, BlameKind, Case
 from stackproof.store import Trial
 from stackproof_suites.evidence import failure_order
-from stackproof_suites.protocol import Outcome, Phase
+from stackproof_suites.protocol import Evidence, Outcome, Phase
 
 MOST_LOGS = 32
 _MISMATCHES = (BlameKind.DIFFERENT_CALLS, BlameKind.DIFFERENT_PLACES, BlameKind.LEFT, BlameKind.DEADLOCK)
@@ -70,3 +70,11 @@ def candidates(trial: Trial, told: Blame) -> list[Diagnosis]:
         if each.known:
             best.setdefault(each.id, each)
     return list(best.values())
+
+
+def evidence_with_causes(trial: Trial) -> Evidence:
+    """Return a trial's evidence with the causes that its logs show, for a copy that will lack parts of those logs."""
+    if trial.outcome is Outcome.OK:
+        return trial.evidence
+    causes = [cause.as_log_cause() for cause in causes_in(logs_of(trial))]
+    return trial.evidence._replace(log_causes=[*trial.evidence.log_causes, *causes])

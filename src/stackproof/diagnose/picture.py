@@ -162,7 +162,7 @@ def _with_unrecorded(recorded: list[Group], hooked: list[Group]) -> list[Group]:
 
 def _of_stacks(ranks: Mapping[int, RankSnapshot], world: int) -> list[Group]:
     """Stacks have no numbers, so each rank that waits is taken to be in the first call of one group."""
-    if any(not rank.pid or rank.phase in (Phase.IMPORT, Phase.RENDEZVOUS) for rank in ranks.values()):
+    if any(not rank.in_user_job or rank.phase in (Phase.IMPORT, Phase.RENDEZVOUS) for rank in ranks.values()):
         return []
     seen = {}
     for number, rank in ranks.items():

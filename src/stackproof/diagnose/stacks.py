@@ -31,7 +31,7 @@ def outside_torch(rank: RankSnapshot) -> bool:
 
 def own_site(rank: RankSnapshot) -> str | None:
     """The innermost line of the user's code. Only the processes of a user's job have a pid stored."""
-    return frames.own_site(frames.parse(rank.stack)) if rank.pid else None
+    return frames.own_site(frames.parse(rank.stack)) if rank.in_user_job else None
 
 
 def waits_for_gpu(native: Sequence[str]) -> bool:

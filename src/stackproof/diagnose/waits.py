@@ -96,7 +96,7 @@ def _different_calls(group: Group, picture: Picture) -> Blame | None:
 def _has_left(rank: int, wait: Wait, picture: Picture) -> bool:
     """Whether a rank of the user's job will never make the call. Our own checks make the same calls on every rank."""
     mine, theirs = picture.ranks.get(rank), picture.ranks.get(wait.inside[0])
-    if not (mine and theirs and mine.pid) or mine.failed_t:
+    if not (mine and theirs and mine.in_user_job) or mine.failed_t:
         return False
     if mine.finished or mine.phase is Phase.TEARDOWN:
         return True

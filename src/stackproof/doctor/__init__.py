@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config
 from stackproof.doctor import gpus as on_gpus
 from stackproof.doctor import host, load, stacks
 from stackproof.runtimes.choose import RuntimeSelection
 from stackproof.runtimes.docker import queries
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import DoctorResult
 from stackproof.system.load import now

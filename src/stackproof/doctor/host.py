@@ -12,13 +12,13 @@ from pathlib import Path
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.builder import layers
+from stackproof.config import Config
 from stackproof.doctor.line import no_gpu
 from stackproof.errors import UsageError
 from stackproof.runtimes import choose
 from stackproof.runtimes.docker import queries
 from stackproof.runtimes.docker.queries import Engine
 from stackproof.runtimes.interface import Need
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import DoctorResult
 from stackproof.system import own_image, paths, units

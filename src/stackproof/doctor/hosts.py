@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from stackproof.config import Ssh
 from stackproof.runtimes.ssh import gpus, survey
 from stackproof.runtimes.ssh.host import LOGIN_ADVICE, Unreachable, hosts_of, require_ssh
 from stackproof.runtimes.ssh.survey import HostFacts
-from stackproof.stacks.config import Ssh
 from stackproof.stacks.spec import Stack
 from stackproof.store import DoctorResult
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import date
 from fnmatch import fnmatchcase
 
+from stackproof.config import Acceptance
 from stackproof.judge.enums import Verdict
-from stackproof.store import Acceptance, StackEntry
+from stackproof.store import StackEntry
 
 # Whoever accepted a hang has not accepted wrong data, or a stack that does not start.
 DEFAULT_VERDICTS = (Verdict.HANGS, Verdict.REGRESSES)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from stackproof.config import Acceptance
 from stackproof.diagnose import defects, nodes, stack_diff
 from stackproof.diagnose.blame import blame
 from stackproof.diagnose.defects import Defect
@@ -15,7 +16,7 @@ from stackproof.judge.enums import Change
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.memory import Use
 from stackproof.judge.rates import RateChange, Severity
-from stackproof.store import Acceptance, Rollback, Run, Skip, Traits, Trial
+from stackproof.store import Rollback, Run, Skip, Traits, Trial
 from stackproof_suites.protocol import OUTCOMES, Outcome, Phase, SkipCause, Timing
 
 

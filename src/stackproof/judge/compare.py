@@ -266,11 +266,9 @@ def suspects(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return [comparisons[place] for place in _suspect_places(comparisons)]
 
 
-def confirmation_alpha(batch: int) -> float:
+def confirmation_alpha(batch: int, total: float = CONFIRMATION_ALPHA) -> float:
     """The shares of the first, second and later confirmations add up to 1, so a later one never undoes an earlier."""
-    if batch == 0:  # the only one of a run in format 1
-        return CONFIRMATION_ALPHA
-    return CONFIRMATION_ALPHA / (batch * (batch + 1))
+    return total / (batch * (batch + 1))
 
 
 def _pooled(*parts: Sides) -> Sides:
@@ -292,13 +290,13 @@ def _retested(each: Comparison, batch: int, alpha: float) -> Comparison:
     return each._replace(change=_by_interval(shift, each.limit), open=slower, looks_worse=looks_worse)
 
 
-def _by_confirmations(comparisons: Sequence[Comparison]) -> list[Comparison]:
+def _by_confirmations(comparisons: Sequence[Comparison], total_alpha: float) -> list[Comparison]:
     """Retest the suspects with each batch of fresh launches in turn."""
     judged = list(comparisons)
     for batch in sorted({number for each in comparisons for number in each.batches}):
         tested = [place for place in _suspect_places(judged) if batch in judged[place].batches]
         for place in tested:
-            judged[place] = _retested(judged[place], batch, confirmation_alpha(batch) / len(tested))
+            judged[place] = _retested(judged[place], batch, confirmation_alpha(batch, total_alpha) / len(tested))
     return judged
 
 
@@ -320,6 +318,7 @@ def compare(
     threshold: float,
     traits: Mapping[str, Traits],
     least_family: int = 0,
+    total_confirmation_alpha: float | None = None,
 ) -> list[Comparison]:
     """Compare every series of every candidate with its baseline's.
 
@@ -334,7 +333,9 @@ def compare(
             by_size = traits[series.check].timing is Timing.BY_SIZE
             measured += _of_series(stack, series, (before, after), by_size, device, threshold)
     eligible = _eligible(measured, traits)
-    judged = _by_confirmations(_by_planned_launches(measured, eligible, least_family))
+    judged = _by_confirmations(
+        _by_planned_launches(measured, eligible, least_family), total_confirmation_alpha or CONFIRMATION_ALPHA
+    )
     for place in eligible:
         judged[place] = _by_all_launches(judged[place])
     for place in _suspect_places(judged):

@@ -111,7 +111,13 @@ class Timings:
             baselines = {name: self._run.baseline_of(name) for name in self._launches}
             declared = {check: traits.of(manifest, check) for _, check in self._read}
             self._compared[least_family] = compare.compare(
-                self._launches, baselines, manifest.device, manifest.threshold, declared, least_family
+                self._launches,
+                baselines,
+                manifest.device,
+                manifest.threshold,
+                declared,
+                least_family,
+                manifest.confirmation_alpha,
             )
         return self._compared[least_family]
 

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from stackproof.config import Acceptance
 from stackproof.judge import acceptance, commands, facts, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, Change, Verdict
 from stackproof.judge.facts import Fact, Limit, Obstacle
 from stackproof.judge.memory import Use
-from stackproof.store import Acceptance, Earlier, Run
+from stackproof.store import Earlier, Run
 from stackproof.system.load import Load
 from stackproof_suites.protocol import Outcome, SkipCause, Timing
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
+from stackproof.config import Acceptance
 from stackproof.diagnose import nodes
 from stackproof.judge import acceptance, explain, facts, job_trials, launches, rates, reasons, traits
 from stackproof.judge.checks import CheckResult, judge_check
@@ -12,7 +13,7 @@ from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, VERDICTS, Change, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
 from stackproof.judge.reasons import Reason
-from stackproof.store import Acceptance, Run, StackEntry, Trial
+from stackproof.store import Run, StackEntry, Trial
 from stackproof_suites.protocol import Outcome, Phase, Timing
 
 _DIFFERENT = (Change.WORSE, Change.BETTER)

@@ -4,29 +4,19 @@ import contextlib
 import getpass
 import hashlib
 import ipaddress
-import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
 from packaging.utils import canonicalize_name
 
 from stackproof.diagnose import failure
-from stackproof.diagnose.logs import causes_in
 from stackproof.judge import traits
 from stackproof.publish import host_names
-from stackproof.store import Host, Json, Manifest, Record, Run, Trial, parse_record
+from stackproof.store import Host, Json, Manifest, Record, Run, Trial, fields, parse_record
 from stackproof.system.text import strip_ansi
 from stackproof_suites.api.registry import all_checks
-from stackproof_suites.protocol import Outcome, to_json
+from stackproof_suites.holds import Holds
 
-# Our own words and version numbers, which a host called "work" or a version like 12.4.5.8 must not spoil.
-_OURS = re.compile(
-    "kind|check|outcome|phase|state|device|mode|dtype|launcher|id|side|cures|source|api|status|started|op|marks"
-    "|confidence|verdict|cause|profile|runtime|optional|traits|title|noun|compared|torch|cuda|nccl_built|nccl_loaded|driver"
-    "|transports|versions|expires|collective|libraries|stackproof_version|.*_VERSION"
-)
-_PLACE_FLAGS = ("--hosts", "--context", "--namespace", "--registry", "--pods")
 _USERS = re.compile(r"/(?:home|[Uu]sers)/([\w.-]+)")
 _SYSTEM_PATH = re.compile(r"/(?:dev/(?:shm|infiniband|nvidia)|etc/(?:nccl\.conf|hosts)|sys/)")
 _PATH = re.compile(
@@ -61,23 +51,13 @@ _IPV6 = re.compile(r"(?<![\w:])[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:]*(?:%\w+)?(
 _REGISTRY = re.compile(r"(?<=image:)(?!nvcr\.io/)[\w.:-]+(?:/[\w.-]+)*(?=/)")
 
 
-def _strings(data: Any) -> Iterator[str]:
-    if isinstance(data, str):
-        yield data
-    elif isinstance(data, dict):
-        yield from _strings(list(data.values()))
-    elif isinstance(data, list):
-        for item in data:
-            yield from _strings(item)
-
-
 class Scrubber:
     """Replaces what is private. Equal things get equal stand-ins, so that stacks stay apart and trends hold."""
 
-    def __init__(self, host: Host, everything: str, places: Iterable[str] = ()) -> None:
+    def __init__(self, host: Host, everything: str, machines: Iterable[str] = ()) -> None:
         self._salt = host.salt
         everything = strip_ansi(everything)
-        hosts = {host.name, *host.nodes, *places, *host_names.named_in(everything)}
+        hosts = {host.name, *host.nodes, *machines, *host_names.named_in(everything)}
         users = {host.user, *_USERS.findall(everything)}
         with contextlib.suppress(OSError, KeyError):
             users.add(getpass.getuser())
@@ -94,11 +74,11 @@ class Scrubber:
     def _stand_in(self, kind: str, text: str) -> str:
         return f"{kind}-{hashlib.sha256((self._salt + text).encode(errors='replace')).hexdigest()[:6]}"
 
-    def _path(self, found: re.Match[str]) -> str:
-        if _SYSTEM_PATH.match(found[0]):
-            return found[0]
-        kept = _KEPT_TAIL.match(found[0])
-        return kept[1] if kept else self._stand_in("path", found[0])
+    def _path(self, match: re.Match[str]) -> str:
+        if _SYSTEM_PATH.match(match[0]):
+            return match[0]
+        kept = _KEPT_TAIL.match(match[0])
+        return kept[1] if kept else self._stand_in("path", match[0])
 
     def _package(self, requirement: str) -> str:
         name = re.split(r"[=<>~!]", requirement)[0]
@@ -106,60 +86,54 @@ class Scrubber:
             return requirement
         return self._stand_in("package", canonicalize_name(name)) + requirement.removeprefix(name)
 
-    def _ipv6(self, found: re.Match[str]) -> str:
+    def _ipv6(self, match: re.Match[str]) -> str:
         with contextlib.suppress(ValueError):
-            ipaddress.IPv6Address(found[0])
-            return self._stand_in("address", found[0]) if re.search(r"\d", found[0]) else found[0]
-        return found[0]
+            ipaddress.IPv6Address(match[0])
+            return self._stand_in("address", match[0]) if re.search(r"\d", match[0]) else match[0]
+        return match[0]
 
     def text(self, text: str) -> str:
         text = _STACK_IN_LOG_NAME.sub(r"\1", text)
-        text = re.sub("|".join(_ADDRESSES), lambda found: self._stand_in("address", found[0]), strip_ansi(text))
-        text = _PIP_SETTING.sub(lambda found: self._package(found[0]), _IPV6.sub(self._ipv6, text))
+        text = re.sub("|".join(_ADDRESSES), lambda match: self._stand_in("address", match[0]), strip_ansi(text))
+        text = _PIP_SETTING.sub(lambda match: self._package(match[0]), _IPV6.sub(self._ipv6, text))
         text = _PATH.sub(self._path, _SPACED_PATH.sub(self._path, text))
         text = _RELATIVE_PATH.sub(self._path, text)
-        return self._known.sub(lambda found: self._names.get(found[0]) or self._stand_in("registry", found[0]), text)
+        return self._known.sub(lambda match: self._names.get(match[0]) or self._stand_in("registry", match[0]), text)
 
-    def data(self, data: Any, key: str = "") -> Any:
-        # A run's source is a word, but that of its evidence is the user's own lines.
-        if _OURS.fullmatch(key) and not (key == "source" and isinstance(data, list)):
-            return data
-        if key in ("packages", "torch_packages"):
-            return [self._package(each) for each in data]
-        if key == "checks":  # their names are ours, or else are needed, and the team describes its own
-            return {name: text if name in all_checks() else self.text(text) for name, text in data.items()}
-        if isinstance(data, dict):
-            return {
-                self.text(k) if key in ("left_out", "nodes") else k: self.data(value, k) for k, value in data.items()
-            }
-        if isinstance(data, list | tuple):
-            return [self.data(item) for item in data]
-        return self.text(data) if isinstance(data, str) else data
+    def field(self, text: str, holds: Holds, variable: str | None) -> str:
+        """Scrub one text of a stored document."""
+        # A host called "work" must not spoil one of our own words, and a version like 12.4.5.8 is no address.
+        if holds in (Holds.NAME, Holds.VARIABLE) or (variable or "").endswith("_VERSION"):
+            return text
+        return self._package(text) if holds is Holds.PACKAGE else self.text(text)
 
 
-def _dumped(manifest: Manifest, record: Record) -> Json:
-    document = record.model_dump(mode="json")
-    if isinstance(record, Trial) and record.outcome != Outcome.OK and traits.of(manifest, record.check).must_be_ok:
-        # Some causes turn on an address, so they are found while it is still there.
-        found = [cause.as_log_cause() for cause in causes_in(failure.logs_of(record))]
-        document["evidence"]["log_causes"] = to_json([*record.evidence.log_causes, *found])
-    return document
+def _with_causes(manifest: Manifest, record: Record) -> Record:
+    """Some causes are recognised by an address, so they are found while the addresses are still there."""
+    if isinstance(record, Trial) and traits.of(manifest, record.check).must_be_ok:
+        return record.model_copy(update={"evidence": failure.evidence_with_causes(record)})
+    return record
 
 
-def _places(manifest: Manifest) -> list[str]:
-    """The names by which the run was told where other machines are, and who logs in there."""
-    cluster = manifest.config.get("kubernetes", {})
-    given = [value for flag, value in itertools.pairwise(manifest.options) if flag in _PLACE_FLAGS]
-    given += [cluster.get(key) or "" for key in ("context", "namespace", "registry")]
-    return [name for value in given for name in re.split(r"[,@\s]", value) if name != "default"]
+def _scrubber_for(host: Host, documents: Iterable[tuple[type, Json]]) -> Scrubber:
+    everything = []
+    machines = set()
+    for model, document in documents:
+        for text, holds in fields.texts(model, document):
+            everything.append(text)
+            if holds is Holds.MACHINE:
+                machines.update(re.split(r"[,@\s]", text))
+    return Scrubber(host, "\n".join(everything), machines - {"default"})
 
 
 def copy_of(run: Run) -> Run:
-    """The run as it may be shown to strangers."""
+    """Return the run as it may be shown to strangers."""
     manifest = run.manifest.model_dump(mode="json")
-    records = [_dumped(run.manifest, record) for record in run.records()]
-    scrubber = Scrubber(run.manifest.host, "\n".join(_strings([manifest, records])), _places(run.manifest))
-    copy = Run(run.folder, Manifest.model_validate(scrubber.data(manifest)))
-    for record in records:
-        copy.add(parse_record(scrubber.data(record)))
+    records = [(type(record), _with_causes(run.manifest, record).model_dump(mode="json")) for record in run.records()]
+    scrubber = _scrubber_for(run.manifest.host, [(Manifest, manifest), *records])
+    copy = Run(run.folder, Manifest.model_validate(fields.changed(Manifest, manifest, scrubber.field)))
+    # The descriptions of stackproof's own checks hold nothing private, though some look like paths.
+    copy.manifest.checks |= {name: text for name, text in run.manifest.checks.items() if name in all_checks()}
+    for model, record in records:
+        copy.add(parse_record(fields.changed(model, record, scrubber.field)))
     return copy

@@ -1,13 +1,12 @@
-"""entry.json: what the site's front page needs of one run. Those of earlier releases stay readable."""
+"""entry.json: what the site's front page needs of one run."""
 
 import shlex
-from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel
 
 from stackproof.judge import traits
 from stackproof.judge.enums import Verdict
-from stackproof.report import overview
+from stackproof.report.figures import overview
 from stackproof.report.summary import Stack, Summary
 from stackproof.store import Manifest
 from stackproof_suites.protocol import Phase
@@ -22,7 +21,7 @@ class StackEntry(BaseModel):
     accepted: bool
     label: str
     all_reduce: dict[int, tuple[float, float | None]]  # by size: the time in microseconds, and the bus bandwidth
-    setting: Annotated[str | None, BeforeValidator(lambda text: text or None)]  # earlier releases wrote [] for none
+    setting: str | None
     startup_s: float | None
 
 
@@ -37,11 +36,10 @@ class Entry(BaseModel):
     gpu_tested: bool
     redacted: bool
     stacks: list[StackEntry]
-    # Earlier releases stored none of these.
-    command: str | None = None  # of a watched job
-    driver: str | None = None
-    kernel: str | None = None
-    stackproof_version: str | None = None
+    command: str | None  # of a watched job
+    driver: str | None
+    kernel: str | None
+    stackproof_version: str | None
 
     @property
     def has_trends(self) -> bool:
@@ -66,7 +64,7 @@ def _stack(manifest: Manifest, summary: Summary, stack: Stack) -> StackEntry:
         verdict=stack.verdict,
         baseline=stack.baseline,
         accepted=stack.accepted,
-        label=summary.verdict_word(stack),
+        label=stack.label,
         all_reduce=dict(sweep.by_size) if sweep else {},
         setting=f"{sweep.series.ranks} ranks, {sweep.series.dtype}, {sweep.series.mode}" if sweep else None,
         startup_s=_startup_s(manifest, summary, stack.name),

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from stackproof.publish.entry import Entry, StackEntry
-from stackproof.report import html, scales
-from stackproof.report.drawing import Flag, Line, Panel
+from stackproof.report.render import html, scales
+from stackproof.report.render.drawing import Flag, Line, Panel
 from stackproof.system import units
 
 STACKS_PER_CHART = 12

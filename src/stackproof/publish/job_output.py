@@ -1,10 +1,9 @@
 """A copy of a run without what the user's own job printed. No list of patterns finds all that may be private there."""
 
 from stackproof.diagnose import failure
-from stackproof.diagnose.logs import causes_in
 from stackproof.judge import traits
 from stackproof.store import Earlier, Note, Record, Run, Trial
-from stackproof_suites.protocol import Outcome, RankSnapshot
+from stackproof_suites.protocol import RankSnapshot
 
 NOTE = "What the job printed is left out here. The stored run has it, and `publish --with-output` shows it."
 
@@ -19,14 +18,12 @@ def _rank(rank: RankSnapshot) -> RankSnapshot:
 
 
 def _trial(trial: Trial) -> Trial:
-    evidence = trial.evidence
-    # The causes are found while their lines are still there.
-    found = [cause.as_log_cause() for cause in causes_in(failure.logs_of(trial))] if trial.outcome != Outcome.OK else []
+    evidence = failure.evidence_with_causes(trial)
     evidence = evidence._replace(
         ranks=[_rank(rank) for rank in evidence.ranks],
         processes=[_rank(process) for process in evidence.processes],
         launcher_log="",
-        log_causes=[cause._replace(evidence=[]) for cause in (*evidence.log_causes, *found)],
+        log_causes=[cause._replace(evidence=[]) for cause in evidence.log_causes],
     )
     return trial.model_copy(update={"evidence": evidence, "message": _without_quote(trial.message)})
 

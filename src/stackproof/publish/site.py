@@ -1,8 +1,6 @@
 """The site's files. Each run has a folder of its own, and the index is made from all that are there."""
 
-import contextlib
 import json
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +12,8 @@ from stackproof.judge.verdicts import judge
 from stackproof.publish import anonymous, index, job_output
 from stackproof.publish.entry import Entry, entry_of
 from stackproof.report.summarise import summarise
-from stackproof.store import Run
+from stackproof.store import Run, migrations
+from stackproof.system.files import write_text
 
 MARK = '<meta name="generator" content="stackproof">'
 ENTRY = "entry.json"
@@ -46,28 +45,21 @@ def page(run: Run, redact: bool, with_output: bool = False) -> Page:
 
 
 def _put(path: Path, text: str) -> bool:
-    """Write a file so that a reader never sees half of it. True if it changed."""
-    data = text.encode(errors="replace")
-    if path.is_file() and path.read_bytes() == data:
+    """Write a file unless it has this text already, and return whether it changed."""
+    if path.is_file() and path.read_bytes() == text.encode(errors="replace"):
         return False
-    part = path.with_name(f".{path.name}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        part.unlink(missing_ok=True)
-        part.write_bytes(data)
-        os.replace(part, path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            part.unlink()
-        raise Halted(f"{path} cannot be written: {error.strerror}. Mend that, and publish again.") from None
+        write_text(path, text)
+    except Halted as error:
+        raise Halted(f"{error}. Mend that, and publish again.") from None
     return True
 
 
 def _read_entry(path: Path) -> Entry:
     try:
-        entry = Entry.model_validate(json.loads(path.read_text(encoding="utf-8")))
+        entry = Entry.model_validate(migrations.site_entry(json.loads(path.read_text(encoding="utf-8"))))
         return entry.model_copy(update={"id": path.parent.name})
-    except ValueError:
+    except (ValueError, LookupError, TypeError):
         raise UsageError(f"{path} is damaged. Remove that file, and publish its run again.") from None
 
 

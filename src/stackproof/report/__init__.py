@@ -1,4 +1,4 @@
-"""Everything that is worded and rendered from a judged run."""
+"""Turns a judged run into its summary, and the summary into the files of a report."""
 
 import contextlib
 from pathlib import Path
@@ -7,23 +7,26 @@ from stackproof.errors import Halted
 from stackproof.judge.verdicts import Judgement
 from stackproof.report.summarise import summarise
 from stackproof.report.summary import Summary
+from stackproof.report.words import evidence
 from stackproof.system.files import write_text
 
 
 def files(judgement: Judgement, summary: Summary) -> dict[str, str]:
-    """The text of each file of a report, by name."""
-    from stackproof.report import exports, html
-    from stackproof.report.merge import with_short_names
+    """Return the text of each file of a report, by name."""
+    from stackproof.report.render import html, junit, markdown, spreadsheets
 
-    csv = exports.csv(summary)
-    return {
+    for_people = summary.with_short_names()
+    csv = spreadsheets.measurements(summary)
+    texts = {
         "summary.json": summary.to_json(),
-        "report.md": with_short_names(exports.markdown(summary), judgement.run.manifest),
-        "junit.xml": exports.junit(summary),
+        "report.md": markdown.render(for_people),
+        "junit.xml": junit.render(summary),
         "measurements.csv": csv,
-        **({"workloads.csv": exports.workloads_csv(summary)} if summary.workloads else {}),
-        "index.html": with_short_names(html.render(judgement, summary, csv), judgement.run.manifest),
     }
+    if summary.workloads:
+        texts["workloads.csv"] = spreadsheets.workloads(summary)
+    texts["index.html"] = html.render(for_people, judgement.run, evidence.shown(judgement), csv)
+    return texts
 
 
 def write(judgement: Judgement, reports: Path) -> Summary:

@@ -4,8 +4,9 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
+from stackproof.diagnose import stack_diff
 from stackproof.diagnose.catalogue import Diagnosis
-from stackproof.judge import rates, traits
+from stackproof.judge import measures, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import Change
@@ -14,10 +15,25 @@ from stackproof.judge.explanation import Explanation
 from stackproof.judge.memory import Use
 from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement, StackResult
-from stackproof.report import caveats, coverage, decision, overview, published, summary, wording, workloads
-from stackproof.report.answer import answer
-from stackproof.report.measurements import measurements
-from stackproof.store import Manifest, NcclChoices, Prepared, Rollback
+from stackproof.report import summary
+from stackproof.report.figures import overview, published
+from stackproof.report.figures import workloads as workload_figures
+from stackproof.report.figures.measurements import measurements
+from stackproof.report.words import (
+    causes,
+    caveats,
+    checks,
+    comparisons,
+    coverage,
+    decision,
+    memory,
+    reasons,
+    table,
+    tallies,
+    workloads,
+)
+from stackproof.report.words.answer import answer
+from stackproof.store import Manifest, NcclChoices, Prepared, Rollback, Run
 from stackproof_suites.protocol import WrongValue, to_json
 
 _UNEXPLAINED = Explanation(causes=(), reproduce=None)
@@ -26,9 +42,14 @@ _UNEXPLAINED = Explanation(causes=(), reproduce=None)
 def _diagnosis(explanation: Explanation | None) -> summary.Diagnosis | None:
     if not explanation:
         return None
-    pointer = wording.pointer(explanation)
+    pointer = causes.pointer(explanation)
     points_at = summary.PointsAt(at=pointer.at, text=pointer.text) if pointer else None
-    return summary.Diagnosis(**dict(summary.Cause.of(wording.cause(explanation))), points_at=points_at)
+    cause = summary.Cause.of(causes.cause(explanation))
+    return summary.Diagnosis(**dict(cause), points_at=points_at, pairs=causes.pairs(explanation))
+
+
+def _difference(difference: stack_diff.Difference) -> summary.Difference:
+    return summary.Difference(**asdict(difference), text=str(difference))
 
 
 def _experiment(tried: Experiment) -> summary.Experiment:
@@ -38,7 +59,7 @@ def _experiment(tried: Experiment) -> summary.Experiment:
         setting=tried.change.label,
         verified=tried.verified,
         result=tried.result,
-        text=wording.experiment(tried),
+        text=causes.experiment(tried),
         changed=summary.Side(trials=len(tried.changed), failed=failures(tried.changed)),
         unchanged=summary.Side(trials=len(tried.unchanged), failed=failures(tried.unchanged)),
         time_ratio=None if tried.time_ratio is None else round(tried.time_ratio, 4),
@@ -50,9 +71,9 @@ def _finding(judgement: Judgement, stack: StackResult, reason: Reason) -> summar
     return summary.Finding(
         verdict=reason.verdict,
         check=reason.check,
-        text=wording.reason(reason),
+        text=reasons.text_of(reason),
         gates=judgement.gates(stack, reason),
-        accepted=wording.acceptance(reason.accepted) if reason.accepted else None,
+        accepted=reasons.acceptance(reason.accepted) if reason.accepted else None,
         settle=reason.settle,
         comparative=reason.comparative,
     )
@@ -65,37 +86,52 @@ def _build(prepared: Prepared) -> summary.Build:
 def _nccl_choices(choices: NcclChoices | None) -> summary.NcclChoices:
     if not choices:
         return summary.NcclChoices()
-    causes = [summary.Cause.of(Diagnosis.from_log_cause(cause)) for cause in choices.causes]
-    return summary.NcclChoices.model_validate(dict(choices, causes=causes))
+    in_log = [summary.Cause.of(Diagnosis.from_log_cause(cause)) for cause in choices.causes]
+    return summary.NcclChoices.model_validate(dict(choices, causes=in_log))
 
 
 def _rollback(tried: Rollback) -> summary.Rollback:
-    return summary.Rollback(check=tried.check, readable=not tried.problem, text=wording.rollback(tried))
+    return summary.Rollback(check=tried.check, readable=not tried.problem, text=checks.rollback(tried))
+
+
+def _starts(run: Run, stack: str) -> summary.Starts:
+    failed, trials = run.failed_starts(stack)
+    return summary.Starts(trials=trials, failures=failed, text=tallies.describe(failed, trials) if trials else "")
 
 
 def _stack(judgement: Judgement, stack: StackResult) -> summary.Stack:
-    facts = judgement.run.facts[stack.name]
-    failed_starts, starts = decision.starts(judgement, stack)
+    run = judgement.run
+    facts = run.facts[stack.name]
+    baseline = run.baseline_of(stack.name)
+    changes = [] if stack.baseline else stack_diff.differences(run, baseline, stack.name)
     diagnosis = _diagnosis(stack.explanation)
     explanation = stack.explanation or _UNEXPLAINED
     return summary.Stack(
         name=stack.name,
         verdict=stack.verdict,
         observed=summary.Observed.model_validate(to_json(facts.observed)),
-        starts=summary.Starts(trials=starts, failures=failed_starts),
+        starts=_starts(run, stack.name),
         spec=stack.entry.spec,
+        title=decision.title(judgement, stack),
+        label=decision.label(judgement, stack),
+        loaded=table.loaded(facts.observed, run.manifest.device),
         baseline=stack.baseline,
+        against=baseline,
         control=stack.entry.control,
-        reasons=[wording.reason_in_full(reason) for reason in stack.reasons],
+        reasons=[reasons.in_full(reason) for reason in stack.reasons],
         decision=decision.sentence(judgement, stack),
         accepted=stack.accepted,
         findings=[_finding(judgement, stack, reason) for reason in stack.reasons],
+        failing_checks=[result.check for result in stack.failing_checks],
         known_hazards=[result.check for result in stack.known_hazards],
         shared_faults=[result.check for result in stack.shared_faults],
         caveats=caveats.of_stack(stack),
         cause=diagnosis.id if diagnosis else None,
         diagnosis=diagnosis,
         remedy=_experiment(explanation.remedy) if explanation.remedy else None,
+        experiments=list(map(_experiment, explanation.experiments)),
+        differences=list(map(_difference, explanation.differences)),
+        changes=list(map(_difference, changes)),
         reproduce=explanation.reproduce,
         network=facts.network,
         nccl_choices=_nccl_choices(facts.nccl_choices),
@@ -119,7 +155,7 @@ def _known_defect(result: CheckResult) -> summary.KnownDefect | None:
     if not result.defect:
         return None
     fields = result.defect.model_dump(include={"id", "symptom", "since", "mended_in", "upstream"})
-    return summary.KnownDefect(**fields, text=wording.known_defect(result.defect, result.torch))
+    return summary.KnownDefect(**fields, text=checks.known_defect(result) or "")
 
 
 def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
@@ -127,6 +163,7 @@ def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
     explanation = result.explanation or _UNEXPLAINED
     on_gpus = [pair for pair in explanation.pairs if not pair.hosts]
     on_nodes = [pair for pair in explanation.pairs if pair.hosts]
+    leading = checks.leading_comparison(result)
     return summary.Check(
         stack=result.stack,
         check=result.check,
@@ -140,26 +177,35 @@ def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
         cause=diagnosis.id if diagnosis else None,
         diagnosis=diagnosis,
         remedy=_experiment(explanation.remedy) if explanation.remedy else None,
-        experiments=[_experiment(each) for each in explanation.experiments],
-        differences=[summary.Difference(**asdict(each)) for each in explanation.differences],
+        experiments=list(map(_experiment, explanation.experiments)),
+        differences=list(map(_difference, explanation.differences)),
         gpu_pairs=[summary.GpuPair(gpus=list(pair.members), outcome=pair.outcome) for pair in on_gpus],
         node_pairs=[
             summary.NodePair(nodes=pair.hosts, outcome=pair.outcome, time_us=pair.time_us) for pair in on_nodes
         ],
         reproduce=explanation.reproduce,
         accepted=result.accepted,
-        reason=wording.skip_reason(result),
+        reason=checks.skip_reason(result),
         skip_cause=result.skip_cause,
         blame=result.blame.text or None,
         message=result.example.message if result.example else None,
         wrong=[_wrong(value) for value in result.example.wrong] if result.example else [],
-        failure_rate=wording.failure_rate(result),
+        failure_rate=checks.failure_rate(result),
         failure_interval=_failure_interval(result),
         failed_after_s=result.failed_after_s,
         phases_s=result.phases_s if traits.is_start_up(manifest, result.check) else {},
         notes=result.notes,
         shown=list(dict.fromkeys(part for trial in result.trials for part in trial.shown or ())),
         lost=list(result.gaps.lost),
+        tone=checks.tone(result),
+        in_short=checks.in_short(result),
+        qualifier=checks.qualifier(result),
+        hint=checks.hint(result),
+        tally=tallies.tally(result.trials),
+        ratio=_ratio(leading.shift.estimate) if leading else None,
+        failure=checks.failure(result),
+        shortfalls=checks.shortfalls(result),
+        acceptance=reasons.acceptance(result.accepted) if result.accepted else None,
     )
 
 
@@ -167,22 +213,36 @@ def _ratio(log_ratio: float) -> float:
     return round(math.exp(log_ratio), 4)
 
 
-def _comparison(each: Comparison, threshold: float) -> summary.Comparison:
-    shift = each.shift
+def _workload_figure(result: CheckResult, comparison: Comparison) -> str | None:
+    measure = comparison.series.measure
+    if not measure:
+        return None
+    speed = measures.speed_among(other.series.measure for other in result.comparisons)
+    return "speed" if measure is speed else measure.name.lower()
+
+
+def _comparison(result: CheckResult, comparison: Comparison, threshold: float) -> summary.Comparison:
+    shift = comparison.shift
     return summary.Comparison(
-        stack=each.stack,
-        **each.series._asdict(),
-        range=each.range,
-        bytes_from=each.sizes[0],
-        bytes_to=each.sizes[-1],
+        stack=comparison.stack,
+        **comparison.series._asdict(),
+        range=comparison.range,
+        bytes_from=comparison.sizes[0],
+        bytes_to=comparison.sizes[-1],
         ratio=_ratio(shift.estimate),
         interval=(_ratio(shift.low), _ratio(shift.high)) if math.isfinite(shift.high) else None,
         p_slower=shift.p_larger,
-        launches=(len(each.before), len(each.after)),
-        primary=each.primary,
-        confirmed=each.suspect and each.change is Change.WORSE,
-        change=each.change,
-        flags=each.flags(threshold),
+        launches=(len(comparison.before), len(comparison.after)),
+        primary=comparison.primary,
+        confirmed=comparison.suspect and comparison.change is Change.WORSE,
+        change=comparison.change,
+        flags=comparison.flags(threshold),
+        gates=comparison.primary or comparison.suspect,
+        retested=comparison.retested,
+        figure=_workload_figure(result, comparison),
+        where=comparisons.where(comparison),
+        text=comparisons.ratio(comparison),
+        tone=comparisons.tone(comparison),
     )
 
 
@@ -197,7 +257,19 @@ def _memory(stack: str, use: Use) -> summary.Memory:
         gates=use.gates,
         launches=len(use.ours),
         change=use.change,
+        notable=use.notable,
+        title=memory.title(use.subject),
+        text=memory.cell(use),
+        tone=memory.tone(use),
     )
+
+
+def _overview(
+    judgement: Judgement, figures: list[summary.Measurement], jobs: list[summary.Workload]
+) -> list[summary.Overview]:
+    run = judgement.run
+    sweeps = {name: overview.main_sweep(run.manifest, figures, name) for name in run.entries}
+    return [overview.row(run, stack, decision.why(judgement, stack), sweeps, jobs) for stack in judgement.stacks]
 
 
 def summarise(judgement: Judgement, page: Path) -> summary.Summary:
@@ -205,11 +277,11 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
     run = judgement.run
     manifest = run.manifest
     figures = measurements(run)
-    results = [result for stack in judgement.stacks for result in stack.checks.values()]
-    jobs = workloads.figures(judgement)
-    rows = overview.rows(judgement, figures, jobs)
+    results = {(result.stack, result.check): result for stack in judgement.stacks for result in stack.checks.values()}
+    jobs = [workloads.worded(row) for row in workload_figures.rows(judgement)]
+    rows = _overview(judgement, figures, jobs)
     headline, detail = answer(judgement, rows)
-    return summary.Summary(
+    without_table = summary.Summary(
         stackproof_version=manifest.stackproof_version,
         run=manifest.id,
         kind=traits.kind(manifest),
@@ -222,7 +294,7 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
         backend="nccl" if manifest.device == "cuda" else "gloo",
         gpu_tested=judgement.gpu_tested,
         shared_gpu=manifest.shared_gpu,
-        pass_label=wording.pass_label(judgement),
+        pass_label=decision.pass_label(judgement),
         rehearsal=manifest.rehearsal,
         exit_code=judgement.exit_code,
         warning=decision.judged_warning(judgement),
@@ -233,15 +305,20 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
         newest_safe=decision.newest_safe(judgement),
         tested=coverage.tested(judgement),
         not_tested=coverage.not_tested(judgement),
-        notes=wording.notes(judgement),
+        notes=caveats.notes(judgement),
+        expired_acceptances=list(map(reasons.expiry, judgement.expired_acceptances)),
         doctor=[summary.DoctorLine(**asdict(line)) for line in manifest.doctor],
         left_out=[summary.LeftOut(name=name, reason=reason) for name, reason in manifest.left_out.items()],
         overview=rows,
         stacks=[_stack(judgement, stack) for stack in judgement.stacks],
         workloads=jobs,
-        checks=[_check(manifest, result) for result in results],
+        checks=[_check(manifest, result) for result in results.values()],
         measurements=figures,
-        comparisons=[_comparison(each, manifest.threshold) for each in judgement.comparisons],
+        comparisons=[
+            _comparison(results[comparison.stack_and_check], comparison, manifest.threshold)
+            for comparison in judgement.comparisons
+        ],
         published=published.beside(run, figures),
-        memory=[_memory(result.stack, use) for result in results for use in result.memory],
+        memory=[_memory(result.stack, use) for result in results.values() for use in result.memory],
     )
+    return without_table.model_copy(update={"table": table.first_table(without_table)})

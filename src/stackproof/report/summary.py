@@ -5,11 +5,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
+from stackproof.config import Acceptance
 from stackproof.diagnose import catalogue
-from stackproof.judge.enums import Change, ExitCode, ExperimentResult, Noise, SizeRange, Verdict
+from stackproof.judge.enums import FINDINGS, Change, ExitCode, ExperimentResult, Noise, SizeRange, Verdict
 from stackproof.judge.traits import Kind
-from stackproof.store import Acceptance, Algorithm
+from stackproof.store import Algorithm
+from stackproof_suites.holds import FreeText, Name
 from stackproof_suites.protocol import Outcome, Per, Phase, Resource, SkipCause, Source
+
+# How a result is marked. `known` is a known hazard or a fault that the baseline shares, and `plain` has no mark.
+Tone = Literal["bad", "accepted", "doubt", "known", "good", "plain", "skipped"]
 
 
 class _Part(BaseModel):
@@ -57,6 +62,8 @@ class Starts(_Part):
     trials: int
     failures: int
     """Those that failed before their first collective was done."""
+    text: str = ""
+    """The two counts, with the interval of their rate."""
 
 
 class Finding(_Part):
@@ -86,24 +93,24 @@ class PointsAt(_Part):
 class Cause(_Part):
     """A cause from the catalogue, and the evidence for it."""
 
-    id: str
+    id: Name
     """`unknown` if the evidence fits none."""
     confidence: Literal["definite", "likely"] | None
-    explanation: str
-    remedy: str | None
-    experiment: str | None
+    explanation: FreeText
+    remedy: FreeText | None
+    experiment: FreeText | None
     """How a person can confirm it."""
-    evidence: list[str]
+    evidence: list[FreeText]
 
     @classmethod
-    def of(cls, found: catalogue.Diagnosis) -> "Cause":
+    def of(cls, diagnosis: catalogue.Diagnosis) -> "Cause":
         return Cause(
-            id=found.id,
-            confidence=found.confidence,
-            explanation=found.explanation,
-            remedy=found.remedy,
-            experiment=found.experiment,
-            evidence=list(found.evidence),
+            id=diagnosis.id,
+            confidence=diagnosis.confidence,
+            explanation=diagnosis.explanation,
+            remedy=diagnosis.remedy,
+            experiment=diagnosis.experiment,
+            evidence=list(diagnosis.evidence),
         )
 
 
@@ -111,6 +118,8 @@ class Diagnosis(Cause):
     """The best cause of a finding."""
 
     points_at: PointsAt | None
+    pairs: str | None = None
+    """Which pairs of GPUs or of nodes show the failure on their own."""
 
 
 class Side(_Part):
@@ -156,6 +165,7 @@ class Difference(_Part):
     name: str
     before: str | None
     after: str | None
+    text: str = ""
 
 
 class GpuPair(_Part):
@@ -214,7 +224,15 @@ class Stack(_Part):
     starts: Starts = Starts(trials=0, failures=0)
     spec: str
     """The stack as a command line names it."""
+    title: str = ""
+    """Its name, with a mark if it is the baseline of other stacks."""
+    label: str = ""
+    """Its verdict as people are shown it, such as "pass on CPU" or "fails"."""
+    loaded: str = ""
+    """The versions that it loaded, in words."""
     baseline: bool
+    against: str | None = None
+    """The stack that it was compared with. A baseline names itself."""
     control: bool
     """A second copy of the baseline, which shows how much the host varies."""
     reasons: list[str]
@@ -225,6 +243,8 @@ class Stack(_Part):
     """It has findings, and all are accepted."""
     findings: list[Finding]
     """The same reasons, as data."""
+    failing_checks: list[str] = []
+    """The checks behind its verdict, the worst first."""
     known_hazards: list[str]
     """Hazards that end badly, but no worse than on the baseline."""
     shared_faults: list[str] = []
@@ -234,6 +254,11 @@ class Stack(_Part):
     cause: str | None
     diagnosis: Diagnosis | None
     remedy: Experiment | None
+    experiments: list[Experiment] = []
+    differences: list[Difference] = []
+    """Those from its baseline that bear on its worst finding."""
+    changes: list[Difference] = []
+    """All its differences from its baseline."""
     reproduce: str | None
     network: str | None
     nccl_choices: NcclChoices
@@ -241,6 +266,14 @@ class Stack(_Part):
     build: Build | None
     rollbacks: list[Rollback] = []
     """Empty where that was not tried."""
+
+    @property
+    def rejected(self) -> bool:
+        return self.verdict in FINDINGS
+
+    @property
+    def full_label(self) -> str:
+        return f"{self.label}, accepted" if self.accepted else self.label
 
 
 class KnownDefect(_Part):
@@ -302,6 +335,27 @@ class Check(_Part):
     """The types, forms, features and devices that it really used."""
     lost: list[str] = []
     """Those of the baseline's that it did without."""
+    tone: Tone = "plain"
+    in_short: str = ""
+    """How it went, in a few words."""
+    qualifier: str | None = None
+    """What may follow those words, such as "better" or "a known defect"."""
+    hint: str = ""
+    """The few words spelt out."""
+    tally: str = ""
+    """Its outcomes, as in "2 hang, 1 error of 30"."""
+    ratio: float | None = None
+    """That of the comparison that stands for a benchmark or a workload."""
+    failure: str | None = None
+    """How often it failed, and when."""
+    shortfalls: list[str] = []
+    """How it falls short of the baseline, other than by failing or by being slower."""
+    acceptance: str | None = None
+    """The rule in `accepted`, in words."""
+
+    @property
+    def worst(self) -> Outcome:
+        return next((outcome for outcome in reversed(Outcome) if self.outcomes.get(outcome)), Outcome.OK)
 
 
 class Measurement(_Sparse):
@@ -354,6 +408,12 @@ class Memory(_Part):
     launches: int
     change: Change
     """`skipped` where the baseline lacks this figure."""
+    notable: bool = True
+    """False for a leak that is no more than noise."""
+    title: str = ""
+    text: str = ""
+    """The amount and its change."""
+    tone: Tone = "plain"
 
 
 class Comparison(_Part):
@@ -381,6 +441,17 @@ class Comparison(_Part):
     """Fresh launches showed it to be worse."""
     change: Change
     flags: list[Noise]
+    gates: bool = False
+    """It is primary, or it looked worse and was followed up."""
+    retested: bool = False
+    """Its figures are those of fresh launches alone."""
+    figure: str | None = None
+    """Which of a workload's figures it compares, such as speed, first_step, gpu_memory or host_memory."""
+    where: str = ""
+    """Its sizes and settings in words."""
+    text: str = ""
+    """Its ratio and interval in words."""
+    tone: Tone = "plain"
 
 
 class Loss(_Part):
@@ -444,6 +515,10 @@ class Workload(_Part):
     """The files that it wrote, of those that were named."""
     by_launch: list[Launch] = []
     """Failed launches too."""
+    text: str = ""
+    """All its figures in one sentence."""
+    speed_text: str = ""
+    loss_text: str = ""
 
 
 class Figure(_Part):
@@ -493,6 +568,51 @@ class Published(_Part):
     published_busbw_gb_s: int | float
     bytes: int
     busbw_gb_s: float
+    ours: str = ""
+    theirs: str = ""
+    """The two figures in words, each with its size."""
+
+
+class Cell(_Part):
+    """One stack's figure in a column of the first table, in words."""
+
+    value: str = "-"
+    where: str = ""
+    """Such as "at 8 GiB"."""
+    change: str = ""
+    interval: str = ""
+    judged: Change = Change.SKIPPED
+
+    @property
+    def is_empty(self) -> bool:
+        return self.value == "-"
+
+    @property
+    def figure(self) -> str:
+        return f"{self.value} {self.where}".strip()
+
+    @property
+    def difference(self) -> str:
+        return f"{self.change} {self.interval}".strip()
+
+
+class Column(_Part):
+    title: str
+    hint: str
+    cells: list[Cell]
+    """One for each stack."""
+
+
+class Table(_Part):
+    """The table with which a report opens: `overview` in words."""
+
+    columns: list[Column] = []
+    benchmark_note: str = ""
+    change_note: str = ""
+
+    @property
+    def legend(self) -> str:
+        return f"{self.benchmark_note} {self.change_note}".strip()
 
 
 class DoctorLine(_Part):
@@ -524,13 +644,13 @@ class Summary(_Part):
 
     schema_version: Literal[1] = Field(default=1, alias="schema")
     stackproof_version: str | None = None
-    """The release that made the run. Null for a run in format 1."""
+    """The release that made the run. Null if the run does not say."""
     run: str
     """The run's id."""
     kind: Kind = "matrix"
     """The command that made it."""
     compared: list[str] = []
-    """The ids of the runs in a `compare`. A stack's name ends in the place of its run in this list, from 1."""
+    """The ids of the runs in a `compare`. A stack's name ends in " @ " and the id of its run."""
     answer: str = ""
     """The run's outcome in a few words."""
     answer_detail: str = ""
@@ -563,9 +683,11 @@ class Summary(_Part):
     tested: list[str]
     not_tested: list[str]
     notes: list[str]
+    expired_acceptances: list[str] = []
     doctor: list[DoctorLine]
     left_out: list[LeftOut]
     overview: list[Overview] = []
+    table: Table = Table()
     stacks: list[Stack]
     """The baseline comes first."""
     workloads: list[Workload] = []
@@ -577,27 +699,30 @@ class Summary(_Part):
 
     @property
     def own_job(self) -> bool:
-        """It is about the user's own job, and compares nothing."""
+        """Tell whether the run is about the user's own job, and compares nothing."""
         return self.kind in ("watch", "attach")
 
-    def title(self, stack: Stack) -> str:
-        """A stack's name, and whether others were compared with it."""
-        compared_with = stack.baseline and len(self.stacks) > 1 and not (self.own_job or self.compared)
-        return f"{stack.name} (baseline)" if compared_with else stack.name
+    @property
+    def caveats_of_the_answer(self) -> list[str]:
+        """Return the caveats. For the user's own job the warning is one of them, as the job's fate must come first."""
+        return [self.warning, *self.caveats] if self.warning and self.own_job else self.caveats
 
-    def verdict_word(self, stack: Stack) -> str:
-        """A stack's verdict as people are shown it. What was compared with nothing cannot be said to regress."""
-        alone = stack.baseline or self.own_job
-        if stack.verdict is Verdict.REGRESSES and alone and not stack.findings[0].comparative:
-            return "fails"
-        return self.pass_label if stack.verdict is Verdict.PASS else stack.verdict.value
+    def with_short_names(self) -> "Summary":
+        """Return a copy for people, in which each compared run goes by its number. Programs read the runs' ids."""
+        if not self.compared:
+            return self
+        text = self.to_json()
+        for number, run in enumerate(self.compared, 1):
+            text = text.replace(f" @ {run}", f" @ run {number}")
+        return Summary.model_validate(json.loads(text))
 
-    def label(self, stack: Stack) -> str:
-        """The same, and whether its findings are accepted."""
-        return self.verdict_word(stack) + (", accepted" if stack.accepted else "")
+    @property
+    def run_numbers(self) -> str:
+        """Say which run each number stands for."""
+        return ", ".join(f"run {number} is {run}" for number, run in enumerate(self.compared, 1))
 
     def to_json(self) -> str:
-        """The text of summary.json."""
+        """Return the text of summary.json."""
         fields = self.model_dump(mode="json", by_alias=True)
         return "{\n" + ",\n".join(f' "{name}": {_field_text(name, value)}' for name, value in fields.items()) + "\n}\n"
 
@@ -610,5 +735,5 @@ def _field_text(name: str, value: object) -> str:
 
 
 def json_schema() -> str:
-    """The text of schemas/summary.schema.json."""
+    """Return the text of schemas/summary.schema.json."""
     return json.dumps(Summary.model_json_schema(), indent=1) + "\n"

@@ -18,16 +18,17 @@ from stackproof.store import Prepared
 from stackproof.store.records import AsObject
 from stackproof.system.progress import Progress
 from stackproof.system.redact import MASK
+from stackproof_suites.holds import FreeText, Package, Place
 from stackproof_suites.protocol import Observed
 
 
 class BuiltStack(BaseModel):
-    name: str
-    broken: str | None = None  # why
+    name: Place
+    broken: FreeText | None = None  # why
     build: Prepared | None = None
     observed: Annotated[Observed, AsObject] | None = None
-    image: str | None = None  # the name that it was delivered under
-    found_packages: list[str] = Field(default=[], exclude=True)  # by its own Python
+    image: Place | None = None  # the name that it was delivered under
+    found_packages: list[Package] = Field(default=[], exclude=True)  # by its own Python
 
 
 def from_run(run: store.Run, names: Sequence[str]) -> tuple[Selection, dict[str, Prepared]]:

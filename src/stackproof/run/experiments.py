@@ -16,7 +16,7 @@ from stackproof.judge.compare import Series
 from stackproof.judge.experiments import Experiment
 from stackproof.judge.verdicts import StackResult
 from stackproof.planning.settings import MIB, Settings
-from stackproof.report import wording
+from stackproof.report.words import causes
 from stackproof.run.pair_tests import PairTester, one_all_reduce
 from stackproof.run.stack_runner import Request, StackRunner, request_for
 from stackproof.store import Attempt, Note, SettingChange, Trial
@@ -201,7 +201,7 @@ class Experimenter:
             self._writer.add(Note(text=f"{result.stack} does not start with {change.label}: {error}"))
             return None
         self._progress.say(
-            f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({wording.experiment(found)})"
+            f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({causes.experiment(found)})"
         )
         return found
 

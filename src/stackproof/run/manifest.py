@@ -7,14 +7,17 @@ import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.options.declare import Options
 from stackproof.planning.settings import Settings
 from stackproof.planning.workloads import Workload
+from stackproof.run.watch import CHECK
 from stackproof.stacks import catalog
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
-from stackproof.store import Host, Manifest, StackEntry, WorkloadEntry, traits
+from stackproof.store import GroupWords, Host, Manifest, StackEntry, Traits, WorkloadEntry, traits
 from stackproof.system import own_image, redact, version
 
 
@@ -81,3 +84,21 @@ def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manife
         checks_file_sha256=settings.own_checks.digest if settings.own_checks else None,
     )
     return traits.declare(manifest, settings.checks)
+
+
+def for_own_job(
+    source: Literal["watch", "attach"], uses_gpus: bool, host: Host, stacks: Sequence[Stack], options: Options
+) -> Manifest:
+    """Describe a run whose only check is the user's own job."""
+    return Manifest(
+        stackproof_version=version.installed(),
+        source=source,
+        device="cuda" if uses_gpus else "cpu",
+        ranks=0,
+        host=host,
+        stacks=entries(stacks),
+        checks={CHECK: "Your own job"},
+        traits={CHECK: Traits(own_job=True)},
+        groups={"watch": GroupWords(title="Your own job", noun="job")},
+        options=options.stored(),
+    )

@@ -7,7 +7,7 @@ from stackproof.judge import job_trials
 from stackproof.planning import plan
 from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
-from stackproof.report import tallies
+from stackproof.report.words import tallies
 from stackproof.run import refusals
 from stackproof.run.budget import Budget
 from stackproof.run.hazards import Hazards

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.runtimes.docker.runtime import DockerRuntime, NoEngine
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.transport.channel import Opener
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stackproof.builder import indexes, requirements
+from stackproof.config import Config
 from stackproof.errors import UsageError
+from stackproof.options.runtimes import RUNTIMES
 from stackproof.runtimes.interface import Need, Runtime
-from stackproof.runtimes.table import RUNTIMES
 from stackproof.stacks import catalog
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system import paths, units

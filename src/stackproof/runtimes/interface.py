@@ -8,8 +8,8 @@ from pathlib import Path
 
 from stackproof.accelerators import choice, nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config
 from stackproof.runtimes.leftover import Leftover
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Prepared
 from stackproof.system import locks

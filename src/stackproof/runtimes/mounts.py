@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from stackproof.config import Config
 from stackproof.errors import UsageError
-from stackproof.stacks.config import Config
 
 
 class Mount(NamedTuple):

@@ -11,14 +11,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from stackproof.config import Acceptance, Config, Container, Exclusion, Kubernetes, Slurm, Ssh, WorkloadSection
 from stackproof.diagnose.catalogue import UNKNOWN, catalogue
 from stackproof.errors import UsageError, suggest
 from stackproof.planning import own_checks, workloads
 from stackproof.stacks import spec, workload_config
-from stackproof.stacks.config import Config, Container, Exclusion, Kubernetes, Slurm, Ssh, WorkloadSection
-from stackproof.store import Acceptance
 from stackproof.system import paths, units
-from stackproof.system.redact import map_strings
 from stackproof.system.text import read_text
 from stackproof_suites.api.registry import all_checks
 
@@ -146,18 +144,6 @@ def _check_workloads(sections: list[WorkloadSection]) -> None:
         names.add(workload.name)
 
 
-def _check_undamaged(field: str, text: str) -> str:
-    """Refuse a value that a stray byte has garbled, by making a UTF-8 file read as a Windows one."""
-    hidden_utf8 = text.encode("cp1252", "replace").decode("utf-8", "ignore")
-    if "\ufffd" in text or not hidden_utf8.isascii():
-        raise _Mistake(
-            f"{field} is garbled, as the file has a stray byte or mixes encodings. Save it as UTF-8.",
-            *field.split("."),
-            text,
-        )
-    return text
-
-
 def _check(config: Config, stored_checks: Iterable[str]) -> None:
     _check_versions(config)
     for exclusion in config.exclude:
@@ -224,7 +210,6 @@ def load(path: Path | None, stored_checks: Iterable[str] = ()) -> Config:
         raise UsageError(f"{path} is not valid TOML: {error}. {fix}") from None
     try:
         config = Config.model_validate(_lowered(document, Config))
-        map_strings(config.model_dump(), _check_undamaged)
         _anchor_paths(config, path.parent)
         _check(config, stored_checks)
     except (ValidationError, _Mistake) as error:

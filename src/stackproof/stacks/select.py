@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config, Exclusion
 from stackproof.errors import UsageError, suggest
 from stackproof.stacks import catalog, compat, spec
-from stackproof.stacks.config import Config, Exclusion
 from stackproof.stacks.spec import Stack
 from stackproof.system import own_image
 

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
+from stackproof.config import WorkloadSection
 from stackproof.errors import UsageError
 from stackproof.planning.workloads import GROUP, Patterns, Workload
-from stackproof.stacks.config import WorkloadSection
 from stackproof.system import units
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")

@@ -2,7 +2,6 @@
 
 from stackproof.store.records import (
     FORMAT,
-    Acceptance,
     Algorithm,
     Attempt,
     DoctorResult,
@@ -40,7 +39,6 @@ from stackproof_suites.protocol import Json, Outcome, SkipCause
 
 __all__ = [
     "FORMAT",
-    "Acceptance",
     "Algorithm",
     "Attempt",
     "DoctorResult",

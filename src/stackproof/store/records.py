@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from datetime import date
 from typing import Annotated, Literal, NotRequired
 
 import pydantic_core
@@ -11,7 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, TypeAdapter
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Acceptance, Config
+from stackproof.options.commands import STORED
+from stackproof.store.fields import DeclaredBy
 from stackproof.system.load import Load
+from stackproof_suites.holds import Command, FreeText, Machine, Name, Package, Place, StackSpec, Variable
 from stackproof_suites.protocol import (
     Evidence,
     Json,
@@ -38,28 +41,13 @@ class Model(BaseModel):
 
 
 class StackEntry(Model):
-    name: str
-    spec: str
-    env: dict[str, str] = {}
+    name: Place
+    spec: StackSpec
+    env: dict[Variable, FreeText] = {}
     control: bool = False
-    versions: dict[str, str] = {}  # as asked for, under the names that they are observed by
-    ref: str | None = None  # the image or the interpreter, as it was found
-    against: str | None = None  # its baseline, where that is not the first stack
-
-
-class Acceptance(BaseModel):
-    """A known finding. Each key that is given must match."""
-
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
-
-    reason: str = Field(min_length=1)
-    check: str | None = None
-    stack: str | None = None
-    cause: str | None = None
-    verdict: Literal["broken", "wrong", "hangs", "regresses"] | None = None
-    kind: Literal["slowdown", "memory", "error", "crash", "hang", "missing"] | None = None
-    limit: str | None = Field(None, pattern=r"^\d{1,6}(\.\d+)? ?%$")  # the largest slowdown that it covers
-    expires: date | None = None  # the last day on which it holds
+    versions: dict[Name, Name] = {}  # as asked for, under the names that they are observed by
+    ref: Place | None = None  # the image or the interpreter, as it was found
+    against: Place | None = None  # its baseline, where that is not the first stack
 
 
 class Traits(Model):
@@ -77,80 +65,81 @@ class Traits(Model):
 
 
 class GroupWords(Model):
-    title: str
-    noun: str
+    title: Name
+    noun: Name
 
 
 class WorkloadEntry(Model):
     """What is needed of a workload to judge it and to report on it."""
 
-    command: str
+    command: Command
     warmup_steps: int | None = None
     loss_tolerance: float | None = None  # None: the default
     wants_loss: bool = False  # its config asks about the loss
     wants_steps: bool = False  # it has a pattern for them
-    outputs: list[str] = []  # patterns of the files to compare
+    outputs: list[Place] = []  # patterns of the files to compare
     output_tolerance: float | None = None
 
 
 class Host(Model):
     """Where a run was made. Imported logs have none of this."""
 
-    name: str | None = None
-    kernel: str | None = None
+    name: Machine | None = None
+    kernel: Place | None = None
     cpus: int | None = None
-    user: str | None = None
-    salt: str = ""  # never published, so that the stand-ins of --redact cannot be guessed back
+    user: Place | None = None
+    salt: Name = ""  # never published, so that the stand-ins of --redact cannot be guessed back
     gpus: list[Gpu] = []  # of one node
-    nodes: list[str] = []
+    nodes: list[Machine] = []
 
 
 @dataclass(frozen=True)
 class DoctorResult:
     """One answer of the doctor."""
 
-    check: str
+    check: Name
     status: Literal["ok", "warning", "failure", "could not check"]
-    text: str
-    fix: str | None = None
-    stack: str | None = None
+    text: FreeText
+    fix: FreeText | None = None
+    stack: Place | None = None
 
 
 class Manifest(Model):
-    """run.json. A field that holds a name must be listed in masking.py, or it is masked as free text."""
+    """What run.json holds."""
 
     format: int = FORMAT
-    stackproof_version: str | None = None  # of the release that made the run; format 1 did not record it
-    id: str = ""
-    started: str = ""
+    stackproof_version: Name | None = None  # of the release that made the run, if that is known
+    id: Name = ""
+    started: Name = ""
     source: Literal["matrix", "import", "watch", "attach"] = "matrix"
     device: Literal["cpu", "cuda"]
     rehearsal: bool = False
     shared_gpu: bool = False
     ranks: int
-    profile: str = ""
+    profile: Name = ""
     threshold: float = 0.05
+    confirmation_alpha: float | None = None  # the chance of a false alarm that confirmations share. None: the default
     strict: bool = False
     host: Host = Host()
     stacks: list[StackEntry]  # the baseline first
-    checks: dict[str, str]  # each with the failure that it stands for
-    optional: list[str] = []  # those that the profile runs only if there is time
-    traits: dict[str, Traits] = {}  # by check; also of the plain start, which may fail without being selected
-    groups: dict[str, GroupWords] = {}  # in the order of the report
-    left_out: dict[str, str] = {}
-    options: list[str] = []  # what a command needs, beside a stack and a check, to repeat a finding
-    command: list[str] = []  # the job that was watched
-    workloads: dict[str, WorkloadEntry] = {}  # by check
+    checks: dict[Name, FreeText]  # each with the failure that it stands for
+    optional: list[Name] = []  # those that the profile runs only if there is time
+    traits: dict[Name, Traits] = {}  # by check; also of the plain start, which may fail without being selected
+    groups: dict[Name, GroupWords] = {}  # in the order of the report
+    left_out: dict[Place, FreeText] = {}
+    command: list[FreeText] = []  # the job that was watched
+    workloads: dict[Name, WorkloadEntry] = {}  # by check
     doctor: list[DoctorResult] = []
     unselected: int = 0  # checks that --only left out
     accepted: list[Acceptance] = []
-    compared: list[str] = []  # the runs that this one was joined from
-    caveats: list[str] = []
-    checks_file_sha256: str | None = None  # of the team's own checks, which must not change within a run
-    # The options and the config as they were given, for --resume. They have no model here, since a run must open
-    # whichever release's options it holds. This release's models check them if it is resumed.
-    order: Json = {}
-    config: Json = {}
+    compared: list[Name] = []  # the runs that this one was joined from
+    caveats: list[FreeText] = []
+    checks_file_sha256: Name | None = None  # of the team's own checks, which must not change within a run
+    # The options by name, and the config. They are plain JSON, since a run must open whichever release's options it
+    # holds. This release's classes check them only when the run is resumed or repeated.
+    options: Annotated[Json, DeclaredBy(*STORED.values())] = {}
+    config: Annotated[Json, DeclaredBy(Config)] = {}
+    resumable: bool = False  # `matrix` made it, so it has all that --resume and --repeat need
 
     @property
     def promised(self) -> list[str]:
@@ -161,32 +150,32 @@ class Manifest(Model):
 class Prepared(Model):
     """What a stack was made of, which is enough to make it again."""
 
-    runtime: str
-    target: str
-    python: str | None = None
-    packages: list[str] = []
-    torch_packages: list[str] = []  # before the NCCL swap
-    base: str | None = None
-    base_digest: str | None = None
-    image_id: str | None = None
+    runtime: Name
+    target: Place
+    python: Place | None = None
+    packages: list[Package] = []
+    torch_packages: list[Package] = []  # before the NCCL swap
+    base: Place | None = None
+    base_digest: Place | None = None
+    image_id: Place | None = None
 
 
 class Algorithm(Model):
     """What NCCL chose for one collective at one size."""
 
-    collective: str | None  # not logged before NCCL 2.23
+    collective: Name | None  # not logged before NCCL 2.23
     bytes: int
-    algorithm: str | None
-    protocol: str | None
+    algorithm: Name | None
+    protocol: Name | None
 
 
 class NcclChoices(Model):
     """What NCCL's log says that it chose."""
 
-    version: str | None = None
-    transports: list[str] = []
-    network: str | None = None
-    plugin: str | None = None
+    version: Name | None = None
+    transports: list[Name] = []
+    network: Name | None = None
+    plugin: Place | None = None
     algorithms: list[Algorithm] = []
     causes: list[Annotated[LogCause, AsObject]] = []  # of trouble that the log shows
 
@@ -194,30 +183,30 @@ class NcclChoices(Model):
 class NodeFacts(Model):
     """What should be the same on every node."""
 
-    driver: str | None = None
-    nccl_loaded: str | None = None
-    plugin: str | None = None
-    gpus: str = ""
+    driver: Name | None = None
+    nccl_loaded: Name | None = None
+    plugin: Place | None = None
+    gpus: Name = ""
 
 
 class StackFacts(Model):
     """Later records of one stack add to the earlier ones."""
 
     kind: Literal["stack"] = "stack"
-    stack: str
+    stack: Place
     prepared: Prepared | None = None
     observed: Annotated[Observed, AsObject] = Observed()
-    network: str | None = None
-    broken: str | None = None
+    network: Name | None = None
+    broken: FreeText | None = None
     nccl_choices: NcclChoices | None = None
     deadlines_s: dict[Phase, float] = {}
-    nodes: dict[str, NodeFacts] = {}  # of a run across nodes
-    packages: list[str] = []  # as its interpreter found them, where `prepared` has none
+    nodes: dict[Machine, NodeFacts] = {}  # of a run across nodes
+    packages: list[Package] = []  # as its interpreter found them, where `prepared` has none
 
     @property
     def package_names(self) -> set[str]:
         listed = (self.prepared.packages if self.prepared else []) or self.packages
-        return {canonicalize_name(each.partition("==")[0]) for each in listed}
+        return {canonicalize_name(package.partition("==")[0]) for package in listed}
 
     @property
     def was_observed(self) -> bool:
@@ -240,27 +229,27 @@ class PrintedRow(PrintedFigures):
 
     bytes: int
     count: int
-    dtype: str
-    redop: str | None
+    dtype: Name
+    redop: Name | None
     root: int | None
     in_place: PrintedFigures | None
-    mode: NotRequired[str]
-    collective: NotRequired[str]
+    mode: NotRequired[Name]
+    collective: NotRequired[Name]
 
 
 class Trial(Model):
     kind: Literal["trial"] = "trial"
-    stack: str
-    check: str
+    stack: Place
+    check: Name
     outcome: Outcome
     ranks: int
     nodes: int = 1
     round: int = 0
     look: int = 0  # how many times rounds had been added before this one; if confirming, that confirmation's number
     confirming: bool = False
-    launcher: str = "fork"
+    launcher: Name = "fork"
     phase: Phase | None = None
-    message: str | None = None
+    message: FreeText | None = None
     failed_after_s: float | None = None
     # Factories, as pydantic would deep-copy a plain default for each of a run's many trials.
     phases_s: dict[Phase, float] = Field(default_factory=dict)
@@ -268,11 +257,11 @@ class Trial(Model):
     overlapped: bool = False
     end_unseen: bool = False  # an imported log lacks its footer, though nothing shows that its run stopped early
     load: Load | None = None  # of the host, as a timed trial on it ended
-    notes: list[str] = Field(default_factory=list)
+    notes: list[FreeText] = Field(default_factory=list)
     wrong: list[Annotated[WrongValue, AsObject]] = Field(default_factory=list)
     samples: list[Annotated[Sample, AsObject]] = Field(default_factory=list)  # raw times, by rank, size and mode
     readings: list[Annotated[Readings, AsObject]] = Field(default_factory=list)
-    shown: list[str] | None = None  # the types, forms and features that it tried. None where that was not recorded
+    shown: list[FreeText] | None = None  # the types, forms and features that it tried. None where that was not recorded
     rows: list[PrintedRow] = Field(default_factory=list)
     training: Annotated[Training, AsObject] = Field(default_factory=Training)  # of a workload
     evidence: Annotated[Evidence, AsObject] = Field(default_factory=Evidence)
@@ -286,8 +275,8 @@ class Trial(Model):
 class SettingChange(Model):
     """The one setting that an experiment alters."""
 
-    env: dict[str, str] = {}
-    shm_size: str | None = None
+    env: dict[Variable, FreeText] = {}
+    shm_size: Name | None = None
 
     @property
     def key(self) -> str:
@@ -304,8 +293,8 @@ class Attempt(Model):
     """One trial of an experiment. It has no part in a verdict."""
 
     kind: Literal["attempt"] = "attempt"
-    stack: str
-    check: str
+    stack: Place
+    check: Name
     change: SettingChange
     cures: Literal["failure", "speed"]
     side: Literal["changed", "unchanged", "baseline"]
@@ -320,10 +309,10 @@ class Pair(Model):
     """One trial of a failed check on two GPUs alone, or on two nodes."""
 
     kind: Literal["pair"] = "pair"
-    stack: str
-    check: str
+    stack: Place
+    check: Name
     members: tuple[int, int]
-    hosts: list[str] = []  # if the members are nodes
+    hosts: list[Machine] = []  # if the members are nodes
     outcome: Outcome
     time_us: float | None = None
 
@@ -332,17 +321,17 @@ class Rollback(Model):
     """The baseline tried to read what a candidate wrote. It has no part in a verdict."""
 
     kind: Literal["rollback"] = "rollback"
-    stack: str  # the candidate
-    check: str
-    problem: str | None = None
+    stack: Place  # the candidate
+    check: Name
+    problem: FreeText | None = None
 
 
 class Start(Model):
     """One launch of a correct program on all ranks, whichever checks it ran."""
 
     kind: Literal["start"] = "start"
-    stack: str
-    check: str
+    stack: Place
+    check: Name
     failed: bool  # before its first collective was done
 
 
@@ -350,16 +339,16 @@ class GuardFailure(Model):
     """An all-reduce that tested the GPUs after a kill failed, and the next one worked."""
 
     kind: Literal["guard_failure"] = "guard_failure"
-    stack: str  # the one that ran it
-    check: str  # the one whose trial had been killed
+    stack: Place  # the one that ran it
+    check: Name  # the one whose trial had been killed
     outcome: Outcome
 
 
 class Skip(Model):
     kind: Literal["skip"] = "skip"
-    stack: str
-    check: str
-    reason: str
+    stack: Place
+    check: Name
+    reason: FreeText
     cause: SkipCause = SkipCause.UNSUPPORTED
     enough_budget_s: float | None = None
 
@@ -373,16 +362,16 @@ class Earlier(Model):
     """In a comparison of runs, one reason for the verdict that a stack's own run gave it."""
 
     kind: Literal["earlier"] = "earlier"
-    stack: str
-    run: str
-    verdict: str
-    text: str
-    check: str | None = None
-    cause: str | None = None
+    stack: Place
+    run: Name
+    verdict: Name
+    text: FreeText
+    check: Name | None = None
+    cause: Name | None = None
     comparative: bool = False
     after_hang: bool = False
-    settle: str | None = None
-    of_kind: str | None = None  # these two are what a rule that accepts it may name
+    settle: FreeText | None = None
+    of_kind: Name | None = None  # these two are what a rule that accepts it may name
     slower_by: float | None = None
 
 
@@ -390,27 +379,27 @@ class Recovery(Model):
     """A watched job that had stalled, and was left running, went on."""
 
     kind: Literal["recovery"] = "recovery"
-    stack: str
-    check: str
+    stack: Place
+    check: Name
     after_s: float  # of standing still
 
 
 class Note(Model):
     kind: Literal["note"] = "note"
-    text: str
+    text: FreeText
 
 
 class Fault(Model):
     """The harness failed, for one stack or for all."""
 
     kind: Literal["fault"] = "fault"
-    stack: str | None = None
-    reason: str
+    stack: Place | None = None
+    reason: FreeText
 
 
 class Forecast(Model):
     kind: Literal["plan"] = "plan"
-    trials: dict[str, int]  # by check, as foreseen at the start
+    trials: dict[Name, int]  # by check, as foreseen at the start
     seconds: float | None = None  # that all stacks' checks were expected to take
     largest_bytes: int | None = None  # where the measured bandwidth capped the sizes
 

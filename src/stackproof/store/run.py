@@ -138,6 +138,11 @@ class Run:
             case End():
                 self.end = record
 
+    def failed_starts(self, stack: str) -> tuple[int, int]:
+        """Count a stack's launches of a correct program on all ranks: those that failed, and all of them."""
+        starts = self.starts[stack]
+        return sum(start.failed for start in starts), len(starts)
+
     def of(self, stack: str, check: str) -> list[Trial]:
         return self.trials.get((stack, check), [])
 

@@ -77,7 +77,7 @@ class RunWriter:
         manifest.format = store.FORMAT
         manifest.id = new_id()
         manifest.started = datetime.now(UTC).isoformat()
-        stored = masking.masked(manifest.model_dump(mode="json"), redactor)
+        stored = masking.masked(Manifest, manifest.model_dump(mode="json"), redactor)
         folder = results.absolute() / manifest.id
         (folder / "logs").mkdir(parents=True)
         lock = _claim(folder)
@@ -116,7 +116,8 @@ class RunWriter:
             self.lost = str(error)
 
     def add(self, record: Record) -> None:
-        stored = masking.masked({"kind": record.kind} | record.model_dump(exclude_unset=True), self._redactor)
+        document = {"kind": record.kind} | record.model_dump(exclude_unset=True)
+        stored = masking.masked(type(record), document, self._redactor)
         with interrupts.deferred():
             if not self.lost:  # a stored end after a gap would make the run look whole
                 self._store(stored)

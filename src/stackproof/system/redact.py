@@ -6,8 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote, unquote
 
 from stackproof.system import secret_forms
@@ -22,7 +21,6 @@ _SHELLS_QUOTE = "'\"'\"'"
 _SHORTEST = 6
 _SHORTEST_LINE = 16  # of a value that has several
 _SHORTEST_CUT = 200  # no message or log is cut shorter than this
-_MAY_HOLD_TEXT = (str, dict, list, tuple)
 
 
 def masked_name(name: str) -> str:
@@ -117,28 +115,6 @@ def _spellings(secret: str) -> Iterator[str]:
     yield from (line for line in map(str.strip, secret.splitlines()) if len(line) >= _SHORTEST_LINE)
 
 
-def map_strings(data: Any, change: Callable[[str, str], str], field: str = "") -> Any:
-    """A copy of a document with `change(field, string)` for each string, and the values of secret variables masked.
-
-    A field is the keys that lead to the string, joined by dots. Keys themselves never change.
-    """
-    if isinstance(data, str):
-        return change(field, data)
-    if isinstance(data, list | tuple):
-        return [map_strings(item, change, field) if isinstance(item, _MAY_HOLD_TEXT) else item for item in data]
-    if not isinstance(data, dict):
-        return data
-    copy = {}
-    for key, value in data.items():
-        if not isinstance(value, _MAY_HOLD_TEXT):
-            copy[key] = value
-        elif isinstance(value, str) and (str(key).isupper() or field.endswith("env")) and is_secret(str(key)):
-            copy[key] = MASK
-        else:
-            copy[key] = map_strings(value, change, f"{field}.{key}" if field else str(key))
-    return copy
-
-
 class Redactor:
     """Masks `secrets`, those of this process's environment and of `envs`, and whatever has the form of one."""
 
@@ -172,7 +148,3 @@ class Redactor:
         for value in self._values:
             text = text.replace(value, MASK)
         return secret_forms.masked(self._without_halves(text) if may_be_cut else text)
-
-    def data(self, data: Any) -> Any:
-        """Mask every string of a document as free text. What is stored goes through store.masking instead."""
-        return map_strings(data, lambda _, text: self.text(text))

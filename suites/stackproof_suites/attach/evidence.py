@@ -34,6 +34,7 @@ def _snapshot(process: Process, dump: Dump) -> RankSnapshot:
         state=procs.state(process.pid),
         wchan=procs.read(process.pid, "wchan"),
         stack=list(map(str, dump.stack)),
+        in_user_job=True,
         pid=process.pid,
         program=os.path.basename(process.command[0]) if process.command else "",
     )
@@ -59,7 +60,7 @@ def of_worker(worker: Process, rank: Rank, dump: Dump) -> RankSnapshot:
 
 def _of_ended(number: int, other: RankSnapshot) -> RankSnapshot:
     gone = RankSnapshot(number, other.world, Outcome.OK, Phase.TEARDOWN, ProcessState.GONE)
-    return gone._replace(finished=True, joined=True, pid=-1)  # its pid is no longer known
+    return gone._replace(finished=True, joined=True, in_user_job=True)
 
 
 def _output(ranks: Sequence[Rank]) -> str:

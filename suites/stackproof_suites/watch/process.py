@@ -110,6 +110,7 @@ class Process:
             groups=self._groups(),
             timeline=history.timeline(job_began_t)._replace(last_s=round(self.moved_t - job_began_t, 4)),
             nccl_log=files.tail(self.stem + ".nccl"),
+            in_user_job=True,
             pid=self.pid,
             program=self.program,
             joined=bool(self.backends) or not self.has_begun_to_join,

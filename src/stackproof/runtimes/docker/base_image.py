@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from stackproof.config import Config
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.runtimes.docker import images
 from stackproof.runtimes.docker.runtime import LOCAL_BASE, DockerRuntime, NoEngine
-from stackproof.stacks.config import Config
 from stackproof.system import debug
 
 _OPTIONS = (

@@ -9,12 +9,12 @@ from docker.models.images import Image
 
 from stackproof.builder import layers
 from stackproof.builder.layer import Layer
+from stackproof.config import Config
 from stackproof.errors import BrokenStack
 from stackproof.runtimes.any_container import PULL_BYTES_PER_S, likely_bytes
 from stackproof.runtimes.docker import containers, dockerfiles, images, queries
 from stackproof.runtimes.interface import Log, Need
 from stackproof.stacks import catalog
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system.children import NOTE

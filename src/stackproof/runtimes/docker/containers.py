@@ -18,13 +18,13 @@ from packaging.version import Version
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Container
 from stackproof.errors import BadWorkload, Halted, HarnessFault
 from stackproof.runtimes.any_container import ENTRYPOINT_LIMIT_S, INFINIBAND, SCRIPT, does_not_start, write_script
 from stackproof.runtimes.docker import queries
 from stackproof.runtimes.docker.images import ENGINE_ERRORS, environment, explain
 from stackproof.runtimes.docker.overlays import Overlays
 from stackproof.runtimes.interface import Entrypoint, Started, StartRequest
-from stackproof.stacks.config import Container
 from stackproof.stacks.spec import Stack
 from stackproof.system import debug, interrupts, units
 from stackproof.transport.shared_folder import SharedFolder, supervise_arguments

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import docker
 from docker.errors import APIError, NotFound
 
+from stackproof.config import Config
 from stackproof.errors import Halted, HarnessFault, UsageError
 from stackproof.runtimes.docker import dockerfiles, images, queries
 from stackproof.runtimes.docker.builder import ImageBuilder
 from stackproof.runtimes.docker.containers import ContainerLauncher
 from stackproof.runtimes.interface import Log, Need, Runtime, Started, StartRequest
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system import debug

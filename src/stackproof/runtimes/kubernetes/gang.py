@@ -5,13 +5,13 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 
+from stackproof.config import Config
 from stackproof.errors import BrokenStack, Halted, HarnessFault
 from stackproof.runtimes.any_container import does_not_start
 from stackproof.runtimes.kubernetes import manifests, pods
 from stackproof.runtimes.kubernetes.manifests import Wanted
 from stackproof.runtimes.kubernetes.namespace import Namespace, NoAnswer, Refused
 from stackproof.runtimes.kubernetes.pods import Pod
-from stackproof.stacks.config import Config
 from stackproof.system import children, units
 
 GONE_LIMIT_S = 3 * manifests.GRACE_S  # a pod on a node that is lost stays listed

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from stackproof.accelerators import choice, nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config
 from stackproof.errors import BrokenStack
 from stackproof.runtimes.kubernetes.gang import Gang, halting
 from stackproof.runtimes.kubernetes.manifests import CONTAINER, FOLDER, Wanted
 from stackproof.runtimes.kubernetes.namespace import Namespace, NoAnswer, Refused
 from stackproof.runtimes.kubernetes.pods import Pod
-from stackproof.stacks.config import Config
 from stackproof.system import interrupts
 
 _WORKED = "stackproof-worked"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stackproof.accelerators import nvidia
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.runtimes.any_node import ENTERED
-from stackproof.stacks.config import Config
 from stackproof.store import Json
 from stackproof.system import owner, redact, units
 

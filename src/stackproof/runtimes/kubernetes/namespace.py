@@ -16,8 +16,8 @@ import websocket
 from kubernetes import client, config, stream
 from kubernetes.stream.ws_client import WSClient
 
+from stackproof.config import Kubernetes
 from stackproof.errors import UsageError, suggest
-from stackproof.stacks.config import Kubernetes
 from stackproof.store import Json
 from stackproof.system import debug, units
 

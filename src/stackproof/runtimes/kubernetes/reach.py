@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from natsort import natsorted
 
+from stackproof.config import Kubernetes
 from stackproof.errors import UsageError, suggest
 from stackproof.runtimes.any_node import Reach, Reached
 from stackproof.runtimes.kubernetes.link import Exec
 from stackproof.runtimes.kubernetes.manifests import GPU
 from stackproof.runtimes.kubernetes.namespace import Namespace, NoAnswer, Refused
 from stackproof.runtimes.kubernetes.pods import Pod
-from stackproof.stacks.config import Kubernetes
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 

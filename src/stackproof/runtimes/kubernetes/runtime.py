@@ -9,6 +9,7 @@ from typing import IO
 
 from docker.errors import NotFound
 
+from stackproof.config import Config
 from stackproof.errors import BrokenStack, Halted, HarnessFault, UsageError
 from stackproof.runtimes import any_node
 from stackproof.runtimes.any_container import ENTRYPOINT_LIMIT_S
@@ -33,7 +34,6 @@ from stackproof.runtimes.kubernetes.manifests import Wanted
 from stackproof.runtimes.kubernetes.namespace import Namespace, NoAnswer, Refused
 from stackproof.runtimes.kubernetes.pods import Pod
 from stackproof.runtimes.leftover import Leftover
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Prepared
 from stackproof.system import locks

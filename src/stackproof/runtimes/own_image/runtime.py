@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stackproof.accelerators import nvidia
+from stackproof.config import Config
 from stackproof.errors import BrokenStack, UsageError
 from stackproof.runtimes.any_container import ENTERED, ENTRYPOINT_LIMIT_S, SCRIPT, write_script
 from stackproof.runtimes.interface import Entrypoint, Log, Runtime, Started, StartRequest
 from stackproof.runtimes.own_image import entering
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system import children, debug, own_image

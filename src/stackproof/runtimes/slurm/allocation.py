@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from stackproof.config import Slurm
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.runtimes.interface import Node
-from stackproof.stacks.config import Slurm
 from stackproof.system import children, debug, interrupts
 from stackproof.system.progress import Progress
 

@@ -14,9 +14,9 @@ import platformdirs
 from docker.utils import parse_repository_tag
 
 from stackproof.accelerators import nvidia
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.runtimes.slurm.allocation import QUERY_LIMIT_S
-from stackproof.stacks.config import Config
 from stackproof.system import children
 
 

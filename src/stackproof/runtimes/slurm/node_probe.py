@@ -6,11 +6,11 @@ from pathlib import Path
 
 from stackproof.accelerators import choice, nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Slurm
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.runtimes import any_node
 from stackproof.runtimes.any_container import INFINIBAND
 from stackproof.runtimes.slurm.allocation import Allocation, query
-from stackproof.stacks.config import Slurm
 
 START_LIMIT_S = 600  # a prolog may check the node's health first
 STEP = "stackproof-probe"

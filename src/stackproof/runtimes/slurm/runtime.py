@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from stackproof.config import Config
 from stackproof.errors import BrokenStack, Halted, HarnessFault, UsageError
 from stackproof.runtimes.any_container import INFINIBAND, SCRIPT, write_script
 from stackproof.runtimes.docker.runtime import DockerRuntime, NoEngine
@@ -29,7 +30,6 @@ from stackproof.runtimes.slurm.allocation import Allocation
 from stackproof.runtimes.slurm.engines import Engine, Launch
 from stackproof.runtimes.slurm.image_files import ImageFiles
 from stackproof.runtimes.venv.runtime import VenvRuntime, host_environment
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system import children, debug, interrupts, paths

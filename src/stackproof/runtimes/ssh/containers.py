@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Container
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.runtimes.any_container import INFINIBAND, does_not_start
 from stackproof.runtimes.any_node import ENTERED, RUN_FIRST_LINE
 from stackproof.runtimes.docker.containers import CAPABILITIES, LIMITS, REFUSALS, WANTS_CDI
 from stackproof.runtimes.ssh.host import Failed
 from stackproof.runtimes.ssh.survey import HostFacts
-from stackproof.stacks.config import Container
 from stackproof.stacks.spec import Stack
 from stackproof.system import owner, units
 
@@ -54,7 +54,8 @@ def run_command(
     options += _gpu_options(facts, settings, gpus, refused)
     command = ["sh", "-c", RUN_FIRST_LINE]
     if settings.entrypoint is not None or ENTRYPOINT in refused:
-        program, *command = [*(settings.entrypoint or []), *command]
+        command = [*(settings.entrypoint or []), *command]
+        program = command.pop(0)
         options.append(f"--entrypoint={program}")
     return [str(facts.engine), "run", *options, image, *command]
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from stackproof.accelerators import choice, nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Ssh
 from stackproof.errors import UsageError
 from stackproof.runtimes.ssh.survey import HostFacts
-from stackproof.stacks.config import Ssh
 
 
 def _of_host(facts: HostFacts, settings: Ssh, named: str | None) -> list[Gpu]:

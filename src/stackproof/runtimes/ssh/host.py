@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, TypeVar
 
+from stackproof.config import Ssh
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.runtimes.ssh import hostfile
-from stackproof.stacks.config import Ssh
 from stackproof.system import debug
 from stackproof.transport.channel import AT_ONCE, Command
 

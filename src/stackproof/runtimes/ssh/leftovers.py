@@ -4,13 +4,13 @@ import functools
 import shlex
 from collections.abc import Sequence
 
+from stackproof.config import Ssh
 from stackproof.runtimes.docker.images import REPOSITORY
 from stackproof.runtimes.leftover import Leftover
 from stackproof.runtimes.ssh import survey
 from stackproof.runtimes.ssh.containers import OWNER_LABEL
 from stackproof.runtimes.ssh.host import Failed, Host, Unreachable, on_each
 from stackproof.runtimes.ssh.survey import HostFacts
-from stackproof.stacks.config import Ssh
 from stackproof.system import owner
 
 

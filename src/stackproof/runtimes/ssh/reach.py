@@ -4,11 +4,11 @@ import functools
 import shlex
 from collections.abc import Sequence
 
+from stackproof.config import Ssh
 from stackproof.errors import UsageError
 from stackproof.runtimes.any_node import Reach, Reached
 from stackproof.runtimes.ssh.host import LOGIN_ADVICE, Failed, Host, Unreachable, hosts_of, on_each, require_ssh
 from stackproof.runtimes.ssh.survey import ENGINES
-from stackproof.stacks.config import Ssh
 
 
 def _first_process(host: Host, as_root: Sequence[str], container: str) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.runtimes import any_node
 from stackproof.runtimes.any_container import FIND_PYTHON
@@ -34,7 +35,6 @@ from stackproof.runtimes.ssh.host import (
     require_ssh,
 )
 from stackproof.runtimes.ssh.survey import HostFacts
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system.progress import Progress

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
+from stackproof.config import Ssh
 from stackproof.runtimes.any_container import INFINIBAND
 from stackproof.runtimes.interface import Node
 from stackproof.runtimes.ssh.host import Failed, Host, Unreachable, on_each
-from stackproof.stacks.config import Ssh
 
 ENGINES = ("docker", "podman")
 # Each line that it prints is a key and a value.

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.runtimes.docker.runtime import DockerRuntime, NoEngine
 from stackproof.runtimes.interface import Log, Need, Runtime, Started, StartRequest
 from stackproof.runtimes.own_image.runtime import OwnImageRuntime
 from stackproof.runtimes.venv.runtime import VenvRuntime
-from stackproof.stacks.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 

@@ -19,7 +19,7 @@ from stackproof.builder.layer import Layer
 from stackproof.errors import BrokenStack, UsageError
 from stackproof.runtimes.interface import IN_PLACE, Log, Need, Runtime, Started, StartRequest
 from stackproof.stacks import catalog
-from stackproof.stacks.config import Config
+from stackproof.config import Config
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system import children, debug, paths
