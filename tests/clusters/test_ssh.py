@@ -20,7 +20,7 @@ SSH = ("--runtime", "ssh", "--hosts", "node1,node2,node3")
 def hosts(tmp_path_factory, torch_folder):
     sshd = os.environ.get("STACKPROOF_TEST_SSHD")
     if os.geteuid() or not sshd or not all(map(shutil.which, ssh_hosts.PROGRAMS)):
-        unavailable("root, OpenSSH's client, iproute2, and sshd in STACKPROOF_TEST_SSHD")
+        unavailable("root, OpenSSH's client, iproute2, sudo, and sshd in STACKPROOF_TEST_SSHD")
     made, before = ssh_hosts.Hosts(tmp_path_factory.mktemp("ssh")), kernel_settings()
     try:
         made.start(sshd, shared=[ROOT, Path(sshd).parents[1], torch_folder, Path(sys.executable).parents[1]])
@@ -132,11 +132,27 @@ def test_a_workload_runs_on_every_host(login, stack):
     across_nodes.assert_a_workload_runs_on_two_nodes(login, stack, *SSH)
 
 
-def test_attach_reads_a_job_on_two_hosts(login, hosts, oldest):
+def stuck_job(login, hosts, oldest):
+    """Root's job on two hosts."""
     place = ("env", "WORLD_SIZE=2", "MASTER_ADDR=node1", "MASTER_PORT=29500")
     python = oldest.removeprefix("python:")
     ranks = [[*hosts.enter(f"node{rank + 1}"), *place, f"RANK={rank}", python, STUCK] for rank in (0, 1)]
-    with across_nodes.running(login.folder / "job.log", *ranks):
+    return across_nodes.running(login.folder / "job.log", *ranks)
+
+
+def test_a_plain_user_reads_roots_job_with_sudo(login, hosts, oldest):
+    with stuck_job(login, hosts, oldest):
+        without = login("attach", "--hosts", "admin@node1,admin@node2", "--for", 2)
+        refused = login("attach", "--hosts", "guest@node1,guest@node2", "--sudo", "--for", 2)
+        result = login("attach", "--hosts", "admin@node1,admin@node2", "--sudo", "--for", 2, "--json")
+    assert (without.code, "add --sudo" in without.err) == (2, True), without.err
+    assert (refused.code, "sudo does not work on node1" in refused.err) == (2, True), refused.err
+    across_nodes.assert_the_stuck_rank_is_named(result, 1, "node2")
+    assert "--sudo" in result.json["stacks"][0]["reproduce"].split()
+
+
+def test_attach_reads_a_job_on_two_hosts(login, hosts, oldest):
+    with stuck_job(login, hosts, oldest):
         result = login("attach", "--hosts", "node1,node2,node3,10.77.0.9", "--for", 2, "--json")
     across_nodes.assert_the_stuck_rank_is_named(result, 1, "node2")
     assert "No rank was found on node3" in result.err and "10.77.0.9 cannot be reached" in result.err

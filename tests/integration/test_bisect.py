@@ -40,7 +40,6 @@ def test_each_step_keeps_the_options_the_doctor_and_the_accepted_findings(cli, q
     result = cli("bisect", quickest + ",name=good", bad, *options, "--json")
     assert result.json["symptom"] == "broken"
     manifest = json.loads(Path(result.json["steps"][0]["run"], "run.json").read_text())
-    stored = dict(zip(manifest["options"][::2], manifest["options"][1::2], strict=True))
-    assert stored == {"--config": "my.toml", "--ranks": "3", "--timeout": "9", "--device": "cpu"}
+    assert manifest["options"].items() >= {"config": "my.toml", "ranks": "3", "timeout": "9", "device": "cpu"}.items()
     assert "interfaces" in [line["check"] for line in manifest["doctor"]]
     assert [each["reason"] for each in manifest["accepted"]] == ["known"]

@@ -140,7 +140,7 @@ def test_images_run_unmodified(vendor_image, engine, cli):
     result = cli.matrix(
         *stacks, "--trials", 1, only=["init/launch-torchrun", "conform/barrier"], env={"TMPDIR": str(cli.folder)}
     )
-    assert all(check["outcomes"]["ok"] == 1 for check in result.json["checks"])
+    assert [check["outcomes"]["ok"] for check in result.json["checks"]] == [1] * 4, result.err
     assert [stack["observed"]["env"]["NCCL_SET_BY_ENTRYPOINT"] for stack in result.json["stacks"]] == ["yes"] * 2
     assert result.json["stacks"][1]["build"]["target"] == NGC_DOUBLE
     assert {path.stat().st_uid for path in cli.folder.rglob("*")} == {os.getuid()}

@@ -8,7 +8,6 @@ from support.harness import ROOT
 
 PATH = ROOT / "docs" / "defects.md"
 BACKENDS = {"cpu": "Gloo", "cuda": "NCCL"}
-NOT_RUN = ("2.14.1", "2.15.0")  # take a release off once `nox -s releases` has settled it
 INTRODUCTION = """\
 <!-- Written by `nox -s releases` from src/stackproof/diagnose/defects.toml. Edit that file. -->
 # Known defects of torch
@@ -29,7 +28,7 @@ NCCL itself or of a GPU kernel cannot be on this page.
 
 
 def _cell(version, device):
-    if version in NOT_RUN or device not in versions.devices(version):
+    if device not in versions.devices(version):
         return "not run"
     found = [each.id for each in defects.table() if device in each.devices and each.affects(version)]
     return ", ".join(f"[{name}](#{name})" for name in found) or "none found"

@@ -71,7 +71,7 @@ def running(log, *commands, ranks=2):
         started = [subprocess.Popen(list(map(str, command)), stdout=out, stderr=out) for command in commands]
     try:
         wait_until(lambda: log.read_text().count("is at step 3") == ranks)
-        yield
+        yield started
     finally:
         for process in started:
             for pid in [*procs.descendants(process.pid), process.pid]:

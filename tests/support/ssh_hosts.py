@@ -9,7 +9,7 @@ import uuid
 from support.harness import wait_until
 from support.network import NODES, Network, remove_cgroups
 
-PROGRAMS = ("ssh", "ssh-keygen", "ip", "tc", "nsenter")
+PROGRAMS = ("ssh", "ssh-keygen", "ip", "tc", "nsenter", "sudo")
 _SSHD = """
 HostKey /run/host-key
 AuthorizedKeysFile /run/authorized
@@ -31,8 +31,15 @@ class Hosts(Network):
 
     def _users(self, name, home):
         path = self.folder / f"{name}.passwd"
-        path.write_text(f"root:x:0:0::{home}:/bin/sh\nsshd:x:99:99::/run:/bin/false\n")
+        users = [f"root:x:0:0::{home}:/bin/sh", "sshd:x:99:99::/run:/bin/false"]
+        users += ["admin:*:2001:2001::/tmp:/bin/sh", "guest:*:2002:2002::/tmp:/bin/sh"]
+        path.write_text("\n".join(users) + "\n")
         self.sh(f"mount --bind {path} /etc/passwd", name)
+
+    def _allow_sudo(self, name):
+        """Of the two plain users, only admin may become root."""
+        rules = "Defaults !fqdn\nadmin ALL=(ALL) NOPASSWD: ALL\n"
+        self.sh("cat > /run/sudoers; chmod 440 /run/sudoers; mount --bind /run/sudoers /etc/sudoers", name, text=rules)
 
     def _separate_folders(self, name, shared):
         """Give a host its own /var and /tmp. What is installed for the tests stays in place, even below those."""
@@ -58,6 +65,7 @@ class Hosts(Network):
         self._users("login", self.folder)
         for name in NODES:
             self._users(name, "/tmp")
+            self._allow_sudo(name)
             self._separate_folders(name, shared)
             self._start(*self.enter(name), sshd, "-D", "-e", "-f", "/run/sshd.conf", log=name)
             wait_until(lambda name=name: self.sh("ss -ltnH", name))

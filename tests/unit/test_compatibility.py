@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens with the same results, and its commands still work."""
+"""What the two earlier releases stored still opens with the same results, and their commands still work."""
 
 import json
 import shutil
@@ -12,9 +12,17 @@ from stackproof.stacks import config_file
 from stackproof.system import interrupts
 from support.harness import ROOT
 
-RELEASE = ROOT / "tests/data/release-0.1.0"
-COMMANDS = json.loads((RELEASE / "commands.json").read_text())
-RUNS = [ROOT / "results/example", RELEASE / "watch", RELEASE / "import", RELEASE / "compare"]
+FIRST = ROOT / "tests/data/release-0.1.0"
+SECOND = ROOT / "tests/data/commit-b5c12d2"
+RUNS = [
+    ROOT / "results/example",
+    FIRST / "watch",
+    FIRST / "import",
+    FIRST / "compare",
+    SECOND / "watch-1",
+    SECOND / "attach",
+]
+each_release = pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda folder: folder.name)
 # These fields must still exist, but they hold paths or sentences for people, which may be reworded.
 FREE = {"path", "report", "tested", "stacks.reasons", "stacks.findings.text"}
 # In a run of the user's own job, the diagnosis is worded for that job.
@@ -100,10 +108,27 @@ def test_a_stored_run_has_the_same_summary_and_exit_code(command, tmp_path, fold
     assert code == old["exit_code"]
 
 
+def test_two_runs_of_watch_with_a_flag_that_takes_no_value_compare(command):
+    code, out = command("compare", SECOND / "watch-1", SECOND / "watch-2", "--json")
+    assert (code, json.loads(out)["answer"]) == (1, "Run 2 has findings, as run 1 had")
+
+
+@each_release
+def test_a_site_keeps_its_runs_when_one_is_added(command, tmp_path, release):
+    site = shutil.copytree(release / "site", tmp_path / "site")
+    entries = {path: path.read_bytes() for path in site.glob("runs/*/entry.json")}
+    assert command("publish", site, SECOND / "attach")[0] == 0
+    front_page = (site / "index.html").read_text()
+    assert front_page.count('<li><div><a href="runs/') == len(entries) + 1 > 1
+    assert "Trends on" in front_page
+    assert {path: path.read_bytes() for path in entries} == entries
+
+
+@each_release
 @pytest.mark.parametrize("name", ["init", "every-key"])
-def test_a_stored_config_means_the_same(name):
-    old = json.loads((RELEASE / f"{name}.json").read_text())
-    assert differences(old, config_file.load(RELEASE / f"{name}.toml").model_dump(mode="json"), FREE) == []
+def test_a_stored_config_means_the_same(release, name):
+    old = json.loads((release / f"{name}.json").read_text())
+    assert differences(old, config_file.load(release / f"{name}.toml").model_dump(mode="json"), FREE) == []
 
 
 def shape(parameter):
@@ -114,19 +139,20 @@ def shape(parameter):
     }
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_takes_the_same_arguments_and_flags(name):
-    parameters = typer.main.get_command(cli.app).commands[name].params
-    arguments = [shape(each) for each in parameters if each.param_type_name == "argument"]
-    flags = {word: shape(each) for each in parameters for word in (*each.opts, *each.secondary_opts)}
-    old_arguments = []
-    for old in COMMANDS[name].values():
-        old_shape = {key: value for key, value in old.items() if key != "spellings"}
-        if not old["spellings"]:
-            old_arguments.append(old_shape)
-        for word in old["spellings"]:
-            assert flags.get(word) == old_shape, word
-    assert arguments == old_arguments
+@each_release
+def test_each_command_takes_the_same_arguments_and_flags(release):
+    for name, old_parameters in json.loads((release / "commands.json").read_text()).items():
+        parameters = typer.main.get_command(cli.app).commands[name].params
+        arguments = [shape(parameter) for parameter in parameters if parameter.param_type_name == "argument"]
+        flags = {word: shape(option) for option in parameters for word in (*option.opts, *option.secondary_opts)}
+        old_arguments = []
+        for old in old_parameters.values():
+            spellings = old.pop("spellings")
+            if not spellings:
+                old_arguments.append(old)
+            for word in spellings:
+                assert flags.get(word) == old, f"{name} {word}"
+        assert arguments == old_arguments, name
 
 
 def test_exit_codes_keep_their_meaning(command, tmp_path):

@@ -75,8 +75,8 @@ def _find(pid: int | None, options: AttachOptions, cleanup: ExitStack) -> FoundJ
     stream.allow_many_channels()
     reached, lost = _elsewhere(options)
     targets = [
-        Target(remote_reader.RemoteReader(each.name, each.open_channel, cleanup), each.name, each.pid, each.slurm_job)
-        for each in reached
+        Target(remote_reader.RemoteReader(node.name, node.open_channel, cleanup), node.name, node.pid, node.slurm_job)
+        for node in reached
     ]
     return look.find(targets, lost)
 
@@ -105,10 +105,14 @@ def _trial(job: FoundJob, seen: Look) -> Trial:
 
 
 def _progress(job: FoundJob) -> Progress:
-    """It masks the secrets in the job's variables and commands."""
-    found = [part.found for part in job.parts]
-    secrets = [secret for each in found for command in each.commands for secret in redact.in_command(command)]
-    return Progress(redact.Redactor([env for each in found for env in each.variables], secrets))
+    """Make a Progress that masks the secrets in the job's variables and commands."""
+    variables = []
+    secrets = []
+    for part in job.parts:
+        variables += part.found.variables
+        for command in part.found.commands:
+            secrets += redact.in_command(command)
+    return Progress(redact.Redactor(variables, secrets))
 
 
 def run(pid: int | None, options: AttachOptions) -> Reported:

@@ -62,7 +62,7 @@ class BisectResult(BaseModel):
 
 
 def _as_matrix(options: BisectOptions) -> MatrixOptions:
-    """The options of each step. With no check named, one start shows whether a stack is broken."""
+    """Return the options of each step. With no check named, one start shows whether a stack is broken."""
     shared = MatrixOptions(**asdict(options), experiment_budget="0")
     return shared if options.only else replace(shared, only=[DEFAULT_CHECK], trials=1)
 
@@ -144,22 +144,22 @@ class BisectCommand(Command[BisectResult, BisectResult]):
         doctor = run_setup.examine_host(plan, hardware)
         prober = Prober(good, settings, functools.partial(self._step, plan, hardware, doctor), plan.progress)
         good, bad = prober.compare_the_ends(bad, self._check_named)
-        found = search(good, bad, prober) if prober.symptom else Found()
-        sentences = conclusion(found) if prober.symptom else [f"{bad.name} is no worse than {good.name} here."]
+        boundary = search(good, bad, prober) if prober.symptom else Found()
+        sentences = conclusion(boundary) if prober.symptom else [f"{bad.name} is no worse than {good.name} here."]
         return BisectResult(
             path=str(self._folder.absolute()),
             warning=warning,
             symptom=prober.symptom.kind if prober.symptom else None,
-            component=found.component,
-            last_good=found.last_good.release if found.last_good else None,
-            first_bad=found.first_bad.release if found.first_bad else None,
-            last_good_stack=found.last_good.stack.spec if found.last_good else None,
-            first_bad_stack=found.first_bad.stack.spec if found.first_bad else None,
-            skipped=found.skipped,
-            cleared=found.cleared,
-            untested=found.untested,
-            contradictions=found.contradictions,
-            monotonic=not found.contradictions,
+            component=boundary.component,
+            last_good=boundary.last_good.release if boundary.last_good else None,
+            first_bad=boundary.first_bad.release if boundary.first_bad else None,
+            last_good_stack=boundary.last_good.stack.spec if boundary.last_good else None,
+            first_bad_stack=boundary.first_bad.stack.spec if boundary.first_bad else None,
+            skipped=boundary.skipped,
+            cleared=boundary.cleared,
+            untested=boundary.untested,
+            contradictions=boundary.contradictions,
+            monotonic=not boundary.contradictions,
             conclusion=" ".join(sentences),
             diagnosis=Cause.of(prober.why) if prober.why else None,
             steps=prober.steps,

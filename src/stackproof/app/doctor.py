@@ -19,7 +19,7 @@ from stackproof.system import debug
 from stackproof.system.redact import Redactor
 
 
-def _of_this_host(selected: Sequence[Stack], config: Config, options: DoctorOptions) -> list[DoctorResult]:
+def _examine_this_host(selected: Sequence[Stack], config: Config, options: DoctorOptions) -> list[DoctorResult]:
     try:
         gpus = choice.choose(options.device, options.gpus)
         gpu_line = on_gpus.found(gpus)
@@ -29,9 +29,9 @@ def _of_this_host(selected: Sequence[Stack], config: Config, options: DoctorOpti
     return doctor.examine(selected, config, gpus, None, gpu_line)
 
 
-def _of_hosts(selected: Sequence[Stack], config: Config, options: DoctorOptions) -> list[DoctorResult]:
-    results, found = hosts.examine(config.ssh, selected, options.device)
-    gpus = next((facts.gpus for facts in found if facts.gpus), [])
+def _examine_hosts(selected: Sequence[Stack], config: Config, options: DoctorOptions) -> list[DoctorResult]:
+    results, surveyed = hosts.examine(config.ssh, selected, options.device)
+    gpus = next((facts.gpus for facts in surveyed if facts.gpus), [])
     # An interpreter's CUDA is read by running it, which this host cannot.
     return results + doctor.examine_stacks([stack for stack in selected if gpus and stack.kind != "python"], gpus)
 
@@ -44,5 +44,5 @@ def run(stacks: Sequence[str], options: DoctorOptions) -> list[DoctorLine]:
     selected = select(stacks, config, [], own_files=over_ssh).stacks
     redactor = Redactor(stack.env for stack in selected)
     debug.mask_with(redactor)
-    results = (_of_hosts if over_ssh else _of_this_host)(selected, config, options)
+    results = (_examine_hosts if over_ssh else _examine_this_host)(selected, config, options)
     return [DoctorLine(**asdict(masked(result, redactor))) for result in results]

@@ -20,17 +20,17 @@ _DUMP_AS_JSON = re.compile(rb'\s*\{.*?"(?:pg_config|collective_seq_id|profiling_
 
 
 def _may_be_a_dump(head: bytes) -> bool:
-    """Whether it begins as a dump of torch's flight recorder does. Any pickle does."""
+    """Tell whether a file begins as a dump of torch's flight recorder does. Any pickle does."""
     return bool(_PICKLE.match(head) or _DUMP_AS_JSON.match(head))
 
 
 class Intake:
-    """Hands each member to the reader of its kind."""
+    """Hands each file, or member of an archive, to the reader of logs or of dumps."""
 
     def __init__(self) -> None:
         self.reader = Reader()
         self.dumps: dict[int, Groups] = {}  # by rank
-        self.taken = 0  # members that held something
+        self.files_read = 0  # that held something
 
     def take(self, member: Member) -> Problem | None:
         """Read a member, or say why not."""
@@ -56,25 +56,25 @@ class Intake:
         if int(rank[1]) in self.dumps:
             return Problem(member.name, f"it is a second dump of rank {int(rank[1])}", "Give the dumps of one job.")
         self.dumps[int(rank[1])] = groups
-        self.taken += 1
+        self.files_read += 1
         return None
 
     def _take_log(self, member: Member) -> None:
         lines = self.reader.lines
         self.reader.read_text(log_files.text_of(member), member.name)
         if self.reader.lines > lines:
-            self.taken += 1
+            self.files_read += 1
 
 
 def read_logs(paths: Sequence[str], say: Callable[[str], None]) -> Intake:
-    """What is in these files and folders, where "-" is standard input. `say` is told what was left out."""
+    """Read these files and folders, where "-" is standard input. `say` is told what was left out."""
     intake = Intake()
     empty = []
     for path in paths:
-        taken = intake.taken
+        read_before = intake.files_read
         walk = Walk(path)
         skipped = list(filter(None, map(intake.take, walk)))
-        if intake.taken > taken:
+        if intake.files_read > read_before:
             if skipped:
                 say(f"Skipped {log_files.listed(skipped)}.")
             if walk.problems:
@@ -83,7 +83,7 @@ def read_logs(paths: Sequence[str], say: Callable[[str], None]) -> Intake:
             raise log_files.refusal(walk.name, [*walk.problems, *skipped])
         else:
             empty.append(walk.name)  # a job's stderr often is, and is named along with its stdout
-    if not intake.taken:
+    if not intake.files_read:
         raise UsageError(
             f"There is no text in {', '.join(empty)}. Check where the job's output went; 2>&1 adds stderr."
         )

@@ -37,7 +37,7 @@ class MatrixCommand(Command[Run, Reported]):
         self._earlier = earlier
 
     def read_config(self) -> Config:
-        """The file, or an earlier run's copy of it, with the options laid over it."""
+        """Read the file, or an earlier run's copy of it, and lay the options over it."""
         options = self.options
         config = Config.model_validate(self._earlier.manifest.config) if self._earlier else super().read_config()
         if options.repeat and self._typed_config:
@@ -104,7 +104,7 @@ class MatrixCommand(Command[Run, Reported]):
 
 
 def _resolve_earlier(stacks: Sequence[str], options: MatrixOptions) -> tuple[MatrixOptions, Run | None]:
-    """The options that apply, and the run to resume or to repeat if there is one."""
+    """Return the options that apply, and the run to resume or to repeat if there is one."""
     if options.resume and options.repeat:
         raise UsageError("--resume finishes a run, and --repeat makes a new one like it. Give only one of the two.")
     if not (options.resume or options.repeat):

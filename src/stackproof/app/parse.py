@@ -87,15 +87,15 @@ def rank_counts(text: str | None, gpus: int, nodes: int = 1) -> list[int]:
 
 
 def sizes(text: str | None) -> list[int]:
-    found = set()
+    in_bytes = set()
     for word in _words(text):
         first, _, last = word.partition(":")
         low = units.parse_bytes(first)
         high = units.parse_bytes(last or first)
         if not 4 <= low <= high:
             raise UsageError(f"--sizes {word!r} must start at 4 bytes or more and go up, like 8:1G or 1M,64M.")
-        found.update(ladder(low, high, 2))
-    return sorted(found)
+        in_bytes.update(ladder(low, high, 2))
+    return sorted(in_bytes)
 
 
 def dtypes(text: str | None) -> list[str]:

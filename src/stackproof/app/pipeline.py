@@ -47,21 +47,21 @@ class Command(ABC, Generic[Work, Result]):
 
     @abstractmethod
     def select_stacks(self, config: Config, hardware: Hardware) -> Selection:
-        """The stacks, the baseline first."""
+        """Return the stacks, the baseline first."""
 
     def locked_packages(self) -> Mapping[str, Prepared]:
-        """What stacks must be rebuilt from, by name."""
+        """Return what stacks must be rebuilt from, by name."""
         return {}
 
     def request_hardware(self, config: Config, hardware: Hardware, selection: Selection) -> HardwareRequest:
         return HardwareRequest(hardware)
 
     def own_variables(self) -> Sequence[Mapping[str, str]]:
-        """Variables besides the stacks' own that may hold secrets."""
+        """Return variables besides the stacks' own that may hold secrets."""
         return []
 
     def own_secrets(self) -> Sequence[str]:
-        """Those that are in no variable."""
+        """Return the command's secrets that are in no variable."""
         return []
 
     @abstractmethod
@@ -105,7 +105,7 @@ def _check_folders(options: StackOptions) -> None:
 
 
 def _masked_progress(config: Config, selection: Selection, command: Command[Work, Result]) -> Progress:
-    """Progress whose redactor knows every secret of this run. The debug log gets the same one."""
+    """Make a Progress whose redactor knows every secret of this run. The debug log gets the same redactor."""
     in_commands = [secret for section in config.workload for secret in in_line(section.command)]
     of_stacks = [stack.env for stack in selection.stacks]
     variables = [{"index": config.torch_index or ""}, *of_stacks, *command.own_variables()]

@@ -88,7 +88,7 @@ def _stack(stack: Stack, runtime: Runtime, redactor: Redactor) -> PlannedStack:
 
 
 def _forecast(settings: Settings) -> tuple[list[PlannedCheck], float]:
-    """The checks with their trials, and the seconds that one stack takes."""
+    """Return the checks with their trials, and the seconds that one stack takes."""
     features = _LIKELY_FEATURES._replace(gpus=len(settings.gpus), across_nodes=settings.nodes > 1)
     likely = [check for check in settings.checks if not why_not(check, features, settings.on_one_node)]
     pace = planner.TYPICAL_PACE[settings.device]
@@ -103,8 +103,8 @@ def _forecast(settings: Settings) -> tuple[list[PlannedCheck], float]:
 def _workloads(settings: Settings, redactor: Redactor) -> list[PlannedWorkload]:
     chosen = [settings.workloads[check.name] for check in settings.checks if check.is_workload]
     return [
-        PlannedWorkload(check=each.name, command=redactor.text(masked_line(each.command)), for_s=each.for_s)
-        for each in chosen
+        PlannedWorkload(check=workload.name, command=redactor.text(masked_line(workload.command)), for_s=workload.for_s)
+        for workload in chosen
     ]
 
 

@@ -27,7 +27,7 @@ def run(destination: str, runs: Sequence[str], options: PublishOptions) -> Publi
     if not runs and stored[0].folder.name == EXAMPLE:
         raise UsageError(f"{options.results} holds no run but the example. Make one with `matrix`, or name the run.")
     remote = destinations.remote_of(destination, options.branch)
-    pages = [site.page(each, options.redact, options.with_output) for each in stored]
+    pages = [site.page(stored_run, options.redact, options.with_output) for stored_run in stored]
     ids = [page.id for page in pages]
     if remote:
         url, branch = remote

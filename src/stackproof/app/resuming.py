@@ -66,7 +66,7 @@ def resumed_options(manifest: Manifest, typed_stacks: Sequence[str], typed: Matr
 
 
 def with_secrets(options: MatrixOptions) -> MatrixOptions:
-    """The options with each masked value of --try taken from the environment."""
+    """Return the options with each masked value of --try taken from the environment."""
     tries = []
     for text in options.tries or []:
         name, _, value = text.partition("=")

@@ -29,13 +29,13 @@ def _seconds(text: str | None, or_zero: bool = False) -> float | None:
 
 
 def settings_for(options: MatrixOptions, config: Config, hardware: Hardware) -> Settings:
-    """What the options and the config mean on this hardware."""
+    """Work out what the options and the config mean on this hardware."""
     gpus = list(hardware.gpus)
     counts = parse.rank_counts(options.ranks, len(gpus), hardware.node_count)
     from_file = own_checks.read(Path(config.checks_file)) if config.checks_file else None
     workloads = [workload_config.meaning(section) for section in config.workload]
-    own = [*(workload.check for workload in workloads), *(from_file.checks if from_file else [])]
-    checks = select_checks(options.only or [], own)
+    users_checks = [*(workload.check for workload in workloads), *(from_file.checks if from_file else [])]
+    checks = select_checks(options.only or [], users_checks)
     if hardware.remote and not hardware.own_files and any(check.is_workload for check in checks):
         raise UsageError("No workload runs on Slurm. Use --runtime ssh or kubernetes, or leave it out with --only.")
     return Settings(
@@ -62,9 +62,9 @@ def settings_for(options: MatrixOptions, config: Config, hardware: Hardware) -> 
 
 
 def find_hardware(options: MatrixOptions, runtime: Runtime) -> Hardware:
-    """The hardware that the options name, less any GPUs that no rank would use."""
-    found = runtime.find_hardware(options.device, options.gpus)
-    return replace(found, gpus=settings_for(options, runtime.config, found).gpus)
+    """Return the hardware that the options name, less any GPUs that no rank would use."""
+    hardware = runtime.find_hardware(options.device, options.gpus)
+    return replace(hardware, gpus=settings_for(options, runtime.config, hardware).gpus)
 
 
 def request_hardware(

@@ -44,9 +44,12 @@ class StepResult:
 
 
 def _python_with_torch() -> str | None:
-    """Not just the first on PATH, which under nox is stackproof's own."""
-    found = filter(None, (shutil.which("python3", path=folder) for folder in os.get_exec_path()))
-    return next((each for each in found if not subprocess.run([each, "-c", _HAS_TORCH]).returncode), None)
+    """Return the first Python on PATH that has torch. Under nox the very first is stackproof's own."""
+    for folder in os.get_exec_path():
+        python = shutil.which("python3", path=folder)
+        if python and subprocess.run([python, "-c", _HAS_TORCH]).returncode == 0:
+            return python
+    return None
 
 
 def _subject(named: str | None, options: SelftestOptions) -> Subject:

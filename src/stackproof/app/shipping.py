@@ -38,7 +38,7 @@ def check_options(options: BuildOptions) -> None:
 
 
 def tags_for(options: BuildOptions, stacks: Sequence[Stack]) -> dict[str, str]:
-    """By the stacks' names. Raises UsageError for a stack that has no image."""
+    """Return the tag of each stack by its name, and refuse a stack that has no image."""
     for stack in stacks:
         if stack.kind not in ("built", "image"):
             raise UsageError(f"{stack.name} runs in place, and has no image to deliver. Name it as torch= or image:.")
@@ -63,13 +63,13 @@ class Shipper:
         return tag
 
     def ship(self, stack: Stack, built: BuiltStack) -> str | None:
-        """Returns the image's name, or None for a broken stack."""
+        """Deliver a stack's image, and return the image's name. A broken stack has none."""
         if built.broken or not built.build or not built.observed:
             return None
         with engine_faults():
             image = built.build.target
-            found = images.find(self._client, image)
-            if not found or found.id != built.build.image_id:  # --locked took it by its digest
+            tagged = images.find(self._client, image)
+            if not tagged or tagged.id != built.build.image_id:  # --locked took it by its digest
                 image = str(built.build.image_id)
             if self._options.standalone:
                 packages = built.build.packages or built.found_packages

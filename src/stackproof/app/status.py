@@ -60,10 +60,12 @@ def _stage(run: Run, stack: StackResult) -> Stage:
     return "started" if has_run else "not started"
 
 
-def _of_stack(run: Run, stack: StackResult) -> StackStatus:
+def _stack_status(run: Run, stack: StackResult) -> StackStatus:
     expected = _expected_checks(run, stack.name)
-    # While it goes, every timing is open for want of launches, and that is no news.
-    doubts = [each for each in stack.reasons if each.verdict is Verdict.INCONCLUSIVE and (each.check or run.end)]
+    # While the run goes on, every timing is open for want of launches, and that is no news.
+    doubts = [
+        reason for reason in stack.reasons if reason.verdict is Verdict.INCONCLUSIVE and (reason.check or run.end)
+    ]
     return StackStatus(
         name=stack.name,
         stage=_stage(run, stack),
@@ -76,7 +78,7 @@ def _of_stack(run: Run, stack: StackResult) -> StackStatus:
 
 
 def _against_the_plan(run: Run) -> Iterator[tuple[int, int]]:
-    """The trials done and foreseen, for each check of each stack that can run it."""
+    """Yield the trials done and foreseen, for each check of each stack that can run it."""
     for check, foreseen in run.plan.trials.items() if run.plan else ():
         for stack, facts in run.facts.items():
             if not facts.broken and (stack, check) not in run.skips:
@@ -89,7 +91,7 @@ def _last_written(folder: Path) -> float:
 
 
 def status(wanted: str | None, options: ResultsOptions) -> Status:
-    """Of the run that is named; otherwise of the latest that is running, or else of the latest."""
+    """Describe the run that is named. By default that is the latest that is running, or else the latest."""
     running = [] if wanted else [folder for folder in stored_runs(options.results) if is_running(folder)]
     run = store.load(running[-1] if running else store.find(options.results, wanted))
     state = state_of(run)
@@ -107,5 +109,5 @@ def status(wanted: str | None, options: ResultsOptions) -> Status:
         expected_s=run.plan.seconds if run.plan else None,
         trials_done=sum(done for done, _ in counts),
         trials_foreseen=sum(foreseen for _, foreseen in counts) if run.plan else None,
-        stacks=[_of_stack(run, stack) for stack in judge(run).stacks],
+        stacks=[_stack_status(run, stack) for stack in judge(run).stacks],
     )

@@ -13,11 +13,11 @@ from stackproof.system import redact, units
 def _added(commands: list[str], sections: list[WorkloadSection]) -> list[WorkloadSection]:
     sections = list(sections)
     for command in commands:
-        taken = [workload_config.meaning(each).check.short_name for each in sections]
-        if command.strip().lower() in taken:
+        names_in_use = [workload_config.meaning(section).check.short_name for section in sections]
+        if command.strip().lower() in names_in_use:
             raise UsageError(f"--workload takes a command. To run the config's, pass --only workload/{command}.")
         try:
-            name = workload_config.name_for(command, taken)
+            name = workload_config.name_for(command, names_in_use)
         except UsageError as error:
             raise UsageError(f"--workload: {error}") from None
         sections.append(WorkloadSection(name=name, command=command))
@@ -58,7 +58,7 @@ def restore_secrets(options: CheckOptions, config: Config) -> None:
     masked = [section for section in config.workload if redact.MASK in section.command]
     whole = [command for command in _commands_at_hand(options) if redact.MASK not in command] if masked else []
     for section in masked:
-        command = next((each for each in whole if redact.could_be(section.command, each)), None)
+        command = next((candidate for candidate in whole if redact.could_be(section.command, candidate)), None)
         if command is None:
             raise UsageError(
                 f"The run did not store a secret in the command of the workload {section.name}. "

@@ -19,8 +19,10 @@ def _wrapped(text: str) -> list[str]:
 
 def _check_lines(document: DryRun, settings: Settings) -> list[str]:
     lines = ["", f"Checks on {settings.ranks} ranks, {settings.profile_name} profile, with the trials planned:"]
-    lines += _wrapped(" ".join(f"{each.check}({each.trials})" for each in document.checks if each.trials is not None))
-    others = [each.check for each in document.checks if each.trials is None]
+    lines += _wrapped(
+        " ".join(f"{planned.check}({planned.trials})" for planned in document.checks if planned.trials is not None)
+    )
+    others = [planned.check for planned in document.checks if planned.trials is None]
     if others:
         lines += _wrapped("Only where the host and the stack allow: " + " ".join(others))
     for workload in document.workloads:
@@ -52,7 +54,7 @@ def _lines(preview: Preview) -> list[str]:
         lines += _check_lines(document, preview.settings)
     if document.releases:
         lines += ["", "Releases to halve, from good to bad. The estimates below are for the two ends alone:"]
-        lines += [f"  {component}: {', '.join(own)}" for component, own in document.releases.items()]
+        lines += [f"  {component}: {', '.join(releases)}" for component, releases in document.releases.items()]
     if document.commands:
         lines += ["", "Commands, with capitals for what is known only once they run:", *document.commands]
     if document.manifests:

@@ -22,22 +22,22 @@ def _spelling(option: Any) -> str:
 
 
 class GroupedHelp(TyperCommand):
-    """It shows each metavar as it was declared, where typer would add Python's types and more brackets."""
+    """A command whose help shows each metavar as it was declared, where typer would add Python's types and more brackets."""
 
-    def _of_kind(self, ctx: Any, kind: str) -> list[Any]:
+    def _parameters(self, ctx: Any, kind: str) -> list[Any]:
         return [parameter for parameter in self.get_params(ctx) if parameter.param_type_name == kind]
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(argument.metavar for argument in self._of_kind(ctx, "argument"))]
+        return ["[OPTIONS]", *(argument.metavar for argument in self._parameters(ctx, "argument"))]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        arguments = [(argument.metavar, argument.help) for argument in self._of_kind(ctx, "argument")]
+        arguments = [(argument.metavar, argument.help) for argument in self._parameters(ctx, "argument")]
         if arguments:
             with formatter.section("Arguments"):
                 formatter.write_dl(arguments)
 
         rows_by_heading: dict[str, list[tuple[str, str]]] = {}
-        for option in self._of_kind(ctx, "option"):
+        for option in self._parameters(ctx, "option"):
             heading = getattr(option, "rich_help_panel", None) or commands.OTHER
             rows_by_heading.setdefault(heading, []).append((_spelling(option), option.help))
         for heading in sorted(rows_by_heading, key=_place):

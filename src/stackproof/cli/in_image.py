@@ -14,7 +14,7 @@ _OWN_FLAGS = ("-h", "--help", "--version")
 
 
 def own_arguments(words: Sequence[str]) -> list[str] | None:
-    """What the words after the image mean as arguments of stackproof. None if they name another program."""
+    """Read the words after the image as arguments of stackproof. Return None if they name another program."""
     if not words:
         return ["matrix"]
     first, *rest = words

@@ -11,7 +11,7 @@ from stackproof.options.commands import WatchOptions
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
-    """The stacks and the command. click drops the `--` between them, so it is looked up again."""
+    """Split the words into stacks and command. click drops the `--` between them, so it is looked up again."""
     count = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
     if not count:
         raise UsageError(

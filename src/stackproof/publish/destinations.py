@@ -1,4 +1,4 @@
-"""Where a site lives. Two publishers at once both land: a folder is locked, and a push is retried."""
+"""Where a site lives. So that two publishers at once lose nothing, a folder is locked and a push is retried."""
 
 import contextlib
 import difflib
@@ -27,7 +27,7 @@ _CHECKOUT_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT
 
 
 def to_folder(root: Path, pages: Sequence[Page]) -> bool:
-    """Add the runs to a site in a folder. True if anything changed."""
+    """Add the runs to a site in a folder, and return whether anything changed."""
     try:
         root.mkdir(parents=True, exist_ok=True)
         held = filelock.FileLock(root / ".lock").acquire()
@@ -52,14 +52,14 @@ def _git(
 
 
 def _remotes() -> list[str]:
-    """Those of the checkout that we are in."""
+    """Name the remotes of the checkout that we are in."""
     with contextlib.suppress(UsageError):  # no git, so no remotes
         return _git("remote").stdout.split()
     return []
 
 
 def _url_of_remote(name: str, branch: str | None) -> str | None:
-    """Where the remote of this name pushes to."""
+    """Return where the remote of this name pushes to."""
     if name not in _remotes():
         return None
     if os.path.exists(name) and not branch:
@@ -86,7 +86,7 @@ def _is_repository(place: str) -> bool:
 
 
 def remote_of(destination: str, branch: str | None) -> tuple[str, str] | None:
-    """The URL and the branch, if the destination is a git remote and not a folder."""
+    """Return the URL and the branch, if the destination is a git remote and not a folder."""
     place = destination
     if "#" in destination and not os.path.exists(destination):
         place, _, named = destination.rpartition("#")
@@ -104,7 +104,7 @@ def remote_of(destination: str, branch: str | None) -> tuple[str, str] | None:
 
 
 def _environment(anonymous: bool) -> dict[str, str]:
-    """The logins of the checkout that we are in, as CI sets them up, without anything that would write to it."""
+    """Give git the logins of the checkout that we are in, as CI sets them up, and no way to write to it."""
     env = {name: value for name, value in os.environ.items() if name not in _CHECKOUT_VARIABLES}
     pattern = r"^(http\.|credential\.|url\.|core\.sshcommand|user\.)"
     listed = _git("config", "--local", "--includes", "--null", "--get-regexp", pattern).stdout
@@ -152,7 +152,7 @@ class _Clone:
         return f"ref: {self._ref}\t" in self._run("ls-remote", "--symref", "--", self._url, "HEAD")
 
     def commit(self, message: str) -> bool:
-        """Commit every file. False if none has changed."""
+        """Commit every file, and return whether any had changed."""
         self._run("add", "--all", "--force")
         if not self._run("status", "--porcelain"):
             return False
@@ -174,7 +174,7 @@ class _Clone:
 
 
 def to_branch(url: str, branch: str, below: Path, pages: Sequence[Page]) -> bool:
-    """Add the runs to a site in the folder `below` of a remote's branch. True if anything changed."""
+    """Add the runs to a site in the folder `below` of a remote's branch, and return whether anything changed."""
     with tempfile.TemporaryDirectory(prefix="stackproof-") as name:
         folder = Path(name)
         clone = _Clone(folder, url, branch, anonymous=any(page.redacted for page in pages))

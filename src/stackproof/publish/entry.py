@@ -43,7 +43,7 @@ class Entry(BaseModel):
 
     @property
     def has_trends(self) -> bool:
-        """Its figures were measured on its host, at its time."""
+        """Tell whether the run's figures were measured on its own host, at its own time."""
         return self.kind == "matrix"
 
 

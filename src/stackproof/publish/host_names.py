@@ -55,19 +55,19 @@ def _numbers(ranges: str) -> Iterator[str]:
 
 
 def _members(name: str) -> Iterator[str]:
-    """gpu01 and gpu02, of gpu[01-02]."""
-    found = _RANGE.search(name)
-    if not found:
+    """Expand a range, so that gpu[01-02] gives gpu01 and gpu02."""
+    match = _RANGE.search(name)
+    if not match:
         yield name
         return
-    for number in _numbers(found[1]):
-        yield from _members(name[: found.start()] + number + name[found.end() :])
+    for number in _numbers(match[1]):
+        yield from _members(name[: match.start()] + number + name[match.end() :])
 
 
 def named_in(text: str) -> set[str]:
-    """Every host that a text names. A range counts both as it is written and as its members."""
+    """Return every host that a text names. A range counts both as it is written and as its members."""
     names: set[str] = set()
-    for listed in {found for pattern in _PATTERNS for found in pattern.findall(text)}:
+    for listed in {match for pattern in _PATTERNS for match in pattern.findall(text)}:
         for name in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", listed):
             name = name.partition(":")[0].rstrip(".")
             names.update([name], itertools.islice(_members(name), MOST_IN_A_RANGE))

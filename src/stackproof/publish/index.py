@@ -41,8 +41,8 @@ def _when(entry: Entry) -> float:
 
 
 def _changes(entries: Sequence[Entry]) -> list[HostChange]:
-    """A run that did not record a version is no change of it."""
-    found: list[HostChange] = []
+    """List when a host's driver, kernel or stackproof changed. A run that recorded no version is no change."""
+    changes: list[HostChange] = []
     known: dict[str, str] = {}
     for entry in entries:
         versions = {"driver": entry.driver, "kernel": entry.kernel, "stackproof": entry.stackproof_version}
@@ -51,10 +51,10 @@ def _changes(entries: Sequence[Entry]) -> list[HostChange]:
             f"{name} {known[name]} \u2192 {now[name]}" for name in now if known.get(name, now[name]) != now[name]
         ]
         if changed:
-            letter = string.ascii_uppercase[len(found) % len(string.ascii_uppercase)]
-            found.append(HostChange(letter, entry, "; ".join(changed)))
+            letter = string.ascii_uppercase[len(changes) % len(string.ascii_uppercase)]
+            changes.append(HostChange(letter, entry, "; ".join(changed)))
         known |= now
-    return found
+    return changes
 
 
 def _dates(entries: Sequence[Entry]) -> scales.Axis:
@@ -89,7 +89,7 @@ def _lines(entries: Sequence[Entry], names: Sequence[str], figure: Figure, place
             value = figure(stack) if stack.name in names else None
             if value is not None and math.isfinite(value):
                 points[stack.name].append((_when(entry), value))
-    return [Line(places[name], own) for name, own in points.items()]
+    return [Line(places[name], of_stack) for name, of_stack in points.items()]
 
 
 def _trends(title: str, entries: Sequence[Entry], names: Sequence[str], places: dict[str, int]) -> Trends:
@@ -109,16 +109,16 @@ def _trends(title: str, entries: Sequence[Entry], names: Sequence[str], places: 
     return Trends(title, sorted(names, key=places.__getitem__), panels, changes)
 
 
-def _of_host(title: str, entries: Sequence[Entry], places: dict[str, int]) -> Iterator[Trends]:
-    """The stacks that ran most recently come first."""
+def _host_trends(title: str, entries: Sequence[Entry], places: dict[str, int]) -> Iterator[Trends]:
+    """Make a host's charts. The stacks that ran most recently come first."""
     names = list(dict.fromkeys(stack.name for entry in reversed(entries) for stack in entry.stacks))
     for start in range(0, len(names), STACKS_PER_CHART):
-        own = names[start : start + STACKS_PER_CHART]
-        yield _trends(f"{title}, more stacks" if start else title, entries, own, places)
+        in_chart = names[start : start + STACKS_PER_CHART]
+        yield _trends(f"{title}, more stacks" if start else title, entries, in_chart, places)
 
 
 def render(entries: Sequence[Entry]) -> str:
-    """The front page, given the runs from the oldest to the newest."""
+    """Return the front page, given the runs from the oldest to the newest."""
     by_host: dict[str, list[Entry]] = defaultdict(list)
     places: dict[str, int] = {}
     for entry in entries:
@@ -126,5 +126,7 @@ def render(entries: Sequence[Entry]) -> str:
             by_host[f"{entry.host}, {entry.hardware}"].append(entry)
             for stack in entry.stacks:
                 places.setdefault(stack.name, len(places))
-    hosts = [trends for title in sorted(by_host) for trends in _of_host(title, by_host[title], places) if trends.panels]
+    hosts = [
+        trends for title in sorted(by_host) for trends in _host_trends(title, by_host[title], places) if trends.panels
+    ]
     return html.environment().get_template("site.html").render(entries=entries[::-1], hosts=hosts, places=places)

@@ -9,7 +9,7 @@ NOTE = "What the job printed is left out here. The stored run has it, and `publi
 
 
 def _without_quote(message: str | None) -> str | None:
-    """An exception's type, or the watcher's own words. What follows the colon is the job's."""
+    """Keep only an exception's type, or the watcher's own words. What follows the colon is the job's."""
     return message and message.partition("\n")[0].partition(": ")[0]
 
 

@@ -64,24 +64,24 @@ def _read_entry(path: Path) -> Entry:
 
 
 def is_at(root: Path) -> bool:
-    """Whether the front page of this folder is stackproof's."""
+    """Tell whether the front page of this folder is stackproof's."""
     front = root / "index.html"
     return front.is_file() and MARK in front.read_text(encoding="utf-8", errors="replace")
 
 
 def add(root: Path, pages: Sequence[Page]) -> bool:
-    """Add these runs to the site in `root`, and remove nothing. True if anything changed."""
+    """Add these runs to the site in `root`, remove nothing, and return whether anything changed."""
     others = sorted(path.name for path in root.glob("*") if _OF_ANOTHER_SITE.fullmatch(path.name))
     if others and not is_at(root):
         raise UsageError(f"The destination's {others[0]} is not stackproof's. Publish below it, with --folder NAME.")
     changed = False
-    for each in pages:
-        folder = root / "runs" / each.id
+    for run_page in pages:
+        folder = root / "runs" / run_page.id
         if any(place.is_symlink() for place in (folder, folder.parent)):
-            raise UsageError(f"runs/{each.id} is a link in the destination. Remove it.")
-        if not each.redacted and (folder / ENTRY).exists() and _read_entry(folder / ENTRY).redacted:
-            raise UsageError(f"Run {each.id} was published with --redact. Pass that again, or it would be exposed.")
-        for name, text in each.files.items():
+            raise UsageError(f"runs/{run_page.id} is a link in the destination. Remove it.")
+        if not run_page.redacted and (folder / ENTRY).exists() and _read_entry(folder / ENTRY).redacted:
+            raise UsageError(f"Run {run_page.id} was published with --redact. Pass that again, or it would be exposed.")
+        for name, text in run_page.files.items():
             changed |= _put(folder / name, text)
     entries = sorted(map(_read_entry, root.glob(f"runs/*/{ENTRY}")), key=lambda entry: (entry.started, entry.id))
     return _put(root / "index.html", index.render(entries)) | changed

@@ -143,7 +143,7 @@ class Manifest(Model):
 
     @property
     def promised(self) -> list[str]:
-        """The checks without which no stack passes."""
+        """Return the checks without which no stack passes."""
         return [name for name in self.checks if name not in self.optional]
 
 
@@ -268,7 +268,7 @@ class Trial(Model):
 
     @property
     def timed(self) -> bool:
-        """Whether its phases count as timings: it was ok, and nothing else held it up."""
+        """Tell whether its phases count as timings: it was ok, and nothing else held it up."""
         return self.outcome is Outcome.OK and not self.lookup_stall and not self.overlapped
 
 
@@ -354,7 +354,7 @@ class Skip(Model):
 
     @property
     def cut(self) -> bool:
-        """Whether the run left it out although the stack could have run it."""
+        """Tell whether the run left it out although the stack could have run it."""
         return self.cause in (SkipCause.BUDGET, SkipCause.HUNG, SkipCause.FAULT)
 
 
@@ -423,7 +423,7 @@ _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator
 
 
 def parse_line(line: bytes) -> Json:
-    """One line of records.jsonl. pydantic's parser takes half the time of Python's."""
+    """Parse one line of records.jsonl. pydantic's parser takes half the time of Python's."""
     try:
         document: Json = pydantic_core.from_json(line)
     except ValueError:  # it refuses the lone surrogates that a path which is no UTF-8 leaves

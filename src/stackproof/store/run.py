@@ -68,7 +68,7 @@ class Run:
 
     @property
     def unfinished(self) -> bool:
-        """Whether resuming it would add something that was promised."""
+        """Tell whether resuming the run would add something that was promised."""
         cut = any(
             skip.cause is SkipCause.BUDGET and skip.check in self.manifest.promised for skip in self.skips.values()
         )
@@ -212,15 +212,15 @@ def _started(folder: Path) -> str:
 
 
 def stored_runs(results: Path) -> list[Path]:
-    """The folder of each run, from the oldest to the latest."""
+    """Return the folder of each run, from the oldest to the latest."""
     return sorted((path.parent for path in results.glob("*/run.json")), key=_started)
 
 
 def find(results: Path, wanted: str | None) -> Path:
-    """The folder of a run, given its id or its path; the latest run by default."""
+    """Return the folder of a run, given its id or its path. By default that is the latest run."""
     stored = stored_runs(results)
     places = [results / wanted, Path(wanted)] if wanted else stored[-1:]
-    if found := next((place for place in places if os.path.isfile(place / "run.json")), None):
-        return found
+    if folder := next((place for place in places if os.path.isfile(place / "run.json")), None):
+        return folder
     have = f"The latest are {', '.join(run.name for run in stored[-3:])}." if stored else "Make one with `matrix`."
     raise UsageError(f"There is no run {repr(wanted) + ' ' if wanted else ''}in {results}. {have}")

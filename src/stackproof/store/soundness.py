@@ -36,7 +36,7 @@ def check_numbers(value: object, field: str = "") -> None:
 
 
 def check_manifest(manifest: Manifest) -> None:
-    """Raises ValueError."""
+    """Raise ValueError if run.json contradicts itself."""
     names = [entry.name for entry in manifest.stacks]
     _require(names and len(set(names)) == len(names), "it has no stacks, or two of one name")
     _require(all(entry.against in (None, *names) for entry in manifest.stacks), "a stack's baseline is not in it")
@@ -57,11 +57,13 @@ def _check_trial(trial: Trial) -> None:
         _amounts("a sample's size or bus factor", [sample.bytes, sample.bus_factor])
     for row in trial.rows:
         _amounts("a row's size or time", [row["bytes"], row["time_us"]])
-    _require(all(len(each.held) > 1 and each.repeats > 0 for each in trial.readings), "its readings are too few")
+    _require(
+        all(len(readings.held) > 1 and readings.repeats > 0 for readings in trial.readings), "its readings are too few"
+    )
 
 
 def check_record(record: Record, manifest: Manifest) -> None:
-    """Raises ValueError."""
+    """Raise ValueError if a record does not fit its run, or holds an impossible figure."""
     stack = getattr(record, "stack", None)
     _require(stack is None or any(entry.name == stack for entry in manifest.stacks), f"the run has no stack {stack!r}")
     match record:

@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
 
 
 def median_speed(rows: Sequence[Measurement]) -> Speed:
-    """An imported log has a row for each launch."""
+    """Return the median of one size's rows. An imported log has a row for each launch."""
     bandwidths = [row.busbw_gb_s for row in rows if row.busbw_gb_s is not None]
     return Speed(statistics.median(row.time_us for row in rows), statistics.median(bandwidths) if bandwidths else None)
 

@@ -19,7 +19,7 @@ def _rounded(figure: float | None) -> float | None:
 
 
 def _measured(result: CheckResult) -> list[Trial]:
-    """A launch whose loss is wrong still has its times."""
+    """Return the launches that have figures. One whose loss is wrong still has its times."""
     return [trial for trial in result.trials if trial.outcome in (Outcome.OK, Outcome.WRONG)]
 
 

@@ -78,26 +78,25 @@ def _sweeps(summary: Summary, manifest: Manifest) -> dict[Setting, list[Curve]]:
         if row.bytes and traits.of(manifest, row.check).timing is not Timing.WHOLE:
             setting = Setting(row.collective or traits.short_name(row.check), row.dtype, row.mode, row.ranks, row.nodes)
             rows[setting, row.stack, row.check][row.bytes].append(row)
-    found: dict[Setting, list[Curve]] = defaultdict(list)
+    by_setting: dict[Setting, list[Curve]] = defaultdict(list)
     for (setting, stack, check), by_size in rows.items():
         reference = traits.of(manifest, check).timing is Timing.REFERENCE
-        found[setting].append(Curve(stack, reference, [_point(by_size[size]) for size in sorted(by_size)]))
-    return found
+        by_setting[setting].append(Curve(stack, reference, [_point(by_size[size]) for size in sorted(by_size)]))
+    return by_setting
 
 
 def _ratios(summary: Summary) -> dict[Setting, dict[str, list[Comparison]]]:
-    """The comparisons of single sizes, by setting and stack."""
-    found: dict[Setting, dict[str, list[Comparison]]] = defaultdict(lambda: defaultdict(list))
+    """Return the comparisons of single sizes, by setting and stack."""
+    by_setting: dict[Setting, dict[str, list[Comparison]]] = defaultdict(lambda: defaultdict(list))
     for row in sorted(summary.comparisons, key=lambda row: row.bytes_to):
         if row.bytes_from == row.bytes_to:
-            found[Setting(traits.short_name(row.check), row.dtype, row.mode, row.ranks, row.nodes)][row.stack].append(
-                row
-            )
-    return found
+            setting = Setting(traits.short_name(row.check), row.dtype, row.mode, row.ranks, row.nodes)
+            by_setting[setting][row.stack].append(row)
+    return by_setting
 
 
 def _standing_out(summary: Summary, present: list[str], collective: str) -> list[str]:
-    """Of many stacks, the first, the one to take, and those that are slower."""
+    """Choose the stacks to draw boldly. Of many, they are the first, the advised one and those that are slower."""
     if len(present) <= MOST_LINES:
         return present
     worse = [row for row in summary.comparisons if row.change is Change.WORSE]
@@ -107,7 +106,7 @@ def _standing_out(summary: Summary, present: list[str], collective: str) -> list
 
 
 def _ys(lines: Sequence[Line], bands: Sequence[Band]) -> list[float]:
-    """All that an axis must hold, so that no band is cut."""
+    """Return every value that an axis must hold, so that no band is cut."""
     values = [y for line in lines for _, y in line.points]
     values += [y for band in bands for _, *ends in band.points for y in ends]
     return [value for value in values if math.isfinite(value)]
@@ -123,10 +122,10 @@ def _speed_panels(curves: Sequence[Curve], places: Mapping[str, int], bold: Sequ
     rates, rate_bands, times, time_bands = [], [], [], []
     for stack, reference, points in sorted(curves, key=lambda curve: curve.stack in bold):
         place = places[stack]
-        rates.append(_line(place, [(each.size, each.busbw_gb_s) for each in points], stack in bold, reference))
-        times.append(_line(place, [(each.size, each.time_us) for each in points], stack in bold, reference))
+        rates.append(_line(place, [(point.size, point.busbw_gb_s) for point in points], stack in bold, reference))
+        times.append(_line(place, [(point.size, point.time_us) for point in points], stack in bold, reference))
         if stack in bold:
-            time_bands.append(Band(place, [(each.size, each.low_us, each.high_us) for each in points]))
+            time_bands.append(Band(place, [(point.size, point.low_us, point.high_us) for point in points]))
             # A bandwidth falls as the time grows.
             ends = [(size, rate * time / high, rate * time / low) for size, time, rate, low, high in points if low]
             rate_bands.append(Band(place, ends))
@@ -173,7 +172,7 @@ def _chart(
 
 
 def curves(summary: Summary, manifest: Manifest) -> list[Chart]:
-    """One per collective, type, mode and rank count. The first is the one that the report's table quotes."""
+    """Make a chart for each collective, type, mode and rank count. The first table quotes the first chart."""
     sweeps = _sweeps(summary, manifest)
     if not sweeps:
         return []
@@ -187,9 +186,9 @@ def curves(summary: Summary, manifest: Manifest) -> list[Chart]:
     settings = sorted(sweeps, key=order)
     widest = max(setting.nodes for setting in settings)
     # On fewer nodes than the most, only the main benchmark's first setting is drawn.
-    drawn = [each for each in settings if each.nodes == widest or each[:3] == settings[0][:3]]
+    drawn = [setting for setting in settings if setting.nodes == widest or setting[:3] == settings[0][:3]]
     ratios = _ratios(summary)
-    return [_chart(summary, each, sweeps[each], ratios.get(each, {}), manifest.threshold) for each in drawn]
+    return [_chart(summary, setting, sweeps[setting], ratios.get(setting, {}), manifest.threshold) for setting in drawn]
 
 
 def _against_nodes(title: str, size: int, by_place: Mapping[int, Mapping[int, float]]) -> Panel:
@@ -200,7 +199,7 @@ def _against_nodes(title: str, size: int, by_place: Mapping[int, Mapping[int, fl
 
 
 def scaling(summary: Summary, manifest: Manifest) -> list[Panel]:
-    """The main benchmark against the number of nodes, at the largest size that every count has and at the smallest."""
+    """Draw the main benchmark against the number of nodes, at the largest size that all have and at the smallest."""
     check = traits.main_benchmark(manifest)
     rows = [row for row in summary.measurements if row.check == check and row.launches]
     rows = [row for row in rows if (row.dtype, row.mode) == (rows[0].dtype, rows[0].mode)]

@@ -69,11 +69,11 @@ class Panel:
         return "".join(self._path(list(points)) for finite, points in parts if finite)
 
     def marks(self, line: Line) -> list[str]:
-        """Where its markers go, each as the start of a path."""
+        """Return where the line's markers go, each as the start of a path."""
         return [self._path([point]) for point in line.points if math.isfinite(point[1])]
 
     def end_labels(self) -> list[tuple[float, float, str]]:
-        """The stacks' numbers, where their lines end. Lines that agree hide each other, and so share a label."""
+        """Place the stacks' numbers where their lines end. Lines that hide each other share a label."""
         ends = []
         for line in self.lines:
             finite = [point for point in line.points if math.isfinite(point[1])]

@@ -16,7 +16,7 @@ Points = list[tuple[float, float]]
 
 
 def _step(index: int, stride: int) -> float:
-    """The middle of a mean."""
+    """Return the step in the middle of those that a mean covers."""
     return index * stride + (stride + 1) / 2
 
 
@@ -39,7 +39,7 @@ def _steps(lines: Sequence[Line], source: Source) -> scales.Axis:
 
 
 def _leaving(lines: Sequence[Line], low: float, high: float) -> list[Flag]:
-    """Where each line first leaves the chart, or it would look as if it levelled off there."""
+    """Mark where each line first leaves the chart, or it would look as if it levelled off there."""
     flags = []
     for line in lines:
         outside = [(step, value) for step, value in line.points if value < low or value > high]
@@ -67,7 +67,7 @@ def _curves(by_place: Mapping[int, Loss], baseline: Loss) -> Panel:
 
 
 def _relative(means: Sequence[float | None], loss: Loss, baseline: Loss, stride: int) -> Points:
-    """In percent of the baseline's median."""
+    """Return a curve's difference from the baseline's median, in percent."""
     ours = _points(losses.coarser(Curve(list(means), loss.stride), stride), stride)
     theirs = _points(losses.coarser(Curve(baseline.median, baseline.stride), stride), stride)
     return [
@@ -88,7 +88,7 @@ def _differences(by_place: Mapping[int, Loss], baseline: Loss) -> Panel:
 
 
 def panels(by_place: Mapping[int, Loss]) -> list[Panel]:
-    """By each stack's place in the run. Without the baseline's loss there is nothing to subtract."""
+    """Draw the losses, which are given by each stack's place. A second panel subtracts the baseline's."""
     if not by_place:
         return []
     first = next(iter(by_place.values()))

@@ -22,7 +22,7 @@ def marker(place: int) -> str:
 
 
 def dashes(place: int) -> str:
-    """For lines without markers, where stacks that agree lie on top of each other."""
+    """Return a dash pattern for lines without markers, since stacks that agree lie on top of each other."""
     return _DASHES[place % len(_DASHES)]
 
 

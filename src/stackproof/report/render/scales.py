@@ -20,7 +20,7 @@ class Axis:
     log: bool = False
 
     def share(self, value: float) -> float:
-        """How far along the axis a value lies: 0 at its low end, and 1 at its high end."""
+        """Return how far along the axis a value lies: 0 at its low end, and 1 at its high end."""
         if self.log:
             return math.log(max(value, self.low / 10) / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
@@ -35,7 +35,7 @@ def _every_few(values: Sequence[float]) -> Sequence[float]:
 
 
 def linear(title: str, low: float, high: float, whole: bool = False) -> Axis:
-    """With ticks at round numbers. `whole` keeps them to integers."""
+    """Make an axis with ticks at round numbers. `whole` keeps them to integers."""
     if high - low <= abs(high) * 1e-9:
         low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
     least = max((high - low) / MOST_TICKS, whole)
@@ -61,7 +61,7 @@ def logarithmic(title: str, values: Iterable[float]) -> Axis:
 
 
 def ratios(title: str, values: Iterable[float]) -> Axis:
-    """A log axis around 1, on which twice as slow is as far as twice as fast. It holds all of `values`."""
+    """Make a log axis around 1 that holds all of `values`. Twice as slow is as far as twice as fast."""
     logs = [0, *(math.log(value) for value in values if value > 0)]
     span = max(logs) - min(logs) or 0.1
     low, high = math.exp(min(logs) - span / 16), math.exp(max(logs) + span / 16)
@@ -76,9 +76,9 @@ def ratios(title: str, values: Iterable[float]) -> Axis:
 
 
 def doubling(title: str, values: Iterable[float], show: Callable[[float], str] = _plain) -> Axis:
-    """A log axis whose ticks are among its own values, as for counts of nodes."""
+    """Make a log axis whose ticks are among its own values, as for counts of nodes."""
     ordered = sorted(set(values))
-    return Axis(title, ordered[0] / 1.2, ordered[-1] * 1.2, [(each, show(each)) for each in _every_few(ordered)], True)
+    return Axis(title, ordered[0] / 1.2, ordered[-1] * 1.2, [(tick, show(tick)) for tick in _every_few(ordered)], True)
 
 
 def sizes(values: Iterable[float]) -> Axis:
