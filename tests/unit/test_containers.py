@@ -1,10 +1,14 @@
 """What is asked of a container engine, and whose fault its refusals are."""
 
 import contextlib
+import io
 
+import docker
 import pytest
+import requests
 from docker.errors import APIError
 
+from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Container
 from stackproof.errors import BrokenStack, Halted, HarnessFault
@@ -143,3 +147,36 @@ def test_rdma_devices_go_only_to_a_container_with_a_network(monkeypatch, tmp_pat
     monkeypatch.setattr(containers, "INFINIBAND", str(tmp_path))
     options = containers.ContainerLauncher(Engine(), Container()).options(parse("image:a"), tmp_path, [], network)
     assert (str(tmp_path) in options["devices"]) is given
+
+
+def test_a_build_runs_no_credential_helper(monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text('{"credsStore": "no-such-helper"}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    api = docker.APIClient(f"unix://{tmp_path}/engine.sock", version="1.43")
+    sent = []
+    monkeypatch.setattr(api, "send", lambda request, **_: sent.append(request.path_url) or requests.Response())
+    with pytest.raises(images.ENGINE_ERRORS, match="no-such-helper"), pytest.warns(UserWarning):
+        api.build(fileobj=io.BytesIO(), custom_context=True)
+    images.forget_logins(api)
+    api.build(fileobj=io.BytesIO(), custom_context=True)
+    assert [url.partition("?")[0] for url in sent] == ["/v1.43/build"]
+
+
+def test_docker_is_not_taken_for_podman_because_of_a_word_in_its_answer():
+    engine = Engine()
+    engine.about["KernelVersion"] = "6.8.0-podman-machine"
+    assert queries.podman_release(engine) is None
+
+
+@pytest.mark.parametrize(
+    ("runtimes", "is_installed"),
+    [
+        ({"nvidia": {}}, True),
+        ({"gpu": {"path": "/usr/bin/nvidia-container-runtime"}}, True),
+        ({"runc": {"path": "runc", "runtimeArgs": ["--log=/home/nvidia/runc.log"]}}, False),
+    ],
+)
+def test_the_gpu_toolkit_is_known_by_a_runtimes_name_or_program(monkeypatch, tmp_path, runtimes, is_installed):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(nvidia, "CDI_FOLDERS", ())
+    assert bool(nvidia.sign_of_container_toolkit(runtimes)) is is_installed

@@ -1,5 +1,6 @@
 """The words after a standalone image, the stack inside it, and the options that deliver it."""
 
+import platform
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from stackproof.errors import UsageError
 from stackproof.options.commands import BuildOptions
 from stackproof.runtimes.docker import delivery
 from stackproof.stacks.select import select
-from stackproof.standalone import tool
+from stackproof.standalone import container, tool
 from stackproof.system import own_image
 
 SPEC = "torch=2.9.1,pip=humanize"
@@ -94,3 +95,16 @@ def test_wrong_options_are_refused(options, said):
 def test_the_copy_has_what_stackproof_needs_and_nothing_of_its_tests():
     names = {package.name.lower() for package in tool.dependencies()}
     assert ({"scipy", "py-spy", "urllib3"} <= names, {"torch", "pytest"} & names) == (True, set())
+
+
+@pytest.mark.parametrize(
+    ("line", "is_added"),
+    [("127.0.0.1 box localhost", False), ("::1 ip6-localhost", True), ("# 127.0.0.1 localhost", True)],
+)
+def test_the_containers_name_is_added_unless_the_hosts_file_lists_it(inside, monkeypatch, tmp_path, line, is_added):
+    hosts = tmp_path / "hosts"
+    hosts.write_text(line)
+    monkeypatch.setattr(container, "HOSTS", hosts)
+    monkeypatch.setattr(platform, "node", lambda: "localhost")
+    container.make_the_name_resolve()
+    assert hosts.read_text() == line + ("\n127.0.0.1\tlocalhost\n" if is_added else "")

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -317,10 +317,11 @@ def cdi_name(gpu: Gpu) -> str:
     return f"nvidia.com/gpu={gpu.uuid}"
 
 
-def sign_of_container_toolkit(engine_runtimes: str) -> str | None:
+def sign_of_container_toolkit(engine_runtimes: Mapping[str, Mapping[str, str]]) -> str | None:
     """What shows that the NVIDIA Container Toolkit is installed, if anything does."""
-    if "nvidia" in engine_runtimes:
-        return "the engine has the nvidia runtime"
+    for name, runtime in engine_runtimes.items():
+        if "nvidia" in name or "nvidia" in runtime.get("path", ""):
+            return "the engine has the nvidia runtime"
     if shutil.which("nvidia-container-runtime-hook"):
         return "its hook is installed"
     if any(any(folder.glob("*nvidia*")) for folder in CDI_FOLDERS):

@@ -9,6 +9,7 @@ import shlex
 import ssl
 import subprocess
 import sys
+import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -25,6 +26,8 @@ from stackproof.system.redact import masked_name
 
 INDEX_LIMIT_S = 5
 _PIP_TO_UV = {"index-url": "UV_DEFAULT_INDEX", "extra-index-url": "UV_INDEX", "trusted-host": "UV_INSECURE_HOST"}
+_UV_INDEX_VARIABLES = {"UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"}
+_UV_INDEX_KEYS = ("index", "index-url", "extra-index-url", "no-index")  # in uv.toml, at the top or under [pip]
 _FORWARDED = re.compile(
     r"UV_(DEFAULT_INDEX|INDEX(_.*)?|EXTRA_INDEX_URL|INSECURE_HOST|HTTP_.*|PYTHON_INSTALL_MIRROR|EXCLUDE_NEWER)"
     r"|(?i:(https?|all|no)_proxy)"
@@ -57,23 +60,46 @@ def _uv_config() -> Path | None:
     return next((Path(place) for place in places if os.path.isfile(place)), None)
 
 
+def _ca_bundle() -> str | None:
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        if os.environ.get(name):
+            return os.environ[name]
+    return ssl.get_default_verify_paths().cafile
+
+
+def _uv_has_an_index() -> bool:
+    """Tell whether uv's variables or uv.toml say where packages come from."""
+    if os.environ.keys() & _UV_INDEX_VARIABLES:
+        return True
+    path = _uv_config()
+    if not path:
+        return False
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        # Only the kind of error is shown, since the file may hold a login.
+        raise UsageError(
+            f"{path} cannot be read ({type(error).__name__}), so it is not known whether pip's index applies. "
+            "Correct the file, or set UV_DEFAULT_INDEX."
+        ) from None
+    tables = [table for table in (settings, settings.get("pip")) if isinstance(table, dict)]
+    return any(table.get(key) for table in tables for key in _UV_INDEX_KEYS)
+
+
 def environment() -> dict[str, str]:
-    """The environment for uv on this host. Its own settings win over pip's."""
+    """Return the environment for uv on this host. uv's own settings win over pip's."""
     env = dict(os.environ)
     pip = _pip_settings()
-    config = _uv_config()
-    own_index = env.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"}
-    if not own_index and not (config and "index" in config.read_text(errors="replace")):
-        env = {_PIP_TO_UV[key]: pip[key] for key in _PIP_TO_UV if key in pip} | env
+    pip_indexes = {variable: pip[key] for key, variable in _PIP_TO_UV.items() if key in pip}
+    if pip_indexes and not _uv_has_an_index():
+        env = pip_indexes | env
         if "extra-index-url" in pip:
             env.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # pip's way: look in every index
     if "proxy" in pip:
         env = {"HTTP_PROXY": pip["proxy"], "HTTPS_PROXY": pip["proxy"]} | env
     if "client-cert" in pip:
         env.setdefault("SSL_CLIENT_CERT", pip["client-cert"])
-    bundles = (pip.get("cert"), *map(env.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")))
-    bundle = next(filter(None, bundles), ssl.get_default_verify_paths().cafile)
-    if bundle:
+    if bundle := pip.get("cert") or _ca_bundle():
         env["SSL_CERT_FILE"] = bundle
     for name in ("VIRTUAL_ENV", "UV_PYTHON", "UV_TORCH_BACKEND"):  # these describe our own environment
         env.pop(name, None)

@@ -49,7 +49,7 @@ def toolkit(client: Engine, gpus: Sequence[Gpu], in_containers: bool) -> DoctorR
         return DoctorResult("gpu-toolkit", "ok", "These stacks run in no container, so they do not need it.")
     if not client:
         return DoctorResult("gpu-toolkit", "could not check", "Docker does not answer.", "Only containers need it.")
-    seen = nvidia.sign_of_container_toolkit(str(queries.info(client).get("Runtimes")))
+    seen = nvidia.sign_of_container_toolkit(queries.info(client).get("Runtimes") or {})
     if seen:
         return DoctorResult("gpu-toolkit", "ok", f"The NVIDIA Container Toolkit is there: {seen}.")
     fix = "Install the NVIDIA Container Toolkit and restart Docker, or pass --runtime venv."

@@ -27,16 +27,27 @@ def _write_as_the_owner_of(folder: Path) -> None:
     libc.capset(header, capabilities)
 
 
-def _make_the_name_resolve() -> None:
-    """Under --network none the engine leaves the container's name out, and torchrun would look it up for ever."""
-    with contextlib.suppress(OSError):  # the doctor warns of it then
-        if own_image.has_a_made_up_name() and platform.node() not in HOSTS.read_text():
+def _names_in_hosts_file() -> set[str]:
+    names: set[str] = set()
+    for line in HOSTS.read_text().splitlines():
+        words = line.partition("#")[0].split()
+        names.update(words[1:])  # the first word is the address
+    return names
+
+
+def make_the_name_resolve() -> None:
+    """Add the container's name to /etc/hosts.
+
+    Under --network none the engine leaves the name out, and torchrun would look it up for ever.
+    """
+    with contextlib.suppress(OSError):  # the doctor then warns that the name does not resolve
+        if own_image.has_a_made_up_name() and platform.node() not in _names_in_hosts_file():
             with HOSTS.open("a") as hosts:
                 hosts.write(f"\n127.0.0.1\t{platform.node()}\n")
 
 
 def prepare() -> None:
-    _make_the_name_resolve()
+    make_the_name_resolve()
     folder = own_image.OUT if own_image.is_mounted(own_image.OUT) else Path.cwd()
     if os.getuid() == 0:
         _write_as_the_owner_of(folder)

@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import json
 import re
 import shlex
 import tarfile
+import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -144,6 +146,19 @@ def _build_failure(problem: str, output: list[str]) -> Exception:
     return children.build_failure("the build failed: " + (children.failure(said) or problem), said)
 
 
+def forget_logins(api: docker.APIClient) -> None:
+    """Keep the SDK from running every credential helper before a build, and from stopping at one that has expired.
+
+    Pulls and pushes are not affected, since each is given its login by `login_for`.
+    """
+    # The SDK replaces an empty config with the user's, so this one has an entry for a registry that cannot exist.
+    config: dict[str, object] = {"auths": {"stackproof.invalid": {}}}
+    with tempfile.NamedTemporaryFile("w", prefix="stackproof-") as file:
+        json.dump(config, file)
+        file.flush()
+        api.reload_config(file.name)
+
+
 def build(client: docker.DockerClient, layer: Layer, parent: Image, torch_index: str | None, log: Log) -> Image:
     tag = tag_for(layer, parent)
     if image := find(client, tag):
@@ -153,8 +168,7 @@ def build(client: docker.DockerClient, layer: Layer, parent: Image, torch_index:
     arguments = {"BASE": str(parent.id), "FTP_PROXY": indexes.build_settings(env, private)}
     if layer.python == IMAGES_OWN:
         arguments["OWN_USER"] = parent.attrs["Config"].get("User") or "root"
-    # The parent is here already. The SDK would run every credential helper, and stop at one that has expired.
-    client.api._set_auth_headers = lambda headers: None  # type: ignore[attr-defined]
+    forget_logins(client.api)  # the parent is here already, so the build pulls nothing
     output: list[str] = []
     try:
         events = client.api.build(

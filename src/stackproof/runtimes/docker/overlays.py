@@ -92,7 +92,7 @@ class Overlays:
 
     def for_docker(self) -> list[Mount]:
         """Docker's local volumes take any type of file system."""
-        rootless = "rootless" in str(self._client.info().get("SecurityOptions"))
+        rootless = "name=rootless" in (self._client.info().get("SecurityOptions") or [])
         # With these a folder can be renamed, and a chmod copies no data. Only root may ask for them.
         extra = "userxattr" if rootless else "redirect_dir=on,metacopy=on"
         made = []

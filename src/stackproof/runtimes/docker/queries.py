@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import docker
 from packaging.version import Version
@@ -24,23 +25,27 @@ def connect() -> Engine:
     return None
 
 
-def info(engine: Engine) -> dict[str, object]:
+def info(engine: Engine) -> dict[str, Any]:
     with contextlib.suppress(*images.ENGINE_ERRORS):
         return dict(engine.info()) if engine else {}
     return {}
 
 
-def image_folder(about: Mapping[str, object]) -> Path:
+def image_folder(about: Mapping[str, Any]) -> Path:
     """Where an engine keeps its images. Docker's containerd store ignores data-root."""
-    if "io.containerd.snapshotter" in str(about.get("DriverStatus")) and CONTAINERD_FOLDER.exists():
+    driver_type = dict(about.get("DriverStatus") or []).get("driver-type", "")
+    if driver_type.startswith("io.containerd.snapshotter") and CONTAINERD_FOLDER.exists():
         return CONTAINERD_FOLDER
     return Path(str(about.get("DockerRootDir") or "/var/lib/docker"))
 
 
 def podman_release(client: docker.DockerClient) -> Version | None:
-    """None where the engine is Docker."""
+    """Return Podman's version, or None if the engine is Docker."""
     about = client.version()
-    return Version(about["Version"].partition("-")[0]) if "podman" in str(about).lower() else None
+    components = [component["Name"] for component in about.get("Components") or []]
+    if "Podman Engine" not in components:
+        return None
+    return Version(about["Version"].partition("-")[0])
 
 
 def image_environment(engine: Engine, ref: str) -> dict[str, str]:
