@@ -12,6 +12,8 @@ from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Container
 from stackproof.errors import BrokenStack, Halted, HarnessFault
+from stackproof.runtimes import container_settings
+from stackproof.runtimes.any_container import Entrypoints
 from stackproof.runtimes.docker import containers, images, queries
 from stackproof.runtimes.interface import StartRequest
 from stackproof.stacks.spec import parse
@@ -180,3 +182,23 @@ def test_the_gpu_toolkit_is_known_by_a_runtimes_name_or_program(monkeypatch, tmp
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(nvidia, "CDI_FOLDERS", ())
     assert bool(nvidia.sign_of_container_toolkit(runtimes)) is is_installed
+
+
+def test_each_refusal_gives_up_one_setting_until_none_is_left():
+    refused = []
+    while setting := container_settings.next_refused("Unable to apply caps", Container(), False, refused):
+        refused.append(setting)
+    settings = container_settings.choose(Container(), parse("image:a"), False, refused, [])
+    assert (refused, settings.capabilities, settings.init) == (["SYS_NICE", "SYS_PTRACE"], [], True)
+
+
+def test_an_entrypoint_is_kept_until_it_is_skipped_for_that_image():
+    entrypoints = Entrypoints(Container())
+    entrypoints.to_check("a", lambda: False).skip()
+    assert [entrypoints.override(image) for image in "ab"] == [[], None]
+    assert entrypoints.to_check("a", lambda: False) is None
+
+
+def test_a_configured_entrypoint_is_never_skipped():
+    entrypoints = Entrypoints(Container(entrypoint=["env"]))
+    assert (entrypoints.override("a"), entrypoints.to_check("a", lambda: False)) == (["env"], None)

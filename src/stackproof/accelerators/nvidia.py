@@ -70,6 +70,11 @@ class Gpu:
         """Only one process at a time may use it."""
         return self.compute_mode.startswith("Exclusive")
 
+    @property
+    def looks_busy(self) -> bool:
+        """Tell whether more memory is in use than on an idle GPU. A coherent GPU's memory proves nothing."""
+        return self.used_mib > BUSY_MIB and not self.coherent
+
 
 def refuse_lost(output: str) -> None:
     """nvidia-smi says this on either stream, lists the other GPUs, and may still exit with 0."""
@@ -207,7 +212,7 @@ def has_nvidia_hardware() -> bool:
 
 def _overfull(present: Sequence[Gpu]) -> list[Gpu]:
     """Those that hold more than a desktop explains. A job in another container shows only in this way."""
-    full = [gpu for gpu in present if gpu.used_mib > BUSY_MIB and not gpu.coherent]
+    full = [gpu for gpu in present if gpu.looks_busy]
     if not full:
         return []
     allowed_mib = dict.fromkeys(_displays(), UNSEEN_DESKTOP_MIB)

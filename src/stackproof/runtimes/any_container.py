@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from stackproof.config import Container
 from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.runtimes.interface import Entrypoint
 from stackproof.stacks.spec import Stack
 from stackproof_suites.system import events
 
@@ -34,8 +36,32 @@ _IMAGES_FAULT = re.compile(
 )
 
 
+def entrypoint_override(config: Container, is_skipped: bool) -> list[str] | None:
+    """Return the words that replace an image's entrypoint, which may be none. None keeps the entrypoint."""
+    return [] if is_skipped else config.entrypoint
+
+
+class Entrypoints:
+    """A runtime's memory of the images whose entrypoint does not run its arguments, and is therefore skipped."""
+
+    def __init__(self, config: Container) -> None:
+        self._config = config
+        self._skipped: set[str] = set()
+
+    def override(self, image: str) -> list[str] | None:
+        return entrypoint_override(self._config, image in self._skipped)
+
+    def to_check(
+        self, image: str, has_run_the_command: Callable[[], bool], limit_s: float | None = ENTRYPOINT_LIMIT_S
+    ) -> Entrypoint | None:
+        """Return the entrypoint that a start must get past, or None if the image's entrypoint is not used."""
+        if self.override(image) is not None:
+            return None
+        return Entrypoint(has_run_the_command, lambda: self._skipped.add(image), limit_s)
+
+
 def does_not_start(what: str, reason: str, with_gpus: bool) -> Exception:
-    """The error for a container that its engine cannot start: the stack is broken only if its image is why."""
+    """Return the error for a container that cannot start. The stack is broken only if its image is the cause."""
     text = f"{what}: {reason.rstrip('.')}."
     if _IMAGES_FAULT.search(reason):
         return BrokenStack(text)
@@ -45,7 +71,7 @@ def does_not_start(what: str, reason: str, with_gpus: bool) -> Exception:
 
 
 def write_script(exchange: Path) -> Callable[[], bool]:
-    """Put the script into a stack's exchange folder. The result tells whether it has begun to run."""
+    """Put the script into a stack's exchange folder, and return a function that tells whether it has run."""
     (exchange / SCRIPT).write_text(f'echo $$ > "${{0%/*}}/{ENTERED}"' + FIND_PYTHON)
     (exchange / SCRIPT).chmod(0o644)
     return lambda: events.exists(str(exchange / ENTERED))

@@ -1,9 +1,10 @@
 """What holds for machines that this host cannot see, whichever way they are reached."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Config
 from stackproof.errors import UsageError
@@ -41,6 +42,23 @@ def expected_gpus(asked: int | None, device: str) -> list[Gpu]:
     elif device == "cuda":
         count = USUAL_GPUS_PER_NODE
     return [Gpu(index, uuid="", name="", driver="0", memory_mib=0, used_mib=0) for index in range(count)]
+
+
+def list_gpus(run: Callable[[list[str]], str]) -> tuple[list[Gpu], str]:
+    """Return a node's GPUs, and the reason to give if there are none.
+
+    `run` runs a command on the node and returns both of its streams, or raises SmiError.
+    """
+
+    def smi(*arguments: str) -> str:
+        output = run([nvidia.SMI, *arguments])
+        nvidia.refuse_lost(output)
+        return output
+
+    try:
+        return nvidia.list_gpus(smi), f"{nvidia.SMI} lists none"
+    except nvidia.SmiError as error:
+        return [], str(error)
 
 
 def _on_one_line(word: str) -> str:

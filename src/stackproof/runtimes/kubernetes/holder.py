@@ -10,6 +10,7 @@ from stackproof.accelerators import choice, nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Config
 from stackproof.errors import BrokenStack
+from stackproof.runtimes import any_node
 from stackproof.runtimes.kubernetes.gang import Gang, halting
 from stackproof.runtimes.kubernetes.manifests import CONTAINER, FOLDER, Wanted
 from stackproof.runtimes.kubernetes.namespace import Namespace, NoAnswer, Refused
@@ -53,21 +54,20 @@ class Holder:
         return output, bool(worked)
 
     def gpus(self, node: str) -> list[Gpu]:
-        def smi(*arguments: str) -> str:
-            output, worked = self.run(node, nvidia.SMI, *arguments)
-            nvidia.refuse_lost(output)
+        def run(command: list[str]) -> str:
+            output, worked = self.run(node, *command)
             if not worked:
+                nvidia.refuse_lost(output)
                 raise nvidia.SmiError(f"{nvidia.SMI} failed: {' '.join(output.split())[-400:]}")
             return output
 
-        try:
-            found = nvidia.list_gpus(smi)
-        except nvidia.SmiError as error:
+        gpus, problem = any_node.list_gpus(run)
+        if not gpus:
             fix = "Check the device plugin and the pod's runtime class, or pass --device cpu."
-            raise nvidia.NoUsableGpu(f"A pod has no usable GPU on node {node}: {error}.", fix) from None
-        choice.refuse_unfit(found)
+            raise nvidia.NoUsableGpu(f"A pod has no usable GPU on node {node}: {problem}.", fix)
+        choice.refuse_unfit(gpus)
         # A later pod may be given other cards of the node. Each numbers its own from 0, which CUDA takes for a name.
-        return [replace(gpu, uuid=str(gpu.index)) for gpu in found]
+        return [replace(gpu, uuid=str(gpu.index)) for gpu in gpus]
 
     def release(self) -> None:
         if not self._released.is_set():

@@ -12,11 +12,10 @@ from docker.errors import NotFound
 from stackproof.config import Config
 from stackproof.errors import BrokenStack, Halted, HarnessFault, UsageError
 from stackproof.runtimes import any_node
-from stackproof.runtimes.any_container import ENTRYPOINT_LIMIT_S
+from stackproof.runtimes.any_container import Entrypoints
 from stackproof.runtimes.docker import delivery
 from stackproof.runtimes.docker.runtime import DockerRuntime, engine_faults
 from stackproof.runtimes.interface import (
-    Entrypoint,
     Hardware,
     HardwareRequest,
     Log,
@@ -26,10 +25,10 @@ from stackproof.runtimes.interface import (
     Started,
     StartRequest,
 )
-from stackproof.runtimes.kubernetes import link, manifests, pods
+from stackproof.runtimes.kubernetes import manifests, pods
 from stackproof.runtimes.kubernetes.gang import Gang
 from stackproof.runtimes.kubernetes.holder import Holder
-from stackproof.runtimes.kubernetes.link import Link
+from stackproof.runtimes.kubernetes.link import Link, start_line
 from stackproof.runtimes.kubernetes.manifests import Wanted
 from stackproof.runtimes.kubernetes.namespace import Namespace, NoAnswer, Refused
 from stackproof.runtimes.kubernetes.pods import Pod
@@ -64,7 +63,7 @@ class KubernetesRuntime(Runtime):
         self._gpu_count = 0
         self._docker: DockerRuntime | None = None
         self._images: list[str] = []  # of the stacks that have been prepared
-        self._without_entrypoint: set[str] = set()  # images
+        self._entrypoints = Entrypoints(config.container)
         self._gangs: list[Gang] = []
         self._held: _Held | None = None
 
@@ -104,7 +103,7 @@ class KubernetesRuntime(Runtime):
         return self._docker.build_needs(stack, lock) if self._docker and any_node.is_built(stack) else []
 
     def _wanted(self, stack: Stack, image: str, nodes: Sequence[str]) -> Wanted:
-        entrypoint = [] if image in self._without_entrypoint else self.config.container.entrypoint
+        entrypoint = self._entrypoints.override(image)
         return Wanted(image, self._gpu_count, nodes, entrypoint, stack.shm_size)
 
     def manifests(self, stacks: Sequence[Stack], request: HardwareRequest) -> list[Json]:
@@ -208,23 +207,18 @@ class KubernetesRuntime(Runtime):
         self._gangs.append(gang)
         cleanup.callback(self._gangs.remove, gang)
         gang.create()
-        first = link.start_line(request.stack.env, held.namespace.lease_s)
+        first_line = start_line(request.stack.env, held.namespace.lease_s)
         links: dict[str, Link] = {}
 
         def open_link(node: str, log: IO[bytes]) -> Link:
-            links[node] = Link(held.namespace, first, log)
+            links[node] = Link(held.namespace, first_line, log)
             return links[node]
 
         openers = [functools.partial(open_link, node) for node in held.nodes]
         stream = Stream(openers, request.setup, cleanup, held.namespace.lease_s + LEASE_S)
         started = Started(stream, stream.alive, "host" if self._settings.host_network else "pod")
         started.arrive = functools.partial(self._arrive, held, gang, image, links)
-        if wanted.entrypoint is None:
-            started.entrypoint = Entrypoint(
-                lambda: any(each.was_entered for each in links.values()),
-                lambda: self._without_entrypoint.add(image),
-                ENTRYPOINT_LIMIT_S,
-            )
+        started.entrypoint = self._entrypoints.to_check(image, lambda: any(link.was_entered for link in links.values()))
         return started
 
     def trouble(self, stack: Stack) -> str | None:

@@ -11,8 +11,8 @@ from pathlib import Path
 from stackproof.accelerators import nvidia
 from stackproof.config import Config
 from stackproof.errors import BrokenStack, UsageError
-from stackproof.runtimes.any_container import ENTERED, ENTRYPOINT_LIMIT_S, SCRIPT, write_script
-from stackproof.runtimes.interface import Entrypoint, Log, Runtime, Started, StartRequest
+from stackproof.runtimes.any_container import ENTERED, SCRIPT, Entrypoints, write_script
+from stackproof.runtimes.interface import Log, Runtime, Started, StartRequest
 from stackproof.runtimes.own_image import entering
 from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
@@ -23,7 +23,7 @@ from stackproof_suites.system.procs import KILL_LIMIT_S
 
 
 def _knows_its_name() -> bool:
-    """Without a network only root can add it to /etc/hosts."""
+    """Tell whether the container's name resolves. Without a network, only root can add it to /etc/hosts."""
     try:
         return bool(socket.getaddrinfo(socket.gethostname(), None))
     except OSError:
@@ -37,7 +37,7 @@ def _enter() -> None:
 
 
 def _stop(process: subprocess.Popen[bytes], exchange: Path) -> None:
-    """The reaper first, since an entrypoint that does not `exec` would not pass the signal on."""
+    """Stop the supervisor's reaper first, since an entrypoint that does not `exec` would not pass the signal on."""
     if process.poll() is None:
         with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
             os.kill(int((exchange / ENTERED).read_text()), signal.SIGTERM)
@@ -50,7 +50,7 @@ class OwnImageRuntime(Runtime):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._skips_entrypoint = False
+        self._entrypoints = Entrypoints(config.container)
 
     def place(self, stacks: Sequence[Stack], locked: Mapping[str, Prepared]) -> str:
         if network.interfaces() == ["lo"] and not _knows_its_name():
@@ -63,17 +63,15 @@ class OwnImageRuntime(Runtime):
         built = Prepared.model_validate_json((own_image.FOLDER / own_image.BUILD).read_bytes())
         return built.model_copy(update={"runtime": self.name})
 
-    def _skip_entrypoint(self) -> None:
-        self._skips_entrypoint = True
-
     def start(self, request: StartRequest, cleanup: contextlib.ExitStack) -> Started:
         folder = SharedFolder(request.setup, cleanup)
         folder.path.parent.chmod(0o711)  # the image's user must get through
         has_run = write_script(folder.path)
-        chosen = self.config.container.entrypoint
-        own = [] if self._skips_entrypoint else own_image.read().entrypoint
+        entrypoint = self._entrypoints.override(self.name)
+        if entrypoint is None:
+            entrypoint = own_image.read().entrypoint
         script = ["sh", str(folder.path / SCRIPT), *supervise_arguments(folder.path), str(folder.path)]
-        command = [*(own if chosen is None else chosen), *script]
+        command = [*entrypoint, *script]
         env = entering.environment() | nvidia.process_environment(request.gpus) | request.stack.env
         debug.command(command)
         with open(folder.log_path, "ab") as out:
@@ -84,6 +82,6 @@ class OwnImageRuntime(Runtime):
         cleanup.callback(_stop, process, folder.path)
         reach = "loopback only" if network.interfaces() == ["lo"] else "host"
         started = Started(folder, lambda: process.poll() is None, reach)
-        if own and chosen is None:
-            started.entrypoint = Entrypoint(has_run, self._skip_entrypoint, ENTRYPOINT_LIMIT_S)
+        if entrypoint:
+            started.entrypoint = self._entrypoints.to_check(self.name, has_run)
         return started

@@ -59,27 +59,20 @@ def _gpus(held: Allocation, required: bool) -> list[Gpu]:
     def on_first_node(*command: str) -> str:
         return query(*held.srun(STEP, held.nodes[:1]), *command)
 
-    def smi(*arguments: str) -> str:
+    def run(command: list[str]) -> str:
         try:
-            output = on_first_node("/bin/sh", "-c", '"$@" 2>&1', "sh", nvidia.SMI, *arguments)
+            return on_first_node("/bin/sh", "-c", '"$@" 2>&1', "sh", *command)
         except HarnessFault as fault:
             raise nvidia.SmiError(str(fault)) from None
-        nvidia.refuse_lost(output)
-        return output
 
-    try:
-        found = nvidia.list_gpus(smi)
-        problem = f"{nvidia.SMI} lists none"
-    except nvidia.SmiError as error:
-        found = []
-        problem = str(error)
-    if required and not found:
+    gpus, problem = any_node.list_gpus(run)
+    if required and not gpus:
         fix = "Ask for them with --gpus-per-node, or pass --device cpu."
         raise nvidia.NoUsableGpu(f"The job has no usable GPU on {held.nodes[0].name}: {problem}.", fix)
-    if found:
-        found = of_the_step(found, on_first_node("/bin/sh", "-c", _VISIBLE).strip())
-    choice.refuse_unfit(found)
-    return found
+    if gpus:
+        gpus = of_the_step(gpus, on_first_node("/bin/sh", "-c", _VISIBLE).strip())
+    choice.refuse_unfit(gpus)
+    return gpus
 
 
 def probe(held: Allocation, exchanges: Path, device: str) -> NodeFacts:

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from stackproof.config import Config
 from stackproof.errors import BrokenStack, Halted, HarnessFault, UsageError
-from stackproof.runtimes.any_container import INFINIBAND, SCRIPT, write_script
+from stackproof.runtimes.any_container import INFINIBAND, SCRIPT, Entrypoints, write_script
 from stackproof.runtimes.docker.runtime import DockerRuntime, NoEngine
 from stackproof.runtimes.interface import (
-    Entrypoint,
     Hardware,
     HardwareRequest,
     Log,
@@ -61,7 +60,7 @@ class SlurmRuntime(Runtime):
         self._machine = platform.machine()  # of the nodes
         self._in_images: list[tuple[Stack, Engine]] = []
         self._container_names: dict[str, str] = {}  # by stack
-        self._without_entrypoint: set[str] = set()  # stacks
+        self._entrypoints = Entrypoints(config.container)  # by stack
 
     def check_command(self, command: str) -> None:
         if command != "matrix":
@@ -148,9 +147,6 @@ class SlurmRuntime(Runtime):
         mounts = [f"{self._exchanges}:{self._exchanges}", *self.config.container.mounts]
         return mounts + [device if ":" in device else f"{device}:{device}" for device in dict.fromkeys(devices)]
 
-    def _keeps_entrypoint(self, stack: Stack) -> bool:
-        return self.config.container.entrypoint is None and stack.name not in self._without_entrypoint
-
     def _step(
         self, stack: Stack, target: str, exchange: Path, gpus: bool, name: str
     ) -> tuple[list[str], dict[str, str]]:
@@ -164,17 +160,18 @@ class SlurmRuntime(Runtime):
             return command, host_environment(env, stack, target) | stack.env
         # Both engines pass the host's variables in, where these would hide the image's own Python.
         env = {k: v for k, v in env.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV", "CONDA", "LD_PRELOAD"))}
+        entrypoint = self._entrypoints.override(stack.name)
         launch = Launch(
             image=target,
             name=self._container_names.setdefault(stack.name, name),
             mounts=self._mounts(),
             env={"PYTHONNOUSERSITE": "1"} | stack.env,
             gpus=gpus,
-            entrypoint=self._keeps_entrypoint(stack),
+            entrypoint=entrypoint is None,
         )
         wrapped = engine.wrap(launch)
         inside = ["sh", on_node, "sh", f"{exchange}/{SCRIPT}", *supervise_arguments(exchange)]
-        return [*srun, *wrapped.arguments, *(self.config.container.entrypoint or []), *inside], env | wrapped.env
+        return [*srun, *wrapped.arguments, *(entrypoint or []), *inside], env | wrapped.env
 
     def preview(self, stacks: Sequence[Stack], request: HardwareRequest) -> list[list[str]]:
         conversions = []
@@ -235,7 +232,6 @@ class SlurmRuntime(Runtime):
         started = Started(folder, alive=lambda: process.poll() is None)
         if self.engine(request.stack):
             started.is_inside = has_run
-        if self.engine(request.stack) and self._keeps_entrypoint(request.stack):
             # No limit, since a node may take minutes to unpack an image.
-            started.entrypoint = Entrypoint(has_run, lambda: self._without_entrypoint.add(request.stack.name), None)
+            started.entrypoint = self._entrypoints.to_check(request.stack.name, has_run, limit_s=None)
         return started

@@ -39,6 +39,5 @@ def choose(found: Sequence[HostFacts], settings: Ssh, device: str, named: str | 
 
 
 def busy(name: str, gpus: Sequence[Gpu]) -> list[str]:
-    """Those that others are using, in words."""
-    taken = [gpu for gpu in gpus if gpu.used_mib > nvidia.BUSY_MIB and not gpu.coherent]
-    return [f"GPU {gpu.index} of {name} ({gpu.used_mib} MiB)" for gpu in taken]
+    """Describe each GPU that others are using. Only its memory is looked at, and not its processes."""
+    return [f"GPU {gpu.index} of {name} ({gpu.used_mib} MiB)" for gpu in gpus if gpu.looks_busy]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Ssh
+from stackproof.runtimes import any_node
 from stackproof.runtimes.any_container import INFINIBAND
 from stackproof.runtimes.interface import Node
 from stackproof.runtimes.ssh.host import Failed, Host, Unreachable, on_each
@@ -65,18 +66,13 @@ def with_arguments(script: str, *arguments: str) -> str:
 
 
 def _gpus(host: Host) -> tuple[list[Gpu], str]:
-    def smi(*arguments: str) -> str:
+    def run(command: list[str]) -> str:
         try:
-            output = host.run(shlex.join([nvidia.SMI, *arguments]) + " 2>&1")
+            return host.run(shlex.join(command) + " 2>&1")
         except Failed as error:
             raise nvidia.SmiError(f"{nvidia.SMI} failed: {error}") from None
-        nvidia.refuse_lost(output)
-        return output
 
-    try:
-        return nvidia.list_gpus(smi), f"{nvidia.SMI} lists none"
-    except nvidia.SmiError as error:
-        return [], str(error)
+    return any_node.list_gpus(run)
 
 
 def _is_loopback(address: str) -> bool:
