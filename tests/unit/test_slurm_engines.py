@@ -9,7 +9,7 @@ import pytest
 from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.runtimes.slurm import allocation
-from stackproof.runtimes.slurm.engines import Launch, Pyxis
+from stackproof.runtimes.slurm.engines import ImageStart, Pyxis
 from stackproof.runtimes.slurm.image_files import ImageFiles
 from stackproof.stacks.spec import parse
 from stackproof_suites.system import mpi
@@ -32,7 +32,7 @@ def test_images_are_named_as_every_enroot_reads_them(ref, local, source):
 
 
 def test_a_pyxis_step_has_gpus_and_keeps_its_container():
-    wrapped = PYXIS.wrap(Launch("/x.sqsh", "n", ["/a:/a", "/b:/c:ro"], {"NCCL_A": "1"}, gpus=True, entrypoint=True))
+    wrapped = PYXIS.wrap(ImageStart("/x.sqsh", "n", ["/a:/a", "/b:/c:ro"], {"NCCL_A": "1"}, gpus=True, entrypoint=True))
     assert set(wrapped.arguments) >= {
         "--container-entrypoint",
         "--container-name=n",

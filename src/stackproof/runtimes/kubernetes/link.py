@@ -1,4 +1,12 @@
-"""Channels to a program in a pod, through the API's exec."""
+"""Channels to a program in a pod, through the API's exec.
+
+The host uses a channel like a process, with an input and an output. Both are local pipes, and a thread copies data
+between those pipes and an exec connection.
+
+`Exec` has one connection, and ends with it. `Link` must outlast its connections, which proxies and restarts of the API
+cut. So it talks to the keeper, the pod's main process (stackproof_suites.harness.keeper). Each side keeps what it has
+sent until the other side confirms it, and sends the unconfirmed rest again over the next connection.
+"""
 
 import contextlib
 import functools
@@ -25,7 +33,8 @@ from stackproof.transport.stream import PYTHON_ARGUMENTS
 from stackproof_suites.harness import keeper
 
 QUIET_S = 5.0  # a keeper speaks every second, so a connection that is silent for this long has been cut
-# One connection to a pod's keeper. Each brings the line that starts the keeper, in case no earlier one got through.
+# The pod's side of connection number $1. It joins its input and output to two named pipes, which the keeper opens.
+# Every connection first sends the line that starts the keeper, in case no earlier connection got through.
 _CONNECT = f"""
 cd {FOLDER} && umask 0 && IFS= read -r line && mkfifo "in.$1" && mkfifo "out.$1" || exit
 [ -e started ] || {{ printf '%s\\n' "$line" > "part.$1" && mv "part.$1" start; }}
@@ -34,53 +43,62 @@ cat "out.$1" & exec cat > "in.$1"
 
 
 def start_line(env: dict[str, str], lease_s: float) -> bytes:
-    """What a stack's pod runs once it has been reached: the keeper, and behind that the suites."""
+    """Return the shell line that starts a pod's keeper, which in turn starts the suites."""
     source = Path(keeper.__file__).read_text(encoding="utf-8")
     script = nvidia.FIND_MOUNTED_DRIVER + FIND_PYTHON
     return any_node.first_line(env, script, ["-c", source, FOLDER, str(lease_s), *PYTHON_ARGUMENTS])
 
 
-class _Pumped(ABC):
-    """A channel whose thread carries data between two local pipes and a pod."""
+class _ThreadedChannel(ABC):
+    """A channel made of two local pipes, and of a thread that copies data between them and a pod."""
 
     def __init__(self) -> None:
-        self._inlet, stdin = os.pipe()
-        stdout, outlet = os.pipe()
-        self.stdin: IO[bytes] = open(stdin, "wb")  # noqa: SIM115
-        self.stdout: IO[bytes] = open(stdout, "rb")  # noqa: SIM115
-        self._outlet = open(outlet, "wb")  # noqa: SIM115
+        input_reader, input_writer = os.pipe()
+        output_reader, output_writer = os.pipe()
+        # The host's ends of the pipes.
+        self.stdin: IO[bytes] = open(input_writer, "wb")  # noqa: SIM115
+        self.stdout: IO[bytes] = open(output_reader, "rb")  # noqa: SIM115
+        # The thread's ends.
+        self._from_host = input_reader
+        self._to_host = open(output_writer, "wb")  # noqa: SIM115
         self._trouble: str | None = None
-        self._closed = threading.Event()
+        self._closed = threading.Event()  # the host has closed its input, or waits for the channel to end
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     @abstractmethod
-    def _pump(self) -> None: ...
+    def _copy(self) -> None:
+        """Copy data in both directions until the channel is closed or the pod's program is gone."""
 
     def _run(self) -> None:
         try:
-            self._pump()
+            self._copy()
         finally:
-            os.close(self._inlet)
-            with contextlib.suppress(OSError):
-                self._outlet.close()
+            self._close_pipes()
 
-    def _exchange(self, connection: WSClient, wants_input: bool, limit_s: float) -> tuple[bytes, bytes]:
-        """Wait this long for either side. Gives what has come from the pod, and what is to go there."""
+    def _close_pipes(self) -> None:
+        """Close the thread's ends, so that the host sees the output end."""
+        os.close(self._from_host)
+        with contextlib.suppress(OSError):
+            self._to_host.close()
+
+    def _read_both(self, connection: WSClient, limit_s: float, read_host: bool = True) -> tuple[bytes, bytes]:
+        """Wait up to `limit_s` for data from either side. Return the pod's data and the host's data."""
         poll = select.poll()
         poll.register(connection.sock.sock, select.POLLIN)
-        if wants_input:
-            poll.register(self._inlet, select.POLLIN)
-        typed = b""
-        if self._inlet in dict(poll.poll(limit_s * 1000)):
-            typed = os.read(self._inlet, keeper.CHUNK_BYTES)
-            if not typed:
+        if read_host:
+            poll.register(self._from_host, select.POLLIN)
+        ready = [descriptor for descriptor, _ in poll.poll(limit_s * 1000)]
+        from_host = b""
+        if self._from_host in ready:
+            from_host = os.read(self._from_host, keeper.CHUNK_BYTES)
+            if not from_host:  # the end of the host's input
                 self._closed.set()
         connection.update()
-        return connection.read_all(), typed
+        return connection.read_all(), from_host
 
-    def _pass_on(self, data: bytes) -> None:
-        self._outlet.write(data)
-        self._outlet.flush()
+    def _write_to_host(self, data: bytes) -> None:
+        self._to_host.write(data)
+        self._to_host.flush()
 
     def trouble(self) -> str | None:
         return self._trouble
@@ -90,105 +108,128 @@ class _Pumped(ABC):
         self._thread.join(min(limit_s, keeper.BEAT_S))
 
 
-class Exec(_Pumped):
-    """To a new command in any pod. It ends with its connection."""
+class Exec(_ThreadedChannel):
+    """A channel to a new command in any pod. It ends when its one connection does."""
 
     def __init__(self, namespace: Namespace, pod: str, container: str, command: Sequence[str], log: IO[bytes]) -> None:
         super().__init__()
         self._connect = functools.partial(namespace.execute, pod, container, command)
         self._thread.start()
 
-    def _pump(self) -> None:
+    def _copy(self) -> None:
         try:
             connection = self._connect()
             with contextlib.closing(connection.sock):
                 while connection.is_open() and not self._closed.is_set():
-                    arrived, typed = self._exchange(connection, True, keeper.BEAT_S)
-                    self._pass_on(arrived)
-                    if typed:
-                        connection.write_stdin(typed)
+                    from_pod, from_host = self._read_both(connection, keeper.BEAT_S)
+                    self._write_to_host(from_pod)
+                    if from_host:
+                        connection.write_stdin(from_host)
         except (NoAnswer, Refused, *BROKEN_CONNECTION) as error:
             self._trouble = str(error)
 
 
-class Link(_Pumped):
-    """To the keeper in one of our pods. It outlasts its connections, and loses nothing between them."""
+class Link(_ThreadedChannel):
+    """A channel to the keeper in one of our pods. It reconnects when a connection breaks, and loses no data."""
 
-    def __init__(self, namespace: Namespace, first: bytes, log: IO[bytes]) -> None:
+    def __init__(self, namespace: Namespace, first_line: bytes, log: IO[bytes]) -> None:
+        """`first_line` is the result of `start_line`. The host may write at once, but nothing is sent until `begin`."""
         super().__init__()
-        self.pod: Pod | None = None
         self.was_entered = False  # the image's entrypoint is known to have run our command
+        self._pod: Pod | None = None
         self._namespace = namespace
-        self._first = first
+        self._first_line = first_line
         self._log = log
-        self._end = keeper.End()
-        self._heard_at = 0.0
+        self._stream = keeper.End()  # counts the bytes in each direction, across connections
+        self._heard_at = 0.0  # the lease runs from this time
 
     def begin(self, pod: Pod) -> None:
-        """Once the pod has started."""
-        self.pod = pod
+        """Connect to the pod, which must have started."""
+        self._pod = pod
         self._heard_at = time.monotonic()
         self._thread.start()
 
     def wait(self, limit_s: float) -> None:
-        if self.pod:
-            return super().wait(limit_s)
-        self._closed.set()
-        self._run()
+        if self._pod:
+            super().wait(limit_s)
+        else:  # there is no thread to close the pipes
+            self._closed.set()
+            self._close_pipes()
 
-    def _carry(self, connection: WSClient) -> None:
-        """Until the connection ends or falls silent."""
-        end = self._end
-        end.reconnect()
-        connection.write_stdin(self._first)
-        began = spoke_at = time.monotonic()
-        if not self.was_entered:  # an entrypoint may take its time, and the pod waits as long as it must
-            self._heard_at = began
-        while connection.is_open() and not self._closed.is_set():
-            if end.has_news or time.monotonic() - spoke_at > keeper.BEAT_S:
-                connection.write_stdin(end.frame())
-                spoke_at = time.monotonic()
-            has_room = len(end.unconfirmed) < keeper.WINDOW_BYTES
-            arrived, typed = self._exchange(connection, has_room, 0 if end.has_news else keeper.BEAT_S / 2)
-            end.unconfirmed += typed
-            if arrived:
-                self._pass_on(end.take(arrived))
-                self.was_entered = True
-                self._heard_at = time.monotonic()
-            elif time.monotonic() - max(began, self._heard_at) > QUIET_S:
-                return
-
-    def _is_over(self, pod: Pod) -> bool:
-        """Ask the API what has become of the pod."""
-        found = self._namespace.pod(pod.name)
-        now = Pod(found) if found else None
-        self._trouble = now.trouble if now else pods.loss(pod, "it was deleted")
-        if now and now.has_ended:
-            before, entered, after = self._namespace.log(pod.name, CONTAINER).partition(
-                f"{any_node.ENTERED}\n".encode()
-            )
-            self.was_entered |= bool(entered)
-            with contextlib.suppress(ValueError):  # the log may have been closed
-                self._log.write((after if entered else before) + now.ending.encode() + b"\n")
-        return bool(self._trouble or (now and now.has_ended))
-
-    def _pump(self) -> None:
-        pod, number, problem = self.pod, 0, "it has fallen silent"
-        while pod and not self._closed.is_set():
+    def _copy(self) -> None:
+        """Make one connection after another, until the pod has ended or has been out of reach for a lease."""
+        pod = self._pod
+        assert pod
+        lease_s = self._namespace.lease_s
+        number = 0
+        problem = "it has fallen silent"
+        while not self._closed.is_set():
             number += 1
             try:
-                if number > 1 and self._is_over(pod):
+                if number > 1 and self._has_gone(pod):
                     return
-                command = ["sh", "-c", _CONNECT, "sh", str(number)]
-                connection = self._namespace.execute(pod.name, CONTAINER, command, stderr=False)
-                try:
-                    self._carry(connection)
-                finally:
-                    connection.sock.shutdown()
+                self._connect_and_copy(pod, number)
             except (NoAnswer, Refused, *BROKEN_CONNECTION) as error:
                 problem = str(error)
                 debug.log.debug("connection %d to %s failed: %s", number, pod.name, problem)
-            if time.monotonic() - self._heard_at > self._namespace.lease_s:
-                self._trouble = pods.loss(pod, f"it could not be reached for {self._namespace.lease_s:g} s ({problem})")
+            if time.monotonic() - self._heard_at > lease_s:
+                self._trouble = pods.loss(pod, f"it could not be reached for {lease_s:g} s ({problem})")
                 return
             self._closed.wait(RETRY_S)
+
+    def _connect_and_copy(self, pod: Pod, number: int) -> None:
+        command = ["sh", "-c", _CONNECT, "sh", str(number)]
+        connection = self._namespace.execute(pod.name, CONTAINER, command, stderr=False)
+        try:
+            self._copy_over(connection)
+        finally:
+            connection.sock.shutdown()
+
+    def _copy_over(self, connection: WSClient) -> None:
+        """Copy data until this connection ends or falls silent, or the channel is closed."""
+        stream = self._stream
+        stream.reconnect()
+        connection.write_stdin(self._first_line)
+        connected_at = sent_at = time.monotonic()
+        if not self.was_entered:  # a slow entrypoint must not use up the lease
+            self._heard_at = connected_at
+        while connection.is_open() and not self._closed.is_set():
+            # A frame without news tells the keeper that the host is alive.
+            if stream.has_news or time.monotonic() - sent_at > keeper.BEAT_S:
+                connection.write_stdin(stream.frame())
+                sent_at = time.monotonic()
+
+            has_room = len(stream.unconfirmed) < keeper.WINDOW_BYTES
+            limit_s = 0 if stream.has_news else keeper.BEAT_S / 2
+            from_pod, from_host = self._read_both(connection, limit_s, read_host=has_room)
+            stream.unconfirmed += from_host  # the next frames take their data from here
+
+            if from_pod:
+                self._write_to_host(stream.take(from_pod))
+                self.was_entered = True
+                self._heard_at = time.monotonic()
+            elif time.monotonic() - max(connected_at, self._heard_at) > QUIET_S:
+                return
+
+    def _has_gone(self, pod: Pod) -> bool:
+        """Ask the API whether the pod has ended or was lost, and record why."""
+        raw = self._namespace.pod(pod.name)
+        if not raw:
+            self._trouble = pods.loss(pod, "it was deleted")
+            return True
+        current = Pod(raw)
+        self._trouble = current.trouble
+        if current.has_ended:
+            self._save_last_output(current)
+            return True
+        return bool(self._trouble)
+
+    def _save_last_output(self, pod: Pod) -> None:
+        """Log what our command printed in a pod that has ended, or else what the entrypoint printed in its place."""
+        output = self._namespace.log(pod.name, CONTAINER)
+        mark = f"{any_node.ENTERED}\n".encode()
+        if mark in output:
+            self.was_entered = True
+            output = output.partition(mark)[2]
+        with contextlib.suppress(ValueError):  # the log may have been closed
+            self._log.write(output + pod.ending.encode() + b"\n")

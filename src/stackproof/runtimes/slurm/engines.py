@@ -22,12 +22,14 @@ from stackproof.system import children
 
 @dataclass
 class Wrapped:
+    """What an engine adds to an srun command so that the command runs in an image."""
+
     arguments: list[str]  # between srun's own options and the command
     env: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Launch:
+class ImageStart:
     """One start of an image."""
 
     image: str
@@ -43,27 +45,28 @@ class Engine(Protocol):
     suffix: str
 
     def convert(self, ref: str, local: bool, target: Path) -> list[str]:
-        """The command that makes a file of an image, which is in a registry or in the `local` Docker engine."""
+        """Return the command that makes a file of an image, which is in a registry or in the `local` Docker."""
 
     def working_folders(self) -> list[Path]:
-        """Where a conversion needs as much room again."""
+        """Return the folders in which a conversion needs as much room as the file takes."""
 
-    def on_nodes(self, ref: str) -> str | None:
-        """What makes each node fetch an image itself, if the engine can do that."""
+    def ref_for_nodes(self, ref: str) -> str | None:
+        """Return the name by which each node pulls an image itself, or None if the engine cannot do that."""
 
-    def wrap(self, launch: Launch) -> Wrapped: ...
+    def wrap(self, start: ImageStart) -> Wrapped: ...
 
     def removal(self, name: str, job: str) -> list[str]:
-        """The command that removes from a node what the starts of this name have left, if they leave anything."""
+        """Return the command that removes a named container from a node. It is empty if nothing stays there."""
 
 
 def _enroot_name(ref: str) -> str:
-    """An image of a registry, in the one spelling that enroot has read since 3.5."""
+    """Return the name of a registry's image in the one spelling that enroot has read since 3.5."""
     ref, _, digest = ref.partition("@")
     if digest:  # which a registry takes in place of a tag
         ref = f"{parse_repository_tag(ref)[0]}:{digest}"
     registry, slash, rest = ref.partition("/")
-    if not slash or not ("." in registry or ":" in registry or registry == "localhost"):
+    is_a_host = "." in registry or ":" in registry or registry == "localhost"
+    if not (slash and is_a_host):
         return ref
     return rest if registry in ("docker.io", "index.docker.io") else f"{registry}#{rest}"
 
@@ -83,16 +86,16 @@ class Pyxis:
         cache = os.environ.get("ENROOT_CACHE_PATH") or platformdirs.user_cache_dir("enroot")
         return [Path(cache), Path(os.environ.get("ENROOT_TEMP_PATH") or tempfile.gettempdir())]
 
-    def on_nodes(self, ref: str) -> str | None:
+    def ref_for_nodes(self, ref: str) -> str | None:
         return _enroot_name(ref)
 
-    def wrap(self, launch: Launch) -> Wrapped:
-        env = nvidia.enroot_environment(launch.gpus) | launch.env
+    def wrap(self, start: ImageStart) -> Wrapped:
+        env = nvidia.enroot_environment(start.gpus) | start.env
         # Without a name, every step would unpack the whole image again.
-        options = [f"--container-image={launch.image}", f"--container-name={launch.name}"]
-        options += [f"--container-mounts={','.join(launch.mounts)}", "--container-workdir=/"]
+        options = [f"--container-image={start.image}", f"--container-name={start.name}"]
+        options += [f"--container-mounts={','.join(start.mounts)}", "--container-workdir=/"]
         # By default the entrypoint is skipped, the home is mounted, and the image's variables beat ours.
-        options.append("--container-entrypoint" if launch.entrypoint else "--no-container-entrypoint")
+        options.append("--container-entrypoint" if start.entrypoint else "--no-container-entrypoint")
         options += ["--no-container-mount-home", "--container-writable", f"--container-env={','.join(env)}"]
         return Wrapped([*options, *self._config.slurm.container_options], env)
 
@@ -112,30 +115,25 @@ class Apptainer:
 
     def convert(self, ref: str, local: bool, target: Path) -> list[str]:
         tagged = ref if ":" in ref.rpartition("/")[2] else f"{ref}:latest"
-        return [
-            self._program,
-            "build",
-            "--force",
-            str(target),
-            f"docker-daemon:{tagged}" if local else f"docker://{ref}",
-        ]
+        source = f"docker-daemon:{tagged}" if local else f"docker://{ref}"
+        return [self._program, "build", "--force", str(target), source]
 
     def working_folders(self) -> list[Path]:
         return [Path(os.environ.get("APPTAINER_TMPDIR") or tempfile.gettempdir())]
 
-    def on_nodes(self, ref: str) -> str | None:
+    def ref_for_nodes(self, ref: str) -> str | None:
         return None
 
-    def wrap(self, launch: Launch) -> Wrapped:
+    def wrap(self, start: ImageStart) -> Wrapped:
         # `run` keeps the entrypoint, and `exec` skips it. Without the home, no user's packages or .nccl.conf leak in.
-        verb = "run" if launch.entrypoint else "exec"
+        verb = "run" if start.entrypoint else "exec"
         options = ["--no-eval", "--no-mount=home,cwd", "--pwd=/"]
-        if launch.gpus:
+        if start.gpus:
             options.append("--nv")
-        options += [f"--bind={mount}" for mount in launch.mounts]
+        options += [f"--bind={mount}" for mount in start.mounts]
         prefix = "SINGULARITYENV_" if Path(self._program).name == "singularity" else "APPTAINERENV_"
-        arguments = [self._program, verb, *options, *self._config.slurm.container_options, launch.image]
-        return Wrapped(arguments, {prefix + name: value for name, value in launch.env.items()})
+        arguments = [self._program, verb, *options, *self._config.slurm.container_options, start.image]
+        return Wrapped(arguments, {prefix + name: value for name, value in start.env.items()})
 
     def removal(self, name: str, job: str) -> list[str]:
         return []
@@ -148,14 +146,15 @@ def _has_pyxis() -> bool:
 
 
 def available(config: Config) -> list[Engine]:
-    """What was asked for, or else what the site has, the preferred one first."""
+    """Return the engine that was asked for, or else those that the site has, the preferred engine first."""
     wanted = config.slurm.container
     program = shutil.which("apptainer") or shutil.which("singularity")
-    if wanted != "auto":
-        both: list[Engine] = [Pyxis(config), Apptainer(config, program or "apptainer")]
-        return [engine for engine in both if engine.name == wanted]
-    found: list[Engine] = [Pyxis(config)] if _has_pyxis() else []
-    return found + ([Apptainer(config, program)] if program else [])
+    engines: list[Engine] = []
+    if wanted == "pyxis" or (wanted == "auto" and _has_pyxis()):
+        engines.append(Pyxis(config))
+    if wanted == "apptainer" or (wanted == "auto" and program):
+        engines.append(Apptainer(config, program or "apptainer"))
+    return engines
 
 
 def require(wanted: str) -> None:

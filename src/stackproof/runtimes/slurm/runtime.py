@@ -26,7 +26,7 @@ from stackproof.runtimes.interface import (
 )
 from stackproof.runtimes.slurm import allocation, engines, node_probe
 from stackproof.runtimes.slurm.allocation import Allocation
-from stackproof.runtimes.slurm.engines import Engine, Launch
+from stackproof.runtimes.slurm.engines import Apptainer, Engine, ImageStart
 from stackproof.runtimes.slurm.image_files import ImageFiles
 from stackproof.runtimes.venv.runtime import VenvRuntime, host_environment
 from stackproof.stacks.spec import Stack
@@ -36,9 +36,12 @@ from stackproof.system.progress import Progress
 from stackproof.transport.shared_folder import SharedFolder, supervise_arguments
 from stackproof_suites.system.procs import KILL_LIMIT_S
 
+# Both engines pass the host's variables into a container, where these would hide the image's own Python.
+_HOST_PYTHON_VARIABLES = ("PYTHON", "VIRTUAL_ENV", "CONDA", "LD_PRELOAD")
+
 
 def _on_node_script(nodes: Sequence[Node]) -> str:
-    """srun gives every node the same command. This script runs it with the node's own index added."""
+    """Return a script that runs its arguments with the node's index added, as srun gives all nodes one command."""
     cases = [f'{shlex.quote(node.name)}) exec "$@" --node-index={index};;' for index, node in enumerate(nodes)]
     unknown = '*) echo "$SLURMD_NODENAME is not a node of this run"; exit 1;;'
     return "\n".join(['case "$SLURMD_NODENAME" in', *cases, unknown, "esac", ""])
@@ -57,7 +60,7 @@ class SlurmRuntime(Runtime):
         self._engines = engines.available(config)
         self._venv = VenvRuntime(config)
         self._files = ImageFiles(None)
-        self._machine = platform.machine()  # of the nodes
+        self._nodes_machine = platform.machine()
         self._in_images: list[tuple[Stack, Engine]] = []
         self._container_names: dict[str, str] = {}  # by stack
         self._entrypoints = Entrypoints(config.container)  # by stack
@@ -76,9 +79,14 @@ class SlurmRuntime(Runtime):
             with contextlib.suppress(NoEngine):
                 self._docker = DockerRuntime(self.config)
         self._files = ImageFiles(self._docker)
-        used = [self.engine(stack) for stack in stacks]
-        self._in_images = [(stack, engine) for stack, engine in zip(stacks, used, strict=True) if engine]
-        ways = {engine.name if engine else "interpreters on the shared file system" for engine in used}
+        self._in_images = []
+        ways = set()
+        for stack in stacks:
+            if engine := self._engine_for(stack):
+                self._in_images.append((stack, engine))
+                ways.add(engine.name)
+            else:
+                ways.add("interpreters on the shared file system")
         return f"Slurm, on {self._allocation.count} nodes, through {' and '.join(sorted(ways))}."
 
     def check_tools(self) -> None:
@@ -96,14 +104,14 @@ class SlurmRuntime(Runtime):
 
     @contextlib.contextmanager
     def acquire(self, request: HardwareRequest, progress: Progress) -> Iterator[Hardware]:
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as cleanup:
             with progress.live():
-                held.enter_context(self._allocation.held(request.seconds, progress))
-                found = node_probe.probe(self._allocation, self._exchanges, request.device)
-            self._has_infiniband = found.has_infiniband
-            self._machine = found.machine
-            held.callback(self._remove_containers)
-            yield Hardware(found.gpus, len(self.nodes), remote=True)
+                cleanup.enter_context(self._allocation.held(request.seconds, progress))
+                facts = node_probe.probe(self._allocation, self._exchanges, request.device)
+            self._has_infiniband = facts.has_infiniband
+            self._nodes_machine = facts.machine
+            cleanup.callback(self._remove_containers)
+            yield Hardware(facts.gpus, len(self.nodes), remote=True)
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -112,8 +120,8 @@ class SlurmRuntime(Runtime):
     def trouble(self, stack: Stack) -> str | None:
         return self._allocation.trouble()
 
-    def engine(self, stack: Stack) -> Engine | None:
-        """None for a stack that runs as processes of the node."""
+    def _engine_for(self, stack: Stack) -> Engine | None:
+        """Return the container engine that runs a stack, or None if the stack runs as plain processes."""
         if stack.kind == "own":
             raise UsageError("A standalone image runs on one host. Give Slurm its stack from the login node instead.")
         if stack.is_derived and not self._docker:
@@ -121,22 +129,29 @@ class SlurmRuntime(Runtime):
                 f"Building {stack.name} needs Docker here. Build it elsewhere with "
                 "`stackproof build --tag TAG --push`, and name it as image:TAG."
             )
-        if stack.kind == "python" or (stack.kind == "built" and not (self._engines and self._docker)):
-            if stack.kind == "built" and self.config.slurm.container not in ("auto", "venv"):
-                raise UsageError(f"Building an image for {stack.name} needs Docker here. Pass --container venv.")
+        if stack.kind == "python":
             return None
-        usable = [each for each in self._engines if each.suffix == ".sif" or not stack.ref.endswith(".sif")]
-        if not usable:
-            needed = "Apptainer" if stack.ref.endswith(".sif") else "pyxis or Apptainer"
-            raise UsageError(f"{stack.name} is an image and needs {needed}. Load its module, or leave that stack out.")
-        return usable[0]
+        can_make_images = bool(self._docker and self._engines)
+        if stack.kind == "built" and not can_make_images:
+            if self.config.slurm.container in ("auto", "venv"):
+                return None  # the stack becomes a virtual environment
+            raise UsageError(f"Building an image for {stack.name} needs Docker here. Pass --container venv.")
+        return self._engine_for_image(stack)
+
+    def _engine_for_image(self, stack: Stack) -> Engine:
+        needs_apptainer = stack.ref.endswith(Apptainer.suffix)
+        for engine in self._engines:
+            if isinstance(engine, Apptainer) or not needs_apptainer:
+                return engine
+        needed = "Apptainer" if needs_apptainer else "pyxis or Apptainer"
+        raise UsageError(f"{stack.name} is an image and needs {needed}. Load its module, or leave that stack out.")
 
     def needs(self, stack: Stack, lock: Prepared | None = None) -> list[Need]:
-        engine = self.engine(stack)
+        engine = self._engine_for(stack)
         return self._files.needs(stack, engine) if engine else self._venv.needs(stack)
 
     def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:
-        engine = self.engine(stack)
+        engine = self._engine_for(stack)
         return self._files.prepare(stack, engine, log) if engine else self._venv.prepare(stack, log)
 
     def _mounts(self) -> list[str]:
@@ -147,29 +162,28 @@ class SlurmRuntime(Runtime):
         mounts = [f"{self._exchanges}:{self._exchanges}", *self.config.container.mounts]
         return mounts + [device if ":" in device else f"{device}:{device}" for device in dict.fromkeys(devices)]
 
-    def _step(
-        self, stack: Stack, target: str, exchange: Path, gpus: bool, name: str
+    def _step_command(
+        self, stack: Stack, target: str, exchange: Path, with_gpus: bool, step: str
     ) -> tuple[list[str], dict[str, str]]:
-        """The srun command that starts a stack's supervisors, and its environment."""
-        srun = self._allocation.srun(name)
+        """Return the srun command that starts a stack's supervisors, and the command's environment."""
+        srun = self._allocation.srun(step)
         env = allocation.environment()
         on_node = f"{exchange}/on-node.sh"
-        engine = self.engine(stack)
+        engine = self._engine_for(stack)
         if not engine:
             command = [*srun, "/bin/sh", on_node, target, *supervise_arguments(exchange)]
             return command, host_environment(env, stack, target) | stack.env
-        # Both engines pass the host's variables in, where these would hide the image's own Python.
-        env = {k: v for k, v in env.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV", "CONDA", "LD_PRELOAD"))}
+        env = {variable: value for variable, value in env.items() if not variable.startswith(_HOST_PYTHON_VARIABLES)}
         entrypoint = self._entrypoints.override(stack.name)
-        launch = Launch(
+        image_start = ImageStart(
             image=target,
-            name=self._container_names.setdefault(stack.name, name),
+            name=self._container_names.setdefault(stack.name, step),
             mounts=self._mounts(),
             env={"PYTHONNOUSERSITE": "1"} | stack.env,
-            gpus=gpus,
+            gpus=with_gpus,
             entrypoint=entrypoint is None,
         )
-        wrapped = engine.wrap(launch)
+        wrapped = engine.wrap(image_start)
         inside = ["sh", on_node, "sh", f"{exchange}/{SCRIPT}", *supervise_arguments(exchange)]
         return [*srun, *wrapped.arguments, *(entrypoint or []), *inside], env | wrapped.env
 
@@ -177,7 +191,7 @@ class SlurmRuntime(Runtime):
         conversions = []
         steps = []
         for stack in stacks:
-            engine = self.engine(stack)
+            engine = self._engine_for(stack)
             try:
                 target = self._files.file(stack, engine) if engine else self._venv.interpreter(stack)
             except BrokenStack:
@@ -185,31 +199,35 @@ class SlurmRuntime(Runtime):
             if engine:
                 conversions += self._files.preview(stack, engine)
             with_gpus = bool(request.expected.gpus)
-            command, _ = self._step(stack, str(target), self._exchanges / "EXCHANGE", with_gpus, "stackproof-STEP")
+            command, _ = self._step_command(
+                stack, str(target), self._exchanges / "EXCHANGE", with_gpus, "stackproof-STEP"
+            )
             steps.append(command)
         if self._allocation.inside:
             return [*conversions, *steps]
         return [*conversions, self._allocation.salloc(request.seconds), *steps]
 
     def _target(self, request: StartRequest) -> str:
-        """What the nodes run. That which was made here suits only nodes with this kind of CPU."""
+        """Return the image or interpreter that the nodes run. What was made here needs this host's kind of CPU."""
         stack = request.stack
-        if self._machine == platform.machine() or stack.kind == "python" or stack.is_file:
+        if self._nodes_machine == platform.machine() or stack.kind == "python" or stack.is_file:
             return request.prepared.target
-        engine = self.engine(stack)
-        fetched = engine and self._files.on_nodes(stack, engine)
-        if not fetched:
+        engine = self._engine_for(stack)
+        ref = self._files.ref_for_nodes(stack, engine) if engine else None
+        if not ref:
             raise Halted(
-                f"The nodes are {self._machine}, and {stack.name} was made for this {platform.machine()} host. "
+                f"The nodes are {self._nodes_machine}, and {stack.name} was made for this {platform.machine()} host. "
                 "Run stackproof inside an allocation, on one of the nodes"
             )
-        return fetched
+        return ref
 
     def _stop(self, process: subprocess.Popen[bytes], step: str) -> None:
         if process.stdin:
             process.stdin.close()
+        # A step does not end by itself once a node or the job is lost.
+        is_stuck = process.poll() is None and self._allocation.trouble()
         try:
-            process.wait(3 if process.poll() is None and self._allocation.trouble() else KILL_LIMIT_S + 10)
+            process.wait(3 if is_stuck else KILL_LIMIT_S + 10)
         except subprocess.TimeoutExpired:
             self._allocation.cancel_step(step)
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -224,13 +242,13 @@ class SlurmRuntime(Runtime):
         has_run = write_script(folder.path)
         (folder.path / "on-node.sh").write_text(_on_node_script(self.nodes))
         step = f"stackproof-{uuid.uuid4().hex[:12]}"
-        command, env = self._step(request.stack, self._target(request), folder.path, bool(request.gpus), step)
+        command, env = self._step_command(request.stack, self._target(request), folder.path, bool(request.gpus), step)
         debug.command(command)
         with open(folder.log_path, "ab") as out:
             process = children.start(command, env, out, lifeline=True)
         cleanup.callback(self._stop, process, step)
         started = Started(folder, alive=lambda: process.poll() is None)
-        if self.engine(request.stack):
+        if self._engine_for(request.stack):
             started.is_inside = has_run
             # No limit, since a node may take minutes to unpack an image.
             started.entrypoint = self._entrypoints.to_check(request.stack.name, has_run, limit_s=None)
