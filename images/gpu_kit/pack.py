@@ -19,14 +19,14 @@ LIMIT_MB = 50
 
 
 def uv(*arguments: str, stdin: str = "") -> str:
-    ended = indexes.run_uv(*arguments, env=indexes.environment(), stdin=stdin)
-    if ended.returncode:
-        sys.exit(f"The kit could not be packed: {ended.stderr.strip()}")
-    return ended.stdout
+    process = indexes.run_uv(*arguments, env=indexes.environment(), stdin=stdin)
+    if process.returncode:
+        sys.exit(f"The kit could not be packed: {process.stderr.strip()}")
+    return process.stdout
 
 
 def add_wheels(folder: Path, python: str, machine: str) -> None:
-    """Those for one version of Python, and the list of them. Most serve every version, and are stored once."""
+    """Download and list the wheels for one version of Python. Most serve every version, and are stored once."""
     target = ["--python-version", python, "--python-platform", f"{machine}-manylinux_{GLIBCS[-1]}"]
     options = ["--no-header", "--no-annotate", "--constraint", str(ROOT / "dev-constraints.txt"), "--excludes", "-"]
     pins = uv("pip", "compile", str(ROOT / "pyproject.toml"), *target, *options, stdin="\n".join(LEFT_OUT))

@@ -16,24 +16,26 @@ from pathlib import Path
 
 KIT = Path(__file__).parent
 PYTHON = f"python{sysconfig.get_python_version()}"
-OF_THE_HOST = ("numpy", "scipy")
+HOST_PACKAGES = ("numpy", "scipy")
 
 
 def refuse_an_unfit_host() -> None:
     with zipfile.ZipFile(KIT) as kit:
-        known = sorted(name[6:-4] for name in kit.namelist() if name.startswith("python"))
+        listings = [name for name in kit.namelist() if name.startswith("python")]
+    # Sliced, since this must also run on a Python that is too old for removeprefix.
+    known = sorted(name[len("python") : -len(".txt")] for name in listings)
     if sysconfig.get_python_version() not in known:
         sys.exit(
             f"This kit is for Python {' and '.join(known)}, and this is {sysconfig.get_python_version()}. "
             "Pack it again with --python, for 3.11 or later, or start it with another Python: selftest python:PATH."
         )
-    lacking = [name for name in OF_THE_HOST if not importlib.util.find_spec(name)]
+    lacking = [name for name in HOST_PACKAGES if not importlib.util.find_spec(name)]
     if lacking:
         sys.exit(f"{sys.executable} lacks {' and '.join(lacking)}. Start the kit with a Python that has them.")
 
 
 def install(folder: Path) -> None:
-    """A virtual environment that has the kit's packages, and behind them the host's."""
+    """Make a virtual environment that has the kit's packages, and behind them the host's."""
     shutil.rmtree(folder, ignore_errors=True)
     venv.create(folder, symlinks=True)
     unpacked = folder / "kit"
@@ -52,8 +54,8 @@ def install(folder: Path) -> None:
         str(unpacked / "wheels"),
     ]
     wanted = ["--no-deps", "--compile-bytecode", "stackproof", "--requirement", str(unpacked / f"{PYTHON}.txt")]
-    own = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
-    subprocess.run([str(uv), "pip", "install", "--python", str(folder), *offline, *wanted], env=own, check=True)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    subprocess.run([str(uv), "pip", "install", "--python", str(folder), *offline, *wanted], env=env, check=True)
     shutil.rmtree(unpacked)
     (folder / "lib" / PYTHON / "site-packages" / "host.pth").write_text("\n".join(sys.path[1:]), encoding="utf-8")
     (folder / "finished").touch()

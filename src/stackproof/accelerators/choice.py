@@ -16,26 +16,30 @@ def _numbers(gpus: Sequence[Gpu]) -> str:
     return ",".join(str(gpu.index) for gpu in gpus)
 
 
+def _is_named(gpu: Gpu, word: str) -> bool:
+    if word.startswith("GPU-"):
+        return gpu.uuid.startswith(word)
+    return word == str(gpu.index)
+
+
 def pick(gpus: Sequence[Gpu], wanted: str, source: str) -> list[Gpu]:
-    """Those that a list names, in the order of the bus, which is how a container numbers them."""
+    """Return the GPUs that a list names, in the order of the bus, which is how a container numbers them."""
     picked: list[Gpu] = []
     for word in (word.strip() for word in wanted.split(",")):
         if word.startswith("MIG-"):
             problem = f"{source} names a MIG instance, and NCCL cannot run between those."
             raise NoUsableGpu(problem, "Name whole GPUs that are not in MIG mode.")
-        found = [
-            gpu for gpu in gpus if word == str(gpu.index) or (word.startswith("GPU-") and gpu.uuid.startswith(word))
-        ]
-        if len(found) != 1 or found[0] in picked:
+        matches = [gpu for gpu in gpus if _is_named(gpu, word)]
+        if len(matches) != 1 or matches[0] in picked:
             raise UsageError(
                 f"{source} names GPU {word!r}. Name each GPU once, from those of this host: --gpus {_numbers(gpus)}."
             )
-        picked += found
+        picked += matches
     return sorted(picked, key=lambda gpu: gpu.index)
 
 
 def _visible(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """Those that the environment leaves to this process."""
+    """Return the GPUs that the environment leaves to this process."""
     visible = os.environ.get(VISIBLE)
     if visible is None:
         return [gpu for gpu in gpus if _DISPLAY_CARD not in gpu.name] or list(gpus)
@@ -79,7 +83,7 @@ def _refuse_a_cpu_run(problem: str, asked_for_gpus: bool) -> None:
 
 
 def choose(device: str, wanted: str | None) -> list[Gpu]:
-    """The GPUs for a run. None means a CPU run, which is never a silent fallback from a broken GPU."""
+    """Return the GPUs for a run. An empty list means a CPU run, which is never a fallback from a broken GPU."""
     if device == "cpu":
         if wanted:
             raise UsageError("--gpus has no meaning with --device cpu. Leave out one of them.")

@@ -67,7 +67,7 @@ class Gpu:
 
     @property
     def exclusive(self) -> bool:
-        """Only one process at a time may use it."""
+        """Tell whether only one process at a time may use the GPU."""
         return self.compute_mode.startswith("Exclusive")
 
     @property
@@ -77,7 +77,7 @@ class Gpu:
 
 
 def refuse_lost(output: str) -> None:
-    """nvidia-smi says this on either stream, lists the other GPUs, and may still exit with 0."""
+    """Raise LostGpu if the output says so. nvidia-smi uses either stream for that, and may still exit with 0."""
     lost = [f"GPU {name} ({reason.strip()})" for name, reason in _LOST.findall(output)]
     if lost:
         raise LostGpu(f"nvidia-smi cannot reach {' or '.join(lost)}, which has probably fallen off the bus")
@@ -97,7 +97,7 @@ def smi(*arguments: str) -> str:
     return strip_ansi(done.stdout)
 
 
-def _smi(query: str, ask: Callable[..., str] = smi) -> list[list[str]]:
+def _query(query: str, ask: Callable[..., str] = smi) -> list[list[str]]:
     lines = ask(query, "--format=csv,noheader,nounits").splitlines()
     return [[cell.strip() for cell in line.split(",")] for line in lines if "," in line]
 
@@ -107,18 +107,24 @@ def _number(cell: str) -> int:
 
 
 def _later_fields(fields: Sequence[str], ask: Callable[..., str]) -> dict[tuple[str, str], str]:
-    """The values by UUID and field. One field that a driver lacks fails the whole query."""
+    """Return the values by UUID and field, without the fields that this driver lacks."""
+    values: dict[tuple[str, str], str] = {}
     try:
-        rows = _smi("--query-gpu=uuid," + ",".join(fields), ask)
+        rows = _query("--query-gpu=uuid," + ",".join(fields), ask)
     except SmiError:
-        if len(fields) == 1:
-            return {}
-        return {key: value for field in fields for key, value in _later_fields([field], ask).items()}
-    return {(uuid, field): value for uuid, *values in rows for field, value in zip(fields, values, strict=False)}
+        # One unknown field fails the whole query, so each field is then asked for alone.
+        if len(fields) > 1:
+            for field in fields:
+                values |= _later_fields([field], ask)
+        return values
+    for uuid, *cells in rows:
+        for field, cell in zip(fields, cells, strict=False):
+            values[uuid, field] = cell
+    return values
 
 
 def list_gpus(ask: Callable[..., str] = smi) -> list[Gpu]:
-    rows = _smi("--query-gpu=index,uuid,name,driver_version,memory.total,memory.used", ask)
+    rows = _query("--query-gpu=index,uuid,name,driver_version,memory.total,memory.used", ask)
     later = _later_fields(_LATER_FIELDS, ask)
     gpus = []
     for index, uuid, name, driver, total, used in rows:
@@ -139,14 +145,17 @@ def list_gpus(ask: Callable[..., str] = smi) -> list[Gpu]:
     return gpus
 
 
-def _field(text: str, name: str) -> str:
-    """The first word of a value in `nvidia-smi -q`."""
-    found = re.search(rf"^ *{name} *: *(\S+)", text, re.MULTILINE)
-    return found[1] if found else ""
+def _report_value(text: str, name: str) -> str:
+    """Return the first word of a value in `nvidia-smi -q`."""
+    match = re.search(rf"^ *{name} *: *(\S+)", text, re.MULTILINE)
+    return match[1] if match else ""
 
 
 def _is_desktop(kind: str, mib: int, has_display: bool) -> bool:
-    """Compositors and browsers are graphics (G), or compute as well (C+G). So is a simulator, but it is larger."""
+    """Tell whether a process belongs to a desktop.
+
+    Compositors and browsers are graphics (G), or compute as well (C+G). So is a simulator, but it is larger.
+    """
     if kind not in ("G", "C+G"):
         return False
     if not has_display:
@@ -155,88 +164,88 @@ def _is_desktop(kind: str, mib: int, has_display: bool) -> bool:
 
 
 def _displays() -> set[str]:
-    """The UUIDs of the GPUs that drive a screen."""
+    """Return the UUIDs of the GPUs that drive a screen."""
     try:
-        return {uuid for uuid, active in _smi("--query-gpu=uuid,display_active") if active == "Enabled"}
+        return {uuid for uuid, active in _query("--query-gpu=uuid,display_active") if active == "Enabled"}
     except SmiError:
         return set()
 
 
-def _desktop() -> dict[tuple[str, str], int]:
-    """The MiB of each process of a desktop, by its GPU's UUID and its id. Only the full report gives their types."""
+def _desktop_processes() -> dict[tuple[str, str], int]:
+    """Return the MiB of each desktop process, by its GPU's UUID and its id."""
     try:
-        report = smi("-q")
+        report = smi("-q")  # only the full report gives the types of processes
     except SmiError:
         return {}
-    found = {}
+    used_mib = {}
     for section in re.split(r"^GPU ", report, flags=re.MULTILINE):
         about, *listed = re.split(r"^(?= *Process ID)", section, flags=re.MULTILINE)
-        has_display = _field(about, "Display Active") == "Enabled"
+        has_display = _report_value(about, "Display Active") == "Enabled"
         for process in listed:
-            mib = _number(_field(process, "Used GPU Memory"))
-            if _is_desktop(_field(process, "Type"), mib, has_display):
-                found[_field(about, "GPU UUID"), _field(process, "Process ID")] = mib
-    return found
+            mib = _number(_report_value(process, "Used GPU Memory"))
+            if _is_desktop(_report_value(process, "Type"), mib, has_display):
+                used_mib[_report_value(about, "GPU UUID"), _report_value(process, "Process ID")] = mib
+    return used_mib
 
 
 def _jobs() -> list[tuple[str, str, str]]:
-    """The GPU's UUID, the id and the name of each compute job. A desktop is none."""
-    rows = _smi("--query-compute-apps=gpu_uuid,pid,process_name")
+    """Return the GPU's UUID, the id and the name of each compute job. A desktop is no job."""
+    rows = _query("--query-compute-apps=gpu_uuid,pid,process_name")
     listed = [(uuid, pid, name) for uuid, pid, name, *_ in rows if "nvidia-cuda-mps-server" not in name]
-    desktop = _desktop() if listed else {}  # the report is slow on a large host
+    desktop = _desktop_processes() if listed else {}  # the report is slow on a large host
     return [(uuid, pid, name) for uuid, pid, name in listed if (uuid, pid) not in desktop]
 
 
 def processes() -> dict[str, set[str]]:
-    """The ids of the compute jobs on each GPU, by its UUID."""
-    found: dict[str, set[str]] = {}
+    """Return the ids of the compute jobs on each GPU, by the GPU's UUID."""
+    pids: dict[str, set[str]] = {}
     for uuid, pid, _ in _jobs():
-        found.setdefault(uuid, set()).add(pid)
-    return found
+        pids.setdefault(uuid, set()).add(pid)
+    return pids
 
 
 def nvidia_devices() -> list[Path]:
-    found = []
+    devices = []
     for device in PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
             if vendor.startswith("0x10de") and kind.startswith("0x03"):
-                found.append(device)
-    return found
+                devices.append(device)
+    return devices
 
 
 def has_nvidia_hardware() -> bool:
-    """True even where the driver is missing or broken."""
+    """Tell whether the host has an NVIDIA GPU, even if its driver is missing or broken."""
     return bool(nvidia_devices()) or any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def _overfull(present: Sequence[Gpu]) -> list[Gpu]:
-    """Those that hold more than a desktop explains. A job in another container shows only in this way."""
+    """Return the GPUs that hold more than a desktop explains. A job in another container shows only in this way."""
     full = [gpu for gpu in present if gpu.looks_busy]
     if not full:
         return []
     allowed_mib = dict.fromkeys(_displays(), UNSEEN_DESKTOP_MIB)
     seen_mib: Counter[str] = Counter()
-    for (uuid, _), mib in _desktop().items():
+    for (uuid, _), mib in _desktop_processes().items():
         seen_mib[uuid] += mib
     allowed_mib.update({uuid: mib + BUSY_MIB for uuid, mib in seen_mib.items()})
     return [gpu for gpu in full if gpu.used_mib > allowed_mib.get(gpu.uuid, BUSY_MIB)]
 
 
-def _taken(present: Sequence[Gpu]) -> list[Gpu]:
+def _in_use(present: Sequence[Gpu]) -> list[Gpu]:
     running = processes()
     overfull = _overfull(present)
     return [gpu for gpu in present if gpu.uuid in running or gpu in overfull]
 
 
-def _afresh(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The figures in hand may be from before a wait for another run."""
+def _current(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Read these GPUs again, since the figures in hand may be from before a wait for another run."""
     wanted = {gpu.uuid for gpu in gpus}
     return [gpu for gpu in list_gpus() if gpu.uuid in wanted]
 
 
 def read_again(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The same GPUs in the same order, with today's figures where nvidia-smi gives them."""
+    """Return the same GPUs in the same order, with current figures where nvidia-smi gives them."""
     if not gpus:
         return []
     try:
@@ -248,23 +257,29 @@ def read_again(gpus: Sequence[Gpu]) -> list[Gpu]:
     return [now.get(gpu.uuid, gpu) for gpu in gpus]
 
 
+def _program(process_name: str) -> str:
+    """Return the name of a process without its folder and its options."""
+    return Path(process_name.partition(" -")[0]).name
+
+
 def busy(gpus: Sequence[Gpu]) -> str:
-    """Those that others are using now, in words."""
-    taken = _taken(_afresh(gpus))
-    jobs = _jobs() if taken else []
+    """Describe the GPUs that others are using now. The text is empty if all are free."""
+    in_use = _in_use(_current(gpus))
+    jobs = _jobs() if in_use else []
     described = []
-    for gpu in taken:
-        users = [f"{Path(name.partition(' -')[0]).name} with PID {pid}" for on, pid, name in jobs if on == gpu.uuid]
-        described.append(f"GPU {gpu.index} ({', '.join([f'{gpu.used_mib} MiB', *users[:3]])})")
+    for gpu in in_use:
+        users = [f"{_program(name)} with PID {pid}" for uuid, pid, name in jobs if uuid == gpu.uuid]
+        details = ", ".join([f"{gpu.used_mib} MiB", *users[:3]])
+        described.append(f"GPU {gpu.index} ({details})")
     return ", ".join(described)
 
 
 def advice_when_busy(gpus: Sequence[Gpu]) -> str:
-    """Other GPUs are offered only where two are free, since no timing is judged on one."""
+    """Say what to do about busy GPUs. Others are offered only if two are free, as no timing is judged on one."""
     # The variable may be a scheduler's, and then the host's other GPUs are not ours to offer.
-    present = _afresh(gpus) if VISIBLE in os.environ else list_gpus()
-    taken = _taken(present)
-    free = [str(gpu.index) for gpu in present if gpu not in taken]
+    present = _current(gpus) if VISIBLE in os.environ else list_gpus()
+    in_use = _in_use(present)
+    free = [str(gpu.index) for gpu in present if gpu not in in_use]
     if len(free) > 1:
         return f"Choose free ones with --gpus {','.join(free)}, or pass --allow-busy."
     return "Wait for what `nvidia-smi` lists there to end, or pass --allow-busy."
@@ -272,14 +287,14 @@ def advice_when_busy(gpus: Sequence[Gpu]) -> str:
 
 def refuse_busy(gpus: Sequence[Gpu]) -> None:
     try:
-        if taken := busy(gpus):
-            raise UsageError(f"In use by others: {taken}. {advice_when_busy(gpus)}")
+        if in_use := busy(gpus):
+            raise UsageError(f"In use by others: {in_use}. {advice_when_busy(gpus)}")
     except SmiError as error:
         raise UsageError(f"Cannot tell whether the GPUs are free: {error}. Pass --allow-busy to go on.") from None
 
 
 def pair_table(gpus: Sequence[Gpu], *arguments: str) -> dict[tuple[int, int], str]:
-    """The cell for each pair of GPUs in a table of `nvidia-smi topo`."""
+    """Return the cell for each pair of GPUs in a table of `nvidia-smi topo`."""
     rows = re.findall(r"^\s*GPU(\d+)\s+(?!GPU\d)(.+)$", smi("topo", *arguments), re.MULTILINE)
     cells = {int(index): rest.split() for index, rest in rows}
     try:
@@ -289,17 +304,17 @@ def pair_table(gpus: Sequence[Gpu], *arguments: str) -> dict[tuple[int, int], st
 
 
 def process_environment(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """The variables that show a process of this host only these GPUs."""
+    """Return the variables that show a process of this host only these GPUs."""
     return {VISIBLE: ",".join(gpu.uuid for gpu in gpus)}
 
 
 def by_number(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """The same for a launcher that reads numbers from the variable."""
+    """Return the variables that show only these GPUs to a launcher that expects numbers and not UUIDs."""
     return {VISIBLE: ",".join(str(gpu.index) for gpu in gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def user_job_environment(device: str, named: Sequence[Gpu]) -> dict[str, str | None]:
-    """The same for the user's own job, where None unsets a variable. `named` are the GPUs of --gpus."""
+    """Return the GPU variables for the user's own job, where None unsets one. `named` are the GPUs of --gpus."""
     # The variable stays as the user has it unless an option says otherwise.
     if named:
         return {**by_number(named)}
@@ -307,23 +322,23 @@ def user_job_environment(device: str, named: Sequence[Gpu]) -> dict[str, str | N
 
 
 def container_environment(with_gpus: bool) -> dict[str, str]:
-    """Keeps an image's own variable from bringing every GPU into a container that should have none."""
+    """Return the variables that keep an image from bringing every GPU into a container that should have none."""
     return {} if with_gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
 
 
 def enroot_environment(with_gpus: bool) -> dict[str, str]:
-    """enroot gives a container no GPU without the first of these, and no libcuda without the second."""
+    """Return the variables without which enroot gives a container no GPU and no libcuda."""
     wanted = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
     return wanted if with_gpus else container_environment(False)
 
 
 def cdi_name(gpu: Gpu) -> str:
-    """By UUID, since inside a job's cgroup nvidia-smi's numbers are not the host's."""
+    """Name a GPU by its UUID, since inside a job's cgroup nvidia-smi's numbers are not the host's."""
     return f"nvidia.com/gpu={gpu.uuid}"
 
 
 def sign_of_container_toolkit(engine_runtimes: Mapping[str, Mapping[str, str]]) -> str | None:
-    """What shows that the NVIDIA Container Toolkit is installed, if anything does."""
+    """Say what shows that the NVIDIA Container Toolkit is installed, if anything does."""
     for name, runtime in engine_runtimes.items():
         if "nvidia" in name or "nvidia" in runtime.get("path", ""):
             return "the engine has the nvidia runtime"

@@ -50,14 +50,20 @@ def _pip_settings() -> dict[str, str]:
         raise UsageError(
             f"pip's configuration cannot be read ({type(error).__name__}). Check `pip config list`."
         ) from None
-    pairs = [pair for section in ("global", "install") if section in parser for pair in parser.items(section)]
-    pairs += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_")]
+    pairs = []
+    for section in ("global", "install"):
+        if section in parser:
+            pairs += parser.items(section)
+    pairs += [(name.removeprefix("PIP_"), value) for name, value in os.environ.items() if name.startswith("PIP_")]
     return {name.lower().replace("_", "-"): " ".join(value.split()) for name, value in pairs if value.strip()}
 
 
 def _uv_config() -> Path | None:
     places = (os.environ.get("UV_CONFIG_FILE", ""), _config_home() / "uv/uv.toml", "/etc/uv/uv.toml")
-    return next((Path(place) for place in places if os.path.isfile(place)), None)
+    for place in places:
+        if os.path.isfile(place):
+            return Path(place)
+    return None
 
 
 def _ca_bundle() -> str | None:
@@ -108,7 +114,7 @@ def environment() -> dict[str, str]:
 
 @functools.cache
 def _answers(url: str, proxy: str | None) -> bool:
-    """Any answer will do, even a refusal or a certificate that is not trusted: uv has its own words for those."""
+    """Tell whether an index answers at all. A refusal or a bad certificate counts, since uv reports those well."""
     try:
         requests.head(url, timeout=INDEX_LIMIT_S, proxies={"http": proxy, "https": proxy} if proxy else None)
     except requests.exceptions.SSLError:
@@ -119,7 +125,7 @@ def _answers(url: str, proxy: str | None) -> bool:
 
 
 def _without_dead_indexes(env: dict[str, str], log: Callable[[str], None]) -> dict[str, str]:
-    """pip warns of an extra index that is gone and goes on, so people keep them. uv would stop."""
+    """Drop pip's extra indexes that do not answer. pip only warns of those, so people keep them, but uv stops."""
     pip = _pip_settings()
     if env.get("UV_INDEX", "") != pip.get("extra-index-url"):
         return env
@@ -128,7 +134,9 @@ def _without_dead_indexes(env: dict[str, str], log: Callable[[str], None]) -> di
     for url in dead:
         log(f"{NOTE}pip's extra index {masked_name(url)} does not answer, so it is left out.")
     alive = " ".join(url for url in urls if url not in dead)
-    return {name: value for name, value in (env | {"UV_INDEX": alive}).items() if value or name != "UV_INDEX"}
+    if alive:
+        return env | {"UV_INDEX": alive}
+    return {name: value for name, value in env.items() if name != "UV_INDEX"}
 
 
 def _as_pip_would(env: dict[str, str], options: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -138,20 +146,19 @@ def _as_pip_would(env: dict[str, str], options: Mapping[str, Sequence[str]]) -> 
     if "--extra-index-url" in options:
         env = {"UV_INDEX_STRATEGY": "unsafe-best-match"} | env
     if "--trusted-host" in options:
-        env = env | {
-            "UV_INSECURE_HOST": " ".join([*env.get("UV_INSECURE_HOST", "").split(), *options["--trusted-host"]])
-        }
+        hosts = [*env.get("UV_INSECURE_HOST", "").split(), *options["--trusted-host"]]
+        env = env | {"UV_INSECURE_HOST": " ".join(hosts)}
     return env
 
 
 @functools.cache
 def _is_a_backend(index: str) -> bool:
-    """uv knows no CUDA that is newer than itself."""
+    """Tell whether uv has this index as a torch backend. uv knows no CUDA that is newer than itself."""
     return index in re.findall(r"\w+", run_uv("pip", "install", "--help", env=dict(os.environ)).stdout)
 
 
 def for_layer(layer: Layer, torch_index: str | None, log: Callable[[str], None] = debug.log.debug) -> dict[str, str]:
-    """The variables that point uv at this layer's indexes."""
+    """Return the variables that point uv at this layer's indexes."""
     env = _without_dead_indexes(environment(), log)
     if layer.requirements:
         env = _as_pip_would(env, layer.requirements.options)
@@ -165,14 +172,14 @@ def for_layer(layer: Layer, torch_index: str | None, log: Callable[[str], None] 
 
 
 def certificates(env: dict[str, str]) -> str:
-    """The trusted certificates alone: a bundle may also hold a private key."""
+    """Return the trusted certificates alone, since a bundle may also hold a private key."""
     path = env.get("SSL_CERT_FILE", "")
     text = Path(path).read_text(errors="replace") if os.path.isfile(path) else ""
-    return "".join(found + "\n" for found in _CERTIFICATE.findall(text))
+    return "".join(certificate + "\n" for certificate in _CERTIFICATE.findall(text))
 
 
 def build_settings(env: dict[str, str], private: Mapping[str, Sequence[str]]) -> str:
-    """The encoded script that images/install.sh runs to get these settings, and these lines of requirements."""
+    """Return the encoded script from which images/install.sh gets these settings and private requirements."""
     names = [name for name in env if _FORWARDED.fullmatch(name) or name == "UV_TORCH_BACKEND"]
     lines = [f"export {name}={shlex.quote(env[name])}" for name in names if name.isidentifier()]
     files = {
@@ -184,8 +191,8 @@ def build_settings(env: dict[str, str], private: Mapping[str, Sequence[str]]) ->
         if path and os.path.isfile(path):
             content = shlex.quote(Path(path).read_text(errors="replace"))
             lines.append(f'export {name}="$HOME/{name}.toml"; printf %s {content} > "${name}"')
-    for name, own in private.items():
-        lines += [f'printf "%s\\n" {shlex.quote(line)} >> "$HOME/{name}"' for line in own]
+    for name, requirements in private.items():
+        lines += [f'printf "%s\\n" {shlex.quote(line)} >> "$HOME/{name}"' for line in requirements]
     return base64.b64encode("\n".join(lines).encode()).decode()
 
 
@@ -200,8 +207,8 @@ def _is_missing(requirement: str, env: dict[str, str]) -> bool:
     done = run_uv(
         "pip", "compile", "--no-deps", "--universal", "--python", sys.executable, "-", env=env, stdin=requirement
     )
-    said = failure(done.stderr.splitlines())
-    return done.returncode != 0 and "there is no version of" in said
+    reason = failure(done.stderr.splitlines())
+    return done.returncode != 0 and "there is no version of" in reason
 
 
 def refuse_unpublished(build: catalog.Resolved, torch_index: str | None) -> None:

@@ -17,7 +17,7 @@ class Layer:
     nccl: str | None = None  # to put in place of the library that an image's torch loads
 
     def digest(self, *context: str) -> str:
-        """Names the layer by its content and by what it lies on."""
+        """Name the layer by its content and by what it lies on."""
         content: list[object] = [self.python, self.arguments, self.index, context]
         if self.requirements or self.nccl:
             content += [self.requirements and self.requirements.identity(), self.nccl]

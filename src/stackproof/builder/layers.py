@@ -23,12 +23,15 @@ _ANOTHER_TORCH = "Start from the torch that they need, or choose releases that a
 _NCCL_PACKAGE = re.compile(r"nvidia[-_]nccl[-_]cu\d+")
 
 
-def _static(build: Resolved) -> BrokenStack:
+def _cannot_swap(build: Resolved) -> BrokenStack:
     return BrokenStack(f"NCCL is linked statically into this torch {build.torch}, so {build.swap} cannot be swapped in")
 
 
 def _undeclared(torch: Version) -> list[str]:
-    """torch.compile imports setuptools. Up to 2.10 torch relies on pip to have brought it, and uv brings nothing."""
+    """Return the packages that this torch needs and does not declare.
+
+    torch.compile imports setuptools. Up to 2.10 torch relies on pip to have brought it, and uv brings nothing.
+    """
     if not Version("2.0") <= torch < Version("2.11"):
         return []
     if torch.release[:2] == (2, 2):  # it also imports NumPy, and was built for NumPy 1
@@ -40,16 +43,16 @@ def torch_layer(build: Resolved, lock: Prepared | None) -> Layer:
     if lock:
         return Layer(lock.python or build.python, ("--no-deps", *lock.torch_packages), build.index)
     if build.swap and build.static:
-        raise _static(build)
+        raise _cannot_swap(build)
     return Layer(build.python, (f"torch=={build.torch}", *_undeclared(Version(build.torch))), build.index)
 
 
 def nccl_layer(build: Resolved, below: Layer, installed: Sequence[str]) -> Layer:
-    """torch pins its NCCL and finds it by RPATH, so the swap replaces that package in place."""
-    found = next(filter(None, map(_NCCL_PACKAGE.match, installed)), None)
-    if not found:
-        raise _static(build)
-    return Layer(below.python, ("--no-deps", f"{found[0]}=={build.swap}"))
+    """Return the layer that replaces torch's NCCL package in place, since torch finds its NCCL by RPATH."""
+    for package in installed:
+        if match := _NCCL_PACKAGE.match(package):
+            return Layer(below.python, ("--no-deps", f"{match[0]}=={build.swap}"))
+    raise _cannot_swap(build)
 
 
 def _additions(stack: Stack, python: str, index: str, lock: Prepared | None) -> list[Layer]:
@@ -57,7 +60,7 @@ def _additions(stack: Stack, python: str, index: str, lock: Prepared | None) -> 
         return []
     wanted = requirements.read(stack)
     if lock:  # the swapped NCCL comes in a later layer
-        wanted.public[requirements.CONSTRAINTS] += [each for each in lock.packages if not _NCCL_PACKAGE.match(each)]
+        wanted.public[requirements.CONSTRAINTS] += [pin for pin in lock.packages if not _NCCL_PACKAGE.match(pin)]
     else:
         wanted.newest = newest.releases(wanted)
     return [Layer(python, index=index, requirements=wanted)]
@@ -66,7 +69,7 @@ def _additions(stack: Stack, python: str, index: str, lock: Prepared | None) -> 
 def above_torch(
     stack: Stack, build: Resolved, torch: Layer, installed: Sequence[str], lock: Prepared | None
 ) -> list[Layer]:
-    """The team's packages, and then the NCCL swap, which installing them would have undone."""
+    """Return the layer of the team's packages and then the NCCL swap, which installing them would have undone."""
     swap = [nccl_layer(build, torch, installed)] if build.swap else []
     return [*_additions(stack, torch.python, torch.index, lock), *swap]
 
@@ -78,7 +81,7 @@ def above_image(stack: Stack, lock: Prepared | None) -> list[Layer]:
 
 @contextlib.contextmanager
 def holding_torch(layer: Layer) -> Iterator[None]:
-    """Around an install. Added packages are held to the stack's torch, and this says so if that is why they fail."""
+    """Explain an install that fails because the added packages are held to the stack's torch."""
     try:
         yield
     except BrokenStack as error:
@@ -93,9 +96,10 @@ def refuse_replaced(before: Sequence[str], after: Sequence[str], swaps_nccl: boo
     """Raise BrokenStack if a stack's added packages brought another torch or NCCL, for it would pass as the first."""
 
     def refuse_change(pattern: str | re.Pattern[str], fix: str) -> None:
-        old, new = ([each for each in listed if re.match(pattern, each)] for listed in (before, after))
+        old = [package for package in before if re.match(pattern, package)]
+        new = [package for package in after if re.match(pattern, package)]
         if old != new:
-            brought = " and ".join(each for each in new if each not in old) or "nothing"
+            brought = " and ".join(package for package in new if package not in old) or "nothing"
             raise BrokenStack(f"its added packages replaced {' and '.join(old) or 'its own'} with {brought}. {fix}")
 
     refuse_change("torch==", _ANOTHER_TORCH)

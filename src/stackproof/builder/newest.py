@@ -17,23 +17,26 @@ _IMPATIENT = {"UV_HTTP_RETRIES": "0", "UV_HTTP_TIMEOUT": "10"}
 
 
 def _requirements(lines: list[str]) -> list[Requirement]:
-    """Without options, archives and addresses."""
-    found = []
+    """Parse the lines that name a package in an index, and skip options, archives and addresses."""
+    parsed = []
     for line in lines:
         try:
-            found.append(Requirement(line.partition(" --")[0]))
+            parsed.append(Requirement(line.partition(" --")[0]))
         except InvalidRequirement:
             continue
-    return [each for each in found if not each.url]
+    return [requirement for requirement in parsed if not requirement.url]
 
 
 def _is_pinned(requirement: Requirement) -> bool:
-    return any(each.operator in ("==", "===") and "*" not in each.version for each in requirement.specifier)
+    return any(clause.operator in ("==", "===") and "*" not in clause.version for clause in requirement.specifier)
 
 
 @functools.cache
 def _ask(question: str, env: frozenset[tuple[str, str]]) -> list[str]:
-    """Once in a run. Where the index does not answer, its last answer holds, so that the stack is not built again."""
+    """Resolve these requirements, once in a run.
+
+    If the index does not answer, its last answer holds, so that the stack is not built again.
+    """
     command = ("pip", "compile", "--no-deps", "--universal", "--refresh", "--python", sys.executable, "-")
     done = indexes.run_uv(*command, env=dict(env) | _IMPATIENT, stdin=question)
     kept = paths.cache() / "newest" / hashlib.sha256(question.encode()).hexdigest()[:16]
@@ -44,8 +47,8 @@ def _ask(question: str, env: frozenset[tuple[str, str]]) -> list[str]:
 
 def releases(wanted: Requirements) -> list[str]:
     lines = [*wanted.public[WANTED], *wanted.private[WANTED]]
-    pinned = {each.name for each in _requirements([*lines, *wanted.public[CONSTRAINTS]]) if _is_pinned(each)}
-    unpinned = [str(each) for each in _requirements(lines) if each.name not in pinned]
+    pinned = {package.name for package in _requirements([*lines, *wanted.public[CONSTRAINTS]]) if _is_pinned(package)}
+    unpinned = [str(package) for package in _requirements(lines) if package.name not in pinned]
     if not unpinned:
         return []
     options = [line for line in lines if line.startswith("-") and not line.startswith(("-e", "--editable"))]

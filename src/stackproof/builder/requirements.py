@@ -31,7 +31,7 @@ def _digest(path: Path) -> str:
 
 @dataclass
 class Requirements:
-    """Each dictionary of lines has them by the name of their file."""
+    """A stack's added packages. `public` and `private` hold lines by the name of their file."""
 
     public: dict[str, list[str]] = field(default_factory=lambda: {WANTED: [], CONSTRAINTS: []})
     private: dict[str, list[str]] = field(default_factory=lambda: {WANTED: [], CONSTRAINTS: []})  # never in a layer
@@ -40,7 +40,7 @@ class Requirements:
     newest: list[str] = field(default_factory=list)  # today's releases of the packages that are not pinned
 
     def identity(self) -> list[object]:
-        """What decides the result of installing them. A new password does not."""
+        """Return all that decides the result of the install. A new password does not change it."""
         private = [Redactor().text(line) for lines in self.private.values() for line in lines]
         archives = [(name, _digest(path)) for name, path in self.archives.items()]
         return [self.public, private, archives, self.options.get("--trusted-host"), *self.newest]
@@ -50,12 +50,17 @@ def _expanded(line: str, where: str) -> str:
     for name in _VARIABLE.findall(line):
         if name not in os.environ:
             raise UsageError(f"{where} uses the variable {name}, which is not set. Export it.")
-    return _VARIABLE.sub(lambda found: os.environ[found[1]], line)
+    return _VARIABLE.sub(lambda match: os.environ[match[1]], line)
+
+
+def _may_hold_a_login(line: str) -> bool:
+    has_url_with_query = bool(re.search(r"://\S+\?", line))
+    return has_url_with_query or masked_name(line) != line
 
 
 class _Reader:
     def __init__(self) -> None:
-        self.found = Requirements()
+        self.requirements = Requirements()
         self._read: set[tuple[Path, str]] = set()
 
     def file(self, path: Path, into: str) -> None:
@@ -72,7 +77,7 @@ class _Reader:
     def _archive(self, name: str, folder: Path, where: str) -> str:
         """Take a local file along, and give the path that it will have."""
         given = Path(os.path.expanduser(name.strip()))
-        path = next((each for each in (folder / given, given) if each.exists()), None)
+        path = next((place for place in (folder / given, given) if place.exists()), None)
         if not path:
             raise UsageError(f"{where} names {name}, and there is no such file. Check the path.")
         if not path.is_file():
@@ -80,7 +85,7 @@ class _Reader:
                 f"{where} names the folder {name}, and only wheels and archives are copied into a stack. "
                 "Make one with `pip wheel --no-deps`, or use dockerfile:PATH."
             )
-        self.found.archives[path.name] = path
+        self.requirements.archives[path.name] = path
         return f"./{ARCHIVES}/{path.name}"
 
     def _package(self, line: str, folder: Path, where: str) -> str:
@@ -109,16 +114,18 @@ class _Reader:
         if name in ("", "-e", "--editable"):
             line = self._package(value, folder, where)
         else:
-            self.found.options.setdefault(name, []).append(value)
-        is_private = bool(_VARIABLE.search(written)) or masked_name(line) != line or bool(re.search(r"://\S+\?", line))
-        (self.found.private if is_private else self.found.public)[into].append(line)
+            self.requirements.options.setdefault(name, []).append(value)
+        if _VARIABLE.search(written) or _may_hold_a_login(line):
+            self.requirements.private[into].append(line)
+        else:
+            self.requirements.public[into].append(line)
 
 
 def read(stack: Stack) -> Requirements:
-    """Raises UsageError for what cannot be read or is no requirement."""
+    """Read a stack's added packages. Raise UsageError for what cannot be read or is no requirement."""
     reader = _Reader()
     for path in stack.requirements:
         reader.file(Path(path), WANTED)
     for package in stack.pip:
         reader.line(package, Path(), "pip=", WANTED)
-    return reader.found
+    return reader.requirements

@@ -25,7 +25,7 @@ def examine(
     choice: RuntimeSelection | None,
     gpu_line: DoctorResult,
 ) -> list[DoctorResult]:
-    """`choice` is how the stacks will run, where that is known."""
+    """Run every check of this host. `choice` is how the stacks will run, where that is known."""
     needs = choice.needs if choice else None
     if choice:
         in_containers = any(choice.runtime.in_container(stack) for stack in chosen)

@@ -33,15 +33,15 @@ def busy(gpus: Sequence[Gpu]) -> DoctorResult:
     if not gpus:
         return no_gpu("busy-gpus")
     try:
-        if taken := nvidia.busy(gpus):
-            return DoctorResult("busy-gpus", "warning", f"In use by others: {taken}.", nvidia.advice_when_busy(gpus))
+        if in_use := nvidia.busy(gpus):
+            return DoctorResult("busy-gpus", "warning", f"In use by others: {in_use}.", nvidia.advice_when_busy(gpus))
     except SmiError as error:
         return DoctorResult("busy-gpus", "could not check", f"{error}.", "See `nvidia-smi`.")
     return DoctorResult("busy-gpus", "ok", "No other job is on these GPUs.")
 
 
-def _between(check: str, gpus: Sequence[Gpu], *arguments: str) -> DoctorResult | dict[tuple[int, int], str]:
-    """The cells of one of nvidia-smi's tables of GPU by GPU."""
+def _pair_table(check: str, gpus: Sequence[Gpu], *arguments: str) -> DoctorResult | dict[tuple[int, int], str]:
+    """Return the cells of one of nvidia-smi's tables of GPU by GPU, or the result that says why there are none."""
     if len(gpus) < 2:
         return DoctorResult(check, "could not check", "It takes two GPUs.", "Run this on a host with several.")
     try:
@@ -51,7 +51,7 @@ def _between(check: str, gpus: Sequence[Gpu], *arguments: str) -> DoctorResult |
 
 
 def peer_access(gpus: Sequence[Gpu]) -> DoctorResult:
-    cells = _between("peer-access", gpus, "-p2p", "r")
+    cells = _pair_table("peer-access", gpus, "-p2p", "r")
     if isinstance(cells, DoctorResult):
         return cells
     if lacking := [f"{a}+{b}" for (a, b), cell in cells.items() if cell != "OK"]:
@@ -63,7 +63,7 @@ def peer_access(gpus: Sequence[Gpu]) -> DoctorResult:
 
 
 def topology(gpus: Sequence[Gpu]) -> DoctorResult:
-    cells = _between("topology", gpus, "-m")
+    cells = _pair_table("topology", gpus, "-m")
     if isinstance(cells, DoctorResult):
         return cells
     links = Counter(cells.values())

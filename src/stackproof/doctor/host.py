@@ -49,9 +49,9 @@ def toolkit(client: Engine, gpus: Sequence[Gpu], in_containers: bool) -> DoctorR
         return DoctorResult("gpu-toolkit", "ok", "These stacks run in no container, so they do not need it.")
     if not client:
         return DoctorResult("gpu-toolkit", "could not check", "Docker does not answer.", "Only containers need it.")
-    seen = nvidia.sign_of_container_toolkit(queries.info(client).get("Runtimes") or {})
-    if seen:
-        return DoctorResult("gpu-toolkit", "ok", f"The NVIDIA Container Toolkit is there: {seen}.")
+    sign = nvidia.sign_of_container_toolkit(queries.info(client).get("Runtimes") or {})
+    if sign:
+        return DoctorResult("gpu-toolkit", "ok", f"The NVIDIA Container Toolkit is there: {sign}.")
     fix = "Install the NVIDIA Container Toolkit and restart Docker, or pass --runtime venv."
     return DoctorResult("gpu-toolkit", "failure", "Nothing here can pass a GPU into a container.", fix)
 
@@ -89,8 +89,10 @@ def memlock() -> DoctorResult:
 
 
 def _matches(variable: str, value: str, present: list[str]) -> bool:
+    """Tell whether the value of NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME selects an interface that is present."""
     if variable.startswith("GLOO"):
         return all(name in present for name in value.split(","))
+    # For NCCL the names are prefixes, unless they follow "=". A leading "^" excludes them.
     names = tuple(value.lstrip("^=").split(","))
     if "=" in value[:2]:
         named = [interface for interface in present if interface in names]

@@ -35,38 +35,40 @@ _ALIKE: dict[str, tuple[Callable[[HostFacts], str], str]] = {
 }
 
 
-def compare(found: Sequence[HostFacts]) -> Iterator[DoctorResult]:
+def compare(hosts: Sequence[HostFacts]) -> Iterator[DoctorResult]:
     for what, (value_of, fix) in _ALIKE.items():
         having = defaultdict(list)
-        for facts in found:
+        for facts in hosts:
             having[value_of(facts) or "none"].append(facts.host.name)
         if len(having) > 1:
-            told = "; ".join(f"{value} on {_names(names)}" for value, names in having.items())
-            yield DoctorResult(f"hosts-{what}", "warning", f"They differ: {told}.", fix)
+            groups = "; ".join(f"{value} on {_names(names)}" for value, names in having.items())
+            yield DoctorResult(f"hosts-{what}", "warning", f"They differ: {groups}.", fix)
         else:
-            yield DoctorResult(f"hosts-{what}", "ok", f"All have {next(iter(having))}.")
+            (value,) = having
+            yield DoctorResult(f"hosts-{what}", "ok", f"All have {value}.")
 
 
-def _of_host(facts: HostFacts, stacks: Sequence[Stack], device: str) -> Iterator[DoctorResult]:
+def _check_host(facts: HostFacts, stacks: Sequence[Stack], device: str) -> Iterator[DoctorResult]:
     name = facts.host.name
     has = [_cards(facts) or "no GPU in use", facts.engine or "no container engine"]
     yield DoctorResult("host", "ok", f"{name} answers at {facts.address}, with {' and '.join(has)}.")
     if not facts.engine and any(stack.kind != "python" for stack in stacks):
         fix = "Check `docker ps` or `podman ps` there, or name an interpreter that the hosts have."
         yield DoctorResult("engine", "failure", f"No container engine answers this user on {name}.", fix)
-    if not facts.gpus and (device == "cuda" or (device == "auto" and facts.has_gpu_driver)):
+    expects_gpus = device == "cuda" or (device == "auto" and facts.has_gpu_driver)
+    if expects_gpus and not facts.gpus:
         yield DoctorResult("gpus", "failure", f"{name} has no usable GPU: {facts.no_gpus}.", "See `nvidia-smi` there.")
-    if taken := gpus.busy(name, facts.gpus):
+    if in_use := gpus.busy(name, facts.gpus):
         yield DoctorResult(
-            "busy-gpus", "warning", f"In use by others: {', '.join(taken)}.", "Choose others with --gpus."
+            "busy-gpus", "warning", f"In use by others: {', '.join(in_use)}.", "Choose others with --gpus."
         )
 
 
-def _interpreters(found: Sequence[HostFacts], stacks: Sequence[Stack]) -> Iterator[DoctorResult]:
+def _check_interpreters(hosts: Sequence[HostFacts], stacks: Sequence[Stack]) -> Iterator[DoctorResult]:
     for stack in stacks:
         if stack.kind != "python":
             continue
-        if names := survey.lacking([facts.host for facts in found], survey.FIND_INTERPRETER, stack.ref):
+        if names := survey.lacking([facts.host for facts in hosts], survey.FIND_INTERPRETER, stack.ref):
             yield DoctorResult(
                 "interpreter", "failure", f"It is not on {_names(names)}.", "Check the path.", stack.name
             )
@@ -75,19 +77,21 @@ def _interpreters(found: Sequence[HostFacts], stacks: Sequence[Stack]) -> Iterat
 
 
 def examine(settings: Ssh, stacks: Sequence[Stack], device: str) -> tuple[list[DoctorResult], list[HostFacts]]:
-    """The results, and the hosts that answer."""
+    """Return the results of the checks, and the hosts that answer."""
     require_ssh()
     answers = survey.look_at(hosts_of(settings), settings, device)
-    found = [each for each in answers if isinstance(each, HostFacts)]
+    hosts = [answer for answer in answers if isinstance(answer, HostFacts)]
     results = [
-        DoctorResult("host", "failure", f"{each}.", LOGIN_ADVICE) for each in answers if isinstance(each, Unreachable)
+        DoctorResult("host", "failure", f"{answer}.", LOGIN_ADVICE)
+        for answer in answers
+        if isinstance(answer, Unreachable)
     ]
-    results += [line for facts in found for line in _of_host(facts, stacks, device)]
-    for name in survey.without_address(found, settings):
+    results += [line for facts in hosts for line in _check_host(facts, stacks, device)]
+    for name in survey.without_address(hosts, settings):
         text = f"ssh reaches {name} at a loopback address."
         results.append(DoctorResult("address", "failure", text, survey.ADDRESS_ADVICE))
-    if found:
-        results += _interpreters(found, stacks)
-    if len(found) > 1:
-        results += compare(found)
-    return results, found
+    if hosts:
+        results += _check_interpreters(hosts, stacks)
+    if len(hosts) > 1:
+        results += compare(hosts)
+    return results, hosts

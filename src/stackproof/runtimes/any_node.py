@@ -28,14 +28,14 @@ class Reached(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """The machines of such a job. One that is lost may be why it hangs, so the others are read all the same."""
+    """The machines of a running job. A lost machine may be why the job hangs, so the others are still read."""
 
     reached: list[Reached]
     lost: list[str]  # a sentence on each
 
 
 def expected_gpus(asked: int | None, device: str) -> list[Gpu]:
-    """Nameless GPUs to plan with before the nodes are seen, as many as were asked for."""
+    """Return nameless GPUs to plan with before the nodes are seen, as many as were asked for."""
     count = 0
     if asked is not None and device != "cpu":
         count = asked
@@ -66,7 +66,7 @@ def _on_one_line(word: str) -> str:
 
 
 def first_line(env: Mapping[str, str], script: str, arguments: Sequence[str]) -> bytes:
-    """The line for RUN_FIRST_LINE that runs a shell script with these variables and arguments."""
+    """Return the line for RUN_FIRST_LINE that runs a shell script with these variables and arguments."""
     steps = ["newline=$(printf '\\n.')", "newline=${newline%.}"]
     steps.append("set -- " + " ".join(map(_on_one_line, arguments)))
     steps += [f"export {_on_one_line(f'{name}={value}')}" for name, value in env.items()]
@@ -75,7 +75,7 @@ def first_line(env: Mapping[str, str], script: str, arguments: Sequence[str]) ->
 
 
 def is_built(stack: Stack) -> bool:
-    """Whether its image is made on this host, and so must be sent or pushed."""
+    """Tell whether the stack's image is made on this host, and so must be sent or pushed."""
     return stack.kind == "built" or stack.is_derived
 
 
@@ -88,7 +88,7 @@ def refuse_local_forms(stacks: Sequence[Stack]) -> None:
 
 
 def builder(stacks: Sequence[Stack], config: Config, throwaway: bool) -> DockerRuntime | None:
-    """This host's Docker, which builds the images for the nodes. None if it is absent and no stack needs building."""
+    """Return this host's Docker, which builds images for the nodes, or None if it is absent and not needed."""
     try:
         return DockerRuntime(config, throwaway)
     except NoEngine as reason:

@@ -33,7 +33,7 @@ def open_runtime(name: str, config: Config, throwaway: bool = False) -> Runtime:
 
 
 def place(runtime: Runtime, stacks: Sequence[Stack], locked: Mapping[str, Prepared]) -> RuntimeSelection:
-    """`locked` has the packages that a stack must be rebuilt from, by the stack's name."""
+    """Decide how the stacks will run. `locked` has the packages to rebuild a stack from, by the stack's name."""
     for stack in stacks:
         requirements.read(stack)  # so that a fault in a file is found before anything is built
     why = runtime.place(stacks, locked)

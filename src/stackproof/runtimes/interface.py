@@ -89,13 +89,16 @@ class Started:
 
 @dataclass
 class Turn:
-    """Where only one stack can run at a time: whose turn it is."""
+    """The hold of one stack on the GPUs, in a runtime where only one stack can run at a time."""
 
     give_way: Callable[[], None] = lambda: None  # ends what holds the GPUs. The next holder calls it, and replaces it
 
 
 class Runtime(ABC):
-    """The methods stand in the order in which a run calls them. Their defaults suit a runtime on this host."""
+    """A place to run stacks.
+
+    The methods stand in the order in which a run calls them. Their defaults suit a runtime on this host.
+    """
 
     name: str
     has_queue = False  # hardware is granted for a limited time, so stacks are prepared before it is asked for
@@ -112,7 +115,7 @@ class Runtime(ABC):
         return None
 
     def find_hardware(self, device: str, gpus: str | None) -> Hardware:
-        """What `--device` and `--gpus` will give, as far as that is known before it is held."""
+        """Return what `--device` and `--gpus` will give, as far as that is known before the hardware is held."""
         return Hardware(choice.choose(device, gpus))
 
     @abstractmethod
@@ -120,23 +123,23 @@ class Runtime(ABC):
         """Decide how these stacks will run, and say so in a sentence. Raises UsageError if one cannot."""
 
     def name_for(self, stack: Stack) -> str:
-        """What `--dry-run` says that a stack runs in."""
+        """Return the name of what a stack runs in, for `--dry-run`."""
         return self.name
 
     def in_container(self, stack: Stack) -> bool:
-        """Whether a stack runs in a container, with its own files and shared memory."""
+        """Tell whether a stack runs in a container, with its own files and shared memory."""
         return False
 
     def needs(self, stack: Stack, lock: Prepared | None = None) -> list[Need]:
-        """What `prepare` would fetch. Raises UsageError for what is sure to fail."""
+        """Return what `prepare` would fetch. Raise UsageError for what is sure to fail."""
         return []
 
     def preview(self, stacks: Sequence[Stack], request: HardwareRequest) -> list[list[str]]:
-        """The commands that a run would start, for `--dry-run`."""
+        """Return the commands that a run would start, for `--dry-run`."""
         return []
 
     def manifests(self, stacks: Sequence[Stack], request: HardwareRequest) -> list[Json]:
-        """The objects that a run would make on a cluster, for `--dry-run`."""
+        """Return the objects that a run would make on a cluster, for `--dry-run`."""
         return []
 
     def check_tools(self) -> None:
@@ -158,7 +161,7 @@ class Runtime(ABC):
 
     @property
     def nodes(self) -> Sequence[Node]:
-        """The nodes that are held. Empty where stacks run on this host."""
+        """Return the nodes that are held. There are none where stacks run on this host."""
         return ()
 
     @abstractmethod
@@ -166,11 +169,11 @@ class Runtime(ABC):
         """Start a supervisor on each node. Once `cleanup` is closed, nothing of them may be left."""
 
     def trouble(self, stack: Stack) -> str | None:
-        """Asked when a stack fails to build or is lost: why nothing more can run here, if that is so."""
+        """Say why nothing more can run here, if that is so. This is asked when a stack fails to build or is lost."""
         return None
 
     def for_throwaways(self) -> "Runtime":
-        """A throwaway runtime on the hardware that this one holds."""
+        """Return a throwaway runtime on the hardware that this runtime holds."""
         return type(self)(self.config, throwaway=True)
 
     def discard(self) -> None:
@@ -178,5 +181,5 @@ class Runtime(ABC):
         return None
 
     def leftovers(self) -> list[Leftover]:
-        """What runs that are over have left on other machines, for `clean`."""
+        """Return what finished runs have left on other machines, for `clean`."""
         return []

@@ -12,7 +12,7 @@ class Leftover:
     _remove: Callable[[], object]  # raises OSError
 
     def remove(self) -> str | None:
-        """Remove it, or say why it stays."""
+        """Remove the leftover, or say why it stays."""
         try:
             self._remove()
         except OSError as error:

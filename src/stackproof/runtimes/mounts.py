@@ -15,7 +15,7 @@ class Mount(NamedTuple):
 
     @property
     def writable(self) -> bool:
-        """The user has allowed a workload's real writes."""
+        """Tell whether the user has allowed a workload's real writes."""
         return "rw" in self.modes
 
     @property
@@ -29,7 +29,7 @@ def parse(text: str) -> Mount:
 
 
 def inside(given: Sequence[str], folder: Path) -> str | None:
-    """Where a container has this folder of the host, if it has it."""
+    """Return the path at which a container sees this folder of the host, if it is mounted."""
     for mount in map(parse, given):
         if folder.is_relative_to(mount.source):
             return str(mount.target / folder.relative_to(mount.source))
@@ -37,10 +37,13 @@ def inside(given: Sequence[str], folder: Path) -> str | None:
 
 
 def _claims_in_the_patch(config: Config) -> Iterator[str]:
-    """Where a pod mounts a volume that outlives it, unless the patch says whether it may write."""
+    """Yield each path at which a pod mounts a volume that outlives it, unless the patch sets readOnly."""
     pod = config.kubernetes.patch.get("spec", {}).get("template", {}).get("spec", {})
     kinds = {"persistentVolumeClaim", "hostPath", "nfs", "csi"}
-    volumes = {volume.get("name"): volume[kind] for volume in pod.get("volumes", []) for kind in kinds & set(volume)}
+    volumes = {}
+    for volume in pod.get("volumes", []):
+        for kind in kinds & set(volume):
+            volumes[volume.get("name")] = volume[kind]
     for container in pod.get("containers", []):
         for mount in container.get("volumeMounts", []):
             volume = volumes.get(mount.get("name"))
@@ -49,11 +52,13 @@ def _claims_in_the_patch(config: Config) -> Iterator[str]:
 
 
 def refuse_unprotected(config: Config, runtime: str) -> None:
-    """For containers on other machines, where no overlay can be laid over a mount."""
+    """Raise UsageError for a mount that needs an overlay, which a container on another machine cannot have."""
     why = f"With --runtime {runtime} a workload's writes cannot be kept off"
     for mount in map(parse, config.container.mounts):
         if mount.needs_protection:
             place = f"{mount.source}:{mount.target}"
             raise UsageError(f"{why} {mount.source}. Mount it as {place}:ro, or as {place}:rw to allow real writes.")
-    for path in _claims_in_the_patch(config) if runtime == "kubernetes" else ():
+    if runtime != "kubernetes":
+        return
+    for path in _claims_in_the_patch(config):
         raise UsageError(f"{why} {path}. Give that volumeMount readOnly = true, or readOnly = false to allow them.")

@@ -15,7 +15,10 @@ _CAPABILITIES_VERSION = 0x20080522
 
 
 def _write_as_the_owner_of(folder: Path) -> None:
-    """New files are that user's from the start, so they are right after a kill too, and where NFS refuses root."""
+    """Make new files belong to the folder's owner from the start.
+
+    They are then right after a kill too, and where NFS refuses root.
+    """
     owner = folder.stat()
     libc = ctypes.CDLL(None)
     header = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0)

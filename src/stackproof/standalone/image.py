@@ -39,7 +39,7 @@ class Contents:
 
 
 def secret_variables(stack: Stack) -> list[str]:
-    """Those that are kept out of the image."""
+    """Return the names of the stack's variables that are kept out of the image."""
     return [name for name, shown in masked(stack.env).items() if shown != stack.env[name]]
 
 
@@ -48,7 +48,7 @@ def _lines(lines: Iterable[str]) -> str:
 
 
 def _descriptions(contents: Contents, below: Image) -> dict[str, str]:
-    """The files that say what the image is, by their names."""
+    """Return the files that say what the image is, by their names."""
     stack = contents.stack
     config = below.attrs["Config"]
     described = OwnImage(
@@ -103,7 +103,7 @@ def _pack(descriptions: dict[str, str], out: IO[bytes]) -> None:
 
 
 def _commit(client: docker.DockerClient, below: Image, labels: dict[str, str], files: IO[bytes], tag: str) -> Image:
-    """Without a Dockerfile, whose context would make two more copies of the files."""
+    """Add the files to the image without a Dockerfile, whose context would make two more copies of them."""
     with interrupts.deferred():
         container = client.containers.create(
             str(below.id),
@@ -124,14 +124,14 @@ def _commit(client: docker.DockerClient, below: Image, labels: dict[str, str], f
     return client.images.get(tag)
 
 
-def _try(client: docker.DockerClient, image: Image) -> None:
+def _check_that_it_runs(client: docker.DockerClient, image: Image) -> None:
     with interrupts.deferred():
         container = client.containers.create(str(image.id), ["--version"], network_mode="none")
         try:
             container.start()
             if container.wait()["StatusCode"]:
-                said = children.failure(container.logs().decode(errors="replace").splitlines())
-                raise HarnessFault(f"stackproof does not run in that image: {said}")
+                reason = children.failure(container.logs().decode(errors="replace").splitlines())
+                raise HarnessFault(f"stackproof does not run in that image: {reason}")
         finally:
             container.remove(force=True, v=True)
 
@@ -150,7 +150,7 @@ def make(client: docker.DockerClient, contents: Contents) -> str:
         _pack(descriptions, files)
         image = _commit(client, below, _labels(contents), files, tag)
     try:
-        _try(client, image)
+        _check_that_it_runs(client, image)
     except BaseException:
         with contextlib.suppress(*images.ENGINE_ERRORS):
             client.images.remove(tag)

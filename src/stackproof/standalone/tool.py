@@ -39,20 +39,20 @@ def _files_under(folder: Path) -> Iterator[tuple[str, Path]]:
 
 
 def dependencies() -> list[metadata.Distribution]:
-    """Every package that stackproof needs, directly or not."""
-    found: dict[str, metadata.Distribution] = {}
+    """Return every package that stackproof needs, directly or not."""
+    packages: dict[str, metadata.Distribution] = {}
     waiting = [Requirement("stackproof")]
     seen = set()
     while waiting:
         wanted = waiting.pop()
         package = metadata.distribution(wanted.name)
-        found[package.name] = package
+        packages[package.name] = package
         for extra in {"", *wanted.extras}:
             if (package.name, extra) not in seen:
                 seen.add((package.name, extra))
                 needs = map(Requirement, package.requires or [])
                 waiting += [need for need in needs if not need.marker or need.marker.evaluate({"extra": extra})]
-    return [package for name, package in sorted(found.items()) if name != "stackproof"]
+    return [package for name, package in sorted(packages.items()) if name != "stackproof"]
 
 
 def _python() -> dict[Path, Path]:
@@ -83,34 +83,34 @@ def _packages() -> dict[Path, Path]:
 
 
 def _system_libraries(files: dict[Path, Path]) -> dict[Path, Path]:
-    """Those of this host that the files load, with the loader itself."""
+    """Return the libraries of this host that the files load, with the loader itself."""
     binaries = [str(path) for name, path in files.items() if _LIBRARY.search(name.name) or name.name == "python3"]
     listing = children.run(["ldd", *binaries], LIMIT_S).stdout
-    own = {os.path.realpath(path) for path in binaries}
-    found = {}
+    copied = {os.path.realpath(path) for path in binaries}
+    libraries = {}
     for name, path in set(re.findall(r"(?m)^\t(\S+) => (/.*) \(0x", listing)):
-        if os.path.realpath(path) not in own:
-            found[SYSTEM / Path(name).name] = Path(path)
+        if os.path.realpath(path) not in copied:
+            libraries[SYSTEM / Path(name).name] = Path(path)
     loader = re.search(r"(?m)^\t(/\S+)(?: => .*)? \(0x", listing)
-    if not loader or SYSTEM / "libc.so.6" not in found:
+    if not loader or SYSTEM / "libc.so.6" not in libraries:
         raise UsageError("--standalone copies this Python, and needs one that uses glibc. Build on another host.")
     # Older releases of glibc load these by name, to look up users and hosts.
-    for path in found[SYSTEM / "libc.so.6"].parent.glob("libnss_*.so.2"):
+    for path in libraries[SYSTEM / "libc.so.6"].parent.glob("libnss_*.so.2"):
         if path.name in ("libnss_files.so.2", "libnss_dns.so.2"):
-            found[SYSTEM / path.name] = path
-    return found | {SYSTEM / "ld.so": Path(loader[1])}
+            libraries[SYSTEM / path.name] = path
+    return libraries | {SYSTEM / "ld.so": Path(loader[1])}
 
 
 @functools.cache
 def files() -> dict[Path, Path]:
-    """Each file's place in the copy, and its place on this host."""
-    found = _python() | _packages()
+    """Map each file's place in the copy to its place on this host."""
+    copied = _python() | _packages()
     scripts = {Path(LAUNCHER): paths.IMAGES / "standalone.sh", PACKAGES / "__main__.py": paths.IMAGES / "standalone.py"}
-    return found | _system_libraries(found) | scripts
+    return copied | _system_libraries(copied) | scripts
 
 
 def digest() -> str:
-    """It changes when stackproof or anything that it runs on does."""
+    """Return a hash that changes when stackproof or anything that it runs on does."""
     facts = [(str(name), path.stat().st_size, path.stat().st_mtime) for name, path in sorted(files().items())]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 

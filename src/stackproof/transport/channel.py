@@ -14,13 +14,16 @@ AT_ONCE = 8  # channels that are being opened; a jump host drops some connection
 
 
 class Channel(Protocol):
-    """Closing its input tells the program to end. Its output ends with the program, or when the node is lost."""
+    """The input and output of a program on a node.
+
+    Closing the input tells the program to end. The output ends with the program, or when the node is lost.
+    """
 
     stdin: IO[bytes]
     stdout: IO[bytes]
 
     def trouble(self) -> str | None:
-        """Why its output has ended, if that is not the stack's doing."""
+        """Say why the output has ended, if that is not the stack's doing."""
 
     def wait(self, limit_s: float) -> None:
         """Give the program this long to end, and then let go of it."""
@@ -38,7 +41,10 @@ class Command:
         first: bytes = b"",
         troubles: Mapping[int, str] | None = None,
     ) -> None:
-        """`first` opens its input. `troubles` has the exit codes that are not the stack's doing, and their meaning."""
+        """Start the command, with `first` as the beginning of its input.
+
+        `troubles` has the exit codes that are not the stack's doing, and what each means.
+        """
         debug.command(command)
         pipe = subprocess.PIPE
         try:
@@ -54,7 +60,7 @@ class Command:
         self._troubles = troubles or {}
 
     def wait_for_output(self, limit_s: float) -> None:
-        """It is left unread."""
+        """Wait until the command prints something, and leave that unread."""
         poll = select.poll()
         poll.register(self.stdout, select.POLLIN)
         poll.poll(limit_s * 1000)

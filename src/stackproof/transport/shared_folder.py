@@ -88,7 +88,7 @@ class SharedFolder:
         return events.load(path) if events.exists(path) else None
 
     def send(self, jobs: Mapping[int, Json]) -> _ReplyFile:
-        leader = next(iter(jobs))
+        leader, *_ = jobs
         replies = _ReplyFile(self._next_job(leader).with_suffix(".out"))
         for node, job in jobs.items():
             events.publish(f"{self._next_job(node)}.json", job)
@@ -108,12 +108,12 @@ class SharedFolder:
 
 
 def supervise_arguments(exchange: Path | str) -> list[str]:
-    """The arguments for a stack's Python, given the exchange folder as the stack sees it."""
+    """Return the arguments for a stack's Python, given the exchange folder as the stack sees it."""
     return [f"{exchange}/{payload.ENTRY}", "supervise", str(exchange)]
 
 
 def is_abandoned(exchange: Path) -> bool:
-    """Whether the run that made this folder is over. Another user's cannot be read, and counts as in use."""
+    """Tell whether the run that made this folder is over. Another user's folder counts as in use."""
     try:
         with open(exchange / "lifeline", "r+") as lifeline:
             return locks.try_lock(lifeline.fileno())
@@ -122,7 +122,7 @@ def is_abandoned(exchange: Path) -> bool:
 
 
 def abandoned_under(parent: Path) -> Iterator[Path]:
-    """This user's folders whose runs are over."""
+    """Yield this user's folders whose runs are over."""
     for path in parent.glob("stackproof-*"):
         ours = os.path.isfile(path / "exchange/lifeline") and path.lstat().st_uid == os.getuid()
         if ours and is_abandoned(path / "exchange"):

@@ -50,7 +50,7 @@ OPEN_FILES = 65536
 
 
 def python_arguments(role: str) -> tuple[str, ...]:
-    """They make a Python read the suites from its input, and take this role in them."""
+    """Return the arguments that make a Python read the suites from its input, and take this role in them."""
     return "-c", _BOOTSTRAP, role
 
 
@@ -58,14 +58,14 @@ PYTHON_ARGUMENTS = python_arguments("relay")
 
 
 def allow_many_channels() -> None:
-    """Each takes a few descriptors, and the usual limit is 1024."""
+    """Raise the limit on open files, which is usually 1024. Each channel takes a few."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
 @functools.cache
 def archive() -> bytes:
-    """The suites as a tar file, after its size. It is the first thing that PYTHON_ARGUMENTS reads."""
+    """Return the suites as a tar file, after its size. This is the first thing that the bootstrap reads."""
     data = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=data, mode="w:gz", compresslevel=1) as tar:
         payload.copy_to(Path(folder))
@@ -80,7 +80,7 @@ class Pipe:
     def __init__(
         self, channel: Channel, log: IO[bytes], deliver: Callable[[Json], None], ended: threading.Event
     ) -> None:
-        """`ended` is set after its last message."""
+        """Start the threads. `ended` is set after the node's last message."""
         self.channel = channel
         self._ended = ended
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -108,7 +108,7 @@ class Pipe:
         self._outbox.put(data)
 
     def end(self) -> None:
-        """End its input, which tells the stack to end."""
+        """Close the channel's input, which tells the stack to end."""
         self._outbox.put(b"")
 
     def wait(self, limit_s: float) -> None:
@@ -175,7 +175,7 @@ class Stream:
         self._last_log = self.log()
 
     def _pass_on(self, output: bytes) -> None:
-        """Once nobody reads it any more it is dropped, or a node that waits to send it could not end."""
+        """Queue a watched command's output. Drop it when closing, or a node that waits to send it could not end."""
         while not self._closing.is_set():
             with contextlib.suppress(queue.Full):
                 return self._output.put(output, timeout=0.1)

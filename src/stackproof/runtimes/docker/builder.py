@@ -25,7 +25,7 @@ BASE_BYTES = 0.3e9
 
 class ImageBuilder:
     def __init__(self, client: docker.DockerClient, config: Config, base: str, root: Path, throwaway: bool) -> None:
-        """`base` is the image below torch= stacks, and `root` the folder that images take room in."""
+        """Take the image below torch= stacks as `base`, and the folder in which images take room as `root`."""
         self._client = client
         self._config = config
         self._base = base
@@ -35,15 +35,16 @@ class ImageBuilder:
         self._can_mount = False
 
     def _find_torch(self, stack: Stack, lock: Prepared | None) -> Image | None:
-        """The image with the stack's torch, below any added packages and a swapped NCCL."""
+        """Return the image with the stack's torch, below any added packages and a swapped NCCL, if it is here."""
         if stack.kind == "image":
             return images.find(self._client, dockerfiles.tag_for(stack.dockerfile) if stack.dockerfile else stack.ref)
         base = images.find(self._client, self._base)
-        return base and images.find(
-            self._client, images.tag_for(layers.torch_layer(catalog.resolve(stack), lock), base)
-        )
+        if not base:
+            return None
+        layer = layers.torch_layer(catalog.resolve(stack), lock)
+        return images.find(self._client, images.tag_for(layer, base))
 
-    def _above(self, stack: Stack, image: Image, lock: Prepared | None) -> list[Layer]:
+    def _layers_above(self, stack: Stack, image: Image, lock: Prepared | None) -> list[Layer]:
         if stack.kind == "image":
             return layers.above_image(stack, lock)
         build = catalog.resolve(stack)
@@ -51,10 +52,14 @@ class ImageBuilder:
         return layers.above_torch(stack, build, layers.torch_layer(build, lock), installed, lock)
 
     def find(self, stack: Stack, lock: Prepared | None) -> Image | None:
-        """The stack's image, if all of it is here."""
+        """Return the stack's image, if all of it is here."""
         image = self._find_torch(stack, lock)
-        for layer in self._above(stack, image, lock) if image else []:
-            image = image and images.find(self._client, images.tag_for(layer, image))
+        if not image:
+            return None
+        for layer in self._layers_above(stack, image, lock):
+            image = images.find(self._client, images.tag_for(layer, image))
+            if not image:
+                return None
         return image
 
     def _needs_for_torch(self, stack: Stack, lock: Prepared | None) -> list[Need]:
@@ -83,7 +88,8 @@ class ImageBuilder:
             needs.append(Need(f"above {stack.spec}", self._root, layers.ADDED_BYTES, layers.ADDED_SECONDS))
         return needs
 
-    def _wanted(self, ref: str) -> str:
+    def _tracked(self, ref: str) -> str:
+        """Return `ref`, after noting it for `discard` if a throwaway runtime is about to make that image."""
         if self._throwaway and not images.find(self._client, ref):
             self._made.append(ref)
         return ref
@@ -94,7 +100,7 @@ class ImageBuilder:
                 self._client.images.remove(self._made.pop())
 
     def _check_mounting(self, image: Image) -> None:
-        """As soon as there is an image to try it with, and before any build."""
+        """Check once that the engine can mount our files, as soon as there is an image to try that with."""
         if not self._can_mount:
             containers.check_mounting(self._client, str(image.id))
             self._can_mount = True
@@ -112,7 +118,7 @@ class ImageBuilder:
         layer = layers.torch_layer(catalog.resolve(stack), lock)
         base = self._obtain_base(lock, log)
         self._check_mounting(base)
-        tag = self._wanted(images.tag_for(layer, base))
+        tag = self._tracked(images.tag_for(layer, base))
         image = images.build(self._client, layer, base, self._config.torch_index, log)
         python, packages = images.packages(self._client, image)
         return Prepared(
@@ -128,19 +134,20 @@ class ImageBuilder:
 
     def _prepare_image(self, stack: Stack, log: Log, lock: Prepared | None) -> Prepared:
         if stack.dockerfile:
-            self._wanted(dockerfiles.tag_for(stack.dockerfile))
+            self._tracked(dockerfiles.tag_for(stack.dockerfile))
             target = dockerfiles.build(stack.dockerfile, bool(queries.podman_release(self._client)), log)
             image = self._client.images.get(target)
         else:
             target = stack.ref
-            image = images.obtain(self._client, self._wanted((lock and lock.base_digest) or stack.ref), log)
+            ref = lock.base_digest if lock and lock.base_digest else stack.ref
+            image = images.obtain(self._client, self._tracked(ref), log)
         self._check_mounting(image)
         return Prepared(runtime=RUNTIME, target=target, image_id=image.id, base_digest=images.digest(image))
 
     def _add(self, prepared: Prepared, added: Sequence[Layer], log: Log) -> Prepared:
         for layer in added:
             below = self._client.images.get(str(prepared.image_id))
-            tag = self._wanted(images.tag_for(layer, below))
+            tag = self._tracked(images.tag_for(layer, below))
             with layers.holding_torch(layer):
                 image = images.build(self._client, layer, below, self._config.torch_index, log)
             python, packages = images.packages(self._client, image)
@@ -156,4 +163,5 @@ class ImageBuilder:
             prepared = self._prepare_image(stack, log, lock)
         else:
             prepared = self._prepare_torch(stack, log, lock)
-        return self._add(prepared, self._above(stack, self._client.images.get(str(prepared.image_id)), lock), log)
+        image = self._client.images.get(str(prepared.image_id))
+        return self._add(prepared, self._layers_above(stack, image, lock), log)

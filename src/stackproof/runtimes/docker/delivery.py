@@ -24,7 +24,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def tags_for(template: str, names: Sequence[str]) -> dict[str, str]:
-    """The tag of each stack, by its name. Raises UsageError unless they are valid and distinct."""
+    """Return the tag of each stack, by its name. Raise UsageError unless the tags are valid and distinct."""
     tags = {}
     for name in names:
         word = re.sub(r"\.*[^a-z0-9.][^a-z0-9]*|\.\.+", "-", name.lower())[:_LONGEST_NAME].strip("-.")
@@ -53,7 +53,7 @@ def push(client: docker.DockerClient, image: str, tag: str, log: Log = debug.log
     try:
         for event in client.api.push(repository, version, stream=True, decode=True, auth_config=login):
             problem = problem or images.error_in(event)
-            log(" ".join(str(event[key]) for key in ("status", "id", "progress") if key in event))
+            log(images.progress_in(event))
     except APIError as error:
         problem = images.explain(error)
     if problem:
@@ -63,7 +63,7 @@ def push(client: docker.DockerClient, image: str, tag: str, log: Log = debug.log
 
 
 def export(client: docker.DockerClient, tags: Sequence[str], out: IO[bytes]) -> None:
-    """One archive for `docker load`, in which images share their layers.
+    """Write one archive for `docker load`, in which the images share their layers.
 
     The SDK's own call takes only one image, and gives up while Docker is still copying a large one.
     """

@@ -20,7 +20,7 @@ def _existing(name: str, what: str) -> Path:
 
 
 def _arguments(dockerfile: Dockerfile) -> list[str]:
-    """Those of `docker build`. Raises UsageError for a path that is wrong."""
+    """Return the arguments of `docker build`. Raise UsageError for a path that is wrong."""
     path = _existing(dockerfile.path, "Dockerfile")
     if path.is_dir():
         path = _existing(os.path.join(dockerfile.path, "Dockerfile"), "Dockerfile")
@@ -33,20 +33,20 @@ def _arguments(dockerfile: Dockerfile) -> list[str]:
 
 
 def tag_for(dockerfile: Dockerfile) -> str:
-    """It moves when the file or its context changes, which only the engine's cache can tell."""
+    """Return the tag of the build. The tag stays when the file or its context changes, and moves to the new image."""
     return f"{REPOSITORY}:{Layer('', tuple(_arguments(dockerfile))).digest()}"
 
 
 def program(podman: bool) -> str:
     names = ("podman", "docker") if podman else ("docker",)
-    found = next(filter(shutil.which, names), None)
-    if not found:
-        raise UsageError(f"A dockerfile: stack needs the {names[0]} command. Install it, or use image:REF.")
-    return found
+    for name in names:
+        if shutil.which(name):
+            return name
+    raise UsageError(f"A dockerfile: stack needs the {names[0]} command. Install it, or use image:REF.")
 
 
 def build(dockerfile: Dockerfile, podman: bool, log: Log) -> str:
-    """Build it, and return its tag."""
+    """Build the Dockerfile, and return the image's tag."""
     tag = tag_for(dockerfile)
     command = [program(podman), "build", "--network=host", "--force-rm", f"--tag={tag}", *_arguments(dockerfile)]
     # An attestation would give even a cached build a new image id.

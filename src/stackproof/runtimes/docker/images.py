@@ -49,18 +49,26 @@ def find(client: docker.DockerClient, ref: str) -> Image | None:
 
 
 def environment(image: Image) -> dict[str, str]:
-    return dict(entry.partition("=")[::2] for entry in image.attrs["Config"].get("Env") or [])
+    env = {}
+    for entry in image.attrs["Config"].get("Env") or []:
+        name, _, value = entry.partition("=")
+        env[name] = value
+    return env
 
 
 def digest(image: Image) -> str:
-    """The registry's digest, by which it can be pulled again, or else the local id."""
+    """Return the registry's digest, by which the image can be pulled again, or else the local id."""
     return str((image.attrs.get("RepoDigests") or [image.id])[0])
 
 
 def error_in(event: Mapping[str, Any]) -> str | None:
-    """The failure that one event of a pull, a push or a build reports. Engines are dropping the plain field."""
+    """Return the failure that an event of a pull, a push or a build reports. Engines are dropping `error`."""
     message: str | None = (event.get("errorDetail") or {}).get("message") or event.get("error")
     return message
+
+
+def progress_in(event: Mapping[str, Any]) -> str:
+    return " ".join(str(event[key]) for key in ("status", "id", "progress") if key in event)
 
 
 def pull_failure(ref: str, reason: str) -> Exception:
@@ -69,7 +77,7 @@ def pull_failure(ref: str, reason: str) -> Exception:
 
 
 def login_for(ref: str, log: Log) -> dict[str, str]:
-    """The user's login to an image's registry. A credential helper that fails must not stop a public image."""
+    """Return the user's login to an image's registry. A failing credential helper must not stop a public image."""
     try:
         return dict(auth.resolve_authconfig(auth.load_config(), auth.resolve_repository_name(ref)[0]) or {})
     except (DockerException, StoreError) as error:
@@ -87,7 +95,7 @@ def obtain(client: docker.DockerClient, ref: str, log: Log) -> Image:
         for event in client.api.pull(repository, tag=tag or "latest", stream=True, decode=True, auth_config=login):
             if problem := error_in(event):
                 raise pull_failure(ref, problem)
-            log(" ".join(str(event[key]) for key in ("status", "id", "progress") if key in event))
+            log(progress_in(event))
         return client.images.get(ref)
     except APIError as error:
         raise pull_failure(ref, explain(error)) from None
@@ -139,11 +147,11 @@ def _discard(client: docker.DockerClient, output: list[str], parent: Image) -> N
 
 
 def _build_failure(problem: str, output: list[str]) -> Exception:
-    """Only the install itself can fail because of the stack. Whatever else stops a build is the engine's."""
+    """Return the error for a failed build. Only a failure of the install itself can be the stack's fault."""
     if not re.search(r"non-zero code|exit status|executable file not found", problem):
         return HarnessFault(f"the engine could not build it: {problem}")
-    said = [line for line in output if not re.match(r"(?i)Step \d|\s*--+>|Removing intermediate", line)]
-    return children.build_failure("the build failed: " + (children.failure(said) or problem), said)
+    lines = [line for line in output if not re.match(r"(?i)Step \d|\s*--+>|Removing intermediate", line)]
+    return children.build_failure("the build failed: " + (children.failure(lines) or problem), lines)
 
 
 def forget_logins(api: docker.APIClient) -> None:
@@ -198,7 +206,7 @@ def build(client: docker.DockerClient, layer: Layer, parent: Image, torch_index:
 def packages(
     client: docker.DockerClient, image: Image, when: Literal["before", "after"] = "after"
 ) -> tuple[str, list[str]]:
-    """The Python version and the packages that install.sh listed around its install, in a built image."""
+    """Return the Python version and the packages that install.sh listed before or after its install."""
     with interrupts.deferred():
         container = client.containers.create(str(image.id), ["true"], network_mode="none")
         try:

@@ -30,7 +30,7 @@ def _containers(client: docker.DockerClient) -> Iterator[Leftover]:
 
 
 def _volumes(client: docker.DockerClient) -> Iterator[Leftover]:
-    """What a workload wrote in a run that was killed."""
+    """Yield the volumes that a workload wrote to in a run that was killed."""
     for volume in client.volumes.list(filters={"label": containers.LABEL}):
         exchange = Path(volume.attrs["Labels"][containers.LABEL])
         if volume.name.startswith("stackproof-") and shared_folder.is_abandoned(exchange):

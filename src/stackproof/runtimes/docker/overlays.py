@@ -37,7 +37,7 @@ def _remove(volume: Volume) -> None:
 
 
 def _with_inner(mount: mounts.Mount) -> list[tuple[str, str]]:
-    """Sources and targets. An overlay hides what is mounted in its folder, so each of those gets its own."""
+    """Return the source and target of a mount and of each mount inside it, which one overlay would hide."""
     source = os.path.realpath(mount.source)
     inner = mount_table.below(source) if os.path.isdir(source) else []
     return [
@@ -47,7 +47,7 @@ def _with_inner(mount: mounts.Mount) -> list[tuple[str, str]]:
 
 
 class Overlays:
-    """The mounts of one container. `cleanup` removes what it wrote."""
+    """The mounts of one container. `cleanup` removes what the container wrote to them."""
 
     def __init__(
         self,
@@ -63,11 +63,12 @@ class Overlays:
         self._cleanup = cleanup
         self.binds = [text for text in given if not mounts.parse(text).needs_protection]
         self.folders: list[tuple[str, str]] = []  # sources and targets
-        taken = {mounts.parse(text).target for text in self.binds}
-        for mount in (each for each in map(mounts.parse, given) if each.needs_protection):
+        targets = {mounts.parse(text).target for text in self.binds}
+        protected = [mount for mount in map(mounts.parse, given) if mount.needs_protection]
+        for mount in protected:
             for source, target in _with_inner(mount):
-                if target not in taken:
-                    taken.add(target)
+                if target not in targets:
+                    targets.add(target)
                     self._add(source, target)
 
     def _add(self, source: str, target: str) -> None:
@@ -85,29 +86,29 @@ class Overlays:
             self.binds.append(f"{copy}:{target}")
 
     def _scratch(self) -> str:
-        """A folder of the engine's, since a plain user could not remove what a container's root has written."""
+        """Make a volume and return its folder. A plain user could not remove a folder that a container's root wrote."""
         volume = self._client.volumes.create(f"stackproof-{uuid.uuid4().hex[:12]}", labels=self._labels)
         self._cleanup.callback(_remove, volume)
         return str(volume.attrs["Mountpoint"])
 
     def for_docker(self) -> list[Mount]:
-        """Docker's local volumes take any type of file system."""
+        """Return an overlay for each folder, as a local volume, which can be any type of file system."""
         rootless = "name=rootless" in (self._client.info().get("SecurityOptions") or [])
         # With these a folder can be renamed, and a chmod copies no data. Only root may ask for them.
         extra = "userxattr" if rootless else "redirect_dir=on,metacopy=on"
-        made = []
+        overlays = []
         for source, target in self.folders:
             lower = source.replace("\\", "\\\\").replace(",", "\\,").replace(":", "\\:")
             layers = f"lowerdir={lower},upperdir={self._scratch()},workdir={self._scratch()},{extra}"
             driver = DriverConfig("local", {"type": "overlay", "device": "overlay", "o": layers})
-            made.append(Mount(target, None, no_copy=True, driver_config=driver))
-        return made
+            overlays.append(Mount(target, None, no_copy=True, driver_config=driver))
+        return overlays
 
     def for_podman(self) -> list[str]:
         return [f"{source}:{target}:O" for source, target in self.folders]
 
     def give_owners(self, container: Container) -> None:
-        """The root of an overlay is that of its scratch volume, in which only root could write."""
+        """Give each overlay its source's owner and mode. It starts with its scratch volume's, which are root's."""
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:
             for source, target in self.folders:

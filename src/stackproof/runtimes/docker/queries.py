@@ -32,7 +32,7 @@ def info(engine: Engine) -> dict[str, Any]:
 
 
 def image_folder(about: Mapping[str, Any]) -> Path:
-    """Where an engine keeps its images. Docker's containerd store ignores data-root."""
+    """Return the folder in which an engine keeps its images. Docker's containerd store ignores data-root."""
     driver_type = dict(about.get("DriverStatus") or []).get("driver-type", "")
     if driver_type.startswith("io.containerd.snapshotter") and CONTAINERD_FOLDER.exists():
         return CONTAINERD_FOLDER
@@ -49,7 +49,7 @@ def podman_release(client: docker.DockerClient) -> Version | None:
 
 
 def image_environment(engine: Engine, ref: str) -> dict[str, str]:
-    """The variables of an image that has been pulled."""
+    """Return the variables of an image, or none if it has not been pulled."""
     with contextlib.suppress(*images.ENGINE_ERRORS):
         image = engine and images.find(engine, ref)
         if image:
@@ -57,18 +57,20 @@ def image_environment(engine: Engine, ref: str) -> dict[str, str]:
     return {}
 
 
-def first_process(container: str) -> int:
-    """The PID on this host of the process that a running container was started with."""
+def first_process(name_or_id: str) -> int:
+    """Return the PID on this host of the process that a running container was started with."""
     engine = connect()
     if not engine:
         raise UsageError("Docker does not answer this user. Use sudo, or give the PID of a rank, from `ps`.")
-    running = {str(each.name): each for each in engine.containers.list(ignore_removed=True)}
-    by_id = [each for each in running.values() if str(each.id).startswith(container)]
-    chosen = running.get(container) or (by_id[0] if len(by_id) == 1 else None)
+    running = {str(container.name): container for container in engine.containers.list(ignore_removed=True)}
+    by_id = [container for container in running.values() if str(container.id).startswith(name_or_id)]
+    chosen = running.get(name_or_id)
+    if not chosen and len(by_id) == 1:
+        chosen = by_id[0]
     if not chosen:
-        hint = suggest(container, running, "`docker ps` lists those that are.")
-        raise UsageError(f"No container {container!r} is running. {hint}")
+        hint = suggest(name_or_id, running, "`docker ps` lists those that are.")
+        raise UsageError(f"No container {name_or_id!r} is running. {hint}")
     pid = int(chosen.attrs["State"]["Pid"])
     if str(chosen.id) not in procs.read(pid, "cgroup"):
-        raise UsageError(f"The processes of {container} are not visible here. Run stackproof on Docker's own host.")
+        raise UsageError(f"The processes of {name_or_id} are not visible here. Run stackproof on Docker's own host.")
     return pid

@@ -88,7 +88,7 @@ class DockerRuntime(Runtime):
         return self.build_needs(stack, lock)
 
     def build_needs(self, stack: Stack, lock: Prepared | None) -> list[Need]:
-        """Those of a stack's image, wherever it will run."""
+        """Return what building the stack's image needs, wherever the image will run."""
         if stack.dockerfile:
             dockerfiles.program(bool(self._launcher.podman))
         with engine_faults():
@@ -111,13 +111,13 @@ class DockerRuntime(Runtime):
         return str(image.id) if image else None
 
     def built_image_id(self, stack: Stack) -> str | None:
-        """None if anything is left to build or to pull."""
+        """Return the id of the stack's image, or None if anything is left to build or to pull."""
         with engine_faults():
             image = self._builder.find(stack, None)
         return str(image.id) if image else None
 
     def ingredients(self) -> list[str]:
-        """All that shapes a built image besides its packages."""
+        """Return all that shapes a built image besides its packages."""
         return [self.base, *images.recipe()]
 
     def prepare(self, stack: Stack, log: Log, lock: Prepared | None = None) -> Prepared:

@@ -26,18 +26,18 @@ class Holder:
         self._gang = Gang(namespace, config, replace(wanted, entrypoint=[]))
         self._released = threading.Event()
 
-    def _keep(self, pod: Pod) -> None:
-        """A pod that hears nothing for a lease ends, so that none outlives a stackproof that was killed."""
+    def _keep_alive(self, pod: Pod) -> None:
+        """Keep the pod alive until the release. It ends after a lease of silence, so as not to outlive a killed run."""
         while not self._released.wait(self._namespace.lease_s / 4):
             with contextlib.suppress(NoAnswer, Refused):
                 self._namespace.output_of(pod.name, CONTAINER, f": > {FOLDER}/beat")
 
     def take(self, say: Callable[[str], None]) -> list[str]:
-        """Wait for the nodes, and give their names."""
+        """Wait for the nodes, and return their names."""
         with interrupts.deferred():
             self._gang.create()
         self._gang.wait_until_started(
-            lambda pod: threading.Thread(target=self._keep, args=(pod,), daemon=True).start(), say
+            lambda pod: threading.Thread(target=self._keep_alive, args=(pod,), daemon=True).start(), say
         )
         for pod in self._gang.started.values():
             if pod.has_ended:
@@ -45,13 +45,12 @@ class Holder:
         return sorted(self._gang.started)
 
     def run(self, node: str, *command: str) -> tuple[str, bool]:
-        """What a command prints on a node, and whether it worked."""
+        """Run a command on a node. Return its output, and whether it worked."""
+        script = f"{nvidia.FIND_MOUNTED_DRIVER}{shlex.join(command)} && echo {_WORKED}"
         with halting():
-            script = f"{nvidia.FIND_MOUNTED_DRIVER}{shlex.join(command)} && echo {_WORKED}"
-            output, worked, _ = self._namespace.output_of(self._gang.started[node].name, CONTAINER, script).partition(
-                _WORKED
-            )
-        return output, bool(worked)
+            printed = self._namespace.output_of(self._gang.started[node].name, CONTAINER, script)
+        output, mark, _ = printed.partition(_WORKED)
+        return output, bool(mark)
 
     def gpus(self, node: str) -> list[Gpu]:
         def run(command: list[str]) -> str:

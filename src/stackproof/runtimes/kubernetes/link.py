@@ -133,7 +133,7 @@ class Link(_ThreadedChannel):
     """A channel to the keeper in one of our pods. It reconnects when a connection breaks, and loses no data."""
 
     def __init__(self, namespace: Namespace, first_line: bytes, log: IO[bytes]) -> None:
-        """`first_line` is the result of `start_line`. The host may write at once, but nothing is sent until `begin`."""
+        """Open the pipes. Nothing is sent until `begin`. `first_line` is the result of `start_line`."""
         super().__init__()
         self.was_entered = False  # the image's entrypoint is known to have run our command
         self._pod: Pod | None = None

@@ -9,6 +9,7 @@ from typing import Any
 from stackproof.accelerators import nvidia
 from stackproof.config import Config
 from stackproof.errors import UsageError
+from stackproof.runtimes import mounts
 from stackproof.runtimes.any_node import ENTERED
 from stackproof.store import Json
 from stackproof.system import owner, redact, units
@@ -45,26 +46,25 @@ class Wanted:
 
 
 def ours() -> str:
-    """The selector for all that this user's runs have made."""
+    """Return the selector for all that this user's runs have made."""
     return f"{OWNER_LABEL}={owner.name()}"
 
 
 def exclusive_resources(config: Config, gpus: int) -> dict[str, str]:
-    """What each pod asks for, and so keeps from the pods of other stacks."""
+    """Return what each pod asks for, and so keeps from the pods of other stacks."""
     settings = config.kubernetes
     return ({GPU: str(gpus)} if gpus else {}) | settings.rdma | settings.resources
 
 
 def _volumes(config: Config, shm_size: str | None) -> Iterator[tuple[Json, Json]]:
-    """Each with its mount."""
+    """Yield each volume of a pod with its mount."""
     shm = {"medium": "Memory", "sizeLimit": str(units.parse_bytes(shm_size or config.container.shm_size))}
     yield {"name": "shm", "emptyDir": shm}, {"name": "shm", "mountPath": "/dev/shm"}
     yield {"name": "stackproof", "emptyDir": {"medium": "Memory"}}, {"name": "stackproof", "mountPath": FOLDER}
-    for number, mount in enumerate(config.container.mounts):
-        source, target, *mode = mount.split(":")
+    for number, mount in enumerate(map(mounts.parse, config.container.mounts)):
         name = f"mount-{number}"
-        mounted = {"name": name, "mountPath": target, "readOnly": "ro" in "".join(mode).split(",")}
-        yield {"name": name, "hostPath": {"path": source}}, mounted
+        mounted = {"name": name, "mountPath": mount.target, "readOnly": "ro" in mount.modes}
+        yield {"name": name, "hostPath": {"path": mount.source}}, mounted
 
 
 def _container(config: Config, wanted: Wanted) -> Json:
@@ -72,8 +72,12 @@ def _container(config: Config, wanted: Wanted) -> Json:
     words = ["sh", "-c", _WAIT.replace("{ticks}", str(ticks))]
     container: Json = {"name": CONTAINER, "image": wanted.image}
     # With `args` alone, the image's own entrypoint runs first.
-    container |= {"args": words} if wanted.entrypoint is None else {"command": [*wanted.entrypoint, *words]}
-    container["env"] = [{"name": k, "value": v} for k, v in nvidia.container_environment(bool(wanted.gpus)).items()]
+    if wanted.entrypoint is None:
+        container["args"] = words
+    else:
+        container["command"] = [*wanted.entrypoint, *words]
+    env = nvidia.container_environment(bool(wanted.gpus))
+    container["env"] = [{"name": name, "value": value} for name, value in env.items()]
     container["resources"] = {"limits": exclusive_resources(config, wanted.gpus)}
     container["volumeMounts"] = [mount for _, mount in _volumes(config, wanted.shm_size)]
     if config.kubernetes.rdma:  # it pins memory
@@ -110,7 +114,7 @@ def _is_named(items: Any) -> bool:
 
 
 def patched(base: Any, patch: Any) -> Any:
-    """Tables are merged, and so are the items of two lists that have the same name. Anything else is replaced."""
+    """Apply a patch. Tables are merged, and so are list items of the same name. Anything else is replaced."""
     if isinstance(base, dict) and isinstance(patch, dict):
         return base | {key: patched(base.get(key), value) for key, value in patch.items()}
     if patch and _is_named(base) and _is_named(patch):
@@ -120,7 +124,8 @@ def patched(base: Any, patch: Any) -> Any:
 
 
 def _pinned(nodes: Sequence[str]) -> Json:
-    """The scheduler still places the pods, so queues and quotas apply. A term takes only one name."""
+    """Return the patch that keeps a Job to these nodes. The scheduler still places it, so queues and quotas apply."""
+    # A term takes only one name.
     terms = [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]} for node in nodes]
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
     return {"spec": {"template": {"spec": {"affinity": affinity}}}}
@@ -138,26 +143,34 @@ def job(config: Config, wanted: Wanted, name: str) -> Json:
         "ttlSecondsAfterFinished": math.ceil(units.parse_seconds(settings.lease)),
         "template": {"metadata": {"labels": dict(labels)}, "spec": _pod(config, wanted, name)},
     }
-    made = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, "labels": labels}, "spec": spec}
-    return dict(patched(patched(made, settings.patch), _pinned(wanted.nodes) if wanted.nodes else {}))
+    manifest: Json = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "labels": labels},
+        "spec": spec,
+    }
+    manifest = patched(manifest, settings.patch)
+    if wanted.nodes:
+        manifest = patched(manifest, _pinned(wanted.nodes))
+    return dict(manifest)
 
 
 def _settings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text with its name, which for a variable stands beside it."""
+    """Yield each text in a part of a manifest, with the name that it is set under, or "" if it has none."""
     if key in ("annotations", "labels") and isinstance(value, dict):
         # A name with a prefix is some controller's, and says where a secret is, as Vault's do.
-        yield from (("" if "/" in name else name, str(each)) for name, each in value.items())
+        yield from (("" if "/" in name else name, str(item)) for name, item in value.items())
     elif key in ("command", "args") and isinstance(value, list):
         yield "", shlex.join(map(str, value))
     elif isinstance(value, dict):
-        for own, each in value.items():
-            if own == "value":
-                yield str(value.get("name", own)), str(each)
+        for field, item in value.items():
+            if field == "value":
+                yield str(value.get("name", field)), str(item)
             else:
-                yield from _settings_in(each, own)
+                yield from _settings_in(item, field)
     elif isinstance(value, list):
-        for each in value:
-            yield from _settings_in(each)
+        for item in value:
+            yield from _settings_in(item)
     else:
         yield "", str(value)
 
@@ -165,8 +178,8 @@ def _settings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 def check(config: Config) -> None:
     """Raise UsageError for settings that would put a secret into a manifest, or that Kubernetes cannot take."""
     settings = config.kubernetes
-    own = {"labels": settings.labels, "tolerations": settings.tolerations, "command": config.container.entrypoint}
-    for name, value in _settings_in([settings.patch, own]):
+    others = {"labels": settings.labels, "tolerations": settings.tolerations, "command": config.container.entrypoint}
+    for name, value in _settings_in([settings.patch, others]):
         if redact.masked({name: value})[name] != value:
             raise UsageError(
                 f"The config holds a secret{f' in {name}' if name else ''}, which others could read in its pods. "

@@ -40,8 +40,8 @@ class Refused(Exception):
         self.status = status
 
 
-def _said(error: client.ApiException) -> str:
-    """The message in an answer. That of a refused exec comes inside the text of another error."""
+def _message(error: client.ApiException) -> str:
+    """Return the message in the API's answer. For a refused exec, the answer is inside the text of another error."""
     text = error.body or error.reason or ""
     text = text.decode(errors="replace") if isinstance(text, bytes) else text
     with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -50,23 +50,23 @@ def _said(error: client.ApiException) -> str:
 
 
 def _load(context: str | None, into: client.Configuration) -> str:
-    """Take the address and the credentials, and give the namespace that goes with them."""
+    """Load the cluster's address and the credentials, and return the namespace that goes with them."""
     paths = os.environ.get("KUBECONFIG") or "~/.kube/config"
     if not any(os.path.exists(os.path.expanduser(path)) for path in paths.split(os.pathsep)):
         if context or not IN_POD.exists():
             raise UsageError(f"There is no kubeconfig at {paths}. Set KUBECONFIG, as for kubectl.")
         config.load_incluster_config(into)
         return IN_POD.read_text().strip()
-    contexts, current = config.list_kube_config_contexts(paths) if not context else _contexts(paths, context)
+    contexts, current = _contexts(paths, context) if context else config.list_kube_config_contexts(paths)
     config.load_kube_config(paths, context, into)
-    chosen = next(each for each in contexts if each["name"] == (context or current["name"]))
+    chosen = next(entry for entry in contexts if entry["name"] == (context or current["name"]))
     return str(chosen["context"].get("namespace") or "default")
 
 
 def _contexts(paths: str, wanted: str) -> tuple[list[Json], Json]:
-    """The client's own list fails for a kubeconfig that has no current context."""
+    """Return all contexts and the wanted one. The client's own list fails if there is no current context."""
     contexts = config.kube_config.KubeConfigMerger(paths).config.value.get("contexts") or []
-    by_name = {each["name"]: getattr(each, "value", each) for each in contexts}
+    by_name = {entry["name"]: getattr(entry, "value", entry) for entry in contexts}
     if wanted not in by_name:
         raise UsageError(f"The kubeconfig has no context {wanted!r}. {suggest(wanted, by_name)}")
     return list(by_name.values()), by_name[wanted]
@@ -74,41 +74,41 @@ def _contexts(paths: str, wanted: str) -> tuple[list[Json], Json]:
 
 class Namespace:
     def __init__(self, settings: Kubernetes) -> None:
-        """Reads the kubeconfig, and contacts nothing yet."""
+        """Read the kubeconfig, and contact nothing yet."""
         self.lease_s = units.parse_seconds(settings.lease)
         self._configuration = client.Configuration()
         try:
-            usual = _load(settings.context, self._configuration)
+            default_name = _load(settings.context, self._configuration)
         except UsageError:
             raise
         except Exception as error:  # the client passes on whatever reading the file raises
-            problem = type(error).__name__ if not isinstance(error, config.ConfigException | OSError) else error
+            problem = error if isinstance(error, config.ConfigException | OSError) else type(error).__name__
             raise UsageError(
                 f"The kubeconfig cannot be used: {problem}. Check it with `kubectl config view`."
             ) from None
         self._configuration.retries = 0
-        self.name = settings.namespace or usual
+        self.name = settings.namespace or default_name
         api = client.ApiClient(self._configuration)
         self._core = client.CoreV1Api(api)
         self._batch = client.BatchV1Api(api)
 
-    def _once(self, method: Callable[..., Any], **arguments: Any) -> bytes:
+    def _call_once(self, method: Callable[..., Any], **arguments: Any) -> bytes:
         try:
             answer = method(namespace=self.name, _preload_content=False, _request_timeout=REQUEST_LIMIT_S, **arguments)
             return bytes(answer.data)
         except client.ApiException as error:
             if (error.status or 0) in _WORTH_RETRYING:
-                raise NoAnswer(_said(error)) from None
-            raise Refused(error.status or 0, _said(error)) from None
+                raise NoAnswer(_message(error)) from None
+            raise Refused(error.status or 0, _message(error)) from None
         except (OSError, urllib3.exceptions.HTTPError) as error:
             raise NoAnswer(str(getattr(error, "reason", error)).rpartition(">: ")[2]) from None
 
     def _call(self, method: Callable[..., Any], patient: bool = True, **arguments: Any) -> bytes:
-        """A patient call is repeated for as long as the pods would wait for us."""
+        """Call the API. A patient call is repeated for as long as the pods would wait for the host."""
         limit = time.monotonic() + (self.lease_s if patient else 0)
         while True:
             try:
-                return self._once(method, **arguments)
+                return self._call_once(method, **arguments)
             except NoAnswer as error:
                 if time.monotonic() > limit:
                     raise NoAnswer(
@@ -123,16 +123,16 @@ class Namespace:
         return self._list(self._core.list_namespaced_pod, label_selector=selector, patient=patient)
 
     def pod(self, name: str) -> Json | None:
-        found = self._list(self._core.list_namespaced_pod, field_selector=f"metadata.name={name}", patient=False)
-        return found[0] if found else None
+        matches = self._list(self._core.list_namespaced_pod, field_selector=f"metadata.name={name}", patient=False)
+        return matches[0] if matches else None
 
     def jobs(self, selector: str, patient: bool = True) -> list[Json]:
         return self._list(self._batch.list_namespaced_job, label_selector=selector, patient=patient)
 
     def events(self, name: str) -> list[Json]:
-        """Those of one object, the oldest first."""
-        found = self._list(self._core.list_namespaced_event, field_selector=f"involvedObject.name={name}")
-        return sorted(found, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+        """Return the events of one object, the oldest first."""
+        events = self._list(self._core.list_namespaced_event, field_selector=f"involvedObject.name={name}")
+        return sorted(events, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
 
     def log(self, pod: str, container: str) -> bytes:
         with contextlib.suppress(NoAnswer, Refused):  # a pod that is gone has none
@@ -164,10 +164,10 @@ class Namespace:
             opened.set_result(call(stdin=True, stdout=True, stderr=stderr, binary=True, _preload_content=False))
         except client.ApiException as error:
             forbidden = "status 403" in str(error.reason)
-            opened.set_exception(Refused(403, _said(error)) if forbidden else NoAnswer(_said(error)))
+            opened.set_exception(Refused(403, _message(error)) if forbidden else NoAnswer(_message(error)))
 
     def execute(self, pod: str, container: str, command: Sequence[str], stderr: bool = True) -> WSClient:
-        """A connection to the input and the output of a new command in a pod, as `kubectl exec -i` makes.
+        """Connect to the input and the output of a new command in a pod, as `kubectl exec -i` does.
 
         containerd ends the input of a command that closes its output or its standard error, as `exec 2>&1` does.
         """
@@ -183,7 +183,7 @@ class Namespace:
         return connection
 
     def output_of(self, pod: str, container: str, script: str, limit_s: float = 60) -> str:
-        """What a short script prints in a pod."""
+        """Run a short script in a pod, and return what it prints."""
         connection = self.execute(pod, container, ["sh", "-c", script])
         try:
             connection.run_forever(limit_s)

@@ -13,8 +13,11 @@ _START_ERRORS = ("StartError", "ContainerCannotRun")
 _OWN_ENDS = ("Completed", "Error", *_START_ERRORS)
 
 
-def _words(part: Json) -> str:
-    return ": ".join(filter(None, (part.get("reason"), " ".join((part.get("message") or "").split())))).rstrip(".")
+def _describe(part: Json) -> str:
+    """Join the reason and the message of a state, a condition or an event."""
+    message = " ".join((part.get("message") or "").split())
+    pieces = [piece for piece in (part.get("reason"), message) if piece]
+    return ": ".join(pieces).rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Pod:
 
     @property
     def digest(self) -> str:
-        """That of its image in a registry. One that was loaded from a file has none."""
+        """Return the registry's digest of the pod's image. An image that was loaded from a file has none."""
         return self.image_id.partition("@")[2]
 
     @property
@@ -48,15 +51,15 @@ class Pod:
 
     @property
     def _container(self) -> Json:
-        return next((each for each in self._status.get("containerStatuses", []) if each["name"] == CONTAINER), {})
+        return next((status for status in self._status.get("containerStatuses", []) if status["name"] == CONTAINER), {})
 
     def _state(self, kind: str) -> Json | None:
         state: Json | None = self._container.get("state", {}).get(kind)
         return state
 
     def _condition(self, kind: str, status: str) -> Json | None:
-        found = self._status.get("conditions", [])
-        return next((each for each in found if (each["type"], each["status"]) == (kind, status)), None)
+        conditions = self._status.get("conditions", [])
+        return next((entry for entry in conditions if (entry["type"], entry["status"]) == (kind, status)), None)
 
     @property
     def has_started(self) -> bool:
@@ -68,13 +71,13 @@ class Pod:
 
     @property
     def ending(self) -> str:
-        """Why its container could not run its command, if so."""
+        """Say why the container could not run its command, if that is so."""
         ended = self._state("terminated") or {}
-        return _words(ended) if ended.get("message") else ""
+        return _describe(ended) if ended.get("message") else ""
 
     @property
     def start_error(self) -> str:
-        """What the node's engine said, if it could not start the container."""
+        """Return what the node's engine said, if it could not start the container."""
         return self.ending if (self._state("terminated") or {}).get("reason") in _START_ERRORS else ""
 
     @property
@@ -87,21 +90,21 @@ class Pod:
 
     @property
     def waits_for(self) -> str:
-        return _words(self._condition("PodScheduled", "False") or self._state("waiting") or {"reason": "Pending"})
+        return _describe(self._condition("PodScheduled", "False") or self._state("waiting") or {"reason": "Pending"})
 
     @property
     def trouble(self) -> str | None:
-        """What the cluster has done to it, as opposed to an end of its own."""
+        """Say what the cluster has done to the pod, if anything. A pod that ends by itself is in no trouble."""
         ended = self._state("terminated") or {}
         why = None
         if self._status.get("reason"):  # such as Evicted
-            why = _words(self._status)
+            why = _describe(self._status)
         elif disrupted := self._condition("DisruptionTarget", "True"):
-            why = _words(disrupted)
+            why = _describe(disrupted)
         elif self.raw["metadata"].get("deletionTimestamp"):
             why = "it was deleted"
         elif ended and ended.get("reason") not in _OWN_ENDS:  # such as OOMKilled
-            why = _words(ended)
+            why = _describe(ended)
         return why and loss(self, why)
 
 
@@ -109,13 +112,16 @@ def loss(pod: Pod, why: str) -> str:
     return f"Pod {pod.name}{f' on node {pod.node}' if pod.node else ''} was lost: {why}"
 
 
-def require_one_image(image: str, found: list[Pod]) -> None:
-    """A node keeps the image that it first pulled under a tag, wherever that tag has moved since."""
-    nodes = {pod.digest: str(pod.node) for pod in found if pod.digest}
+def require_one_image(image: str, pods: list[Pod]) -> None:
+    """Raise HarnessFault if the nodes' images differ. A node keeps what it first pulled under a tag."""
+    nodes = {pod.digest: str(pod.node) for pod in pods if pod.digest}
     if len(nodes) > 1 and "@" not in image:
         raise HarnessFault(f"{' and '.join(nodes.values())} have different images as {image}. Name it by its digest")
 
 
-def last_warning(events: list[Json]) -> str:
+def fullest_warning(events: list[Json]) -> str:
+    """Describe the warning with the longest message, and of those the latest."""
     warnings = [event for event in events if event.get("type") == "Warning"]
-    return _words(max(reversed(warnings), key=lambda event: len(event.get("message") or ""))) if warnings else ""
+    if not warnings:
+        return ""
+    return _describe(max(reversed(warnings), key=lambda event: len(event.get("message") or "")))

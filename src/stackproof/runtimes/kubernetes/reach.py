@@ -18,31 +18,41 @@ _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 
 
 def _container(pod: Pod, wanted: str | None) -> str:
-    """The one that was named, or that has the GPUs, or that kubectl would take."""
+    """Return the container that was named, or else the one with the GPUs, or else the one that kubectl takes."""
     containers = pod.raw["spec"]["containers"]
-    names = [each["name"] for each in containers]
+    names = [container["name"] for container in containers]
     if wanted and wanted not in names:
         raise UsageError(f"Pod {pod.name} has no container {wanted!r}. {suggest(wanted, names)}")
-    with_gpus = [each["name"] for each in containers if GPU in each.get("resources", {}).get("limits", {})]
+    with_gpus = [
+        container["name"] for container in containers if GPU in container.get("resources", {}).get("limits", {})
+    ]
     usual = pod.raw["metadata"].get("annotations", {}).get(_DEFAULT_CONTAINER)
-    return str(next(filter(None, [wanted, *with_gpus, usual, *names])))
+    if wanted:
+        return wanted
+    if with_gpus:
+        return str(with_gpus[0])
+    return str(usual or names[0])
 
 
 def _why_not(pod: Pod) -> str:
-    """Why a pod is not running, in Kubernetes' own words."""
-    status = pod.raw["status"]
-    ended = [each["state"].get("terminated", {}).get("reason") for each in status.get("containerStatuses", [])]
-    why = pod.trouble or next(filter(None, ended), None) or pod.waits_for
-    return f"{why}." if pod.trouble else f"Pod {pod.name} is not running: {why}."
+    """Say why a pod is not running, in Kubernetes' own words."""
+    if pod.trouble:
+        return f"{pod.trouble}."
+    for container in pod.raw["status"].get("containerStatuses", []):
+        if reason := container["state"].get("terminated", {}).get("reason"):
+            return f"Pod {pod.name} is not running: {reason}."
+    return f"Pod {pod.name} is not running: {pod.waits_for}."
 
 
 def pods(settings: Kubernetes, selector: str, command: Sequence[str], container: str | None) -> Reach:
     namespace = Namespace(settings)
     try:
-        found = [Pod(raw) for raw in namespace.pods(selector, patient=False)]
+        listed = [Pod(raw) for raw in namespace.pods(selector, patient=False)]
     except (NoAnswer, Refused) as error:
         raise UsageError(f"The pods cannot be listed: {error}. Check --pods, --context and --namespace.") from None
-    running = natsorted((pod for pod in found if pod.raw["status"].get("phase") == "Running"), key=lambda pod: pod.name)
+    running = natsorted(
+        (pod for pod in listed if pod.raw["status"].get("phase") == "Running"), key=lambda pod: pod.name
+    )
     if not running:
         raise UsageError(
             f"No running pod in the namespace {namespace.name} matches {selector!r}. "
@@ -56,4 +66,4 @@ def pods(settings: Kubernetes, selector: str, command: Sequence[str], container:
         )
         for pod in running
     ]
-    return Reach(reached, [_why_not(pod) for pod in found if pod not in running])
+    return Reach(reached, [_why_not(pod) for pod in listed if pod not in running])

@@ -111,12 +111,12 @@ class KubernetesRuntime(Runtime):
         nodes = [f"NODE-{number}" for number in range(self._settings.nodes)]
         wanted = [Wanted(images[0], self._gpu_count, request.same_nodes, entrypoint=[])]
         wanted += [self._wanted(stack, image, nodes) for stack, image in zip(stacks, images, strict=True)]
-        return [manifests.job(self.config, each, "stackproof-ID") for each in wanted]
+        return [manifests.job(self.config, job, "stackproof-ID") for job in wanted]
 
     def check_tools(self) -> None:
-        self._ours(Namespace(self._settings))
+        self._our_jobs(Namespace(self._settings))
 
-    def _ours(self, namespace: Namespace) -> list[Json]:
+    def _our_jobs(self, namespace: Namespace) -> list[Json]:
         try:
             return namespace.jobs(manifests.ours(), patient=False)
         except (NoAnswer, Refused) as error:
@@ -144,7 +144,7 @@ class KubernetesRuntime(Runtime):
     def _hold(
         self, namespace: Namespace, request: HardwareRequest, progress: Progress, cleanup: contextlib.ExitStack
     ) -> tuple[Holder, list[str]]:
-        """With the first image that runs. One that does not is found broken when its turn comes."""
+        """Take the nodes with the first image that runs. An image that does not is found broken in its own turn."""
         failures = []
         for image in dict.fromkeys(self._images):
             holder = Holder(namespace, self.config, Wanted(image, self._gpu_count, request.same_nodes))
@@ -174,7 +174,7 @@ class KubernetesRuntime(Runtime):
 
     @property
     def nodes(self) -> Sequence[Node]:
-        """Each start gives them new addresses."""
+        """Return the nodes without addresses, since each start gives their pods new addresses."""
         return [Node(name, "", "") for name in self._held.nodes] if self._held else []
 
     def for_throwaways(self) -> "KubernetesRuntime":
@@ -237,5 +237,5 @@ class KubernetesRuntime(Runtime):
             except (NoAnswer, Refused) as error:
                 raise OSError(str(error)) from None
 
-        names = [job["metadata"]["name"] for job in self._ours(namespace)]
+        names = [job["metadata"]["name"] for job in self._our_jobs(namespace)]
         return [Leftover("job", f"{namespace.name}/{name}", 0, functools.partial(remove, name)) for name in names]

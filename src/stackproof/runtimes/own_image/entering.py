@@ -34,7 +34,7 @@ def _account(written: str) -> _Account:
 
 
 def _images_account() -> _Account | None:
-    """None where the container was started with --user, or by Apptainer. That user stays."""
+    """Return the image's user, or None if the container was started with --user or by Apptainer."""
     return _account(own_image.read().user or "0") if os.getuid() == 0 else None
 
 
@@ -49,7 +49,7 @@ def environment() -> dict[str, str]:
 
 
 def become_the_images_user() -> None:
-    """For a process that is about to run a program of the stack."""
+    """Switch to the image's user, in a process that is about to run a program of the stack."""
     account = _images_account()
     if account:
         with contextlib.suppress(PermissionError):  # a user namespace may forbid it

@@ -27,7 +27,12 @@ _LOST_STATES = re.compile(r"DOWN|FAIL|NOT_RESPONDING|\*")
 
 
 def environment() -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "SRUN_")) or k.startswith(_KEPT)}
+    """Return this process's variables, without those of the Slurm job or step that it runs in."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_KEPT) or not name.startswith(("SLURM_", "SRUN_"))
+    }
 
 
 def query(*command: str, limit_s: float = QUERY_LIMIT_S) -> str:
@@ -54,7 +59,7 @@ class Allocation:
         self.nodes: list[Node] = []
 
     def salloc(self, seconds: float) -> list[str]:
-        """The command that asks for the nodes, for checks that may take this long."""
+        """Return the command that asks for the nodes, for checks that may take this long."""
         minutes = math.ceil(seconds / 60) + SPARE_MINUTES
         settings = self.settings
         values = {"nodes": self.count, "partition": settings.partition, "account": settings.account}
@@ -65,7 +70,10 @@ class Allocation:
         return ["salloc", "--job-name=stackproof", "--exclusive", *options, *settings.options, *HOLD]
 
     def srun(self, name: str, nodes: Sequence[Node] = ()) -> list[str]:
-        """One task on each node. Steps overlap, since every stack's supervisors stay while the others take turns."""
+        """Return the command for one task on each node.
+
+        Steps overlap, as each stack's supervisors stay between turns.
+        """
         names = [node.name for node in nodes or self.nodes]
         count = len(names) or self.count
         place = [f"--jobid={self.job or 'JOB'}", f"--nodelist={','.join(names) or 'NODES'}", f"--nodes={count}"]
@@ -93,15 +101,17 @@ class Allocation:
 
     def _wait_for(self, process: subprocess.Popen[bytes], output: Path, progress: Progress) -> None:
         while True:
-            said = output.read_text(errors="replace")
-            granted = re.search(r"^\d+$", said, re.MULTILINE)
+            text = output.read_text(errors="replace")
+            granted = re.search(r"^\d+$", text, re.MULTILINE)
             if granted:
                 self.job = granted[0]
                 return
             if process.poll() is not None:
-                told = " ".join(output.read_text(errors="replace").split())
-                raise UsageError(f"Slurm gave no allocation: {told}. Check --partition, --account, --time and --nodes.")
-            progress.doing("waiting for Slurm: " + (said.strip().splitlines() or ["salloc"])[-1])
+                reason = " ".join(output.read_text(errors="replace").split())
+                raise UsageError(
+                    f"Slurm gave no allocation: {reason}. Check --partition, --account, --time and --nodes."
+                )
+            progress.doing("waiting for Slurm: " + (text.strip().splitlines() or ["salloc"])[-1])
             time.sleep(0.1)
 
     def _give_back(self, process: subprocess.Popen[bytes], output: Path) -> None:
@@ -134,7 +144,7 @@ class Allocation:
             yield
 
     def trouble(self) -> str | None:
-        """Why nothing more can run here, if that is so."""
+        """Say why nothing more can run here, if that is so."""
         try:
             state = query("squeue", "--noheader", "--states=all", f"--jobs={self.job}", "--format=%T").strip()
             listed = query(
@@ -142,14 +152,15 @@ class Allocation:
             )
         except HarnessFault as fault:
             return f"Slurm job {self.job} cannot be found: {fault}"
-        lost = {line.split()[0] for line in listed.upper().splitlines() if _LOST_STATES.search(line.split()[-1])}
+        rows = [line.split() for line in listed.upper().splitlines()]
+        lost = {row[0] for row in rows if _LOST_STATES.search(row[-1])}
         if lost:
             names = [node.name for node in self.nodes if node.name.upper() in lost]
             return f"Node {', '.join(names)} was lost"
         return None if state == "RUNNING" else f"Slurm job {self.job} is {state.lower() or 'over'}"
 
     def cancel_step(self, name: str) -> None:
-        """Only the step: the allocation stays."""
+        """Kill the step of this name, and keep the allocation."""
         with contextlib.suppress(HarnessFault):
             for line in query("squeue", "--noheader", "--steps", f"--jobs={self.job}", "--format=%i %j").splitlines():
                 if line.split()[1:] == [name]:
@@ -160,10 +171,10 @@ def require_slurm() -> None:
     for program in ("srun", "salloc", "squeue", "sinfo", "scontrol", "scancel"):
         if not shutil.which(program):
             raise UsageError(f"--runtime slurm needs {program}, which is not on PATH. Run this on a login node.")
-    said = query("srun", "--version").strip()
-    release = re.search(r"(\d+)\.(\d+)", said)
+    version = query("srun", "--version").strip()
+    release = re.search(r"(\d+)\.(\d+)", version)
     if release and (int(release[1]), int(release[2])) < (22, 5):
         raise UsageError(
-            f"This is {said}, and before 22.05 two steps cannot hold the same GPUs, as stacks that take turns must. "
+            f"This is {version}, and before 22.05 two steps cannot hold the same GPUs, as stacks that take turns must. "
             "Upgrade Slurm, or run stackproof on one of the nodes."
         )

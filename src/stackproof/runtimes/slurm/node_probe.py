@@ -33,13 +33,13 @@ class NodeFacts:
 
 
 def expected_gpus(settings: Slurm, device: str) -> list[Gpu]:
-    """Nameless GPUs to plan with before there is an allocation, as many as were asked for."""
+    """Return nameless GPUs to plan with before there is an allocation, as many as were asked for."""
     asked = (settings.gpus_per_node or "").rpartition(":")[2]
     return any_node.expected_gpus(int(asked) if asked.isdigit() else None, device)
 
 
 def _signs(held: Allocation, exchanges: Path) -> dict[str, str]:
-    """Each word that the script printed, with one node that printed it."""
+    """Run the script on every node. Return the second word of each line that it prints, by the first word."""
     exchanges.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=exchanges) as folder:
         script = ["/bin/sh", "-c", _SCRIPT, "sh", folder, INFINIBAND, nvidia.DRIVER_FOLDER]
@@ -49,7 +49,7 @@ def _signs(held: Allocation, exchanges: Path) -> dict[str, str]:
 
 
 def of_the_step(listed: list[Gpu], visible: str) -> list[Gpu]:
-    """`visible` is the step's CUDA_VISIBLE_DEVICES."""
+    """Return the GPUs that Slurm has given a step. `visible` is the step's CUDA_VISIBLE_DEVICES."""
     if visible and len(visible.split(",")) < len(listed):
         return choice.pick(listed, visible, f"Slurm's {nvidia.VISIBLE}")
     return listed

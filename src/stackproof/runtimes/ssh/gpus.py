@@ -9,7 +9,7 @@ from stackproof.errors import UsageError
 from stackproof.runtimes.ssh.survey import HostFacts
 
 
-def _of_host(facts: HostFacts, settings: Ssh, named: str | None) -> list[Gpu]:
+def _gpus_to_use(facts: HostFacts, settings: Ssh, named: str | None) -> list[Gpu]:
     name = facts.host.name
     if not facts.gpus:
         raise nvidia.NoUsableGpu(f"{name} has no usable GPU: {facts.no_gpus}.", "Repair that, or pass --device cpu.")
@@ -20,18 +20,18 @@ def _of_host(facts: HostFacts, settings: Ssh, named: str | None) -> list[Gpu]:
     return facts.gpus[: settings.gpus_per_node or settings.slots]
 
 
-def choose(found: Sequence[HostFacts], settings: Ssh, device: str, named: str | None) -> list[list[Gpu]]:
-    """Each host's, and as many on each. None means a CPU run, which is never a silent fallback from a broken GPU."""
+def choose(hosts: Sequence[HostFacts], settings: Ssh, device: str, named: str | None) -> list[list[Gpu]]:
+    """Return equally many GPUs for each host. No GPUs mean a CPU run, which is never a fallback from a broken GPU."""
     expected = device == "cuda" or named or settings.gpus_per_node
-    if device == "cpu" or not (expected or any(each.gpus or each.has_gpu_driver for each in found)):
-        return [[] for _ in found]
-    chosen = [_of_host(each, settings, named) for each in found]
-    for each, own in zip(found, chosen, strict=True):
+    if device == "cpu" or not (expected or any(facts.gpus or facts.has_gpu_driver for facts in hosts)):
+        return [[] for _ in hosts]
+    chosen = [_gpus_to_use(facts, settings, named) for facts in hosts]
+    for facts, gpus in zip(hosts, chosen, strict=True):
         try:
-            choice.refuse_unfit(own)
+            choice.refuse_unfit(gpus)
         except nvidia.NoUsableGpu as error:
-            raise nvidia.NoUsableGpu(f"On {each.host.name}: {error.problem}", error.fix) from None
-    counts = {len(gpus): each.host.name for each, gpus in zip(found, chosen, strict=True)}
+            raise nvidia.NoUsableGpu(f"On {facts.host.name}: {error.problem}", error.fix) from None
+    counts = {len(gpus): facts.host.name for facts, gpus in zip(hosts, chosen, strict=True)}
     if len(counts) > 1:
         listed = ", ".join(f"{name} has {count}" for count, name in counts.items())
         raise UsageError(f"The hosts differ in their number of GPUs: {listed}. Pass --gpus-per-node {min(counts)}.")

@@ -54,14 +54,17 @@ class Host:
         return hostfile.node_name(self.login)
 
     def command(self, words: Sequence[str]) -> list[str]:
-        """Of two values for one option ssh takes the first, so the user's own win."""
+        """Return the ssh command that runs these words. ssh takes an option's first value, so the user's own win."""
         ours = [f"-o{option}" for option in _OPTIONS]
         return ["ssh", *self.options, "-T", *ours, "--", self.login, shlex.join(words)]
 
     def channel(
         self, words: Sequence[str], log: IO[bytes], first: bytes = b"", troubles: Mapping[int, str] | None = None
     ) -> Command:
-        """To this command. It is given once the login is over, so that only a few are under way at a time."""
+        """Open a channel to this command.
+
+        Wait for the login to end, so that only a few logins are under way at once.
+        """
         *ssh, line = self.command(words)
         troubles = {NO_CONNECTION: f"The connection to {self.name} was lost", **(troubles or {})}
         channel = Command([*ssh, f"echo; exec {line}"], log, first=first, troubles=troubles)
@@ -69,7 +72,7 @@ class Host:
         return channel
 
     def run(self, script: str, limit_s: float | None = QUERY_LIMIT_S) -> str:
-        """What a script prints. `sh` reads it from its input, so the user's login shell may be any."""
+        """Run a script and return what it prints. `sh` reads it from its input, so the login shell may be any."""
         debug.log.debug("running on %s: %s", self.name, script)
         whole = f"printf '{_AFTER_LOGIN}'; {{ {script}\n}} < /dev/null"
         try:
@@ -101,7 +104,7 @@ def require_ssh() -> None:
 
 
 def on_each(items: Iterable[Item], action: Callable[[Item], Answer]) -> list[Answer]:
-    """Side by side. After an error or an interrupt, those that have not begun are dropped."""
+    """Run the action on all items in threads. After an error or an interrupt, items that have not begun are dropped."""
     threads = ThreadPoolExecutor(AT_ONCE)
     try:
         return list(threads.map(action, items))

@@ -23,7 +23,7 @@ class Listed(NamedTuple):
 
 
 def node_name(host: str) -> str:
-    """Without the user."""
+    """Return a host's name without the user."""
     return host.rpartition("@")[2]
 
 
@@ -43,12 +43,12 @@ def parse_list(text: str) -> Listed:
 
 
 def _entry(line: str) -> tuple[str, int | None]:
-    """A line's host and its slots."""
-    found = _LINE.fullmatch(line)
-    if not found:
+    """Return a line's host and its slots."""
+    match = _LINE.fullmatch(line)
+    if not match:
         raise UsageError("this is not of the form HOST or HOST slots=8.")
-    host = found["host"]
-    settings = re.findall(r"([\w-]+)\s*=\s*(\S+)", found["settings"].lower())
+    host = match["host"]
+    settings = re.findall(r"([\w-]+)\s*=\s*(\S+)", match["settings"].lower())
     if host.count(":") == 1:  # as MPICH and Horovod write it
         host, _, count = host.partition(":")
         settings.append(("slots", count))
@@ -76,5 +76,7 @@ def read(path: Path) -> Listed:
     if not entries:
         raise UsageError(f"{path} names no host. Write one a line, like `gpu1 slots=8`.")
     # To mpirun, each line of a host that is listed again adds a slot.
-    counted = [sum(slots or 1 for slots in own) for own in entries.values() if own != [None]]
+    counted = [
+        sum(slots or 1 for slots in slots_by_line) for slots_by_line in entries.values() if slots_by_line != [None]
+    ]
     return Listed(list(entries), min(counted, default=None))

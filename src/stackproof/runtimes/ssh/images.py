@@ -30,7 +30,7 @@ class OnHost(NamedTuple):
 
 
 def content_of(inspected: Json) -> str:
-    """What an image is. Its id will not do, since engines differ in what they hash for that."""
+    """Return a hash of what an image is. Its id will not do, since engines differ in what they hash for that."""
     settings = inspected.get("Config") or {}
     parts = [inspected["RootFS"].get("Layers"), *(settings.get(key) or None for key in ("Env", "Entrypoint", "User"))]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -52,10 +52,10 @@ def remove(facts: HostFacts, ref: str) -> None:
     facts.host.run(_engine(facts, "image", "rm", ref))
 
 
-def _failure(facts: HostFacts, what: str, said: str) -> Exception:
-    if "no space left on device" in said.lower():
-        return Halted(f"The disk of {facts.host.name} is full: {said}")
-    return HarnessFault(f"{what} on {facts.host.name}: {said}")
+def _failure(facts: HostFacts, what: str, output: str) -> Exception:
+    if "no space left on device" in output.lower():
+        return Halted(f"The disk of {facts.host.name} is full: {output}")
+    return HarnessFault(f"{what} on {facts.host.name}: {output}")
 
 
 class Delivery:
@@ -77,7 +77,7 @@ class Delivery:
         return find(facts, ref)
 
     def _exported(self, image: Image) -> Path:
-        """Once for all hosts, as Docker first copies the whole image for each export."""
+        """Export the image once for all hosts, as Docker first copies the whole image for each export."""
         assert self._client
         with self._exporting:
             if not self._archive:
@@ -96,11 +96,11 @@ class Delivery:
         debug.command(command)
         with archive.open("rb") as source:
             process = subprocess.run(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        said = process.stdout.decode(errors="replace")
+        output = process.stdout.decode(errors="replace")
         if process.returncode:
-            raise _failure(facts, f"{self._ref} could not be loaded", last_words(said))
+            raise _failure(facts, f"{self._ref} could not be loaded", last_words(output))
         # It comes without a name, so that none of the host's own tags moves. Each engine ends by saying its id.
-        facts.host.run(_engine(facts, "tag", said.split()[-1], tag))
+        facts.host.run(_engine(facts, "tag", output.split()[-1], tag))
         self.made.append((facts, tag))
         return find(facts, tag)
 
@@ -110,33 +110,33 @@ class Delivery:
         # By its digest alone, since a registry may have another image under the same name.
         digests = image.attrs.get("RepoDigests") or []
         for ref in (self._ref, tag, *digests[:1]):
-            found = find(facts, ref)
-            if not found and ref in digests:
+            on_host = find(facts, ref)
+            if not on_host and ref in digests:
                 with contextlib.suppress(Failed):
-                    found = self._pull(facts, ref)
-            if found and found.content == content:
-                return found
+                    on_host = self._pull(facts, ref)
+            if on_host and on_host.content == content:
+                return on_host
         try:
-            found = self._send(facts, image, tag)
+            on_host = self._send(facts, image, tag)
         except Failed as error:
             raise _failure(facts, f"{self._ref} could not be tagged", str(error)) from None
         except local_images.ENGINE_ERRORS as error:
             raise HarnessFault(f"the Docker engine failed: {local_images.explain(error)}") from None
         except OSError as error:
             raise HarnessFault(f"{self._ref} cannot be exported to {paths.cache()}: {error.strerror}") from None
-        if not found:
+        if not on_host:
             raise _failure(facts, f"{self._ref} was sent", "its engine does not list it")
-        return found
+        return on_host
 
     def _from_registry(self, facts: HostFacts) -> OnHost | str:
-        """The image, or why it cannot be pulled."""
+        """Return the image on the host, pulled if need be, or else the reason why it cannot be pulled."""
         try:
             return find(facts, self._ref) or self._pull(facts, self._ref) or "its engine does not list it"
         except Failed as error:
             return str(error)
 
     def run(self) -> list[OnHost]:
-        """The image on each host."""
+        """Deliver the image, and return it as each host has it."""
         image = None
         with contextlib.suppress(*local_images.ENGINE_ERRORS):
             image = local_images.find(self._client, self._ref) if self._client else None
@@ -144,12 +144,15 @@ class Delivery:
             with self._cleanup:
                 return on_each(self._hosts, lambda facts: self._from_here(facts, image))
         answers = on_each(self._hosts, self._from_registry)
-        found = [each for each in answers if isinstance(each, OnHost)]
+        delivered = [answer for answer in answers if isinstance(answer, OnHost)]
         for facts, answer in zip(self._hosts, answers, strict=True):
             if isinstance(answer, str):
                 failure = _failure(facts, f"{self._ref} cannot be pulled", answer)
-                raise failure if found or isinstance(failure, Halted) else local_images.pull_failure(self._ref, answer)
-            if answer.content != found[0].content:
+                # The name may be wrong only if no host could pull the image.
+                if delivered or isinstance(failure, Halted):
+                    raise failure
+                raise local_images.pull_failure(self._ref, answer)
+            if answer.content != delivered[0].content:
                 first = self._hosts[0].host.name
                 raise HarnessFault(f"{first} and {facts.host.name} have different images as {self._ref}. Pull it again")
-        return found
+        return delivered

@@ -30,14 +30,15 @@ def _on_host(facts: HostFacts | Unreachable) -> list[Leftover]:
     def leftover(kind: str, name: str, size: int, *removal: str) -> Leftover:
         return Leftover(kind, f"{name} on {facts.host.name}", size, functools.partial(_engine, facts, *removal, name))
 
-    found = []
+    leftovers = []
     for name in _engine(facts, "ps", "--all", "--quiet", f"--filter=label={OWNER_LABEL}={owner.name()}"):
-        found.append(leftover("container", name, 0, "rm", "--force"))
+        leftovers.append(leftover("container", name, 0, "rm", "--force"))
     for tag in _engine(facts, "images", "--format={{.Repository}}:{{.Tag}}", REPOSITORY):
         (size,) = _engine(facts, "image", "inspect", "--format={{.Size}}", tag)
-        found.append(leftover("image", tag, int(size), "image", "rm"))
-    return found
+        leftovers.append(leftover("image", tag, int(size), "image", "rm"))
+    return leftovers
 
 
 def find(hosts: Sequence[Host], settings: Ssh) -> list[Leftover]:
-    return [each for own in on_each(survey.look_at(hosts, settings, "cpu"), _on_host) for each in own]
+    by_host = on_each(survey.look_at(hosts, settings, "cpu"), _on_host)
+    return [leftover for leftovers in by_host for leftover in leftovers]

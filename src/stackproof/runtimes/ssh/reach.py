@@ -12,12 +12,12 @@ from stackproof.runtimes.ssh.survey import ENGINES
 
 
 def _first_process(host: Host, as_root: Sequence[str], container: str) -> int:
-    asked = [
-        shlex.join([*as_root, each, "container", "inspect", "--format={{.State.Pid}}", "--", container])
-        for each in ENGINES
+    commands = [
+        shlex.join([*as_root, engine, "container", "inspect", "--format={{.State.Pid}}", "--", container])
+        for engine in ENGINES
     ]
     try:
-        pid = int(host.run(" || ".join(f"{each} 2> /dev/null" for each in asked)).split()[-1])
+        pid = int(host.run(" || ".join(f"{command} 2> /dev/null" for command in commands)).split()[-1])
     except Failed:
         pid = 0
     if not pid:
@@ -44,8 +44,8 @@ def hosts(settings: Ssh, command: Sequence[str], container: str | None, sudo: bo
         return Reached(host.name, functools.partial(host.channel, [*as_root, *command]), pid)
 
     answers = on_each(hosts_of(settings), reach)
-    reached = [each for each in answers if isinstance(each, Reached)]
-    lost = [each for each in answers if isinstance(each, str)]
+    reached = [answer for answer in answers if isinstance(answer, Reached)]
+    lost = [answer for answer in answers if isinstance(answer, str)]
     if not reached:
         raise UsageError(f"{' '.join(lost)} {LOGIN_ADVICE}")
     return Reach(reached, lost)

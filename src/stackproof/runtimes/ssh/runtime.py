@@ -76,7 +76,9 @@ class SshRuntime(Runtime):
         if gpus and device == "cpu":
             raise UsageError("--gpus has no meaning with --device cpu. Leave out one of them.")
         self._named_gpus = gpus
-        asked = len(gpus.split(",")) if gpus else self.config.ssh.gpus_per_node or self.config.ssh.slots
+        asked = self.config.ssh.gpus_per_node or self.config.ssh.slots
+        if gpus:
+            asked = len(gpus.split(","))
         return Hardware(any_node.expected_gpus(asked, device), len(self._hosts), remote=True, own_files=True)
 
     def place(self, stacks: Sequence[Stack], locked: Mapping[str, Prepared]) -> str:
@@ -128,17 +130,21 @@ class SshRuntime(Runtime):
                 raise UsageError(f"{path}, which is to be mounted, is not on {', '.join(names)}. Copy it there.")
 
     def _look_at_hosts(self, request: HardwareRequest) -> None:
-        found = survey.look_at(self._hosts, self.config.ssh, request.device, any(map(self.in_container, self._stacks)))
-        if failures := [str(each) for each in found if isinstance(each, Unreachable)]:
+        answers = survey.look_at(
+            self._hosts, self.config.ssh, request.device, any(map(self.in_container, self._stacks))
+        )
+        if failures := [str(answer) for answer in answers if isinstance(answer, Unreachable)]:
             raise UsageError(f"{'. '.join(failures)}. {LOGIN_ADVICE}")
-        self._facts = [each for each in found if isinstance(each, HostFacts)]
+        self._facts = [answer for answer in answers if isinstance(answer, HostFacts)]
         if tunnelled := survey.without_address(self._facts, self.config.ssh):
             raise UsageError(f"ssh reaches {', '.join(tunnelled)} at a loopback address. {survey.ADDRESS_ADVICE}")
         self._check_stacks()
         self._gpus = gpus.choose(self._facts, self.config.ssh, request.device, self._named_gpus)
-        taken = [text for host, own in zip(self._hosts, self._gpus, strict=True) for text in gpus.busy(host.name, own)]
-        if taken and not request.allow_busy:
-            raise UsageError(f"In use by others: {', '.join(taken)}. Choose others with --gpus, or pass --allow-busy.")
+        in_use = []
+        for host, chosen in zip(self._hosts, self._gpus, strict=True):
+            in_use += gpus.busy(host.name, chosen)
+        if in_use and not request.allow_busy:
+            raise UsageError(f"In use by others: {', '.join(in_use)}. Choose others with --gpus, or pass --allow-busy.")
         self._nodes = survey.as_nodes(self._facts)
 
     @contextlib.contextmanager
@@ -171,17 +177,17 @@ class SshRuntime(Runtime):
             source = self._docker.prepare(stack, log, lock)
         delivery = images.Delivery(self._docker.client if self._docker else None, self._facts, source.target, log)
         try:
-            found = delivery.run()
+            delivered = delivery.run()
         finally:
             self._made += delivery.made
 
         def placed(node: int) -> Placed:
-            image = found[node].id
+            image = delivered[node].id
             settings = self.config.container
             return Placed(image, containers.find_refusals(self._facts[node], settings, stack, image, self._gpus[node]))
 
-        self._placed[source.target] = on_each(range(len(found)), placed)
-        return source.model_copy(update={"runtime": self.name, "image_id": source.image_id or found[0].id})
+        self._placed[source.target] = on_each(range(len(delivered)), placed)
+        return source.model_copy(update={"runtime": self.name, "image_id": source.image_id or delivered[0].id})
 
     def _opener(self, request: StartRequest, node: int) -> Opener:
         stack = request.stack

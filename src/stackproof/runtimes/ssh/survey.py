@@ -80,30 +80,30 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_with(address: str, bound: Sequence[str]) -> str | None:
-    """From the lines of `ip -o address`, such as `2: eth0 inet 10.0.0.5/24 ...`."""
+    """Find an address's interface in the lines of `ip -o address`, such as `2: eth0 inet 10.0.0.5/24 ...`."""
     return next((line.split()[1] for line in bound if f" {address}/" in line), None)
 
 
 def _facts(host: Host, settings: Ssh, device: str, engines: Sequence[str]) -> HostFacts:
-    said = defaultdict(list)
+    values = defaultdict(list)
     for line in host.run(with_arguments(_SCRIPT, *engines)).splitlines():
         key, _, value = line.partition(" ")
-        said[key].append(value)
+        values[key].append(value)
     gpus, no_gpus = ([], "") if device == "cpu" else _gpus(host)
-    address = settings.addresses.get(host.name) or said["address"][0] or host.name
+    address = settings.addresses.get(host.name) or values["address"][0] or host.name
     return HostFacts(
         host=host,
-        hostname=said["hostname"][0],
+        hostname=values["hostname"][0],
         address=address,
-        machine=said["machine"][0],
-        engine=next(iter(said["engine"]), None),
-        has_infiniband=bool(said["infiniband"]),
-        has_gpu_driver=bool(said["gpu-driver"]),
-        interfaces=sorted({name for name in said["interface"] if not name.startswith(_LOCAL_INTERFACES)}),
-        adapters=said["adapter"],
+        machine=values["machine"][0],
+        engine=values["engine"][0] if values["engine"] else None,
+        has_infiniband=bool(values["infiniband"]),
+        has_gpu_driver=bool(values["gpu-driver"]),
+        interfaces=sorted({name for name in values["interface"] if not name.startswith(_LOCAL_INTERFACES)}),
+        adapters=values["adapter"],
         gpus=gpus,
         no_gpus=no_gpus,
-        gloo_interface=_interface_with(address, said["bound"]) if _is_loopback(said["own-address"][0]) else None,
+        gloo_interface=_interface_with(address, values["bound"]) if _is_loopback(values["own-address"][0]) else None,
     )
 
 
@@ -122,7 +122,7 @@ def look_at(
 
 
 def lacking(hosts: Sequence[Host], script: str, *arguments: str) -> list[str]:
-    """The names of the hosts on which a script fails."""
+    """Return the names of the hosts on which a script fails."""
 
     def fails(host: Host) -> bool:
         try:
@@ -134,25 +134,31 @@ def lacking(hosts: Sequence[Host], script: str, *arguments: str) -> list[str]:
     return [host.name for host, failed in zip(hosts, on_each(hosts, fails), strict=True) if failed]
 
 
-def without_address(found: Sequence[HostFacts], settings: Ssh) -> list[str]:
-    """The hosts that ssh reaches through a tunnel. Given that address, the others would connect to themselves."""
-    guessed = [each for each in found if each.host.name not in settings.addresses]
-    return [each.host.name for each in guessed if _is_loopback(each.address)] if len(found) > 1 else []
+def without_address(hosts: Sequence[HostFacts], settings: Ssh) -> list[str]:
+    """Name the hosts that ssh reaches through a tunnel. Given that address, the others would reach themselves."""
+    guessed = [facts for facts in hosts if facts.host.name not in settings.addresses]
+    return [facts.host.name for facts in guessed if _is_loopback(facts.address)] if len(hosts) > 1 else []
 
 
 def gloo_environment(facts: HostFacts) -> dict[str, str]:
-    """Gloo listens where the host's own name resolves, which Debian and Ubuntu make 127.0.1.1."""
+    """Return the variable that keeps Gloo off loopback.
+
+    Gloo listens where the host's own name resolves, which Debian and Ubuntu make 127.0.1.1.
+    """
     return {GLOO_INTERFACE: facts.gloo_interface} if facts.gloo_interface else {}
 
 
-def gloo_notes(found: Sequence[HostFacts], env: Mapping[str, str]) -> list[str]:
-    names = [each.host.name for each in found if each.gloo_interface]
+def gloo_notes(hosts: Sequence[HostFacts], env: Mapping[str, str]) -> list[str]:
+    names = [facts.host.name for facts in hosts if facts.gloo_interface]
     if not names or GLOO_INTERFACE in env:
         return []
     return [f"The host's own name means loopback on {', '.join(names)}, so {GLOO_INTERFACE} was set there."]
 
 
-def as_nodes(found: Sequence[HostFacts]) -> list[Node]:
-    """Only the first host's name is ever used, and rented machines often do not know each other's."""
-    unknown = lacking([each.host for each in found[1:]], 'getent hosts "$1"', found[0].hostname)
-    return [Node(each.host.name, each.address, "" if unknown else each.hostname) for each in found]
+def as_nodes(hosts: Sequence[HostFacts]) -> list[Node]:
+    """Describe the hosts as nodes, with host names only if the others can look up the first host's name.
+
+    Only that name is ever used, and rented machines often do not know each other's names.
+    """
+    unknown = lacking([facts.host for facts in hosts[1:]], 'getent hosts "$1"', hosts[0].hostname)
+    return [Node(facts.host.name, facts.address, "" if unknown else facts.hostname) for facts in hosts]

@@ -16,7 +16,7 @@ BASE_ADVICE = "`stackproof base` makes a base without a registry."
 
 
 class ThisHost(Runtime):
-    """Builds images where Docker can, and virtual environments otherwise."""
+    """The runtime that builds images where Docker can, and virtual environments otherwise."""
 
     name = "auto"
     insists_on_docker = False
@@ -40,6 +40,7 @@ class ThisHost(Runtime):
     def _for_built(
         self, docker: DockerRuntime | NoEngine, stacks: Sequence[Stack], locked: Mapping[str, Prepared]
     ) -> tuple[Runtime, str]:
+        """Return the runtime for torch= stacks, and a sentence that says why."""
         if isinstance(docker, NoEngine):
             return self._venv, f"Virtual environments, because {docker}."
         # Without this, a host that has no network would wait for the registry before each run.
@@ -55,7 +56,7 @@ class ThisHost(Runtime):
         return self._venv, f"Virtual environments, because the base image {no_base} {BASE_ADVICE}"
 
     def _keeps_to_venv(self, locked: Mapping[str, Prepared]) -> bool:
-        """A run is rebuilt in virtual environments if that is how it was built."""
+        """Tell whether Docker is left unused: by request, or because the run was built in virtual environments."""
         built_in = {lock.runtime for lock in locked.values() if lock.packages}
         return self.avoids_docker or (built_in == {self._venv.name} and not self.insists_on_docker)
 
@@ -65,7 +66,8 @@ class ThisHost(Runtime):
             raise UsageError(f"{files[0]} is a file for pyxis or Apptainer. Add --runtime slurm.")
         kinds = {stack.kind for stack in stacks}
         only_venv = self._keeps_to_venv(locked)
-        docker = NoEngine("--runtime is venv") if only_venv or kinds <= {"python", "own"} else self._connect()
+        wants_docker = not only_venv and bool(kinds & {"image", "built"})
+        docker = self._connect() if wants_docker else NoEngine("--runtime is venv")
         sentences = []
         if "image" in kinds:
             if isinstance(docker, NoEngine):

@@ -40,24 +40,24 @@ def _packages(python: str) -> list[str]:
 
 
 def _interpreter(request: str) -> str:
-    """This Python if it suits, or else one that uv finds or fetches."""
+    """Return this Python if it suits the request, or else one that uv finds or fetches."""
     env = indexes.environment()
     env["PATH"] = os.pathsep.join([os.path.join(sys.base_prefix, "bin"), env.get("PATH", "")])
     find = ("python", "find", "--system", "--no-project", "--python-preference=system", request)
-    found = indexes.run_uv(*find, env=env)
-    if found.returncode:
+    search = indexes.run_uv(*find, env=env)
+    if search.returncode:
         indexes.run_uv("python", "install", "--no-bin", request, env=env)
-        found = indexes.run_uv(*find, env=env)
-    if found.returncode:
+        search = indexes.run_uv(*find, env=env)
+    if search.returncode:
         raise UsageError(
             f"A stack needs Python {request}, which is not installed and cannot be downloaded. "
             "Put one on PATH, or install the stack yourself and pass it as python:PATH."
         )
-    return found.stdout.strip()
+    return search.stdout.strip()
 
 
 def host_environment(env: dict[str, str], stack: Stack, python: str) -> dict[str, str]:
-    """`env` without what would put stackproof's own environment in front of the stack's."""
+    """Return `env` without what would put stackproof's own environment in front of the stack's."""
     dropped = ["VIRTUAL_ENV", "PYTHONHOME"]
     if stack.kind == "built":
         dropped.append("PYTHONPATH")
@@ -67,13 +67,13 @@ def host_environment(env: dict[str, str], stack: Stack, python: str) -> dict[str
 
 @contextlib.contextmanager
 def _arguments(layer: Layer, python: str) -> Iterator[list[str]]:
-    """uv's arguments for a layer, with its files in a folder that only this user can read."""
+    """Yield uv's arguments for a layer, with its files in a folder that only this user can read."""
     wanted = layer.requirements
     if not wanted:
         yield list(layer.arguments)
         return
     # Otherwise the newest torchvision would bring its own torch.
-    torch = [each for each in _packages(python) if each.startswith("torch==")]
+    torch = [package for package in _packages(python) if package.startswith("torch==")]
     with tempfile.TemporaryDirectory(prefix="stackproof-") as name:
         folder = Path(name)
         for file, lines in wanted.public.items():
@@ -101,11 +101,11 @@ class VenvRuntime(Runtime):
             shutil.rmtree(folder, ignore_errors=True)
             Path(f"{folder}.lock").unlink(missing_ok=True)
 
-    def _folder(self, stack: Sequence[Layer]) -> Path:
-        return paths.cache() / "venvs" / stack[-1].digest(*(layer.digest() for layer in stack[:-1]))
+    def _folder(self, recipe: Sequence[Layer]) -> Path:
+        return paths.cache() / "venvs" / recipe[-1].digest(*(layer.digest() for layer in recipe[:-1]))
 
     def _installed(self, recipe: Sequence[Layer]) -> list[str] | None:
-        """The packages of an environment, if it has been made."""
+        """Return the packages of an environment, or None if it has not been made."""
         listing = self._folder(recipe) / FINISHED
         return listing.read_text().split() if listing.exists() else None
 
@@ -128,12 +128,12 @@ class VenvRuntime(Runtime):
         return []
 
     def has(self, stack: Stack, lock: Prepared | None) -> bool:
-        """Whether the stack's environment has been made."""
+        """Tell whether the stack's environment has been made."""
         torch = layers.torch_layer(replace(catalog.resolve(stack), swap=None), lock)
         return self._installed([torch]) is not None and not self.needs(stack, lock)
 
     def interpreter(self, stack: Stack) -> Path:
-        """Where `prepare` will put it."""
+        """Return the path that the stack's Python has, or will have after `prepare`."""
         if stack.kind == "python":
             return Path(stack.ref)
         build = catalog.resolve(stack)
@@ -146,13 +146,13 @@ class VenvRuntime(Runtime):
         _uv(["venv", "--no-project", "--python", _interpreter(recipe[0].python), str(folder)], indexes.environment(), log)
         for count, layer in enumerate(recipe, start=1):
             env = indexes.for_layer(layer, self.config.torch_index, log)
-            own_folder = self._folder(recipe[:count])
+            layer_folder = self._folder(recipe[:count])
             # A throwaway's downloads go with it, and do not stay in uv's cache.
-            if own_folder in self._made:
-                env["UV_CACHE_DIR"] = str(own_folder / "cache")
+            if layer_folder in self._made:
+                env["UV_CACHE_DIR"] = str(layer_folder / "cache")
             with _arguments(layer, python) as arguments:
                 if layer is not recipe[-1]:  # the same versions as in the stack without the later layers
-                    listing = str(own_folder / FINISHED)
+                    listing = str(layer_folder / FINISHED)
                     arguments = [*arguments, "-c", listing] if layer.requirements else ["--no-deps", "-r", listing]
                 with layers.holding_torch(layer):
                     _uv(["pip", "install", "--python", python, *arguments], env, log)
@@ -160,7 +160,7 @@ class VenvRuntime(Runtime):
         (folder / FINISHED).write_text("\n".join(_packages(python)))
 
     def _make(self, recipe: Sequence[Layer], log: Log) -> tuple[Path, list[str]]:
-        """Make an environment unless it exists, and give its Python and packages. uv's links store torch only once."""
+        """Make an environment unless it exists, and return its Python and packages. uv's links store torch once."""
         folder = self._folder(recipe)
         folder.parent.mkdir(parents=True, exist_ok=True)
         python = folder / "bin" / "python"
