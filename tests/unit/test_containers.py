@@ -1,13 +1,19 @@
 """What is asked of a container engine, and whose fault its refusals are."""
 
 import contextlib
+import io
 
+import docker
 import pytest
+import requests
 from docker.errors import APIError
 
+from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Container
 from stackproof.errors import BrokenStack, Halted, HarnessFault
+from stackproof.runtimes import container_settings
+from stackproof.runtimes.any_container import Entrypoints
 from stackproof.runtimes.docker import containers, images, queries
 from stackproof.runtimes.interface import StartRequest
 from stackproof.stacks.spec import parse
@@ -143,3 +149,56 @@ def test_rdma_devices_go_only_to_a_container_with_a_network(monkeypatch, tmp_pat
     monkeypatch.setattr(containers, "INFINIBAND", str(tmp_path))
     options = containers.ContainerLauncher(Engine(), Container()).options(parse("image:a"), tmp_path, [], network)
     assert (str(tmp_path) in options["devices"]) is given
+
+
+def test_a_build_runs_no_credential_helper(monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text('{"credsStore": "no-such-helper"}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    api = docker.APIClient(f"unix://{tmp_path}/engine.sock", version="1.43")
+    sent = []
+    monkeypatch.setattr(api, "send", lambda request, **_: sent.append(request.path_url) or requests.Response())
+    with pytest.raises(images.ENGINE_ERRORS, match="no-such-helper"), pytest.warns(UserWarning):
+        api.build(fileobj=io.BytesIO(), custom_context=True)
+    images.forget_logins(api)
+    api.build(fileobj=io.BytesIO(), custom_context=True)
+    assert [url.partition("?")[0] for url in sent] == ["/v1.43/build"]
+
+
+def test_docker_is_not_taken_for_podman_because_of_a_word_in_its_answer():
+    engine = Engine()
+    engine.about["KernelVersion"] = "6.8.0-podman-machine"
+    assert queries.podman_release(engine) is None
+
+
+@pytest.mark.parametrize(
+    ("runtimes", "is_installed"),
+    [
+        ({"nvidia": {}}, True),
+        ({"gpu": {"path": "/usr/bin/nvidia-container-runtime"}}, True),
+        ({"runc": {"path": "runc", "runtimeArgs": ["--log=/home/nvidia/runc.log"]}}, False),
+    ],
+)
+def test_the_gpu_toolkit_is_known_by_a_runtimes_name_or_program(monkeypatch, tmp_path, runtimes, is_installed):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(nvidia, "CDI_FOLDERS", ())
+    assert bool(nvidia.sign_of_container_toolkit(runtimes)) is is_installed
+
+
+def test_each_refusal_gives_up_one_setting_until_none_is_left():
+    refused = []
+    while setting := container_settings.next_refused("Unable to apply caps", Container(), False, refused):
+        refused.append(setting)
+    settings = container_settings.choose(Container(), parse("image:a"), False, refused, [])
+    assert (refused, settings.capabilities, settings.init) == (["SYS_NICE", "SYS_PTRACE"], [], True)
+
+
+def test_an_entrypoint_is_kept_until_it_is_skipped_for_that_image():
+    entrypoints = Entrypoints(Container())
+    entrypoints.to_check("a", lambda: False).skip()
+    assert [entrypoints.override(image) for image in "ab"] == [[], None]
+    assert entrypoints.to_check("a", lambda: False) is None
+
+
+def test_a_configured_entrypoint_is_never_skipped():
+    entrypoints = Entrypoints(Container(entrypoint=["env"]))
+    assert (entrypoints.override("a"), entrypoints.to_check("a", lambda: False)) == (["env"], None)

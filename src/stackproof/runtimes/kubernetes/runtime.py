@@ -12,11 +12,10 @@ from docker.errors import NotFound
 from stackproof.config import Config
 from stackproof.errors import BrokenStack, Halted, HarnessFault, UsageError
 from stackproof.runtimes import any_node
-from stackproof.runtimes.any_container import ENTRYPOINT_LIMIT_S
+from stackproof.runtimes.any_container import Entrypoints
 from stackproof.runtimes.docker import delivery
 from stackproof.runtimes.docker.runtime import DockerRuntime, engine_faults
 from stackproof.runtimes.interface import (
-    Entrypoint,
     Hardware,
     HardwareRequest,
     Log,
@@ -26,10 +25,10 @@ from stackproof.runtimes.interface import (
     Started,
     StartRequest,
 )
-from stackproof.runtimes.kubernetes import link, manifests, pods
+from stackproof.runtimes.kubernetes import manifests, pods
 from stackproof.runtimes.kubernetes.gang import Gang
 from stackproof.runtimes.kubernetes.holder import Holder
-from stackproof.runtimes.kubernetes.link import Link
+from stackproof.runtimes.kubernetes.link import Link, start_line
 from stackproof.runtimes.kubernetes.manifests import Wanted
 from stackproof.runtimes.kubernetes.namespace import Namespace, NoAnswer, Refused
 from stackproof.runtimes.kubernetes.pods import Pod
@@ -64,7 +63,7 @@ class KubernetesRuntime(Runtime):
         self._gpu_count = 0
         self._docker: DockerRuntime | None = None
         self._images: list[str] = []  # of the stacks that have been prepared
-        self._without_entrypoint: set[str] = set()  # images
+        self._entrypoints = Entrypoints(config.container)
         self._gangs: list[Gang] = []
         self._held: _Held | None = None
 
@@ -104,7 +103,7 @@ class KubernetesRuntime(Runtime):
         return self._docker.build_needs(stack, lock) if self._docker and any_node.is_built(stack) else []
 
     def _wanted(self, stack: Stack, image: str, nodes: Sequence[str]) -> Wanted:
-        entrypoint = [] if image in self._without_entrypoint else self.config.container.entrypoint
+        entrypoint = self._entrypoints.override(image)
         return Wanted(image, self._gpu_count, nodes, entrypoint, stack.shm_size)
 
     def manifests(self, stacks: Sequence[Stack], request: HardwareRequest) -> list[Json]:
@@ -112,12 +111,12 @@ class KubernetesRuntime(Runtime):
         nodes = [f"NODE-{number}" for number in range(self._settings.nodes)]
         wanted = [Wanted(images[0], self._gpu_count, request.same_nodes, entrypoint=[])]
         wanted += [self._wanted(stack, image, nodes) for stack, image in zip(stacks, images, strict=True)]
-        return [manifests.job(self.config, each, "stackproof-ID") for each in wanted]
+        return [manifests.job(self.config, job, "stackproof-ID") for job in wanted]
 
     def check_tools(self) -> None:
-        self._ours(Namespace(self._settings))
+        self._our_jobs(Namespace(self._settings))
 
-    def _ours(self, namespace: Namespace) -> list[Json]:
+    def _our_jobs(self, namespace: Namespace) -> list[Json]:
         try:
             return namespace.jobs(manifests.ours(), patient=False)
         except (NoAnswer, Refused) as error:
@@ -145,7 +144,7 @@ class KubernetesRuntime(Runtime):
     def _hold(
         self, namespace: Namespace, request: HardwareRequest, progress: Progress, cleanup: contextlib.ExitStack
     ) -> tuple[Holder, list[str]]:
-        """With the first image that runs. One that does not is found broken when its turn comes."""
+        """Take the nodes with the first image that runs. An image that does not is found broken in its own turn."""
         failures = []
         for image in dict.fromkeys(self._images):
             holder = Holder(namespace, self.config, Wanted(image, self._gpu_count, request.same_nodes))
@@ -175,7 +174,7 @@ class KubernetesRuntime(Runtime):
 
     @property
     def nodes(self) -> Sequence[Node]:
-        """Each start gives them new addresses."""
+        """Return the nodes without addresses, since each start gives their pods new addresses."""
         return [Node(name, "", "") for name in self._held.nodes] if self._held else []
 
     def for_throwaways(self) -> "KubernetesRuntime":
@@ -208,23 +207,18 @@ class KubernetesRuntime(Runtime):
         self._gangs.append(gang)
         cleanup.callback(self._gangs.remove, gang)
         gang.create()
-        first = link.start_line(request.stack.env, held.namespace.lease_s)
+        first_line = start_line(request.stack.env, held.namespace.lease_s)
         links: dict[str, Link] = {}
 
         def open_link(node: str, log: IO[bytes]) -> Link:
-            links[node] = Link(held.namespace, first, log)
+            links[node] = Link(held.namespace, first_line, log)
             return links[node]
 
         openers = [functools.partial(open_link, node) for node in held.nodes]
         stream = Stream(openers, request.setup, cleanup, held.namespace.lease_s + LEASE_S)
         started = Started(stream, stream.alive, "host" if self._settings.host_network else "pod")
         started.arrive = functools.partial(self._arrive, held, gang, image, links)
-        if wanted.entrypoint is None:
-            started.entrypoint = Entrypoint(
-                lambda: any(each.was_entered for each in links.values()),
-                lambda: self._without_entrypoint.add(image),
-                ENTRYPOINT_LIMIT_S,
-            )
+        started.entrypoint = self._entrypoints.to_check(image, lambda: any(link.was_entered for link in links.values()))
         return started
 
     def trouble(self, stack: Stack) -> str | None:
@@ -243,5 +237,5 @@ class KubernetesRuntime(Runtime):
             except (NoAnswer, Refused) as error:
                 raise OSError(str(error)) from None
 
-        names = [job["metadata"]["name"] for job in self._ours(namespace)]
+        names = [job["metadata"]["name"] for job in self._our_jobs(namespace)]
         return [Leftover("job", f"{namespace.name}/{name}", 0, functools.partial(remove, name)) for name in names]

@@ -33,13 +33,13 @@ class NodeFacts:
 
 
 def expected_gpus(settings: Slurm, device: str) -> list[Gpu]:
-    """Nameless GPUs to plan with before there is an allocation, as many as were asked for."""
+    """Return nameless GPUs to plan with before there is an allocation, as many as were asked for."""
     asked = (settings.gpus_per_node or "").rpartition(":")[2]
     return any_node.expected_gpus(int(asked) if asked.isdigit() else None, device)
 
 
 def _signs(held: Allocation, exchanges: Path) -> dict[str, str]:
-    """Each word that the script printed, with one node that printed it."""
+    """Run the script on every node. Return the second word of each line that it prints, by the first word."""
     exchanges.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=exchanges) as folder:
         script = ["/bin/sh", "-c", _SCRIPT, "sh", folder, INFINIBAND, nvidia.DRIVER_FOLDER]
@@ -49,7 +49,7 @@ def _signs(held: Allocation, exchanges: Path) -> dict[str, str]:
 
 
 def of_the_step(listed: list[Gpu], visible: str) -> list[Gpu]:
-    """`visible` is the step's CUDA_VISIBLE_DEVICES."""
+    """Return the GPUs that Slurm has given a step. `visible` is the step's CUDA_VISIBLE_DEVICES."""
     if visible and len(visible.split(",")) < len(listed):
         return choice.pick(listed, visible, f"Slurm's {nvidia.VISIBLE}")
     return listed
@@ -59,27 +59,20 @@ def _gpus(held: Allocation, required: bool) -> list[Gpu]:
     def on_first_node(*command: str) -> str:
         return query(*held.srun(STEP, held.nodes[:1]), *command)
 
-    def smi(*arguments: str) -> str:
+    def run(command: list[str]) -> str:
         try:
-            output = on_first_node("/bin/sh", "-c", '"$@" 2>&1', "sh", nvidia.SMI, *arguments)
+            return on_first_node("/bin/sh", "-c", '"$@" 2>&1', "sh", *command)
         except HarnessFault as fault:
             raise nvidia.SmiError(str(fault)) from None
-        nvidia.refuse_lost(output)
-        return output
 
-    try:
-        found = nvidia.list_gpus(smi)
-        problem = f"{nvidia.SMI} lists none"
-    except nvidia.SmiError as error:
-        found = []
-        problem = str(error)
-    if required and not found:
+    gpus, problem = any_node.list_gpus(run)
+    if required and not gpus:
         fix = "Ask for them with --gpus-per-node, or pass --device cpu."
         raise nvidia.NoUsableGpu(f"The job has no usable GPU on {held.nodes[0].name}: {problem}.", fix)
-    if found:
-        found = of_the_step(found, on_first_node("/bin/sh", "-c", _VISIBLE).strip())
-    choice.refuse_unfit(found)
-    return found
+    if gpus:
+        gpus = of_the_step(gpus, on_first_node("/bin/sh", "-c", _VISIBLE).strip())
+    choice.refuse_unfit(gpus)
+    return gpus
 
 
 def probe(held: Allocation, exchanges: Path, device: str) -> NodeFacts:
