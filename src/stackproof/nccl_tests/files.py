@@ -11,6 +11,7 @@ from stackproof.nccl_tests import json_file, text
 from stackproof.nccl_tests.table import Table
 from stackproof.store import NcclChoices
 from stackproof.system import units
+from stackproof.system.text import with_plain_spaces
 from stackproof.system.unpack import Member, Problem, Walk
 from stackproof_suites.protocol import LogCause
 
@@ -43,7 +44,7 @@ def _content(member: Member) -> str:
                 f"{member.name} is over the limit of {units.show_bytes(LARGEST_LOG)}. "
                 "Take NCCL's own lines out first: grep -v 'NCCL INFO'."
             )
-    return "".join(chunks).replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ")
+    return with_plain_spaces("".join(chunks))
 
 
 def _causes(content: str) -> list[LogCause]:

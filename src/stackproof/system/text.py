@@ -4,20 +4,21 @@ import codecs
 import functools
 import gzip
 import io
-import itertools
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import webencodings
+
 from stackproof.errors import UsageError
 from stackproof.system import units
 
 CHUNK_BYTES = 1 << 20
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+ENCODINGS = ("utf_8", "utf_16", "cp1252")
 # The escape character itself, and as JSON, syslog and `cat -v` write it.
 _ESCAPES = ("\x1b[", "\\u001b[", "#033[", "^[[")
-# One expression for each is several times faster than one for all, which matters in a log of gigabytes.
+# An expression for each escape is several times faster than one for all, which matters in a log of gigabytes.
 _ANSI = [re.compile(re.escape(escape) + r"[0-9;?]*[A-Za-z]") for escape in _ESCAPES]
 _NOT_IN_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
 _LINE_OF_TEXT = re.compile(r"[ -~]{40}\r?\n")
@@ -30,23 +31,29 @@ def strip_ansi(text: str) -> str:
     return text
 
 
+def file_type(head: bytes) -> str | None:
+    """Return the usual extension of a file that begins with these bytes, such as "gz", if its type is known."""
+    import filetype  # here, to keep --help instant
+
+    extension: str | None = filetype.guess_extension(head) if head else None
+    return extension
+
+
 def unzipped(stream: io.BufferedReader) -> io.BufferedIOBase:
-    """The content of a stream that may be gzipped."""
-    if stream.peek(2).startswith(b"\x1f\x8b"):
+    """Return the content of a stream that may be gzipped."""
+    if file_type(stream.peek()) == "gz":
         return gzip.GzipFile(fileobj=stream)
     return stream
 
 
 def binary_kind(head: bytes) -> str | None:
-    """What a file is, in words, if its first bytes are not text. A log may have some bad bytes in it."""
-    import filetype  # here, to keep --help instant
-
+    """Say what a file is, if its first bytes are not text. A log may have some bad bytes in it."""
     if not head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return None
     if head[4:9] == b"\0\0\0\0{":  # its header is text, and can be very long
         return "a safetensors file"
     text = head.decode(errors="replace")
-    extension = filetype.guess_extension(head)
+    extension = file_type(head)
     if extension and _NOT_IN_TEXT.search(text[:32]):  # some marks are only letters, as "BM" is
         return f"a binary file of type {extension}"
     text = text.replace("\0", "")  # UTF-16, and the holes that NFS leaves
@@ -56,18 +63,25 @@ def binary_kind(head: bytes) -> str | None:
 
 
 def decode(stream: io.BufferedIOBase) -> Iterator[str]:
-    """The text of a stream of any size, in chunks. A byte that its encoding lacks becomes U+FFFD."""
-    import chardet  # here, to keep --help instant
+    """Return the text of a log of any size, in chunks and without NUL characters.
 
-    head = stream.read(CHUNK_BYTES)
-    detected = chardet.detect(head, max_bytes=CHUNK_BYTES, include_encodings=ENCODINGS, no_match_encoding="utf-8")
-    rest = iter(functools.partial(stream.read, CHUNK_BYTES), b"")
-    # chardet names no encoding for a log with control characters in it.
-    return codecs.iterdecode(itertools.chain([head], rest), detected["encoding"] or "utf-8", "replace")
+    A log is UTF-8 unless a byte-order mark says otherwise. A stray byte becomes U+FFFD.
+    """
+    blocks = iter(functools.partial(stream.read, CHUNK_BYTES), b"")
+    chunks, _ = webencodings.iter_decode(blocks, webencodings.UTF8)
+    # NULs fill the holes that NFS leaves, and stand between the letters of UTF-16 that has lost its mark.
+    return (chunk.replace("\0", "") for chunk in chunks)
+
+
+def with_plain_spaces(text: str) -> str:
+    """Turn every kind of line end into a line feed, and no-break spaces into spaces."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ")
 
 
 def read_text(path: Path, most_bytes: int, advice: str) -> str:
-    """A whole file, with plain line ends and spaces. `advice` says what to do with one that is too large."""
+    """Read a whole file, with plain line ends and spaces. `advice` says what to do if the file is too large."""
+    from charset_normalizer import from_bytes  # here, to keep --help instant
+
     try:
         with open(path, "rb") as stream:
             data = unzipped(stream).read(most_bytes + 1)
@@ -77,5 +91,8 @@ def read_text(path: Path, most_bytes: int, advice: str) -> str:
         raise UsageError(f"Cannot read {path}: {error}. Check the file.") from None
     if len(data) > most_bytes:
         raise UsageError(f"{path} is over the limit of {units.show_bytes(most_bytes)}. {advice}")
-    text = "".join(decode(io.BytesIO(data)))
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ")
+    # With no sample to judge by its looks, valid UTF-8 is always taken as UTF-8, however odd its text.
+    match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=list(ENCODINGS), preemptive_behaviour=False).best()
+    if match is None:
+        raise UsageError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return with_plain_spaces(str(match))

@@ -14,11 +14,11 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple, Self
 
-import filetype
 import natsort
 import stream_unzip
 
 from stackproof.system import units
+from stackproof.system.text import file_type
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -133,8 +133,7 @@ def _packing(head: bytes) -> str | None:
     if head.startswith(b"PK\3\4"):
         # torch.save writes a zip too, and the pickle in it is no concern of ours.
         return None if b"/data.pkl" in head[:512] else "zip"
-    kind: str | None = filetype.guess_extension(head) if head else None
-    return kind
+    return file_type(head)
 
 
 def _tar_content(tar: tarfile.TarFile, size: int) -> Iterator[bytes]:
