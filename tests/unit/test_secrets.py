@@ -173,3 +173,44 @@ def test_a_secret_that_is_laid_out_for_people(printed):
 )
 def test_what_only_looks_like_one_is_left(printed):
     assert Redactor().text(printed) == printed
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "job --dataset-key train --target-key label --rng_key=7",
+        "job --feature-key pixel_values --monitor-key val/loss --split_key=fold_2 model.state_dict_key=ema",
+        "env DATASET_KEY=validation PRNG_KEY=20240101 job",
+    ],
+)
+def test_the_key_of_a_dictionary_or_of_a_generator_is_no_secret(command):
+    words = shlex.split(command)
+    assert Redactor().text(command) == redact.masked_line(command) == command
+    assert (redact.masked_command(words), redact.in_command(words)) == (words, [])
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("--wandb-key ", "train"),
+        ("--api-key ", "label"),
+        ("--key ", "7"),
+        ("MY_SERVICE_KEY=", "banana"),
+        ("--dataset-api-key ", "train"),
+        ("--secret-data-key ", "train"),
+        ("--dataset-key ", "3f9a1c77e0b24d5f8a6b"),
+        ("--target-key=", "ZqXwLmPaRtYuKj"),
+        ("DATA_KEY=", "Zq1+Zq2/Zq3="),
+    ],
+)
+def test_any_other_key_is_masked(setting, value):
+    command = f"job {setting}{value}"
+    assert Redactor().text(command) == redact.masked_line(command) == f"job {setting}***"
+    assert " ".join(redact.masked_command(shlex.split(command))) == f"job {setting}***"
+
+
+def test_a_variable_that_names_a_field_keeps_its_value_everywhere():
+    env = {"DATASET_KEY": "validation", "TARGET_KEY": "3f9a1c77e0b24d5f"}
+    assert redact.masked(env) == {"DATASET_KEY": "validation", "TARGET_KEY": "***"}
+    assert Redactor([env]).text("validation 3f9a1c77e0b24d5f") == "validation ***"
+    assert Redactor().text("| dataset_key | train |") == "| dataset_key | train |"

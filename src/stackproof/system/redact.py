@@ -30,7 +30,7 @@ def masked_name(name: str) -> str:
 
 def masked(env: Mapping[str, str]) -> dict[str, str]:
     """Variables, with the values of secret ones masked."""
-    return {name: MASK if is_secret(name) else secret_forms.masked(value) for name, value in env.items()}
+    return {name: MASK if is_secret(name, value) else secret_forms.masked(value) for name, value in env.items()}
 
 
 def _written_in(command: str) -> list[str]:
@@ -105,7 +105,7 @@ def could_be(masked_text: str, text: str) -> bool:
 
 def _secrets_in(name: str, value: str) -> list[str]:
     """The whole value of a secret variable, or the secrets in another one's URLs and options."""
-    return [value] if is_secret(name) else _written_in(value)
+    return [value] if is_secret(name, value) else _written_in(value)
 
 
 def _spellings(secret: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ A job may print gigabytes, so each search here takes time in step with its text.
 import re
 from collections.abc import Iterator
 
-from stackproof.system.secret_names import Kind, kind_of
+from stackproof.system.secret_names import Kind, is_harmless, kind_of
 
 MASK = "***"
 Span = tuple[int, int]
@@ -75,7 +75,7 @@ _LONGEST_NAME = 80
 
 
 def is_value(text: str) -> bool:
-    """Whether what follows a secret's name is the secret itself."""
+    """Tell whether what follows a secret's name is the secret itself."""
     return bool(text) and not _NO_SECRET.fullmatch(text)
 
 
@@ -84,20 +84,20 @@ def url_logins(text: str) -> Iterator[Span]:
 
 
 def _value_at(text: str, start: int) -> Span:
-    """The value that begins here, without its quotes and without the punctuation that follows it."""
-    found = _VALUE.match(text, start)
-    if not found or not found.lastgroup:
+    """Return the span of the value that begins here, without its quotes and without the punctuation that follows it."""
+    match = _VALUE.match(text, start)
+    if not match or not match.lastgroup:
         return start, start
-    start, end = found.span(found.lastgroup)
-    if found.lastgroup == "quoted" and text[end - 1] == text[start]:
+    start, end = match.span(match.lastgroup)
+    if match.lastgroup == "quoted" and text[end - 1] == text[start]:
         return start + 1, end - 1
-    if found.lastgroup == "bare":
-        return start, start + len(found[0].rstrip(")]}"))
+    if match.lastgroup == "bare":
+        return start, start + len(match[0].rstrip(")]}"))
     return start, end
 
 
-def _name_of(setting: re.Match[str]) -> tuple[int, str]:
-    """Where a setting's name begins, and that name with any dashes before it."""
+def _setting_name(setting: re.Match[str]) -> tuple[int, str]:
+    """Return where a setting's name begins, and that name with any dashes before it."""
     text, word = setting.string, setting.start()
     before = _NAME_BEFORE.match(text[max(word - _LONGEST_NAME, 0) : word][::-1])
     start = word - len(before[0]) if before else word
@@ -105,7 +105,10 @@ def _name_of(setting: re.Match[str]) -> tuple[int, str]:
 
 
 def _names_a_value(setting: re.Match[str], name: str) -> bool:
-    """An option does, whatever follows it. Another word needs a sign, and an everyday one a shell's form."""
+    """Tell whether a value follows this name.
+
+    An option always has a value. Any other name needs a sign such as "=", and an everyday word must read KEY=.
+    """
     if name.startswith("-"):
         return True
     if name.lower() in _EVERYDAY:
@@ -113,8 +116,8 @@ def _names_a_value(setting: re.Match[str], name: str) -> bool:
     return not setting["gap"]
 
 
-def _end_with_spaces(setting: re.Match[str], name_at: int, kind: Kind, in_output: bool) -> str | None:
-    """The character that ends an unquoted value, where spaces do not."""
+def _closing_character(setting: re.Match[str], name_at: int, kind: Kind, in_output: bool) -> str | None:
+    """Return the character that ends an unquoted value, where spaces do not."""
     before = setting.string[max(name_at - _LONGEST_NAME, 0) : name_at]
     if before.endswith(("'", '"')) and setting["between"] == "=" and not _SHELL_SCRIPT.search(before):
         return before[-1]  # "DB_PASS=two words"
@@ -124,36 +127,57 @@ def _end_with_spaces(setting: re.Match[str], name_at: int, kind: Kind, in_output
     return None
 
 
-def _of_setting(setting: re.Match[str], in_output: bool) -> tuple[Span, bool]:
-    """The value of a setting, and whether it is a secret."""
-    text, start = setting.string, setting.end()
-    name_at, name = _name_of(setting)
-    is_option = name.startswith("-")
+def _is_figure(kind: Kind, value: str) -> bool:
+    """Tell whether a value is a count or a time, as in "token=17". A password may be a number."""
+    return kind is not Kind.PASSWORD and bool(_NUMBER.fullmatch(value))
+
+
+def _setting_kind(setting: re.Match[str], name_at: int, name: str) -> Kind | None:
+    """Return the kind of secret that a setting holds by its name, if any."""
+    if not _names_a_value(setting, name):
+        return None
     # In a connection string, unlike in a shell, PWD is a password.
-    kind = Kind.PASSWORD if name.lower() == "pwd" and text[name_at - 1 : name_at] == ";" else kind_of(name)
-    if not kind or not _names_a_value(setting, name):
+    if name.lower() == "pwd" and setting.string[name_at - 1 : name_at] == ";":
+        return Kind.PASSWORD
+    return kind_of(name)
+
+
+def _is_secret_value(kind: Kind, name: str, value: str) -> bool:
+    is_option_or_variable = name.startswith("-") or name.isupper()
+    if _is_figure(kind, value) and not is_option_or_variable:
+        return False
+    return is_value(value) and not is_harmless(kind, value)
+
+
+def _setting_value(setting: re.Match[str], in_output: bool) -> tuple[Span, bool]:
+    """Return the span of a setting's value, and whether the value is a secret."""
+    text, start = setting.string, setting.end()
+    name_at, name = _setting_name(setting)
+    kind = _setting_kind(setting, name_at, name)
+    if not kind:
         return (start, start), False
-    spaced = setting["between"].endswith((" =", "\t="))
-    if spaced and (spaces := _SPACES.match(text, start)):
+    is_spaced = setting["between"].endswith((" =", "\t="))
+    if is_spaced and (spaces := _SPACES.match(text, start)):
         start = spaces.end()
     begin, end = _value_at(text, start)
     value = text[begin:end]
     if setting["gap"] and value.startswith("-"):  # the next option
         return (start, start), False
-    is_a_figure = kind is Kind.TOKEN and not (is_option or name.isupper()) and _NUMBER.fullmatch(value)
-    if is_a_figure or not is_value(value) or (spaced and begin == start and _CODE.match(value)):
+    is_unquoted = begin == start
+    is_code = is_spaced and is_unquoted and _CODE.match(value)  # token = tokenizer(text)
+    if is_code or not _is_secret_value(kind, name, value):
         return (begin, end), False
-    if begin == start and (closing := _end_with_spaces(setting, name_at, kind, in_output)):
-        rest = re.compile(rf"[^{closing}\r\n]*").match(text, begin)
-        end = max(end, rest.end()) if rest else end
+    closing = _closing_character(setting, name_at, kind, in_output) if is_unquoted else None
+    if closing and (rest := re.compile(rf"[^{closing}\r\n]*").match(text, begin)):
+        end = max(end, rest.end())
     return (begin, end), True
 
 
 def named_values(text: str, in_output: bool) -> Iterator[Span]:
-    """The values after a secret's name or option. In a command, as opposed to output, a space ends each."""
+    """Yield the values after a secret's name or option. In a command, as opposed to output, a space ends a value."""
     place = 0
     while setting := _SETTING.search(text, place):
-        (begin, place), is_secret = _of_setting(setting, in_output)
+        (begin, place), is_secret = _setting_value(setting, in_output)
         if is_secret:
             yield begin, place
     place = 0
@@ -168,13 +192,15 @@ def named_values(text: str, in_output: bool) -> Iterator[Span]:
 
 
 def laid_out_values(text: str) -> Iterator[Span]:
-    """The secrets in tables, pairs, tags and sentences, and all the cookies of a header."""
+    """Yield the secrets in tables, pairs, tags and sentences, and all the cookies of a header."""
     for layout in _LAYOUTS:
-        for found in layout.finditer(text):
-            kind = None if found["name"].lower() in _EVERYDAY else kind_of(found["name"])
-            is_a_figure = kind is Kind.TOKEN and _NUMBER.fullmatch(found["value"])
-            if kind and is_value(found["value"]) and not is_a_figure:
-                yield found.span("value")
+        for match in layout.finditer(text):
+            name, value = match["name"], match["value"]
+            kind = None if name.lower() in _EVERYDAY else kind_of(name)
+            if not kind or _is_figure(kind, value) or is_harmless(kind, value):
+                continue
+            if is_value(value):
+                yield match.span("value")
     yield from (header.span(1) for header in _COOKIES.finditer(text))
 
 
@@ -189,9 +215,13 @@ def masked_spans(text: str, spans: list[Span]) -> str:
 
 
 def spans_in(text: str, in_output: bool) -> list[Span]:
-    """Where a text has something with the form of a secret."""
-    shaped = (found.span() for found in _KNOWN_SHAPE.finditer(text))
-    return [*url_logins(text), *shaped, *named_values(text, in_output), *(laid_out_values(text) if in_output else ())]
+    """Return where a text has something with the form of a secret."""
+    spans = list(url_logins(text))
+    spans += [match.span() for match in _KNOWN_SHAPE.finditer(text)]
+    spans += named_values(text, in_output)
+    if in_output:
+        spans += laid_out_values(text)
+    return spans
 
 
 def masked(text: str, in_output: bool = True) -> str:

@@ -19,6 +19,16 @@ _ORDINARY_KIND = re.compile(
     r"|sort|json|jsonl|text|label|metric|input|output|prompt|column|partition|cache|public|missing|unexpected|barrier"
     r"|forward|backward|single|two|multi"
 )
+# The word before a key that makes it likely to be the key of a dictionary, or the seed of a random generator.
+_KEY_OF_DATA = re.compile(
+    r"(?:data|dataset|split|subset|sample|batch|shard|row|record|item|field|feature|target|source|class|group|index"
+    r"|id|name|title|content|context|question|answer|response|completion|message|chat|caption|chosen|rejected"
+    r"|audio|video|obs|observation|action|reward|train|val|valid|validation|eval|test|loss|score|monitor"
+    r"|model|state|dict|param|weight|layer|optimizer|checkpoint|ckpt|config|task|join|merge|lookup|filter|primary"
+    r"|rng|prng|random|seed|shuffle|dropout)s?"
+)
+# A few short words, or a seed. A key that a service has issued looks like neither.
+_FIELD_OR_SEED = re.compile(r"[A-Za-z][a-z]{0,14}(?:[_./-][a-z]{1,15}){0,3}(?:_?\d{1,2})?|\d{1,10}")
 # The last word of a name that says something about a secret, and does not hold it.
 _ABOUT = re.compile(r"file|path|dir|sock|stdin|limit|length|len|count|size|budget|type|ttl|timeout|error")
 
@@ -26,36 +36,51 @@ _ABOUT = re.compile(r"file|path|dir|sock|stdin|limit|length|len|count|size|budge
 class Kind(enum.Enum):
     TOKEN = enum.auto()
     PASSWORD = enum.auto()  # which a person chose, so it may be a number or have spaces
+    DATA_KEY = enum.auto()  # a secret only if its value is neither a field's name nor a seed
 
 
-def _of_word(words: list[str], place: int, is_variable: bool) -> Kind | None:
+def _kind_by_word(words: list[str], place: int, is_variable: bool) -> Kind | None:
+    """Return the kind of secret that one word of a name stands for, if any."""
     word = words[place]
     before = words[place - 1] if place else ""
+    pair = f"{before}_{word}"
     is_last = place == len(words) - 1
     if _PASSWORD.search(word):
         return Kind.PASSWORD
-    if _PLAINLY_SECRET.search(f"{before}_{word}") or _SEVERAL_TOKENS.search(f"{before}_{word}"):
+    if _PLAINLY_SECRET.search(pair) or _SEVERAL_TOKENS.search(pair):
         return Kind.TOKEN
     if _ORDINARY_KIND.fullmatch(before):
         return None
-    if is_last and word in _LAST_PASSWORD and (before or word != "pwd"):
+    is_shell_folder = word == "pwd" and not before
+    if is_last and word in _LAST_PASSWORD and not is_shell_folder:
         return Kind.PASSWORD
-    # HF_TOKEN_WRITE is a token, but --token-dropout is none.
-    if (_TOKEN.search(word) and (is_last or is_variable)) or (is_last and word in _LAST_TOKEN):
+    if is_last and word in _LAST_TOKEN:
         return Kind.TOKEN
+    # HF_TOKEN_WRITE is a token, but --token-dropout is none.
+    if _TOKEN.search(word) and (is_last or is_variable):
+        return Kind.DATA_KEY if word == "key" and _KEY_OF_DATA.fullmatch(before) else Kind.TOKEN
     return None
 
 
 @functools.lru_cache(maxsize=4096)
 def kind_of(name: str) -> Kind | None:
-    """What a name such as DB_PASS, wandb-key or apiKey holds. None if it is no secret."""
+    """Return what a name such as DB_PASS, wandb-key or apiKey holds, or None if that is no secret."""
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or _ABOUT.fullmatch(words[-1]):
         return None
-    kinds = (_of_word(words, place, name.isupper()) for place in reversed(range(len(words))))
-    return next(filter(None, kinds), None)
+    kinds = [_kind_by_word(words, place, name.isupper()) for place in range(len(words))]
+    for kind in reversed(kinds):
+        if kind in (Kind.TOKEN, Kind.PASSWORD):
+            return kind
+    return Kind.DATA_KEY if Kind.DATA_KEY in kinds else None
 
 
-def is_secret(variable: str) -> bool:
-    """Whether an environment variable of this name holds a secret."""
-    return kind_of(variable.upper()) is not None
+def is_harmless(kind: Kind, value: str) -> bool:
+    """Tell whether a value shows that its name holds no secret after all, as in --dataset-key train."""
+    return kind is Kind.DATA_KEY and bool(_FIELD_OR_SEED.fullmatch(value))
+
+
+def is_secret(variable: str, value: str = "") -> bool:
+    """Tell whether an environment variable holds a secret. Without its value, tell whether it may."""
+    kind = kind_of(variable.upper())
+    return kind is not None and not is_harmless(kind, value)
