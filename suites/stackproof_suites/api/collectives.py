@@ -47,11 +47,12 @@ class Collective(NamedTuple):
     reduces: bool = False
 
     def chunks(self, ranks: int) -> Tuple[int, int]:
+        """Return the number of chunks in the input and in the output."""
         return (ranks if self.split_input else 1, ranks if self.split_output else 1)
 
 
 def _flat(*names: str) -> Callable[[CallArgs], Call]:
-    """The form that takes one output and one input tensor, under whichever name this torch has."""
+    """Return the form that takes one output and one input tensor, under whichever name this torch has."""
 
     def bind(args: CallArgs) -> Call:
         name = next((name for name in names if hasattr(dist, name)), names[0])
@@ -61,8 +62,11 @@ def _flat(*names: str) -> Callable[[CallArgs], Call]:
 
 
 def _neighbours(args: CallArgs) -> Tuple[int, int, Json]:
+    """Return the next and the previous rank in the ring, and the options for a send or a receive."""
+    after = args.members[(args.me + 1) % len(args.members)]
+    before = args.members[args.me - 1]
     options = {key: value for key, value in args.options.items() if key == "group"}
-    return args.members[(args.me + 1) % len(args.members)], args.members[args.me - 1], options
+    return after, before, options
 
 
 def _ring_batched(args: CallArgs) -> Call:
@@ -109,7 +113,7 @@ def _share(ranks: int) -> float:
 _ALL = [
     Collective(
         "all_reduce",
-        {"all_reduce": lambda s: functools.partial(dist.all_reduce, s.source, **s.options)},
+        {"all_reduce": lambda args: functools.partial(dist.all_reduce, args.source, **args.options)},
         lambda n, me, root, chunk: [(r, 0) for r in range(n)],
         lambda n: 2 * _share(n),
         in_place=True,
@@ -119,7 +123,9 @@ _ALL = [
         "all_gather",
         {
             "all_gather_into_tensor": _flat("all_gather_single", "all_gather_into_tensor", "_all_gather_base"),
-            "all_gather": lambda s: functools.partial(dist.all_gather, s.parts(s.target), s.source, **s.options),
+            "all_gather": lambda args: functools.partial(
+                dist.all_gather, args.parts(args.target), args.source, **args.options
+            ),
         },
         lambda n, me, root, chunk: [(chunk, 0)],
         _share,
@@ -129,8 +135,8 @@ _ALL = [
         "reduce_scatter",
         {
             "reduce_scatter_tensor": _flat("reduce_scatter_single", "reduce_scatter_tensor", "_reduce_scatter_base"),
-            "reduce_scatter": lambda s: functools.partial(
-                dist.reduce_scatter, s.target, s.parts(s.source), **s.options
+            "reduce_scatter": lambda args: functools.partial(
+                dist.reduce_scatter, args.target, args.parts(args.source), **args.options
             ),
         },
         lambda n, me, root, chunk: [(r, me) for r in range(n)],
@@ -140,7 +146,11 @@ _ALL = [
     ),
     Collective(
         "broadcast",
-        {"broadcast": lambda s: functools.partial(dist.broadcast, s.source, s.members[s.root], **s.options)},
+        {
+            "broadcast": lambda args: functools.partial(
+                dist.broadcast, args.source, args.members[args.root], **args.options
+            )
+        },
         lambda n, me, root, chunk: [(root, 0)],
         lambda n: 1.0,
         in_place=True,
@@ -149,8 +159,8 @@ _ALL = [
         "all_to_all",
         {
             "all_to_all_single": _flat("all_to_all_single"),
-            "all_to_all": lambda s: functools.partial(
-                dist.all_to_all, s.parts(s.target), s.parts(s.source), **s.options
+            "all_to_all": lambda args: functools.partial(
+                dist.all_to_all, args.parts(args.target), args.parts(args.source), **args.options
             ),
         },
         lambda n, me, root, chunk: [(chunk, me)],
@@ -166,7 +176,7 @@ _ALL = [
     ),
     Collective(
         "reduce",
-        {"reduce": lambda s: functools.partial(dist.reduce, s.source, s.members[s.root], **s.options)},
+        {"reduce": lambda args: functools.partial(dist.reduce, args.source, args.members[args.root], **args.options)},
         lambda n, me, root, chunk: [(r, 0) for r in range(n)] if me == root else [],
         lambda n: 1.0,
         in_place=True,
@@ -189,14 +199,16 @@ def load(collective: Collective, args: CallArgs, data: patterns.Data) -> None:
     if collective.in_place and not collective.reduces and args.me != args.root:
         patterns.fill(args.target, [data.poison] * patterns.PERIOD)
         return
-    for chunk, part in enumerate(args.parts(args.source) if collective.split_input else [args.source]):
+    parts = args.parts(args.source) if collective.split_input else [args.source]
+    for chunk, part in enumerate(parts):
         patterns.fill(part, data.row(args.me, chunk))
     if not collective.in_place:
         patterns.fill(args.target, [data.poison] * patterns.PERIOD)
 
 
 def verify(rank: Rank, collective: Collective, args: CallArgs, data: patterns.Data, what: str) -> None:
-    for chunk, part in enumerate(args.parts(args.target) if collective.split_output else [args.target]):
+    parts = args.parts(args.target) if collective.split_output else [args.target]
+    for chunk, part in enumerate(parts):
         sources = collective.sources(len(args.members), args.me, args.root, chunk)
         if sources:
             rank.expect_pattern(part, data.combined(sources), what, offset=chunk * part.numel())
@@ -207,13 +219,13 @@ def reduce_option(collective: Collective, op: str) -> Json:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether torch says that the call cannot be made at all."""
+    """Tell whether torch says that the call cannot be made at all."""
     text = str(error)
     return bool(_LACKING.search(text)) and "NCCL error" not in text and "CUDA error" not in text
 
 
 def lacks(rank: Rank, collective: Collective, form: str, dtype: str, op: str = "SUM", count: int = 16) -> Optional[str]:
-    """Try a tiny call. Returns torch's words if it cannot be made at all; any other failure is raised."""
+    """Try a tiny call, and return torch's words if it cannot be made at all. Any other failure is raised."""
     inputs, outputs = collective.chunks(rank.size)
     with rank.collective(collective.name):
         try:

@@ -94,7 +94,7 @@ class Cuda:
         return int(torch.cuda.memory_allocated(self.index))
 
     def bytes_beside_torch(self) -> Optional[int]:
-        """What is in use on the whole GPU, less what torch's allocator holds. None where torch cannot ask."""
+        """Return what is in use on the whole GPU beside torch's allocator, or None where torch cannot ask."""
         if not hasattr(torch.cuda, "mem_get_info"):
             return None
         free, total = torch.cuda.mem_get_info(self.index)
@@ -144,21 +144,24 @@ def bind(kind: str, index: int) -> Device:
 
 
 def matmul_precision() -> str:
-    """What this process multiplies float32 matrices in. This starts CUDA, so only a child may ask."""
+    """Return the precision of float32 matrix products. This starts CUDA, so only a child may ask."""
     matmul = getattr(getattr(torch.backends, "cuda", None), "matmul", None)
     allowed = getattr(matmul, "allow_tf32", False) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
     return "TF32" if allowed and torch.cuda.get_device_capability() >= (8, 0) else "fp32"
 
 
 def forbid_tf32() -> None:
-    """Call it before the first product, when cuBLAS reads its variable. Triton's products follow torch's flag."""
+    """Turn TF32 off in torch, Triton and cuBLAS. Call this before the first product, when cuBLAS reads its variable."""
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if hasattr(getattr(torch.backends, "cuda", None), "matmul"):
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def gpu_names() -> List[str]:
-    """Run a kernel on one GPU of each model, as a context takes seconds. This starts CUDA, so only a child may."""
+    """Return the GPUs' names, after running a kernel on one GPU of each model.
+
+    A context takes seconds, so the other GPUs are not tried. This starts CUDA, so only a child may ask.
+    """
     torch.cuda.init()
     names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     for index in sorted(names.index(name) for name in set(names)):
@@ -168,12 +171,12 @@ def gpu_names() -> List[str]:
 
 
 def least_free_bytes() -> int:
-    """On the fullest visible GPU, beside a context. This starts CUDA too."""
+    """Return the free memory of the fullest visible GPU, beside a context. This starts CUDA."""
     return min((Cuda(index).free_bytes() for index in range(torch.cuda.device_count())), default=0)
 
 
 def built_nccl() -> Any:
-    """The NCCL version that torch was compiled against: a code on old torch, a tuple on new."""
+    """Return the NCCL version that torch was compiled against: a code on old torch, a tuple on new."""
     try:
         return torch.cuda.nccl.version()
     except (AttributeError, RuntimeError):

@@ -1,7 +1,7 @@
 """A small model under DistributedDataParallel or FSDP2, for the checks that time or start training."""
 
 import contextlib
-from typing import Any
+from typing import Any, List
 
 from stackproof_suites.api import optional
 from stackproof_suites.api.lazy import torch
@@ -12,7 +12,9 @@ class Trainer:
     def __init__(self, rank: Rank, width: int, layers: int, batch: int) -> None:
         # Each rank starts with other weights and other data, so only working collectives make them equal.
         torch.manual_seed(rank.plan.seed % 100000 * 1000 + rank.rank)
-        parts = [part for _ in range(layers) for part in (torch.nn.Linear(width, width), torch.nn.Tanh())]
+        parts: List[torch.nn.Module] = []
+        for _ in range(layers):
+            parts += [torch.nn.Linear(width, width), torch.nn.Tanh()]
         model = torch.nn.Sequential(*parts).to(rank.device.target)
         self.inputs = torch.randn(batch, width).to(rank.device.target)
         self.gradient_bytes = sum(4 * parameter.numel() for parameter in model.parameters())

@@ -23,7 +23,7 @@ def first_line(error: BaseException) -> str:
 
 
 def find(name: str, *modules: str) -> Any:
-    """What has this name in the first of torch.distributed's modules that has it, or None."""
+    """Return the attribute with this name from the first of these torch.distributed modules that has it, or None."""
     for module in modules:
         with contextlib.suppress(ImportError, AttributeError):
             return getattr(importlib.import_module("torch.distributed." + module), name)
@@ -31,11 +31,11 @@ def find(name: str, *modules: str) -> Any:
 
 
 def require(feature: str, name: str, *modules: str) -> Any:
-    """The same, but without it the stack lacks `feature`."""
-    found = find(name, *modules)
-    if found is None:
+    """Return what `find` does, or raise Missing to say that the stack lacks `feature`."""
+    attribute = find(name, *modules)
+    if attribute is None:
         raise Missing(f"no {feature}: {name} cannot be imported from torch.distributed.{modules[0]}")
-    return found
+    return attribute
 
 
 def fully_shard() -> Any:
@@ -48,7 +48,10 @@ def init_device_mesh() -> Any:
 
 @contextlib.contextmanager
 def perhaps_not_on_cpu(rank: Rank, feature: str) -> Iterator[None]:
-    """Most features came to Gloo some releases after NCCL. On GPUs no error is excused."""
+    """Raise Missing where a feature works only on GPUs.
+
+    Most features came to Gloo some releases after NCCL. On GPUs no error is excused.
+    """
     try:
         yield
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:

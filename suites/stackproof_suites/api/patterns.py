@@ -42,13 +42,14 @@ class Data(NamedTuple):
         return _row(self, rank, chunk)
 
     def combined(self, sources: Sequence[Any]) -> List[float]:
-        """The reduction of these (rank, chunk) rows."""
+        """Return the reduction of these (rank, chunk) rows."""
         reduce = REDUCERS[self.op]
-        return [reduce(values) for values in zip(*(self.row(*source) for source in sources))]
+        rows = [self.row(*source) for source in sources]
+        return [reduce(values) for values in zip(*rows)]
 
     @property
     def poison(self) -> float:
-        """A value that no right answer has."""
+        """Return a value that no right answer has."""
         return float("nan") if "float" in self.dtype else LIMITS[self.dtype] + 1
 
 
@@ -85,7 +86,7 @@ class Mismatch(NamedTuple):
 
 
 def mismatch(tensor: "torch.Tensor", row: Sequence[float]) -> Optional[Mismatch]:
-    """The first element that differs from the repeated `row`. Compares in slices, to need little memory."""
+    """Return the first element that differs from the repeated `row`. Slices are compared, to save memory."""
     count, period = tensor.numel(), len(row)
     pattern = torch.tensor(row, dtype=torch.float64).to(tensor.device)
     whole = count - count % period
@@ -103,7 +104,7 @@ def mismatch(tensor: "torch.Tensor", row: Sequence[float]) -> Optional[Mismatch]
 
 
 def difference(mine: "torch.Tensor", theirs: "torch.Tensor") -> Optional[Mismatch]:
-    """The first element in which two flat tensors differ."""
+    """Return the first element in which two flat tensors differ."""
     if mine.is_floating_point():  # old releases compare no halves on the CPU
         mine, theirs = mine.double(), theirs.double()
     both_nan = (mine != mine) & (theirs != theirs)

@@ -56,7 +56,7 @@ class Check(NamedTuple):
     should_work: bool = False  # a hazard in which even a prompt error is worse than finishing
     undefined: bool = False  # a hazard whose ending NCCL leaves open, so that no ending is worse than another
     reuses_port: bool = False  # "address in use" may be its own doing
-    fails_lookups: bool = False  # so may a stalled name lookup
+    fails_lookups: bool = False  # a stalled name lookup may be its own doing
     one_node: bool = False  # it is about one host, so in a run across nodes it takes the first
     undo: Optional[Callable[[], None]] = None  # restores what it did to the node; such a trial runs alone
     trains: bool = False  # it uses DDP, which imports torch's compiler
@@ -68,7 +68,7 @@ class Check(NamedTuple):
     priority: int = 0  # within its group, a higher one runs sooner: real jobs meet it more often
     starts: int = 1  # communicators that one trial builds, for the planner
     pause_s: float = 0.0  # time that one trial waits on purpose, for the planner
-    work_s: float = 0.0  # likewise the time that it computes, where that is seconds
+    work_s: float = 0.0  # time that one trial computes, where that is seconds, for the planner
     own: bool = False  # the team added it to this run, so every profile promises it
 
     @property
@@ -89,22 +89,22 @@ class Check(NamedTuple):
 
     @property
     def runs_in_rounds(self) -> bool:
-        """A benchmark whose times are judged, and which so needs several launches on each number of ranks."""
+        """Tell whether its times are judged, so that it needs several launches on each number of ranks."""
         return self.timing in (Timing.BY_SIZE, Timing.WHOLE, Timing.JOB)
 
     @property
     def is_workload(self) -> bool:
-        """The user's own command, which starts whatever ranks it likes."""
+        """Tell whether this is the user's own command, which starts whatever ranks it likes."""
         return self.timing is Timing.JOB
 
     @property
     def starts_itself(self) -> bool:
-        """Its body makes the process group, so that starting is part of what it tests."""
+        """Tell whether its body makes the process group, so that starting is part of what it tests."""
         return not self.joined and not self.is_benchmark
 
     @property
     def in_quick(self) -> bool:
-        """Whether even the `quick` profile promises it."""
+        """Tell whether even the `quick` profile promises it."""
         return self.essential or self.own or (group_of(self.group).in_quick and not self.thorough)
 
 
@@ -137,21 +137,21 @@ def check(name: str, stands_for: str, **options: Any) -> Callable[[Body], Body]:
 
 @functools.lru_cache(maxsize=None)
 def all_checks() -> Dict[str, Check]:
-    """Every check in any file under checks/, by group and then in the order of definition."""
+    """Return every check in any file under checks/, by group and then in the order of definition."""
     checks = importlib.import_module("stackproof_suites.checks")
     for module in pkgutil.walk_packages(checks.__path__, checks.__name__ + "."):
         importlib.import_module(module.name)
-    ordered = sorted(_CHECKS.values(), key=lambda each: (group_of(each.group).place, each.group))
-    return {each.name: each for each in ordered}
+    ordered = sorted(_CHECKS.values(), key=lambda entry: (group_of(entry.group).place, entry.group))
+    return {entry.name: entry for entry in ordered}
 
 
 def named(name: str) -> Check:
-    """A check under checks/, or one of the team's own once their file is loaded."""
+    """Return a check under checks/, or one of the team's own checks once their file is loaded."""
     return all_checks().get(name) or _CHECKS[name]
 
 
 def stand_in(name: str, stands_for: str = "", **options: Any) -> Check:
-    """What one of the team's own checks declares, for a process that does not have its code."""
+    """Return what one of the team's own checks declares, for a process that does not have its code."""
 
     def body(rank: Rank) -> None:
         raise RuntimeError(f"The code of {name} is not loaded in this process.")
@@ -160,12 +160,12 @@ def stand_in(name: str, stands_for: str = "", **options: Any) -> Check:
 
 
 def plain_start() -> Check:
-    return next(each for each in all_checks().values() if each.plain_start)
+    return next(entry for entry in all_checks().values() if entry.plain_start)
 
 
 def leading_sweep() -> Check:
-    """The benchmark that stands for them all where only one can run: the all-reduce."""
-    return next(each for each in all_checks().values() if each.essential and each.timing is Timing.BY_SIZE)
+    """Return the benchmark that stands for them all where only one can run: the all-reduce."""
+    return next(entry for entry in all_checks().values() if entry.essential and entry.timing is Timing.BY_SIZE)
 
 
 def gpus(count: int) -> Requirement:
@@ -178,31 +178,37 @@ def gpus(count: int) -> Requirement:
 
 
 def feature(name: str, reason: str) -> Requirement:
-    """Requires the field of Features that has this name."""
+    """Require the field of Features that has this name."""
     if name not in Features._fields:
         raise ValueError(f"Features has no field {name}.")
     return lambda features: None if getattr(features, name) else reason
 
 
 def each(*requirements: Requirement) -> Requirement:
+    """Require all of these."""
+
     def lacking(features: Features) -> Optional[str]:
-        reasons = [requirement(features) for requirement in requirements]
-        return next((reason for reason in reasons if reason), None)
+        for requirement in requirements:
+            reason = requirement(features)
+            if reason:
+                return reason
+        return None
 
     return lacking
 
 
 def why_not_share(features: Features) -> Optional[str]:
-    """Why two ranks cannot share one GPU, or None if they can."""
+    """Return why two ranks cannot share one GPU, or None if they can."""
     if features.exclusive_gpus:
         return "a GPU in exclusive-process mode cannot be shared"
     return None if features.can_share_gpu else "NCCL before 2.5.6 cannot share one"
 
 
 def why_not(candidate: Check, features: Features, ranks: int) -> Optional[str]:
-    """Why a stack with these features cannot run a check, or None if it can."""
+    """Return why a stack with these features cannot run a check, or None if it can."""
     reason = candidate.needs(features) if candidate.needs else None
     placed = sum(slot.gpu is None for slot in candidate.layout(ranks))
-    if not reason and 0 < features.gpus < placed and why_not_share(features):
+    must_share = 0 < features.gpus < placed
+    if not reason and must_share and why_not_share(features):
         return f"needs {placed} GPUs, as {why_not_share(features)}"
     return reason

@@ -56,7 +56,7 @@ class Transformer(nn.Module):
         return logits
 
     def stage(self, place: int) -> nn.Module:
-        """One block as a stage of a pipeline, with the same parameters. The two ends also get the outer layers."""
+        """Return one block as a pipeline stage, with the same parameters. The two ends also get the outer layers."""
         layers = [self.blocks[place]]
         if place == 0:
             layers.insert(0, self.embedding)

@@ -8,17 +8,17 @@ NOTE = "it has no usable NumPy, without which torch cannot receive objects, so s
 
 
 def decode_objects(note: Callable[[str], None]) -> None:
-    """Take that step where torch cannot, so that the collectives are still tested."""
+    """Decode received objects where torch cannot, so that the collectives are still tested."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    torchs_own = getattr(c10d, "_tensor_to_object", None)
-    if not torchs_own:
+    torch_decode = getattr(c10d, "_tensor_to_object", None)
+    if not torch_decode:
         return
     has_noted = False
 
     def decode(tensor: Any, size: Any, *others: Any) -> Any:
         nonlocal has_noted
         try:
-            return torchs_own(tensor, size, *others)
+            return torch_decode(tensor, size, *others)
         except RuntimeError as error:
             if "Numpy is not available" not in str(error):
                 raise

@@ -9,7 +9,7 @@ PCI_DEVICES = "/sys/bus/pci/devices"
 
 
 def _bus_id(gpu: int) -> Optional[str]:
-    """From the driver, as only recent releases of torch tell it."""
+    """Ask the driver for a GPU's PCI address, as only recent releases of torch tell it."""
     text = ctypes.create_string_buffer(32)
     try:
         failed = ctypes.CDLL("libcuda.so.1").cuDeviceGetPCIBusId(text, len(text), gpu)
@@ -32,7 +32,7 @@ def _cpus_near(bus_id: str) -> Set[int]:
 
 
 def pin_near_gpu(gpu: int, least_cpus: int) -> Optional[str]:
-    """Pin every thread, within the CPUs that the process may use. Returns why not, if it does not."""
+    """Pin every thread, within the CPUs that the process may use. Return the reason if that is not possible."""
     bus_id = _bus_id(gpu)
     near = _cpus_near(bus_id) if bus_id else set()
     if not near:

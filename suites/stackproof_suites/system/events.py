@@ -24,7 +24,7 @@ def publish(path: str, document: Json) -> None:
 
 
 def exists(path: str) -> bool:
-    """By listing the folder, because NFS remembers for a while that a name was not there."""
+    """Tell whether a file exists by listing its folder, because NFS remembers that a name was not there."""
     try:
         return os.path.basename(path) in os.listdir(os.path.dirname(path))
     except FileNotFoundError:
@@ -32,7 +32,7 @@ def exists(path: str) -> bool:
 
 
 def mailbox(exchange: str, node: int) -> str:
-    """The folder through which the host talks to one node's supervisor."""
+    """Return the folder through which the host talks to one node's supervisor."""
     return os.path.join(exchange, f"node-{node}") if node else exchange
 
 
@@ -43,11 +43,14 @@ def load(path: str) -> Json:
 
 
 class Writer:
-    """Unbuffered, so an event survives whatever happens to the process next."""
+    """An unbuffered writer, so that an event survives whatever happens to the process next."""
 
     def __init__(self, path: str, shared: bool = False) -> None:
-        """A file that is `shared` is read on another host, which sees only what has been synced."""
-        self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_DSYNC if shared else 0), 0o644)
+        """Open the file. A `shared` file is read on another host, which sees only what has been synced."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        if shared:
+            flags |= os.O_DSYNC
+        self.fd = os.open(path, flags, 0o644)
 
     def emit(self, kind: str, **fields: Any) -> None:
         os.write(self.fd, encode(kind, t=time.monotonic(), **fields))
@@ -61,12 +64,14 @@ class Tail:
         self._offset = 0
 
     def last_lines(self) -> List[str]:
-        """For a log, which a rank may flood: only the end of what is new."""
+        """Return only the end of what is new, since a rank may flood its log."""
         try:
             size = os.path.getsize(self.path)
         except FileNotFoundError:
             return []
-        self._offset = max(self._offset if self._offset <= size else 0, size - FLOOD_BYTES)
+        if self._offset > size:  # the log has been trimmed
+            self._offset = 0
+        self._offset = max(self._offset, size - FLOOD_BYTES)
         return self.lines(FLOOD_BYTES)
 
     def lines(self, most: int = -1) -> List[str]:
@@ -105,14 +110,14 @@ class History:
         self._others: Dict[str, List[Json]] = {}
 
     def update(self) -> bool:
-        """Read the new events. True if there were any."""
+        """Read the new events, and tell whether there were any."""
         lines = self._tail.lines()
         for line in lines:
             self._apply(json.loads(line))
         return bool(lines)
 
     def said(self, kind: str) -> List[Json]:
-        """The events of a kind that does not change the rank's state, each with the check that was running."""
+        """Return the events of a kind that does not change the rank's state, each with the check that was running."""
         return self._others.get(kind, [])
 
     def timeline(self, began_t: float) -> Timeline:

@@ -19,7 +19,7 @@ def _loads(name: str) -> bool:
 
 
 def _plugin() -> Optional[str]:
-    """By NCCL's own rules: the variable is a file, or the suffix of one."""
+    """Return the network plugin that NCCL would load. NCCL_NET_PLUGIN is a file, or the suffix of a file."""
     asked = os.environ.get("NCCL_NET_PLUGIN", "").partition(",")[0]
     if asked == "none":
         return None
@@ -38,5 +38,5 @@ def describe() -> Fabric:
 
 
 def driver() -> Optional[str]:
-    found = re.search(r" (\d{3,}\.[\d.]+) ", files.read("/proc/driver/nvidia/version"))
-    return found.group(1) if found else None
+    match = re.search(r" (\d{3,}\.[\d.]+) ", files.read("/proc/driver/nvidia/version"))
+    return match.group(1) if match else None

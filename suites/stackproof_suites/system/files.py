@@ -20,7 +20,7 @@ def read(path: str) -> str:
 
 
 def ending(log: bytes) -> str:
-    """The end of a log, without the C++ backtraces that would push the error itself out of it."""
+    """Return the end of a log, without the C++ backtraces that would push the error itself out of it."""
     log = _BACKTRACE_LINE.sub(b"", log)
     end = log[-TAIL_CHARACTERS:]
     if len(log) > len(end):  # half a line may have a secret without the name by which it would be masked
@@ -46,7 +46,7 @@ def trim(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
-    """Also the folders that their owner may not enter or write, which a job or an overlay leaves."""
+    """Remove a tree, including folders that a job or an overlay has left without permissions."""
     shutil.rmtree(path, ignore_errors=True)
     for parent, folders, _ in os.walk(path):
         for folder in (os.path.join(parent, name) for name in folders):

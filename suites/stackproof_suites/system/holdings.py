@@ -11,25 +11,29 @@ _MALLINFO = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblk
 
 
 def resident_bytes() -> int:
-    """Without the pages of libraries, which ranks share and the kernel may drop."""
-    fields = dict(line.partition(":")[::2] for line in procs.read(os.getpid(), "status").splitlines())
+    """Return the resident memory without the pages of libraries, which ranks share and the kernel may drop."""
+    fields = {}
+    for line in procs.read(os.getpid(), "status").splitlines():
+        name, _, value = line.partition(":")
+        fields[name] = value
     names = ("RssAnon", "RssShmem") if "RssAnon" in fields else ("VmRSS",)
     return 1024 * sum(int(fields[name].split()[0]) for name in names)
 
 
 @functools.lru_cache(maxsize=None)
 def _mallinfo() -> Any:
-    """glibc's function, in the form of 2.33 and later if it has that."""
+    """Return glibc's mallinfo function, in the form of 2.33 and later if there is that."""
     for name, number in (("mallinfo2", ctypes.c_size_t), ("mallinfo", ctypes.c_uint)):
         function = getattr(ctypes.CDLL(None), name, None)
         if function:
-            function.restype = type(name, (ctypes.Structure,), {"_fields_": [(field, number) for field in _MALLINFO]})
+            fields = [(field, number) for field in _MALLINFO]
+            function.restype = type(name, (ctypes.Structure,), {"_fields_": fields})
             return function
     return None
 
 
 def heap_bytes() -> Optional[int]:
-    """What malloc has given out. It is exact to the byte, so it shows a leak long before resident memory does."""
+    """Return what malloc has given out. This is exact, so it shows a leak long before resident memory does."""
     if not _mallinfo():
         return None
     info = _mallinfo()()

@@ -27,22 +27,26 @@ def is_within(path: str, folder: str) -> bool:
     return os.path.commonpath([path, folder]) == folder
 
 
+def _unescaped(point: bytes) -> str:
+    """Undo the octal escapes with which the kernel writes spaces and the like."""
+    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code.group(1), 8)]), point))
+
+
 def below(folder: str) -> List[str]:
-    """The mount points inside a folder, the outer ones first."""
+    """Return the mount points inside a folder, the outer ones first."""
     with open("/proc/self/mountinfo", "rb") as stream:
-        escaped = [line.split()[4] for line in stream]
-    points = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code.group(1), 8)]), each)) for each in escaped}
+        points = {_unescaped(line.split()[4]) for line in stream}
     return sorted(point for point in points if point != folder and is_within(point, folder) and os.path.exists(point))
 
 
 def separate_as_root() -> None:
-    """From here on this process's mounts are its own. It still sees what an automounter adds."""
+    """Give this process mounts of its own. It still sees what an automounter adds."""
     _check(_LIBC.unshare(_NEW_MOUNTS))
     _mount("none", "/", "", _RECURSIVE | _SLAVE)
 
 
 def separate_as_user() -> None:
-    """The same, in a user namespace in which the user keeps their ids. No other user or group is known there."""
+    """Give this process mounts of its own, in a user namespace that knows only the user's own ids."""
     user, group = os.geteuid(), os.getegid()
     _check(_LIBC.unshare(_NEW_USERS | _NEW_MOUNTS))
     for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
@@ -51,7 +55,7 @@ def separate_as_user() -> None:
 
 
 def hold(path: str) -> str:
-    """Another path to the same place, which stays good when a mount covers this one, and which needs no escaping."""
+    """Return another path to the same place, which needs no escaping and survives a mount over `path`."""
     return f"/proc/self/fd/{os.open(path, _O_PATH)}"
 
 

@@ -11,24 +11,30 @@ _ONE_NODE = {"pml": "ob1", "btl": "self,vader", "osc": "^ucx", "coll": "^hcoll,u
 
 
 def outside_the_job() -> List[str]:
-    """What goes before an MPI program. With Slurm's variables it would call srun, which an image lacks."""
+    """Return the words that hide Slurm from an MPI program, which would otherwise call the srun that an image lacks."""
     names = [name for name in sorted(os.environ) if name.startswith(("SLURM_", "PMI_", "PMIX_"))]
-    return ["/usr/bin/env", *[word for name in names for word in ("-u", name)]] if names else []
+    if not names:
+        return []
+    words = ["/usr/bin/env"]
+    for name in names:
+        words += ["-u", name]
+    return words
 
 
 def mpirun(program: str, ranks: int) -> List[str]:
-    """For ranks on this node."""
+    """Return the command that starts ranks on this node."""
     about = subprocess.run([program, "--version"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=30)
     open_mpi = b"Open MPI" in about.stdout or b"OpenRTE" in about.stdout
     options = []
     if open_mpi:
         options += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-        options += [word for name, value in _ONE_NODE.items() for word in ("--mca", name, value)]
+        for name, value in _ONE_NODE.items():
+            options += ["--mca", name, value]
     return [*outside_the_job(), program, *options, "-n", str(ranks)]
 
 
 def why_it_fails(program: str) -> Optional[str]:
-    """What mpirun says if it cannot even start two idle processes. That is no fault of torch's or NCCL's."""
+    """Return what mpirun says if it cannot even start two idle processes, which is no fault of torch or NCCL."""
     try:
         command = [*mpirun(program, 2), "true"]
         ended = subprocess.run(

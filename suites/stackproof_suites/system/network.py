@@ -18,7 +18,7 @@ _RANDOM = random.SystemRandom()
 
 
 def is_free(port: int) -> bool:
-    """False once something listens there. Unlike a test connection, this does not disturb a store."""
+    """Tell whether nothing listens on a port. Unlike a test connection, this does not disturb a store."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -29,7 +29,7 @@ def is_free(port: int) -> bool:
 
 
 def reserve(count: int, holder: contextlib.ExitStack) -> List[int]:
-    """Free ports that no other stackproof trial takes until `holder` closes."""
+    """Return free ports that no other stackproof trial takes until `holder` closes."""
     ports: List[int] = []
     for _ in range(1000):
         port = _RANDOM.choice(PORTS)
@@ -52,25 +52,29 @@ def _table(path: str) -> List[str]:
 
 
 def waits_for_resolver(pids: List[int]) -> bool:
-    """Whether one of these processes has a name lookup open."""
-    rows = [row.split() for name in ("udp", "udp6") for row in _table("/proc/net/" + name)]
-    lookups = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(":0035")}
+    """Tell whether one of these processes has a name lookup open."""
+    lookups = set()
+    for row in _table("/proc/net/udp") + _table("/proc/net/udp6"):
+        fields = row.split()
+        remote_address, inode = fields[2], fields[9]
+        if remote_address.endswith(":0035"):  # port 53
+            lookups.add(f"socket:[{inode}]")
     return bool(lookups) and any(lookups.intersection(procs.open_files(pid)) for pid in pids)
 
 
-def _ask(request: int, name: str, flags: int = 0) -> bytes:
+def _ioctl(request: int, name: str, flags: int = 0) -> bytes:
     with socket.socket() as probe:
         return fcntl.ioctl(probe, request, struct.pack("16sH22x", name.encode(), flags))
 
 
 def interfaces() -> List[str]:
-    """Those with an IPv4 address."""
-    found = []
+    """Return the interfaces that have an IPv4 address."""
+    names = []
     for _, name in socket.if_nameindex():
         with contextlib.suppress(OSError):
-            _ask(_GET_ADDRESS, name)
-            found.append(name)
-    return found
+            _ioctl(_GET_ADDRESS, name)
+            names.append(name)
+    return names
 
 
 def local_bridge() -> Optional[str]:
@@ -78,10 +82,13 @@ def local_bridge() -> Optional[str]:
 
 
 def main_interface() -> Optional[str]:
-    routes = sorted((row.split() for row in _table("/proc/net/route")), key=lambda row: row[1] != "00000000")
-    return next((row[0] for row in routes if row[0] != local_bridge()), None)
+    """Return the interface of the default route, or else of any route, but never the local bridge."""
+    routes = [row.split()[:2] for row in _table("/proc/net/route")]
+    default = [name for name, destination in routes if destination == "00000000"]
+    others = [name for name, _ in routes]
+    return next((name for name in default + others if name != local_bridge()), None)
 
 
 def set_link(name: str, up: bool) -> None:
-    flags = struct.unpack_from("H", _ask(_GET_FLAGS, name), 16)[0]
-    _ask(_SET_FLAGS, name, flags | 1 if up else flags & ~1)
+    flags = struct.unpack_from("H", _ioctl(_GET_FLAGS, name), 16)[0]
+    _ioctl(_SET_FLAGS, name, flags | 1 if up else flags & ~1)

@@ -72,7 +72,7 @@ def become(command: List[str], env: Dict[str, str]) -> int:
 
 
 def reap() -> Dict[int, int]:
-    """Exit codes of the children that have ended, negative for a signal."""
+    """Return the exit codes of the children that have ended, negative for a signal."""
     codes = {}
     with contextlib.suppress(ChildProcessError):
         while True:
@@ -92,7 +92,7 @@ def read(pid: int, name: str) -> str:
 
 
 def _quota(folder: pathlib.Path) -> Optional[int]:
-    """The whole CPUs that one cgroup allows, in the files of version 2 or of version 1."""
+    """Return the whole CPUs that one cgroup allows, in the files of version 2 or of version 1."""
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with contextlib.suppress(OSError):
             quota, period = " ".join((folder / name).read_text() for name in names).split()
@@ -101,13 +101,13 @@ def _quota(folder: pathlib.Path) -> Optional[int]:
 
 
 def usable_cpus() -> int:
-    """How many CPUs this process can keep busy. Under a quota that is fewer than it may run on."""
+    """Return how many CPUs this process can keep busy. Under a quota that is fewer than it may run on."""
     limits: List[Optional[int]] = [len(os.sched_getaffinity(0))]
     for line in read(os.getpid(), "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
-            own = pathlib.PurePath(path.lstrip("/"))
-            limits += [_quota(pathlib.Path(CGROUPS, controllers, group)) for group in (own, *own.parents)]
+            cgroup = pathlib.PurePath(path.lstrip("/"))
+            limits += [_quota(pathlib.Path(CGROUPS, controllers, group)) for group in (cgroup, *cgroup.parents)]
     return max(min(limit for limit in limits if limit is not None), 1)
 
 
@@ -128,7 +128,7 @@ def parent(pid: int) -> Optional[int]:
 
 
 def environment(pid: int) -> Dict[str, str]:
-    """The variables that a process was started with."""
+    """Return the variables that a process was started with."""
     entries = (entry.partition("=") for entry in read(pid, "environ").split("\0"))
     return {name: value for name, _, value in entries}
 
@@ -139,14 +139,14 @@ def _write_calls(pid: int, name: str) -> Optional[int]:
 
 
 def writes(pid: int) -> Optional[int]:
-    """How often the main thread has written to a file or a pipe, where the kernel counts that.
+    """Return how often the main thread has written to a file or a pipe, where the kernel counts that.
 
     While it waits for a program that it has started, such as an upload, that program's writes count as its own.
     """
-    own = _write_calls(pid, f"task/{pid}/io")
-    if own is None or read(pid, "wchan") != "do_wait":
-        return own
-    return own + sum(_write_calls(child, "io") or 0 for child in descendants(pid))
+    count = _write_calls(pid, f"task/{pid}/io")
+    if count is None or read(pid, "wchan") != "do_wait":
+        return count
+    return count + sum(_write_calls(child, "io") or 0 for child in descendants(pid))
 
 
 def catches(pid: int, number: int) -> bool:
@@ -160,10 +160,10 @@ def descendants(root: int) -> List[int]:
         fields = _stat(pid)
         if fields:
             children.setdefault(int(fields[1]), []).append(pid)
-    found = list(children.get(root, []))
-    for pid in found:
-        found.extend(children.get(pid, []))
-    return found
+    pids = list(children.get(root, []))
+    for pid in pids:  # the list grows as it is walked
+        pids.extend(children.get(pid, []))
+    return pids
 
 
 def open_files(pid: int) -> List[str]:
@@ -176,7 +176,7 @@ def open_files(pid: int) -> List[str]:
 
 
 def shared_memory(pid: int) -> List[str]:
-    """The NCCL and torch segments that a process holds; a kill would leave them behind."""
+    """Return the NCCL and torch segments that a process holds; a kill would leave them behind."""
     held = [line.split(None, 5)[-1] for line in read(pid, "maps").splitlines()] + open_files(pid)
     return [path for path in held if path.startswith(("/dev/shm/nccl-", "/dev/shm/torch_"))]
 
@@ -190,13 +190,14 @@ def _has_children() -> bool:
 
 
 def kill_descendants() -> List[int]:
-    """End everything below this process and remove its shared memory. Returns what would not die."""
+    """End everything below this process and remove its shared memory. Return the processes that would not die."""
     segments = set()
     limit = time.monotonic() + KILL_LIMIT_S
     left: List[int] = []
     reap()
     while _has_children() and time.monotonic() < limit:
-        known, left = left, descendants(os.getpid())
+        known = left
+        left = descendants(os.getpid())
         for pid in set(left) - set(known):
             segments.update(shared_memory(pid))
         for pid in left:

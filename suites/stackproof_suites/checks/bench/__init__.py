@@ -20,9 +20,8 @@ KERNELS = {
 
 for _name, _stands_for in KERNELS.items():
     _leads = _name == "all_reduce"
-    check("bench/" + _name, _stands_for, joined=True, timing=Timing.BY_SIZE, essential=_leads, vital=_leads)(
-        functools.partial(sweep.run, COLLECTIVES[_name])
-    )
+    _body = functools.partial(sweep.run, COLLECTIVES[_name])
+    check("bench/" + _name, _stands_for, joined=True, timing=Timing.BY_SIZE, essential=_leads, vital=_leads)(_body)
 
 check(
     "bench/ddp_step",

@@ -14,14 +14,14 @@ COMPARED_WEIGHTS = 100000
 
 
 def _time_steps(rank: Rank, trainer: Trainer, steps: int, expect_s: float) -> float:
-    """Seconds per step."""
-    rank.largest(0)
+    """Return the seconds per step."""
+    rank.largest(0)  # lines the ranks up
     with rank.collective("training step", calls=steps, expect_s=steps * expect_s) as queued:
         return timing.pipelined([trainer.step] * steps, queued, rank.device.synchronize) / steps
 
 
 def measure(rank: Rank, trainer: Trainer, api: str, bus_factor: float) -> None:
-    first_s = _time_steps(rank, trainer, 1, 0)  # it loads the libraries, and so says little of the next
+    first_s = _time_steps(rank, trainer, 1, 0)  # the first step loads the libraries, so says little of the next
     step_s = rank.largest(_time_steps(rank, trainer, 1, first_s))
     affordable = max(int(TIMED_S / step_s), 1)
     steps = min(affordable, STEPS)

@@ -20,11 +20,11 @@ PROGRAMS = {
     "all_to_all": "alltoall_perf",
     "sendrecv": "sendrecv_perf",
 }
-# It takes three buffers of the largest size, whatever is free, and NCCL needs room beside them.
+# nccl-tests takes three buffers of the largest size, whatever is free, and NCCL needs room beside them.
 SHARES_OF_MEMORY = 4
 _OUT_OF_MEMORY = re.compile(r"cuda failure.*out of memory", re.IGNORECASE)
-# Its header, a failure that it reports, or a line of NCCL's.
-_OWN_WORDS = re.compile(r"^#|Test (?:\w+ )?failure|NCCL WARN", re.MULTILINE)
+# The program's header, a failure that it reports, or a line of NCCL's.
+_HAS_BEGUN = re.compile(r"^#|Test (?:\w+ )?failure|NCCL WARN", re.MULTILINE)
 
 
 def _linked_libraries(binary: str) -> str:
@@ -35,8 +35,8 @@ def _linked_libraries(binary: str) -> str:
     return listed.stdout.decode(errors="replace")
 
 
-def _is_the_stacks(binary: str, nccl_files: List[str]) -> bool:
-    """Outside a container, PATH also leads to the host's binaries, which say nothing about this stack's NCCL."""
+def _uses_stack_nccl(binary: str, nccl_files: List[str]) -> bool:
+    """Tell whether a binary uses this stack's NCCL. Outside a container, PATH also leads to the host's binaries."""
     libraries = _linked_libraries(binary)
     if "=> not found" in libraries:
         return False
@@ -48,13 +48,14 @@ def _is_the_stacks(binary: str, nccl_files: List[str]) -> bool:
 
 
 def find_binaries(find: Callable[[str], Optional[str]], nccl_files: List[str]) -> Dict[str, str]:
-    """`nccl_files` are those that torch has loaded."""
-    found = {}
+    """Return the stack's own binaries by collective. `nccl_files` are the NCCL libraries that torch has loaded."""
+    binaries = {}
     for name, program in PROGRAMS.items():
-        own = [path for path in (find(program + "_mpi"), find(program)) if path and _is_the_stacks(path, nccl_files)]
-        if own:
-            found[name] = own[0]
-    return found
+        for path in (find(program + "_mpi"), find(program)):
+            if path and _uses_stack_nccl(path, nccl_files):
+                binaries[name] = path
+                break
+    return binaries
 
 
 def layout(ranks: int) -> List[Slot]:
@@ -65,12 +66,16 @@ class _NotMeasured(Exception):
     """The program could not run, for a reason that lies outside NCCL."""
 
 
+class _OutOfMemory(_NotMeasured):
+    """Other processes have taken the GPU memory that was free when the stack was probed."""
+
+
 class _DidNotBegin(_NotMeasured):
-    """It ended or stalled before its first words, so before it called NCCL. That is where it starts MPI."""
+    """The program ended or stalled before it printed anything, so while starting MPI and before calling NCCL."""
 
 
 def _commands(rank: Rank, binary: str, sizes: List[int]) -> List[List[str]]:
-    """The best way to run it, and then any other."""
+    """Return the commands that can run a binary, the best first."""
     sweep = ["-b", str(min(sizes)), "-e", str(max(sizes)), "-f", "2", "-g", "1", "-w", "5", "-n", "20", "-c", "1"]
     features = rank.plan.features
     commands = []
@@ -84,38 +89,41 @@ def _commands(rank: Rank, binary: str, sizes: List[int]) -> List[List[str]]:
 
 
 def _follow(rank: Rank, name: str, command: List[str]) -> Tuple[int, List[str]]:
-    """Its status and its lines. It is ended if it does not begin in time."""
+    """Run a command, and return its status and its lines. The command is killed if it does not begin in time."""
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert process.stdout
-    patience = threading.Timer(mpi.START_LIMIT_S, procs.kill_descendants)
-    patience.daemon = True
-    patience.start()
+    start_timer = threading.Timer(mpi.START_LIMIT_S, procs.kill_descendants)
+    start_timer.daemon = True
+    start_timer.start()
     lines = []
     for raw in process.stdout:
         line = raw.decode(errors="replace").rstrip()
         lines.append(line)
-        if _OWN_WORDS.search(line):
-            patience.cancel()
+        if _HAS_BEGUN.search(line):
+            start_timer.cancel()
         rank.events.emit("output", collective=name, line=line)
-        if line.split()[:1] and line.split()[0].isdigit():
+        cells = line.split()
+        if cells and cells[0].isdigit():  # a row of the table
             rank.phase(Phase.WORK)
         if "Out of bounds values" in line and "FAILED" in line:
             rank.wrong(f"{PROGRAMS[name]}: {line.lstrip('# ')}")
-    patience.cancel()
+    start_timer.cancel()
     return process.wait(), lines
 
 
-def _sweep(rank: Rank, name: str, command: List[str]) -> None:
-    # It prints nothing while it starts and warms up, which takes as long as a cold start.
+def _run_program(rank: Rank, name: str, command: List[str]) -> None:
+    """Run one program. Raise _NotMeasured if it could not run, and RuntimeError if it ran and failed."""
+    # The program prints nothing while it starts and warms up, which takes as long as a cold start.
     rank.phase(Phase.IMPORT)
     nccl_log = os.environ["NCCL_DEBUG_FILE"]
     open(nccl_log, "w").close()  # of the program before
     status, lines = _follow(rank, name, command)
-    said = "\n".join([*lines, files.tail(nccl_log)])
-    if _OUT_OF_MEMORY.search(said) and status:  # others may have taken it since the probe
-        raise _NotMeasured("it ran out of GPU memory")
-    if not _OWN_WORDS.search(said):
-        last = next((line.strip() for line in reversed(lines) if re.search(r"\w", line)), "it printed nothing")
+    output = "\n".join([*lines, files.tail(nccl_log)])
+    if status and _OUT_OF_MEMORY.search(output):
+        raise _OutOfMemory("it ran out of GPU memory")
+    if not _HAS_BEGUN.search(output):
+        with_words = [line.strip() for line in lines if re.search(r"\w", line)]
+        last = with_words[-1] if with_words else "it printed nothing"
         raise _DidNotBegin(f"it ended before it called NCCL: {last[:200]}")
     if status:
         raise RuntimeError(f"{PROGRAMS[name]} ended with status {status}")
@@ -125,10 +133,11 @@ def _measure(rank: Rank, name: str, sizes: List[int]) -> None:
     *preferred, last = _commands(rank, rank.plan.features.nccl_tests[name], sizes)
     for command in preferred:
         try:
-            return _sweep(rank, name, command)
+            _run_program(rank, name, command)
+            return
         except _DidNotBegin as error:
             rank.note(f"{PROGRAMS[name]} ran with threads, because under mpirun {error}")
-    return _sweep(rank, name, last)
+    _run_program(rank, name, last)
 
 
 def run(rank: Rank) -> None:
@@ -141,8 +150,9 @@ def run(rank: Rank) -> None:
     obstacle = "the GPUs have too little free memory for the chosen sizes"
     for name, sizes in sorted(wanted.items()):
         fitting = [size for size in sizes if size <= room]
-        if fitting != sizes:
-            rank.note(f"sizes from {min(size for size in sizes if size > room)} bytes up do not fit in free memory")
+        too_large = [size for size in sizes if size > room]
+        if too_large:
+            rank.note(f"sizes from {min(too_large)} bytes up do not fit in free memory")
         if not fitting:
             continue
         try:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import List, Sequence
+from typing import List, Optional, Sequence
 
 from stackproof_suites.api import collectives, patterns
 from stackproof_suites.api.collectives import Call, CallArgs, Collective
@@ -21,14 +21,14 @@ EXPONENTS = {"float32": (-120, 120), "float16": (-14, 15), "bfloat16": (-120, 12
 
 
 def chunk_count(collective: Collective, size: int, width: int, ranks: int) -> int:
-    """Elements per chunk. Chunks are cut to a multiple of 16 bytes, as in nccl-tests."""
+    """Return the elements per chunk. Chunks are cut to a multiple of 16 bytes, as in nccl-tests."""
     if not (collective.split_input or collective.split_output):
         return size // width
     return size // ranks // 16 * 16 // width
 
 
 def room_bytes(rank: Rank) -> int:
-    """The largest message that fits on every rank: two buffers, and a third for the backend."""
+    """Return the largest message that fits on every rank: two buffers, and a third for the backend."""
     rank.device.release()
     sharers = sum((slot.node, slot.gpu) == (rank.slot.node, rank.slot.gpu) for slot in rank.plan.slots)
     free = rank.device.free_bytes() * 0.9 / sharers
@@ -55,15 +55,19 @@ class Buffers:
         target = self.target[slot * count * self.outputs : (slot + 1) * count * self.outputs]
         return CallArgs(source, target, self.rank.world.members, self.rank.rank, 0, {})
 
+    def _size(self, count: int) -> int:
+        """Return the bytes of a message whose chunks have this many elements."""
+        return count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
+
     def _most_calls(self, slots: int) -> int:
-        """A sum in place grows with every call, and must stay finite."""
+        """Return the most calls in a batch. A sum in place grows with every call, and must stay finite."""
         if not (self.collective.in_place and self.collective.reduces):
             return CALLS_PER_BATCH
         low, high = EXPONENTS[self.dtype]
         return min(CALLS_PER_BATCH, slots * int((high - low) / math.log2(self.rank.size)))
 
     def _batch(self, count: int, calls: Sequence[Call], mode: str, per_call: int, expect_s: float) -> List[float]:
-        """Refill, line the ranks up, and time one batch. Returns microseconds per call."""
+        """Refill, line the ranks up, and time one batch. Return the microseconds per call."""
         rank, total = self.rank, len(calls) * per_call
         used = min(self.largest // count, total) * count * self.inputs
         patterns.fill(self.source[:used], [2.0 ** EXPONENTS[self.dtype][0]] * patterns.PERIOD)
@@ -78,7 +82,7 @@ class Buffers:
         value = self.target[:1].double().item()
         if not 0 < value < math.inf:
             rank.wrong(f"timed {self.collective.name}", patterns.Mismatch(0, "finite and positive", repr(value)))
-        return [round(each * 1e6, 3) for each in seconds]
+        return [round(call_s * 1e6, 3) for call_s in seconds]
 
     def _verified_call(self, args: CallArgs, call: Call, what: str, expect_s: float) -> None:
         data = self.rank.data(dtype=self.dtype)
@@ -90,14 +94,14 @@ class Buffers:
     def measure(self, count: int, modes: Sequence[str], seconds: float) -> None:
         """Verify one size, and then time it in each mode for about this long."""
         slots = self.largest // count
-        size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
+        size = self._size(count)
         what = f"{self.form} of {size} bytes of {self.dtype}"
-        each_slot = [self._args(count, slot) for slot in range(min(slots, CALLS_PER_BATCH))]
-        bound = [self.collective.forms[self.form](args) for args in each_slot]
+        slot_args = [self._args(count, slot) for slot in range(min(slots, CALLS_PER_BATCH))]
+        slot_calls = [self.collective.forms[self.form](args) for args in slot_args]
         guess_s = min(self.byte_s, SLOWEST_BYTE_S) * size
-        self._verified_call(each_slot[0], bound[0], what, guess_s)
+        self._verified_call(slot_args[0], slot_calls[0], what, guess_s)
 
-        warm_us = self._batch(count, [bound[0], bound[-1]], "blocking", 1, guess_s)
+        warm_us = self._batch(count, [slot_calls[0], slot_calls[-1]], "blocking", 1, guess_s)
         call_s = self.rank.largest(min(warm_us)) / 1e6
         self.byte_s = call_s / size
         if not modes:  # the survey, from which the host learns the bandwidth
@@ -106,14 +110,14 @@ class Buffers:
         affordable = max(int(seconds / call_s), 2)
         per_batch = min(affordable, self._most_calls(slots))
         batches = min(affordable // per_batch, MOST_BATCHES)
-        calls = [bound[place % len(bound)] for place in range(per_batch)]
+        calls = [slot_calls[place % len(slot_calls)] for place in range(per_batch)]
         device = self.rank.device
         for mode in modes:
             if mode == "graph" and isinstance(device, Cuda):
-                with device.captured(bound[0]) as one_call, device.captured(
-                    lambda: [call() for call in calls]
-                ) as all_calls:
-                    self._verified_call(each_slot[0], one_call, what + " in a graph", call_s)
+                first_graph = device.captured(slot_calls[0])
+                batch_graph = device.captured(lambda: [call() for call in calls])
+                with first_graph as one_call, batch_graph as all_calls:
+                    self._verified_call(slot_args[0], one_call, what + " in a graph", call_s)
                     self._batch(count, [all_calls], mode, per_batch, call_s)  # the first replay uploads the graph
                     timed = [self._batch(count, [all_calls], mode, per_batch, call_s) for _ in range(batches)]
             else:
@@ -125,8 +129,11 @@ class Buffers:
         self.rank.sample(Sample(size, self.dtype, mode, self.form, factor, times_us, per_batch))
 
     def too_slow(self, count: int, limit: SurveyLimit) -> bool:
-        """Whether a survey should end before this size. All ranks answer alike, as they agreed on the last time."""
-        size = count * max(self.inputs, self.outputs) * WIDTHS[self.dtype]
+        """Tell whether a survey should end before this size.
+
+        All ranks answer alike, as they agreed on the last time.
+        """
+        size = self._size(count)
         return size > limit.from_bytes and size * self.byte_s > limit.call_s
 
 
@@ -138,36 +145,46 @@ def _fitting(rank: Rank, request: Sweep) -> List[int]:
     return [size for size in request.sizes if size <= room]
 
 
-def _sweep(rank: Rank, collective: Collective, form: str, request: Sweep) -> bool:
-    """Returns whether any size could be measured."""
-    dtype = request.dtype
-    modes = list(request.modes)
-    lacking = collectives.lacks(rank, collective, form, dtype)
+def _runnable(rank: Rank, collective: Collective, form: str, request: Sweep) -> Optional[Sweep]:
+    """Return the request without the modes that cannot run here, or None if nothing of it can."""
+    lacking = collectives.lacks(rank, collective, form, request.dtype)
     if lacking:
-        rank.note(f"{dtype} left out: {lacking}")
-        return False
+        rank.note(f"{request.dtype} left out: {lacking}")
+        return None
     no_graphs = rank.device.why_no_graphs()
-    if "graph" in modes and no_graphs:
-        rank.note(no_graphs)
-        modes.remove("graph")
-        if not modes:
-            return False
-    counts = {chunk_count(collective, size, WIDTHS[dtype], rank.size) for size in _fitting(rank, request)}
-    counts.discard(0)
-    if not counts:
-        return False
-    buffers = Buffers(rank, collective, form, dtype, max(counts))
-    for count in sorted(counts):
+    if "graph" not in request.modes or not no_graphs:
+        return request
+    rank.note(no_graphs)
+    modes = [mode for mode in request.modes if mode != "graph"]
+    return request._replace(modes=modes) if modes else None
+
+
+def _chunk_counts(rank: Rank, collective: Collective, request: Sweep) -> List[int]:
+    """Return the elements per chunk for each size that fits in memory, the smallest first."""
+    width = WIDTHS[request.dtype]
+    counts = {chunk_count(collective, size, width, rank.size) for size in _fitting(rank, request)}
+    return sorted(counts - {0})
+
+
+def _sweep(rank: Rank, collective: Collective, form: str, request: Sweep, counts: List[int]) -> None:
+    buffers = Buffers(rank, collective, form, request.dtype, max(counts))
+    for count in counts:
         if rank.params.survey_limit and buffers.too_slow(count, rank.params.survey_limit):
             break
-        buffers.measure(count, modes, rank.params.seconds_per_size)
-    return True
+        buffers.measure(count, request.modes, rank.params.seconds_per_size)
 
 
 def run(collective: Collective, rank: Rank) -> None:
     form = collectives.working_forms(rank, collective)[0]
-    requests = rank.params.sweeps[rank.check]
-    measured = [_sweep(rank, collective, form, request) for request in requests]
+    measured = False
+    for wanted in rank.params.sweeps[rank.check]:
+        request = _runnable(rank, collective, form, wanted)
+        if request is None:
+            continue
+        counts = _chunk_counts(rank, collective, request)
+        if counts:
+            _sweep(rank, collective, form, request, counts)
+            measured = True
     rank.device.release()
-    if not any(measured):
+    if not measured:
         raise Unsupported("none of the chosen sizes, types and modes can run here")

@@ -7,7 +7,7 @@ Call = Callable[[], object]
 
 
 def pipelined(calls: Sequence[Call], queued: Call, synchronize: Call) -> float:
-    """Seconds for calls made back to back, with one wait at the end."""
+    """Return the seconds for calls made back to back, with one wait at the end."""
     started = perf_counter()
     for call in calls:
         call()
@@ -17,7 +17,7 @@ def pipelined(calls: Sequence[Call], queued: Call, synchronize: Call) -> float:
 
 
 def blocking(calls: Sequence[Call], synchronize: Call) -> List[float]:
-    """Seconds for each call on its own."""
+    """Return the seconds for each call on its own."""
     seconds = []
     for call in calls:
         started = perf_counter()

@@ -36,9 +36,11 @@ def barrier(rank: Rank) -> None:
         # The late rank does the looking, so a signal that is slow to cross nodes can raise no false alarm.
         if rank.rank == late:
             rank.wait_for(*(f"entering-{late}-{other}" for other in others))
-            time.sleep(0.2 if rank.plan.team.names[1:] else 0.05)
-            for other in (other for other in others if rank.signalled(f"left-{late}-{other}")):
-                rank.wrong(f"rank {other} left the barrier before this rank had entered it")
+            across_nodes = len(rank.plan.team.names) > 1
+            time.sleep(0.2 if across_nodes else 0.05)
+            for other in others:
+                if rank.signalled(f"left-{late}-{other}"):
+                    rank.wrong(f"rank {other} left the barrier before this rank had entered it")
         with rank.collective("barrier"):
             dist.barrier(**rank.device.barrier_options())
         rank.signal(f"left-{late}-{rank.rank}")

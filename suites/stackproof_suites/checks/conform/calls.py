@@ -10,7 +10,7 @@ COUNT = 1021  # odd, so that no chunk but the first is aligned
 
 
 def run_each(rank: Rank, family: str, names: Iterable[str], attempt: Callable[[Rank, str], None]) -> None:
-    """A call that the stack lacks is left out with a note. If it lacks them all, the check is skipped."""
+    """Try each call, and note those that the stack lacks. If it lacks them all, the check is skipped."""
     lacking = {}
     names = list(names)
     for name in names:
@@ -31,5 +31,5 @@ def run_each(rank: Rank, family: str, names: Iterable[str], attempt: Callable[[R
 
 
 def own_chunks(rank: Rank, data: patterns.Data, chunks: Iterable[int]) -> "torch.Tensor":
-    """This rank's data for each of these chunks, end to end."""
+    """Return this rank's data for each of these chunks, end to end."""
     return torch.cat([patterns.fill(rank.empty(COUNT), data.row(rank.rank, chunk)) for chunk in chunks])

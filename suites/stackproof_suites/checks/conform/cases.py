@@ -51,8 +51,8 @@ def _cases(rank: Rank, collective: Collective) -> Iterator[Case]:
 
 
 def _guarded(rank: Rank, count: int, case: Case) -> Tuple["torch.Tensor", "torch.Tensor"]:
-    """A buffer, and the larger one that it lies in."""
-    start = GUARD + (case.how == "unaligned")
+    """Return a buffer, and the larger buffer that surrounds it with guard values."""
+    start = GUARD + 1 if case.how == "unaligned" else GUARD
     whole = patterns.fill(rank.empty(start + count + GUARD, case.dtype), [GUARD_VALUE] * patterns.PERIOD)
     return whole[start : start + count], whole
 
@@ -68,8 +68,8 @@ def _input_arrives_late(gpu: Cuda, args: CallArgs, poison: float) -> Iterator[No
 
 
 def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: Group) -> None:
-    n = len(group.members)
-    inputs, outputs = collective.chunks(n)
+    ranks = len(group.members)
+    inputs, outputs = collective.chunks(ranks)
     elements = case.elements if case.elements <= ODD else case.elements // max(inputs, outputs)
     source, whole = _guarded(rank, elements * inputs, case)
     target = source
@@ -78,7 +78,8 @@ def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: 
     options = dict(group.options, **collectives.reduce_option(collective, case.op))
     if case.how in ASYNCHRONOUS:
         options["async_op"] = True
-    args = CallArgs(source, target, group.members, group.members.index(rank.rank), group.count % n, options)
+    root = group.count % ranks  # so that the ranks take turns
+    args = CallArgs(source, target, group.members, group.members.index(rank.rank), root, options)
     data = rank.data(group, case.dtype, case.op)
     collectives.load(collective, args, data)
     call = collective.forms[form](args)
@@ -91,7 +92,8 @@ def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: 
         if case.how in ASYNCHRONOUS + DELAYED:
             # The output is read at once, ordered by the stream alone.
             args = args._replace(target=target.clone())
-    what = f"{form} of {elements} {case.dtype}" + (f" with {case.op}" if collective.reduces else "") + f", {case.how}"
+    reduction = f" with {case.op}" if collective.reduces else ""
+    what = f"{form} of {elements} {case.dtype}{reduction}, {case.how}"
     collectives.verify(rank, collective, args, data, what)
     after = whole.numel() - GUARD
     before = after - target.numel()
@@ -100,14 +102,17 @@ def _run_case(rank: Rank, collective: Collective, form: str, case: Case, group: 
 
 
 def _known_to_hang(rank: Rank, form: str, group: Group) -> bool:
-    """torch splits the world's communicator for the two ranks of a send, and waits for all the others to join in."""
+    """Tell whether this torch hangs on a send in a subgroup.
+
+    It splits the world's communicator for the two ranks of the send, and waits for all the other ranks to join in.
+    """
     partial = len(group.members) < rank.size
     eager = bool(rank.device.init_options())
     return form == "send and recv" and partial and eager and bool(_SPLITS_FOR_SEND.match(str(torch.__version__)))
 
 
 def _why_unsupported(rank: Rank, collective: Collective, form: str, case: Case, known: Lacking) -> Optional[str]:
-    """Says so if the stack cannot do this case's type or its reduction. Each is tried once, and kept in `known`."""
+    """Say if the stack lacks this case's type or reduction. Each is tried once, and kept in `known`."""
     for op, what in (("SUM", case.dtype), (case.op, case.op)):
         if (case.dtype, op) not in known:
             known[case.dtype, op] = collectives.lacks(rank, collective, form, case.dtype, op)
@@ -117,7 +122,7 @@ def _why_unsupported(rank: Rank, collective: Collective, form: str, case: Case, 
 
 
 def _parts(form: str, case: Case) -> Iterator[str]:
-    """What a case shows that the stack can do."""
+    """Yield what a case shows that the stack can do."""
     yield form
     if case.op != "SUM":
         yield f"{form} with {case.op}"

@@ -21,7 +21,7 @@ def _under_manager(collective: Collective, batch: List[CallArgs]) -> None:
     manager = optional.require("coalescing manager", "_coalescing_manager", "distributed_c10d")
     if not device.accepts(manager, "async_ops"):
         raise Missing("this torch has only an early form of the coalescing manager")
-    most_direct = next(iter(collective.forms.values()))
+    most_direct, *_ = collective.forms.values()
     with manager():
         for args in batch:
             most_direct(args)()
@@ -45,12 +45,13 @@ def _buffers(rank: Rank, collective: Collective, count: int) -> CallArgs:
 def _try(rank: Rank, name: str) -> None:
     collective = COLLECTIVES[name.split()[0]]
     batch = [_buffers(rank, collective, count) for count in COUNTS]
-    data = [rank.data()._replace(salt=f"{rank.data().salt}/{place}") for place in range(len(batch))]
-    for args, own in zip(batch, data):
-        collectives.load(collective, args, own)
+    base = rank.data()
+    data = [base._replace(salt=f"{base.salt}/{place}") for place in range(len(batch))]
+    for args, tensor_data in zip(batch, data):
+        collectives.load(collective, args, tensor_data)
     CALLS[name](collective, batch)
-    for place, (args, own) in enumerate(zip(batch, data)):
-        collectives.verify(rank, collective, args, own, f"tensor {place} of {name}")
+    for place, (args, tensor_data) in enumerate(zip(batch, data)):
+        collectives.verify(rank, collective, args, tensor_data, f"tensor {place} of {name}")
 
 
 def run(rank: Rank) -> None:

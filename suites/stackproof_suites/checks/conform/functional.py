@@ -27,10 +27,11 @@ def _try(rank: Rank, name: str) -> None:
     kind, arguments = CALLS[name]
     collective = COLLECTIVES[kind]
     data = rank.data()
-    source = calls.own_chunks(rank, data, range(collective.chunks(rank.size)[0]))
+    inputs, outputs = collective.chunks(rank.size)
+    source = calls.own_chunks(rank, data, range(inputs))
     result = function(source, *arguments, dist.group.WORLD).clone()  # the first use, which must wait
     args = CallArgs(source, result, rank.world.members, rank.rank, 0, {})
-    expected = calls.COUNT * collective.chunks(rank.size)[1]
+    expected = calls.COUNT * outputs
     if result.numel() != expected:
         rank.wrong(f"the length of functional {name}", patterns.Mismatch(0, str(expected), str(result.numel())))
         return

@@ -11,35 +11,35 @@ Objects = Tuple[List[Any], List[Any]]  # what this rank got, and what it should 
 
 
 def _object(rank: Rank, owner: int) -> Dict[str, Any]:
-    """Of another length on each rank, as torch pads them to the longest."""
+    """Return an object whose length differs on each rank, since torch pads them to the longest."""
     return {"owner": owner, "seed": rank.plan.seed, "nested": [(0.5, None), {"text": "\u00e9" * 300 * owner}]}
 
 
-def _everyones(rank: Rank) -> List[Any]:
+def _all_objects(rank: Rank) -> List[Any]:
     return [_object(rank, owner) for owner in range(rank.size)]
 
 
 def _all_gather(rank: Rank, root: int) -> Objects:
     got = [None] * rank.size
     dist.all_gather_object(got, _object(rank, rank.rank))
-    return got, _everyones(rank)
+    return got, _all_objects(rank)
 
 
 def _broadcast(rank: Rank, root: int) -> Objects:
-    got = _everyones(rank) if rank.rank == root else [None] * rank.size
+    got = _all_objects(rank) if rank.rank == root else [None] * rank.size
     dist.broadcast_object_list(got, root)
-    return got, _everyones(rank)
+    return got, _all_objects(rank)
 
 
 def _gather(rank: Rank, root: int) -> Objects:
     got = [None] * rank.size
     dist.gather_object(_object(rank, rank.rank), got if rank.rank == root else None, root)
-    return (got, _everyones(rank)) if rank.rank == root else ([], [])
+    return (got, _all_objects(rank)) if rank.rank == root else ([], [])
 
 
 def _scatter(rank: Rank, root: int) -> Objects:
     got = [None]
-    dist.scatter_object_list(got, _everyones(rank), root)
+    dist.scatter_object_list(got, _all_objects(rank), root)
     return got, [_object(rank, rank.rank)]
 
 

@@ -67,7 +67,7 @@ def port_in_use(rank: Rank) -> None:
 
 
 def _crossed(ranks: int) -> List[Slot]:
-    """The processes that win the race for the store: one job's rank 0, and the other job's other ranks."""
+    """Lay out the winners of the race for the store: one job's rank 0, and the other job's other ranks."""
     return [Slot(rank, ranks, job=min(rank, 1)) for rank in range(ranks)]
 
 

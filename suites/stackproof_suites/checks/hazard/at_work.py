@@ -54,9 +54,8 @@ def non_contiguous(rank: Rank) -> None:
     column.copy_(patterns.fill(rank.empty(patterns.PERIOD), data.row(rank.rank)))
     with rank.collective("all_reduce"):
         dist.all_reduce(column)
-    rank.expect_pattern(
-        column.contiguous(), data.combined([(other, 0) for other in range(rank.size)]), "the reduced column"
-    )
+    total = data.combined([(other, 0) for other in range(rank.size)])
+    rank.expect_pattern(column.contiguous(), total, "the reduced column")
     rank.expect_pattern(matrix[:, 1].contiguous(), [-1], "the column beside it")
     rank.leave()
 

@@ -12,7 +12,7 @@ NO_BACKEND_FOR_DEVICE = "No backend type associated with device type"
 
 
 def _start(rank: Rank, backend: Optional[str], eager: bool = True) -> None:
-    """Like `rank.start`, with this backend in place of the device's plain one."""
+    """Start as `rank.start` does, with this backend in place of the device's plain backend."""
     # The two came together: a group with a backend for each kind of device, and so a default for them.
     if not hasattr(dist.distributed_c10d, "BackendConfig"):
         raise Missing("no backend for each kind of device: this torch takes one plain name")
@@ -28,12 +28,13 @@ def _start(rank: Rank, backend: Optional[str], eager: bool = True) -> None:
 
 
 def _sum_on(rank: Rank, target: "torch.device", what: str, group: Any = None, members: Any = None) -> None:
-    """One verified all-reduce, of a tensor on any device, in a group that torch has made."""
+    """Run one verified all-reduce, of a tensor on any device, in a group that torch has made."""
     data = rank.data()
     tensor = patterns.fill(torch.empty(256, device=target), data.row(rank.rank))
     with rank.collective("all_reduce"):
         dist.all_reduce(tensor, group=group)
-    rank.expect_pattern(tensor, data.combined([(member, 0) for member in members or range(rank.size)]), what)
+    sources = [(member, 0) for member in members or range(rank.size)]
+    rank.expect_pattern(tensor, data.combined(sources), what)
 
 
 def _use_mesh(rank: Rank, backend: str) -> None:
@@ -42,8 +43,9 @@ def _use_mesh(rank: Rank, backend: str) -> None:
     with rank.collective("init_device_mesh"):
         mesh = optional.init_device_mesh()(rank.device.kind, (rank.size // width, width))
     row, column = divmod(rank.rank, width)
-    lines = (range(column, rank.size, width), range(row * width, (row + 1) * width))
-    for dimension, members in enumerate(lines):
+    same_column = range(column, rank.size, width)
+    same_row = range(row * width, (row + 1) * width)
+    for dimension, members in enumerate((same_column, same_row)):
         what = f"all_reduce along dimension {dimension} of a mesh, with the backend {backend}"
         _sum_on(rank, rank.device.target, what, mesh.get_group(dimension), members)
 
@@ -63,7 +65,7 @@ def default_backend(rank: Rank) -> None:
 
 @check("init/default-backend-cpu", "A job that names no backend, and sums a metric on the CPU", needs=gpus(1))
 def default_backend_cpu(rank: Rank) -> None:
-    """Some releases give such a job Gloo too, and others do not. So only losing it is a finding."""
+    """Sum a CPU tensor. Only some releases give such a job Gloo too, so only losing that is a finding."""
     _start(rank, None, eager=False)
     refusal = None
     try:
@@ -92,7 +94,7 @@ def mixed_backend(rank: Rank) -> None:
 
 @check("init/device-mesh", "A DeviceMesh that cannot be made once device_id is passed", starts=2)
 def device_mesh(rank: Rank) -> None:
-    """The training checks make their meshes over the backend's plain name."""
+    """Make a mesh over a backend named by device. The training checks cover the backend's plain name."""
     optional.init_device_mesh()
     backend = f"{rank.device.kind}:{rank.device.backend}"
     _start(rank, backend)

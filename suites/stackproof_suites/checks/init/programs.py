@@ -35,7 +35,7 @@ def startup(rank: Rank) -> None:
 
 
 def start_and_leave(rank: Rank) -> None:
-    """The smallest whole job, with its ranks in whatever order they come."""
+    """Run the smallest whole job, with its ranks in whatever order they come."""
     rank.start()
     rank.leave()
 
@@ -134,9 +134,12 @@ def subgroups(rank: Rank) -> None:
     choose = random.Random(0)
     alive: List[Group] = []
     for _ in range(SUBGROUPS):
-        alive.append(rank.new_group(sorted(choose.sample(range(rank.size), choose.randint(2, rank.size)))))
-        if rank.rank in alive[-1].members:
-            rank.all_reduce(alive[-1])
+        size = choose.randint(2, rank.size)
+        members = sorted(choose.sample(range(rank.size), size))
+        group = rank.new_group(members)
+        alive.append(group)
+        if rank.rank in members:
+            rank.all_reduce(group)
         if len(alive) > most_alive:
             rank.drop_group(alive.pop(0))
     rank.all_reduce()
@@ -182,7 +185,7 @@ def gpu_subset(rank: Rank) -> None:
     start_and_leave(rank)
 
 
-def _own_gpus(features: Features) -> Optional[str]:
+def _needs_gpus_for_two_jobs(features: Features) -> Optional[str]:
     return gpus(4)(features) if features.gpus else None
 
 
@@ -190,7 +193,7 @@ def _own_gpus(features: Features) -> Optional[str]:
     "init/two-jobs",
     "Two users' jobs on one machine that disturb each other",
     layout=two_jobs,
-    needs=_own_gpus,
+    needs=_needs_gpus_for_two_jobs,
     one_node=True,
 )
 def side_by_side(rank: Rank) -> None:

@@ -13,7 +13,9 @@ from stackproof_suites.protocol import Features, Phase, Timing
 def needs_mpirun(features: Features) -> Optional[str]:
     if not features.mpirun:
         return "this stack has no mpirun"
-    return features.mpirun_problem and f"its mpirun starts no process here: {features.mpirun_problem}"
+    if features.mpirun_problem:
+        return f"its mpirun starts no process here: {features.mpirun_problem}"
+    return None
 
 
 check(

@@ -17,12 +17,12 @@ CALLS_PER_GRAPH = 8
 
 
 class _Scale:
-    """Records what each step adds to the one before."""
+    """A recorder of the memory that each step adds to the step before."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         # Asking a GPU makes a context, so the first step is charged with all that is on it.
-        self._last = {**meter.of_host(), Resource.GPU_MEMORY: 0}
+        self._last = {**meter.host_reading(), Resource.GPU_MEMORY: 0}
         self._steps = 0
 
     def weigh(self, what: str) -> None:
@@ -33,7 +33,7 @@ class _Scale:
 
 
 def _weigh_sends(rank: Rank, scale: _Scale) -> None:
-    """NCCL makes buffers for each peer at the first send to it, and an all-to-all sends to every one."""
+    """Weigh the buffers that NCCL makes at the first send to each peer. An all-to-all sends to every peer."""
     reason = collectives.lacks(rank, collectives.COLLECTIVES["all_to_all"], "all_to_all_single", "float32")
     if reason:
         rank.note(f"send and receive left out: {reason}")

@@ -15,7 +15,7 @@ ELEMENTS = 256
 CALLS_PER_BATCH = 50  # a batch is a sign of progress
 BATCHES = 4  # between two readings
 READINGS = 5
-# A pool or an arena grows in chunks, so not in every stretch. This much growth brings a look with longer stretches.
+# A pool or an arena grows in chunks, so not in every stretch. After this much growth, longer stretches are read.
 CHUNK_BYTES = 2 << 20
 LONGER = 6
 WARM_UP_STARTS = 1
@@ -23,7 +23,7 @@ STARTS = WARM_UP_STARTS + 4
 
 
 def _call(rank: Rank, collective: Collective, form: str, group: Group) -> None:
-    """On new tensors, as in training, so that a stack which keeps them shows it."""
+    """Call a collective on new tensors, as in training, so that a stack which keeps them shows it."""
     inputs, outputs = collective.chunks(len(group.members))
     source = rank.empty(ELEMENTS * inputs).zero_()
     target = source if collective.in_place else rank.empty(ELEMENTS * outputs)
@@ -37,32 +37,35 @@ def _batch(rank: Rank, collective: Collective, form: str, group: Group) -> None:
             _call(rank, collective, form, group)
 
 
-def _grows_in_chunks(taken: List[meter.Reading]) -> bool:
-    for resource in taken[-1]:
-        rises = [after[resource] - before[resource] for before, after in zip(taken, taken[1:])]
-        if sum(rises) >= CHUNK_BYTES and min(rises) < sum(rises) / len(rises) / 2:
+def _grows_in_chunks(readings: List[meter.Reading]) -> bool:
+    for resource in readings[-1]:
+        rises = [after[resource] - before[resource] for before, after in zip(readings, readings[1:])]
+        growth = sum(rises)
+        if growth >= CHUNK_BYTES and min(rises) < growth / len(rises) / 2:
             return True
     return False
 
 
 def _repeat(rank: Rank, what: str, collective: Collective, form: str, group: Group) -> None:
-    """The stretch before the first reading is the warm-up."""
+    """Record readings between stretches of one collective. The stretch before the first reading is the warm-up."""
 
-    def readings(batches: int) -> List[meter.Reading]:
-        taken = []
+    def take_readings(batches: int) -> List[meter.Reading]:
+        series = []
         for _ in range(READINGS):
             for _ in range(batches):
                 _batch(rank, collective, form, group)
-            taken.append(meter.read(rank))
-        return taken
+            series.append(meter.read(rank))
+        return series
 
     batches = BATCHES
-    taken = readings(batches)
-    in_chunks = _grows_in_chunks(taken)
-    if rank.largest(in_chunks) if group is rank.world else in_chunks:
+    readings = take_readings(batches)
+    in_chunks = _grows_in_chunks(readings)
+    if group is rank.world:  # all ranks must repeat, or none
+        in_chunks = bool(rank.largest(in_chunks))
+    if in_chunks:
         batches *= LONGER
-        taken = readings(batches)
-    meter.record(rank, what, Per.CALL, taken, list(Resource), repeats=batches * CALLS_PER_BATCH)
+        readings = take_readings(batches)
+    meter.record(rank, what, Per.CALL, readings, list(Resource), repeats=batches * CALLS_PER_BATCH)
 
 
 def _repeat_collectives(rank: Rank) -> None:
@@ -87,11 +90,11 @@ def run(rank: Rank) -> None:
     freeze = getattr(gc, "freeze", None)  # or each reading would search all of torch's modules for garbage
     if freeze:
         freeze()
-    taken = []
+    readings = []
     for port in range(STARTS):
         rank.start(rank.tcp(port), master_first=True)
         if port == 0:
             _repeat_collectives(rank)
         rank.leave()
-        taken.append(meter.read_together(rank, port))
-    meter.record(rank, "init and destroy", Per.START, taken[WARM_UP_STARTS:], list(Resource), repeats=1)
+        readings.append(meter.read_together(rank, port))
+    meter.record(rank, "init and destroy", Per.START, readings[WARM_UP_STARTS:], list(Resource), repeats=1)

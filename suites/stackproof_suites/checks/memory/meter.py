@@ -16,7 +16,7 @@ def _shares_gpu(rank: Rank) -> bool:
     return sum((slot.node, slot.gpu) == (rank.slot.node, rank.slot.gpu) for slot in rank.plan.slots) > 1
 
 
-def of_host() -> Reading:
+def host_reading() -> Reading:
     reading = {
         Resource.HOST_MEMORY: holdings.resident_bytes(),
         Resource.DESCRIPTORS: holdings.descriptors(),
@@ -28,7 +28,7 @@ def of_host() -> Reading:
     return reading
 
 
-def _of_gpu(rank: Rank, gpu: Cuda) -> Reading:
+def _gpu_reading(rank: Rank, gpu: Cuda) -> Reading:
     reading = {Resource.GPU_TENSORS: gpu.tensor_bytes()}
     beside = gpu.bytes_beside_torch()
     if beside is None:
@@ -40,25 +40,25 @@ def _of_gpu(rank: Rank, gpu: Cuda) -> Reading:
 
 
 def read(rank: Rank) -> Reading:
-    """Once all that is unused has been freed."""
+    """Take a reading, once all that is unused has been freed."""
     device = rank.device
     device.synchronize()
     if not isinstance(device, Cuda):
         device.release()
-        return of_host()
+        return host_reading()
     time.sleep(WATCHDOG_S)
     device.release()
-    return {**of_host(), **_of_gpu(rank, device)}
+    return {**host_reading(), **_gpu_reading(rank, device)}
 
 
 def _meet(rank: Rank, name: str) -> None:
-    """Without a collective, which would take memory itself."""
+    """Wait for all ranks without a collective, which would take memory itself."""
     rank.signal(f"{name}-{rank.index}")
     rank.wait_for(*(f"{name}-{index}" for index in range(len(rank.plan.slots))))
 
 
 def read_together(rank: Rank, number: int) -> Reading:
-    """The same, by every rank. A GPU tells only what all its processes hold, so they stand still meanwhile."""
+    """Take a reading while every rank stands still, since a GPU tells only what all its processes hold."""
     if rank.slot.device != "cuda":
         return read(rank)
     rank.device.synchronize()
@@ -69,8 +69,10 @@ def read_together(rank: Rank, number: int) -> Reading:
     return reading
 
 
-def record(rank: Rank, what: str, per: Per, taken: List[Reading], resources: Sequence[Resource], repeats: int) -> None:
+def record(
+    rank: Rank, what: str, per: Per, readings: List[Reading], resources: Sequence[Resource], repeats: int
+) -> None:
     """Record those of the resources that could be read."""
     for resource in resources:
-        if resource in taken[-1]:
-            rank.readings(Readings(what, resource, per, [reading[resource] for reading in taken], repeats))
+        if resource in readings[-1]:
+            rank.readings(Readings(what, resource, per, [reading[resource] for reading in readings], repeats))

@@ -44,5 +44,5 @@ def run(rank: Rank) -> None:
                 made_by.setdefault(gpu, title)
     # Only now, so that no other rank is left waiting.
     if made_by:
-        found = ", and ".join(f"on GPU {gpu} since {title}" for gpu, title in made_by.items())
-        raise StrayContext(f"rank {rank.rank} has GPU {rank.slot.gpu}, but holds memory {found}")
+        places = ", and ".join(f"on GPU {gpu} since {title}" for gpu, title in made_by.items())
+        raise StrayContext(f"rank {rank.rank} has GPU {rank.slot.gpu}, but holds memory {places}")

@@ -30,7 +30,7 @@ def _trainee(reference: Reference, title: str, group: Group, with_fsdp2: bool) -
 
 
 class _Job:
-    """In the form that torch calls Stateful. Of a plain dict, torch 2.3 fills in nothing but the tensors."""
+    """A job in the form that torch calls Stateful. Of a plain dict, torch 2.3 fills in only the tensors."""
 
     def __init__(self, trainee: Optional[Trainee], progress: dcp.State) -> None:
         """A rank without a trainee has no part in the job, and only helps to read."""

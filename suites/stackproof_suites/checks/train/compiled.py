@@ -30,7 +30,7 @@ def _require_compile() -> None:
 
 
 def _has_program(variable: str, *names: str) -> bool:
-    """The one that the variable names, or else one of these."""
+    """Tell whether the program that the variable names exists, or without the variable any of these."""
     chosen = os.environ.get(variable, "").split()[:1]
     return any(map(shutil.which, chosen or names))
 
@@ -46,7 +46,7 @@ def _lacking_tool(rank: Rank) -> Optional[str]:
 
 
 def _require_tools(rank: Rank) -> None:
-    """Looked for beforehand, so that whatever the compiler raises later is an error."""
+    """Look for the compiler's tools beforehand, so that whatever the compiler raises later is an error."""
     if rank.device.kind == "cuda" and rank.largest(not importlib.util.find_spec("triton")):
         raise Missing("no Triton, which inductor needs")
     lacking = _lacking_tool(rank)

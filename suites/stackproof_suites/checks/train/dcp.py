@@ -14,17 +14,18 @@ def require(name: str) -> Any:
 
 @contextlib.contextmanager
 def _plain_errors(verb: str) -> Iterator[None]:
-    """Its own error is no Exception, and has every rank's traceback for its text."""
-    kind = require("CheckpointException")
+    """Raise RuntimeError for a CheckpointException, which is no Exception and holds every rank's traceback."""
+    checkpoint_error = require("CheckpointException")
     try:
         yield
-    except kind as error:
-        cause = next(iter(error.failures.values()))[0]
+    except checkpoint_error as error:
+        first_failure, *_ = error.failures.values()
+        cause = first_failure[0]
         raise RuntimeError(f"the distributed checkpoint cannot be {verb}: {optional.first_line(cause)}") from cause
 
 
 def save(state: State, folder: str) -> Any:
-    """Returns the checkpoint's metadata."""
+    """Save a checkpoint, and return its metadata."""
     with _plain_errors("saved"):
         return require("save")(state, storage_writer=require("FileSystemWriter")(folder))
 

@@ -36,7 +36,7 @@ class _Accumulating(Trainee):
 
 
 def _skipped_by(rank: int) -> Tuple[int, ...]:
-    """Of three blocks, no rank uses the last, and only the even ranks use the second."""
+    """Return the blocks that a rank skips. Of three, no rank uses the last, and only even ranks use the second."""
     return (1, 2) if rank % 2 else (2,)
 
 
@@ -54,7 +54,7 @@ def _with_skipped_blocks(model: Any, batch: "torch.Tensor", step: int) -> "torch
 
 
 def _with_last_rank_run_dry(model: Any, batch: "torch.Tensor", step: int) -> "torch.Tensor":
-    """Under Join, a rank that has no more data adds zeros, and the sum is still divided by all ranks."""
+    """Return the losses as under Join, where a rank without data adds zeros and still counts in the average."""
     counts = torch.ones(len(batch))
     if step == STEPS - 1:
         counts[-ROWS_PER_RANK:] = 0
@@ -63,9 +63,9 @@ def _with_last_rank_run_dry(model: Any, batch: "torch.Tensor", step: int) -> "to
 
 def _plain(rank: Rank) -> None:
     reference = Reference(rank)
-    for kind, title in ((Trainee, "DDP"), (_Accumulating, "DDP with no_sync")):
+    for trainee_class, title in ((Trainee, "DDP"), (_Accumulating, "DDP with no_sync")):
         model = reference.new_model()
-        kind(reference, title, model, wrap(rank, model)).train()
+        trainee_class(reference, title, model, wrap(rank, model)).train()
 
 
 def _unused_parameters(rank: Rank) -> None:

@@ -11,7 +11,7 @@ Files = Dict[str, str]  # in base64, by name
 
 
 def new(rank: Rank, name: str) -> str:
-    """A folder that the ranks of a node share."""
+    """Make a folder that the ranks of a node share."""
     folder = os.path.join(rank.plan.folder, name)
     os.makedirs(folder, exist_ok=True)
     return folder
@@ -26,7 +26,7 @@ def pack(folder: str) -> Files:
 
 
 def unpack(rank: Rank, files: Files, folder: str) -> None:
-    """Every rank calls this, and the first of each node writes."""
+    """Write the files on every node. Every rank calls this, and the first rank of each node writes."""
     if rank.slot.local == 0:
         for name, text in files.items():
             with open(os.path.join(folder, os.path.basename(name)), "wb") as stream:

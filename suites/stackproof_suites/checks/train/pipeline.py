@@ -23,16 +23,16 @@ MOST_STAGES = 8
 
 def _stage(reference: Reference, model: Any, group: Group) -> Any:
     rank = reference.rank
-    kind = optional.require(FEATURE, "PipelineStage", "pipelining")
+    stage_class = optional.require(FEATURE, "PipelineStage", "pipelining")
     module = model.stage(rank.rank)
     options = dict(group.options)
-    example = inspect.signature(kind.__init__).parameters.get("input_args")
+    example = inspect.signature(stage_class.__init__).parameters.get("input_args")
     if example and example.default is example.empty:  # later releases infer the shapes
         tokens = inputs(reference.share.of(reference.steps[0].batch))
         options["input_args"] = model.embedding(tokens).detach() if rank.rank else tokens
         # Or else it finds their shape by running the stage on tokens that it never initialised.
         options["output_args"] = module(options["input_args"]).detach()
-    return kind(module, rank.rank, len(group.members), rank.device.target, **options)
+    return stage_class(module, rank.rank, len(group.members), rank.device.target, **options)
 
 
 class _Stage(Trainee):
@@ -41,12 +41,12 @@ class _Stage(Trainee):
         self._stage = _stage(reference, model, group)
         super().__init__(reference, schedule, model, self._stage.submod)
         self.share = Share(0, 1)
-        kind = optional.require(FEATURE, schedule, "pipelining")
+        schedule_class = optional.require(FEATURE, schedule, "pipelining")
         microbatches = reference.rank.size
         # Earlier releases add up the microbatches' gradients, and later ones average them.
-        self._scale = 1 if device.accepts(kind.__init__, "scale_grads") else 1 / microbatches
+        self._scale = 1 if device.accepts(schedule_class.__init__, "scale_grads") else 1 / microbatches
         self._losses: List[torch.Tensor] = []
-        self._schedule = kind(self._stage, microbatches, loss_fn=self._loss)
+        self._schedule = schedule_class(self._stage, microbatches, loss_fn=self._loss)
 
     def _loss(self, logits: "torch.Tensor", rows: "torch.Tensor") -> "torch.Tensor":
         self._losses.append(row_losses(logits, rows))
@@ -62,15 +62,17 @@ class _Stage(Trainee):
         # A schedule may first compute a loss only to learn the shapes.
         return torch.cat(self._losses)[-len(rows) :]
 
-    def _own(self, tensors: Tensors) -> Tensors:
-        own = set(self.wrapped.parameters())
-        return {name: tensors[name] for name, parameter in self.model.named_parameters() if parameter in own}
+    def _in_this_stage(self, tensors: Tensors) -> Tensors:
+        stage_parameters = set(self.wrapped.parameters())
+        return {
+            name: tensors[name] for name, parameter in self.model.named_parameters() if parameter in stage_parameters
+        }
 
     def gradients(self) -> Tensors:
-        return self._own(super().gradients())
+        return self._in_this_stage(super().gradients())
 
     def weights(self) -> Tensors:
-        return self._own(super().weights())
+        return self._in_this_stage(super().weights())
 
 
 def run(rank: Rank) -> None:

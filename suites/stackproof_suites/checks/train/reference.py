@@ -12,9 +12,8 @@ LENGTH = 8
 TOLERANCE = 1e-3  # of the largest value in the reference's tensor
 EXPECT_S = 5.0  # for the steps of one check, with the imports and the kernels that they load
 Tensors = Dict[str, "torch.Tensor"]  # by the name of the parameter
-Objective = Callable[
-    [Any, "torch.Tensor", int], "torch.Tensor"
-]  # from a model, a batch and the step, to each row's loss
+# From a model, a batch and the step, to each row's loss.
+Objective = Callable[[Any, "torch.Tensor", int], "torch.Tensor"]
 
 
 class Share(NamedTuple):
@@ -31,7 +30,7 @@ class Step(NamedTuple):
     batch: "torch.Tensor"
     losses: "torch.Tensor"  # of each row
     gradients: Tensors
-    weights: Tensors  # after it
+    weights: Tensors  # after the step
 
 
 def inputs(batch: "torch.Tensor") -> "torch.Tensor":
@@ -39,7 +38,7 @@ def inputs(batch: "torch.Tensor") -> "torch.Tensor":
 
 
 def row_losses(logits: "torch.Tensor", batch: "torch.Tensor") -> "torch.Tensor":
-    """How badly each row's next tokens were predicted."""
+    """Return how badly each row's next tokens were predicted."""
     targets = batch[:, 1:].reshape(-1)
     losses = torch.nn.functional.cross_entropy(logits.reshape(targets.numel(), -1), targets, reduction="none")
     return losses.view(len(batch), -1).mean(1)
@@ -50,7 +49,7 @@ def next_token(model: Any, batch: "torch.Tensor", step: int = 0) -> "torch.Tenso
 
 
 def new_optimizer(parameters: Iterable["torch.Tensor"]) -> Any:
-    """Adam, with an eps so large that it does not magnify the rounding in a tiny gradient."""
+    """Return Adam, with an eps so large that it does not magnify the rounding in a tiny gradient."""
     # On GPUs a group is updated in one operation, which cannot span two meshes, nor DTensors and plain tensors.
     by_mesh: Dict[object, List[torch.Tensor]] = {}
     for parameter in parameters:
@@ -59,7 +58,7 @@ def new_optimizer(parameters: Iterable["torch.Tensor"]) -> Any:
 
 
 def whole(tensor: Any) -> "torch.Tensor":
-    """A copy on the host. For a DTensor this is a collective."""
+    """Return a copy on the host. For a DTensor this is a collective."""
     plain: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return plain.detach().cpu().clone()
 
@@ -69,7 +68,7 @@ def weights_of(model: Any) -> Tensors:
 
 
 def gradients_of(model: Any) -> Tensors:
-    """Zeros stand for no gradient, as torch's releases differ in which of the two an unused parameter has."""
+    """Return the gradients, with zeros for none, as torch's releases differ in what an unused parameter has."""
     return {
         name: torch.zeros(parameter.shape) if parameter.grad is None else whole(parameter.grad)
         for name, parameter in model.named_parameters()
@@ -77,7 +76,7 @@ def gradients_of(model: Any) -> Tensors:
 
 
 def mismatch(actual: "torch.Tensor", expected: "torch.Tensor") -> Optional[Mismatch]:
-    """The first element that is out of tolerance."""
+    """Return the first element that is out of tolerance."""
     if actual.shape != expected.shape:
         return Mismatch(0, f"shape {tuple(expected.shape)}", f"shape {tuple(actual.shape)}")
     actual, expected = actual.reshape(-1), expected.reshape(-1)
@@ -89,7 +88,7 @@ def mismatch(actual: "torch.Tensor", expected: "torch.Tensor") -> Optional[Misma
 
 
 class Reference:
-    """Every rank takes these steps alone, on the whole batch, so they need no collective."""
+    """The steps of the unsharded model. Every rank takes them alone, on the whole batch, with no collective."""
 
     def __init__(self, rank: Rank, blocks: int = 2, heads: int = 4, objective: Objective = next_token) -> None:
         self.rank = rank
@@ -109,7 +108,7 @@ class Reference:
             self.steps.append(Step(batch, whole(losses), gradients_of(model), weights_of(model)))
 
     def new_model(self) -> Any:
-        """With the weights that the reference started from."""
+        """Return a model with the weights that the reference started from."""
         from stackproof_suites.api.transformer import Transformer
 
         torch.manual_seed(self.rank.plan.seed)
@@ -118,9 +117,9 @@ class Reference:
     def expect(self, what: str, actual: Tensors, expected: Tensors) -> None:
         """Report the first of these tensors that differs. The others are likely to follow from it."""
         for name, tensor in actual.items():
-            found = mismatch(tensor, expected[name])
-            if found:
-                self.rank.wrong(f"{what} {name}", found)
+            difference = mismatch(tensor, expected[name])
+            if difference:
+                self.rank.wrong(f"{what} {name}", difference)
                 return
 
 
@@ -137,7 +136,7 @@ class Trainee:
         self.optimizer = new_optimizer(self.wrapped.parameters())
 
     def backward(self, rows: "torch.Tensor") -> Optional["torch.Tensor"]:
-        """The forward and the backward pass. Returns each row's loss, if this rank knows it."""
+        """Run the forward and the backward pass. Return each row's loss, if this rank knows it."""
         losses = next_token(self.wrapped, rows)
         losses.mean().backward()
         return losses

@@ -9,7 +9,7 @@ from stackproof_suites.checks.train.reference import EXPECT_S, Reference, Share,
 
 
 class _Flattened(Trainee):
-    """FSDP keeps its parameters in flat shards, and gives them their shapes back only on request."""
+    """A trainee under FSDP, which keeps parameters in flat shards and restores their shapes only on request."""
 
     def gradients(self) -> Tensors:
         with self.wrapped.summon_full_params(self.wrapped, writeback=False, with_grads=True):
@@ -49,7 +49,7 @@ def world_mesh(rank: Rank) -> Any:
 
 
 def has_fsdp2(rank: Rank) -> bool:
-    """Whether it is there, and knows this kind of device: its early releases make CUDA streams whatever the device."""
+    """Tell whether FSDP2 works on this kind of device. Its early releases make CUDA streams on any device."""
     try:
         with optional.perhaps_not_on_cpu(rank, "FSDP2"):
             layer = torch.nn.Linear(rank.size, rank.size).to(rank.device.target)
@@ -79,7 +79,7 @@ def _split_layers(model: Any, mesh: Any) -> None:
 
 
 def tensor_parallel(rank: Rank) -> None:
-    """From four ranks up, each pair splits the layers and FSDP2 shards them across the pairs."""
+    """Train with split layers. From four ranks up, each pair splits them and FSDP2 shards across the pairs."""
     feature = "tensor parallelism"
     with optional.perhaps_not_on_cpu(rank, feature), rank.collective("training steps", expect_s=EXPECT_S):
         init_device_mesh = optional.init_device_mesh()

@@ -19,7 +19,7 @@ SHARDED_ROWS = 64
 
 
 def _state(rank: Rank, factor: int) -> State:
-    """What a training job saves. A factor of 0 gives the same shape with every value wrong, to load into."""
+    """Return what a training job saves. A factor of 0 gives the same shape with every value wrong, to load into."""
 
     def counting(rows: int, dtype: "torch.dtype") -> "torch.Tensor":
         values = (torch.arange(rows * 4, dtype=torch.float64) + 1) * factor
@@ -43,7 +43,8 @@ def _state(rank: Rank, factor: int) -> State:
 
 def _leaves(value: Any, path: str = "") -> Iterator[Tuple[str, Any]]:
     if isinstance(value, (dict, list, tuple)):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, inner in items:
             yield from _leaves(inner, f"{path}.{key}".lstrip("."))
     else:
         yield path, whole(value) if torch.is_tensor(value) else value
@@ -55,12 +56,16 @@ def _difference(actual: Any, expected: Any) -> Optional[Mismatch]:
         return None if same else Mismatch(0, repr(expected)[:80], repr(actual)[:80])
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return Mismatch(0, f"{expected.dtype} {tuple(expected.shape)}", f"{actual.dtype} {tuple(actual.shape)}")
-    pairs = enumerate(zip(expected.double().reshape(-1).tolist(), actual.double().reshape(-1).tolist()))
-    return next((Mismatch(place, repr(right), repr(got)) for place, (right, got) in pairs if right != got), None)
+    expected_values = expected.double().reshape(-1).tolist()
+    actual_values = actual.double().reshape(-1).tolist()
+    for place, (right, got) in enumerate(zip(expected_values, actual_values)):
+        if right != got:
+            return Mismatch(place, repr(right), repr(got))
+    return None
 
 
 def _differences(rank: Rank, loaded: State) -> Dict[str, Optional[Mismatch]]:
-    """For each value that was saved, how it differs now."""
+    """Return how each value that was saved differs now."""
     actual = dict(_leaves(loaded))
     return {path: _difference(actual.get(path), value) for path, value in _leaves(_state(rank, 1))}
 
@@ -76,9 +81,8 @@ def _load_whole(rank: Rank, folder: str) -> State:
 
 
 def _sharded_state(rank: Rank, factor: int) -> State:
-    distribute, by_row = (
-        optional.require("DTensor", name, "tensor", "_tensor") for name in ("distribute_tensor", "Shard")
-    )
+    distribute = optional.require("DTensor", "distribute_tensor", "tensor", "_tensor")
+    by_row = optional.require("DTensor", "Shard", "tensor", "_tensor")
     state = _state(rank, factor)
     state["model"]["weight"] = distribute(state["model"]["weight"], sharded.world_mesh(rank), [by_row(0)])
     return state
@@ -124,18 +128,18 @@ def _write(rank: Rank, name: str) -> Written:
 
 
 def run(rank: Rank) -> None:
-    own: List[Written] = []
+    written: List[Written] = []
     for name in FORMATS:
         try:
-            own.append(_write(rank, name))
+            written.append(_write(rank, name))
             rank.shows(name)
         except Missing as error:
             rank.note(f"{name} left out: {error}")
     if rank.rank == 0:
-        rank.hand_over(own)
-    for theirs in rank.params.handed.get(rank.check, []):
-        folder = folders.new(rank, f"handed {theirs.name}")
-        folders.unpack(rank, theirs.files, folder)
-        for path, difference in _read(rank, theirs.name, folder).items():
-            if difference and path in theirs.sound:
-                rank.wrong(f"{path}, from the other stack's {theirs.name}", difference)
+        rank.hand_over(written)
+    for handed in rank.params.handed.get(rank.check, []):
+        folder = folders.new(rank, f"handed {handed.name}")
+        folders.unpack(rank, handed.files, folder)
+        for path, difference in _read(rank, handed.name, folder).items():
+            if difference and path in handed.sound:
+                rank.wrong(f"{path}, from the other stack's {handed.name}", difference)
