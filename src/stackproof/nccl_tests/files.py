@@ -24,7 +24,7 @@ _POINTS_AT_LL128 = re.compile(r"NCCL_PROTO\b[^\n^]{0,40}LL128|proto LL128|NCCL v
 
 
 @dataclass(frozen=True)
-class Launch:
+class LoggedRun:
     """One run of nccl-tests, with what the rest of its file shows."""
 
     source: str
@@ -48,29 +48,32 @@ def _content(member: Member) -> str:
 
 
 def _causes(content: str) -> list[LogCause]:
-    """A finding names one cause, so wrong values are not put down to LL128 unless the log points at it."""
-    found = [cause.as_log_cause() for cause in causes_in([content])]
-    return [cause for cause in found if cause.id != "wrong-result-ll128" or _POINTS_AT_LL128.search(content)]
+    """Return the causes that a log shows. Wrong values are put down to LL128 only if the log points at it."""
+    causes = [cause.as_log_cause() for cause in causes_in([content])]
+    return [cause for cause in causes if cause.id != "wrong-result-ll128" or _POINTS_AT_LL128.search(content)]
 
 
-def _in_member(member: Member) -> list[Launch] | Problem:
+def _runs_in_member(member: Member) -> list[LoggedRun] | Problem:
     if problem := log_files.why_no_text(member):
         return problem
     content = _content(member)
     if _JSON.match(content):
         try:
-            return [Launch(member.name, json_file.parse(content), [], None)]
+            return [LoggedRun(member.name, json_file.parse(content), [], None)]
         except json_file.MISREADINGS as error:
             reason = f"it is not the JSON of nccl-tests ({type(error).__name__})"
             return Problem(member.name, reason, "Pass the file that -J wrote.")
     tables = text.parse(content)
-    if not tables or (tables[0].finished and not any(table.rows for table in tables)):
+    has_rows = any(table.rows for table in tables)
+    if not tables or (tables[0].finished and not has_rows):
         return Problem(member.name, _NO_TABLE, GIVE_OUTPUT)
     causes = [] if all(table.is_clean for table in tables) else _causes(content)
     choices = nccl_log.choices(content) if "NCCL INFO" in content else None
-    sources = [f"Table {number} of {member.name}" for number in range(1, len(tables) + 1)]
-    named = zip(sources if len(tables) > 1 else [member.name], tables, strict=True)
-    return [Launch(source, table, causes, choices) for source, table in named]
+    runs = []
+    for number, table in enumerate(tables, 1):
+        source = f"Table {number} of {member.name}" if len(tables) > 1 else member.name
+        runs.append(LoggedRun(source, table, causes, choices))
+    return runs
 
 
 def _notes(skipped: list[Problem], damaged: list[Problem]) -> Iterator[str]:
@@ -80,22 +83,23 @@ def _notes(skipped: list[Problem], damaged: list[Problem]) -> Iterator[str]:
         yield f"Read only what could be read of {log_files.listed(damaged)}."
 
 
-def launches_in(path: str) -> tuple[list[Launch], list[str]]:
-    """The runs under a path, where "-" is standard input, and what is to be said of anything that was left out."""
+def runs_in(path: str) -> tuple[list[LoggedRun], list[str]]:
+    """Return the runs under a path, and notes on anything that was left out. The path "-" is standard input."""
     walk = Walk(path, largest_hole=LARGEST_LOG)
-    launches: list[Launch] = []
+    runs: list[LoggedRun] = []
     skipped: list[Problem] = []
-    faults = 0
+    problems_seen = 0
     for member in walk:
-        found = _in_member(member)
-        if isinstance(found, Problem):
-            skipped.append(found)
+        result = _runs_in_member(member)
+        if isinstance(result, Problem):
+            skipped.append(result)
         else:
-            found[-1].table.file_is_cut = any(member.name.startswith(each.name) for each in walk.problems[faults:])
-            launches += found
-        faults = len(walk.problems)
-    if launches:
-        return launches, list(_notes(skipped, walk.problems))
+            new_problems = walk.problems[problems_seen:]
+            result[-1].table.file_is_cut = any(member.name.startswith(problem.name) for problem in new_problems)
+            runs += result
+        problems_seen = len(walk.problems)
+    if runs:
+        return runs, list(_notes(skipped, walk.problems))
     if not walk.problems and skipped and all(problem.reason == _NO_TABLE for problem in skipped):
         raise UsageError(f"{walk.name} has no nccl-tests table. {GIVE_OUTPUT}")
     raise log_files.refusal(walk.name, [*walk.problems, *skipped])

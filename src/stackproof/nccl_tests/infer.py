@@ -40,12 +40,12 @@ COLLECTIVES = (*SHAPES, "hypercube", "all_to_allv")
 
 @functools.lru_cache
 def _width(dtype: str) -> int:
-    """The bytes in one element."""
+    """Return the bytes in one element."""
     return int(re.sub(r"e\dm\d|\D", "", dtype) or 8) // 8
 
 
 def _figures_fit(shape: Shape, ranks: int, row: PrintedRow) -> bool:
-    """Whether a row's size and bandwidths are those of this collective on this many ranks."""
+    """Tell whether a row's size and bandwidths are those of this collective on this many ranks."""
     parts = ranks if shape.split else 1
     if row["bytes"] != row["count"] * _width(row["dtype"]) * parts:
         return False
@@ -59,7 +59,7 @@ def _figures_fit(shape: Shape, ranks: int, row: PrintedRow) -> bool:
 
 
 def _columns_fit(table: Table, name: str, row: PrintedRow) -> bool:
-    """Whether a row's root, reduction and in-place columns are those that this collective prints."""
+    """Tell whether a row's root, reduction and in-place columns are those that this collective prints."""
     shape = SHAPES[name]
     rooted = row["root"] is not None and row["root"] >= 0
     reduces = row["redop"] not in (None, "none")
@@ -70,11 +70,14 @@ def _columns_fit(table: Table, name: str, row: PrintedRow) -> bool:
     if table.blank_redop is not None and table.blank_redop != (name == "all_to_all"):
         return False
     in_place = row["in_place"]
-    return row["wrong"] is None or not in_place or shape.checks_in_place == (in_place["wrong"] is not None)
+    if row["wrong"] is None or not in_place:
+        return True
+    was_checked_in_place = in_place["wrong"] is not None
+    return shape.checks_in_place == was_checked_in_place
 
 
 def _stated_ranks(table: Table) -> int | None:
-    """The rank count by the log's list of devices, unless that list has gaps."""
+    """Return the rank count by the log's list of devices, unless that list has gaps."""
     ranks = [rank for group, rank in table.devices if group == 0]
     if not ranks:
         return None
@@ -83,10 +86,14 @@ def _stated_ranks(table: Table) -> int | None:
 
 
 def _fitting(table: Table, collective: str | None, ranks: int | None) -> list[tuple[str, int]]:
-    """Each collective and rank count that fits the table, within what is already known."""
+    """Return each collective and rank count that fits the table, within what is already known."""
     # The fastest rows lose the least to rounding.
-    rows = sorted((row for row in table.rows if row["bytes"]), key=lambda row: -(row["algbw_gb_s"] or 0))[:6]
-    names = [collective] if collective else [n for n in SHAPES if all(_columns_fit(table, n, row) for row in rows)]
+    rows = [row for row in table.rows if row["bytes"]]
+    rows = sorted(rows, key=lambda row: row["algbw_gb_s"] or 0, reverse=True)[:6]
+    if collective:
+        names = [collective]
+    else:
+        names = [name for name in SHAPES if all(_columns_fit(table, name, row) for row in rows)]
     counts = [ranks] if ranks else range(1, MOST_RANKS + 1)
     fitting = []
     for name in names:
@@ -96,8 +103,19 @@ def _fitting(table: Table, collective: str | None, ranks: int | None) -> list[tu
     return fitting
 
 
+def _deciding_options(fitting: list[tuple[str, int]]) -> str:
+    """Name the options that would choose among several collectives and rank counts."""
+    names = list(dict.fromkeys(name for name, _ in fitting))
+    needed = []
+    if len(names) > 1:
+        needed.append(f"--collective (it could be {' or '.join(names)})")
+    if len({count for _, count in fitting}) > 1:
+        needed.append("--ranks")
+    return " and ".join(needed)
+
+
 def resolve(table: Table, source: str, collective: str | None, ranks: int | None) -> tuple[str | None, int]:
-    """The table's collective and rank count. What the log says wins, and the options fill in what it leaves open.
+    """Return the table's collective and rank count. The log wins, and the options fill in what it leaves open.
 
     A run that failed before its first row has no figures to put under either, so it may do without them.
     """
@@ -116,10 +134,4 @@ def resolve(table: Table, source: str, collective: str | None, ranks: int | None
         if ranks:
             tried += f" on {ranks} ranks"
         raise UsageError(f"{source}: its sizes and bandwidths do not fit {tried}. Check --collective and --ranks.")
-    names = list(dict.fromkeys(name for name, _ in fitting))
-    needed = []
-    if len(names) > 1:
-        needed.append(f"--collective (it could be {' or '.join(names)})")
-    if len({count for _, count in fitting}) > 1:
-        needed.append("--ranks")
-    raise UsageError(f"{source} does not say what it measured. Give {' and '.join(needed)}.")
+    raise UsageError(f"{source} does not say what it measured. Give {_deciding_options(fitting)}.")

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from stackproof.nccl_tests.table import Table, collective_of, row
+from stackproof.nccl_tests.table import Device, Table, collective_of, row
 from stackproof.store import Json, PrintedFigures
 from stackproof.store.soundness import MOST_RANKS
 from stackproof_suites.harness.probe import version_text
@@ -32,10 +32,12 @@ def _placement(figures: Json) -> PrintedFigures:
 
 
 def _load(text: str) -> Json:
-    """The document, or as much of it as was written before a hang."""
+    """Return the document, or as much of it as was written before a hang."""
     ends = [match.end() for match in re.finditer(r'[}\]](?=\s*(?:,|$))|"results"\s*:\s*\[', text)]
-    closed = [text[:end] + tail for end in reversed(ends[-40:]) for tail in ("]}", "}")]
-    for candidate in (text, *closed):
+    candidates = [text]
+    for end in reversed(ends[-40:]):
+        candidates += [text[:end] + "]}", text[:end] + "}"]
+    for candidate in candidates:
         try:
             document: Json = json.loads(candidate, strict=False)
         except ValueError:
@@ -44,31 +46,43 @@ def _load(text: str) -> Json:
     raise ValueError("it is not valid JSON")
 
 
+def _add_devices(table: Table, processes: list[Json]) -> None:
+    """Add every GPU. The file has one entry per process, however many GPUs the process drives."""
+    for number, process in enumerate(processes):
+        group = int(process.get("group", 0))
+        host = str(process.get("hostname", ""))
+        name = str(process.get("device_info", "")).strip()
+        for gpu in range(table.gpus_per_process):
+            rank = number * table.gpus_per_process + gpu
+            table.devices[group, rank] = Device(host, f"{process.get('device_hex', number)}/{gpu}", name)
+
+
+def _add_row(table: Table, result: Json) -> None:
+    placements = [_placement(result[key]) for key in ("out_of_place", "in_place") if result.get(key)]
+    root = int(result["root"]) if str(result.get("root", "")).strip() else None
+    if placements:
+        redop = str(result.get("redop", "")).strip() or None
+        size, count = int(result["size"]), int(result["count"])
+        table.rows.append(row(size, count, str(result["type"]), redop, root, placements))
+
+
 def parse(text: str) -> Table:
-    """Raises one of MISREADINGS if this is not nccl-tests' JSON."""
+    """Read a run, or raise one of MISREADINGS if the text is not nccl-tests' JSON."""
     document = _load(text)
     config = document["config"]
-    table = Table(collective=collective_of((document.get("args") or [""])[0]), announced=True)
+    command = document.get("args") or [""]
+    table = Table(collective=collective_of(command[0]), announced=True)
     table.nccl = version_text(int(document["nccl_version"])) if "nccl_version" in document else None
     table.graph = _true(config.get("graph"))
     table.blocking = _true(config.get("blocking_collectives"))
     table.gpus_per_process = int(config.get("nthreads", 1)) * int(config.get("ngpus", 1))
-    if not 0 < table.gpus_per_process * max(len(config.get("devices", [])), 1) <= MOST_RANKS:
+    processes = config.get("devices", [])
+    ranks = table.gpus_per_process * max(len(processes), 1)
+    if not 0 < ranks <= MOST_RANKS:
         raise ValueError("no run of nccl-tests has so many ranks")
-    # There is one entry per process, however many GPUs it drives.
-    for process, device in enumerate(config.get("devices", [])):
-        for gpu in range(table.gpus_per_process):
-            key = (int(device.get("group", 0)), process * table.gpus_per_process + gpu)
-            bus = f"{device.get('device_hex', process)}/{gpu}"
-            table.devices[key] = (str(device.get("hostname", "")), bus, str(device.get("device_info", "")).strip())
+    _add_devices(table, processes)
     for result in document.get("results", []):
-        placements = [_placement(result[key]) for key in ("out_of_place", "in_place") if result.get(key)]
-        root = int(result["root"]) if str(result.get("root", "")).strip() else None
-        if placements:
-            redop = str(result.get("redop", "")).strip() or None
-            table.rows.append(
-                row(int(result["size"]), int(result["count"]), str(result["type"]), redop, root, placements)
-            )
+        _add_row(table, result)
     table.finished = "out_of_bounds" in document
     table.out_of_bounds = int(document.get("out_of_bounds", {}).get("count", 0))
     errors = [str(error).strip() for error in document.get("errors", [])]

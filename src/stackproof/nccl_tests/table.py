@@ -1,6 +1,7 @@
 """One run of an nccl-tests program, whichever layout it was read from."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stackproof.store import PrintedFigures, PrintedRow
 from stackproof.store.soundness import LARGEST
@@ -10,15 +11,21 @@ PROGRAM_NAMES = {"alltoall": "all_to_all", "alltoallv": "all_to_allv"}
 
 
 def collective_of(program: str) -> str | None:
-    name, found, _ = program.rpartition("/")[2].partition("_perf")
-    return PROGRAM_NAMES.get(name, name) if found else None
+    name, suffix, _ = program.rpartition("/")[2].partition("_perf")
+    return PROGRAM_NAMES.get(name, name) if suffix else None
+
+
+class Device(NamedTuple):
+    host: str
+    bus: str
+    name: str
 
 
 @dataclass
 class Table:
     rows: list[PrintedRow] = field(default_factory=list)
     collective: str | None = None
-    devices: dict[tuple[int, int], tuple[str, str, str]] = field(default_factory=dict)  # (group, rank): host, bus, name
+    devices: dict[tuple[int, int], Device] = field(default_factory=dict)  # by group and rank
     gpus_per_process: int = 1
     blank_redop: bool | None = None  # in the 2019 layout, all-to-all alone has a redop column with nothing in it
     graph: bool = False
@@ -34,11 +41,12 @@ class Table:
 
     @property
     def is_clean(self) -> bool:
-        return self.finished and not (self.out_of_bounds or self.failure or any(row["wrong"] for row in self.rows))
+        has_wrong_values = self.out_of_bounds or any(row["wrong"] for row in self.rows)
+        return self.finished and not has_wrong_values and not self.failure
 
     @property
     def may_be_whole(self) -> bool:
-        """Whether a run that lacks its footer may well have ended: nothing shows that it stopped early."""
+        """Tell whether a run that lacks its footer may well have ended: nothing shows that it stopped early."""
         if self.file_is_cut:
             return True
         if not self.rows:
@@ -49,8 +57,8 @@ class Table:
 
     @property
     def nodes(self) -> int:
-        """0 if it lists no devices."""
-        return len({host for host, _, _ in self.devices.values()})
+        """Return the number of hosts, or 0 if the run lists no devices."""
+        return len({device.host for device in self.devices.values()})
 
     @property
     def mode(self) -> str:
@@ -63,11 +71,10 @@ def row(
     size: int, count: int, dtype: str, redop: str | None, root: int | None, placements: list[PrintedFigures]
 ) -> PrintedRow:
     first, *rest = placements
-    if not (
-        0 <= size < LARGEST and 0 <= count < LARGEST and all(0 <= each["time_us"] < LARGEST for each in placements)
-    ):
+    times = [figures["time_us"] for figures in placements]
+    if not all(0 <= number < LARGEST for number in (size, count, *times)):
         raise ValueError("no run of nccl-tests has such a size or time")
-    made: PrintedRow = {
+    printed: PrintedRow = {
         "bytes": size,
         "count": count,
         "dtype": TYPE_NAMES.get(dtype, dtype),
@@ -80,5 +87,5 @@ def row(
         "in_place": rest[0] if rest else None,
     }
     if "error" in first:
-        made["error"] = first["error"]
-    return made
+        printed["error"] = first["error"]
+    return printed

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from stackproof.nccl_tests.table import Table, collective_of, row
+from stackproof.nccl_tests.table import Device, Table, collective_of, row
 from stackproof.store import PrintedFigures, PrintedRow
 from stackproof.store.soundness import LARGEST
 from stackproof.system.text import strip_ansi
@@ -42,8 +42,8 @@ def _number(cell: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _own_part(raw: str) -> str:
-    """A line without what NCCL and the launcher added to it."""
+def _without_additions(raw: str) -> str:
+    """Return a line without what NCCL and the launcher added to it."""
     line = strip_ansi(raw)
     if "NCCL " in line:
         if (nccl := _NCCL_LINE.search(line)) and _NCCL_LEVEL.search(line, nccl.end()):
@@ -54,7 +54,7 @@ def _own_part(raw: str) -> str:
 
 
 def _last_size_above(smallest: int, largest: int, step: int, unit: str) -> int:
-    """The sweep's last size but one. The last itself may be printed a little smaller than it was asked for."""
+    """Return the sweep's last size but one. The last may be printed a little smaller than it was asked for."""
     if unit == "bytes":
         steps = (largest - smallest) // max(step, 1)
         return smallest + (steps - 1) * step if steps > 0 else -1
@@ -65,10 +65,12 @@ def _last_size_above(smallest: int, largest: int, step: int, unit: str) -> int:
 
 
 class _Reader:
+    """The tables of a log so far, and the layout of the latest header."""
+
     def __init__(self) -> None:
         self.tables = [Table()]
         self.milliseconds = False
-        self.deviation = False  # the last column is the largest error, not a count
+        self.prints_error = False  # the last column is the largest error, not a count
         self.width = 4  # columns per placement
         self.placements = 2
         self.has_root = self.has_redop = False
@@ -79,8 +81,8 @@ class _Reader:
     def table(self) -> Table:
         return self.tables[-1]
 
-    def _fresh(self) -> Table:
-        """The table of a run that is beginning: a new one, unless the last is still unused."""
+    def _begin_run(self) -> Table:
+        """Return the table of a run that is beginning: a new table, unless the last is still unused."""
         if self.table.rows or self.table.finished or self.table.failure:
             self._drop_pending("is cut short")
             self.tables.append(Table())
@@ -91,13 +93,18 @@ class _Reader:
             self.table.notes.append(f"the row for {self.pending.split()[0]} bytes {why} and was left out")
             self.pending = ""
 
-    def _add(self, new: PrintedRow) -> None:
-        """Pasted tables may have nothing between them. Within a run, sizes start again only for another cycle."""
+    def _add_row(self, new: PrintedRow) -> None:
+        """Add a row, and begin a new table where the sizes start again.
+
+        Pasted tables may have nothing between them, whereas an announced run may go through its sizes in several
+        cycles.
+        """
         last = self.table.rows[-1] if self.table.rows else new
         alike = (last["dtype"], last["redop"], last["root"]) == (new["dtype"], new["redop"], new["root"])
-        if self.table.finished or (alike and new["bytes"] < last["bytes"] and not self.table.announced):
+        sizes_restart = alike and new["bytes"] < last["bytes"]
+        if self.table.finished or (sizes_restart and not self.table.announced):
             self.pending = ""
-            self._fresh()
+            self._begin_run()
         self.table.rows.append(new)
 
     def _placement(self, cells: Sequence[str]) -> PrintedFigures | None:
@@ -112,12 +119,12 @@ class _Reader:
         )
         if cells[3].lower().lstrip("-") in ("nan", "inf"):
             figures["wrong"] = 1
-        elif self.deviation:
+        elif self.prints_error:
             figures["wrong"] = None if check is None else 0
             figures["error"] = check
         return figures
 
-    def _row(self, line: str) -> bool:
+    def _read_row(self, line: str) -> bool:
         """Add the line to the table if it is a whole row, and say whether it was."""
         cells = line.split()
         rest = cells[3:]
@@ -126,9 +133,11 @@ class _Reader:
             redop = rest.pop(0)
         while rest and not _FIGURE.fullmatch(rest[-1]):  # the date and time of -S
             rest.pop()
-        if len(rest) == self.width * self.placements + 1 and re.fullmatch(r"-?\d+", rest[0]):
+        figure_count = self.width * self.placements
+        begins_with_integer = bool(rest and re.fullmatch(r"-?\d+", rest[0]))
+        if len(rest) == figure_count + 1 and begins_with_integer:
             root = int(rest.pop(0))
-        elif len(rest) == self.width * self.placements and not (self.has_root and re.fullmatch(r"-?\d+", rest[0])):
+        elif len(rest) == figure_count and not (self.has_root and begins_with_integer):
             root = None
         else:
             return False
@@ -136,16 +145,17 @@ class _Reader:
             return False
         placements = [self._placement(rest[start:]) for start in range(0, len(rest), self.width)]
         if placements[0]:
-            self._add(row(int(cells[0]), int(cells[1]), cells[2], redop, root, [p for p in placements if p]))
-        if self.deviation:
+            size, count, dtype = int(cells[0]), int(cells[1]), cells[2]
+            self._add_row(row(size, count, dtype, redop, root, list(filter(None, placements))))
+        if self.prints_error:
             self.table.blank_redop = self.has_redop and redop is None
         return True
 
-    def _header(self, words: list[str]) -> None:
+    def _read_header(self, words: list[str]) -> None:
         if self.table.rows:
-            self._fresh()
+            self._begin_run()
         self.milliseconds = "res" in words
-        self.deviation = "res" in words or "error" in words
+        self.prints_error = "res" in words or "error" in words
         self.placements = words.count("algbw") or 2
         self.width = 8 if "i_min" in words else 4
         self.has_root = "root" in words
@@ -153,8 +163,8 @@ class _Reader:
         if "cputime" in words:
             self.table.notes.append("its time column is CPU enqueue time (-C 1); the bandwidths use the full time")
 
-    def _announcement(self, line: str, gpus_per_process: int) -> None:
-        table = self._fresh()
+    def _read_announcement(self, line: str, gpus_per_process: int) -> None:
+        table = self._begin_run()
         table.announced = True
         table.gpus_per_process = gpus_per_process
         table.graph = bool(re.search(r"graph:\s*[1-9]", line))
@@ -163,29 +173,30 @@ class _Reader:
             self.sweep = (int(sweep[1]), int(sweep[2]), int(sweep[3]), sweep[4])
             table.last_size_above = _last_size_above(*self.sweep)
 
-    def _device(self, match: re.Match[str]) -> None:
+    def _read_device(self, match: re.Match[str]) -> None:
         if self.table.rows:
-            self._fresh()
+            self._begin_run()
         key = (int(match[2] or 0), int(match[1]))
         if key == (0, 0) and key in self.table.devices:
             self.table.notes.append("it has two rank 0s, so the ranks ran as separate jobs: was it built with MPI?")
-        self.table.devices[key] = (match[3], match[4], match[5].strip())
+        self.table.devices[key] = Device(host=match[3], bus=match[4], name=match[5].strip())
 
-    def _comment(self, line: str) -> None:
+    def _read_other_line(self, line: str) -> None:
         if match := re.search(r"nccl-library=(\d+)", line):
-            self._fresh().nccl = version_text(int(match[1]))
+            self._begin_run().nccl = version_text(int(match[1]))
         elif match := re.search(r"Collective test starting: (\S+)", line):
-            self._fresh().collective = collective_of(match[1])
+            self._begin_run().collective = collective_of(match[1])
         elif match := re.search(r"nThread\s+(\d+)\s+nGpus\s+(\d+)", line):
-            self._announcement(line, int(match[1]) * int(match[2]))
+            self._read_announcement(line, int(match[1]) * int(match[2]))
         elif self.sweep and (match := re.search(r"Reducing maxBytes to (\d{1,18})", line)):
-            self.table.last_size_above = _last_size_above(self.sweep[0], int(match[1]), *self.sweep[2:])
+            smallest, _, step, unit = self.sweep
+            self.table.last_size_above = _last_size_above(smallest, int(match[1]), step, unit)
         elif "Blocking Enabled" in line:
             self.table.blocking = True
         elif match := _DEVICE.search(line):
-            self._device(match)
+            self._read_device(match)
         elif "algbw" in line and "busbw" in line:
-            self._header(line.split())
+            self._read_header(line.split())
         elif match := re.search(r"Out of bounds values\s*:\s*(\d+)", line):
             self.table.out_of_bounds += int(match[1])
             self.table.finished = True
@@ -195,7 +206,7 @@ class _Reader:
     def read(self, raw: str) -> None:
         if version := _NCCL_VERSION.search(raw):
             self.table.nccl = self.table.nccl or version[1]
-        line = _own_part(raw)
+        line = _without_additions(raw)
         cells = line.split()
         if not cells:
             return
@@ -205,14 +216,14 @@ class _Reader:
         elif self.pending and _FIGURE.fullmatch(cells[0]):
             self.pending += f" {line}"
         else:
-            self._comment(line)
+            self._read_other_line(line)
             return
-        if self._row(self.pending):
+        if self._read_row(self.pending):
             self.pending = ""
             return
         if len(self.pending.split()) > MOST_CELLS:
             self._drop_pending("is damaged")
-        self._comment(line)
+        self._read_other_line(line)
 
     def close(self) -> list[Table]:
         self._drop_pending("is cut short")
@@ -220,7 +231,7 @@ class _Reader:
 
 
 def parse(text: str) -> list[Table]:
-    """Every run in a log. A run that hung before its first row is one too."""
+    """Return every run in a log, including those that hung before their first row."""
     reader = _Reader()
     for line in text.split("\n"):
         reader.read(line)
@@ -228,9 +239,9 @@ def parse(text: str) -> list[Table]:
 
 
 def rows_of_output(output: Mapping[str, Sequence[str]]) -> list[PrintedRow]:
-    """The rows that bench/nccl_tests printed. `output` has its lines by collective."""
+    """Return the rows that bench/nccl_tests printed. `output` has its lines by collective."""
     rows: list[PrintedRow] = []
     for collective, lines in output.items():
         for table in parse("\n".join(lines)):
-            rows += [{**each, "collective": collective, "mode": table.mode} for each in table.rows]
+            rows += [{**printed, "collective": collective, "mode": table.mode} for printed in table.rows]
     return rows

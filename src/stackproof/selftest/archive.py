@@ -27,7 +27,7 @@ _QUESTIONS = {
 _IDENTIFIES_A_CARD = re.compile(r"(?im)^(.*(?:serial|uuid|guid|\bpdi\b|board id)[^:\n]*: ).*$")
 
 
-def _of_nvidia_smi() -> Iterator[tuple[str, str]]:
+def _nvidia_smi_files() -> Iterator[tuple[str, str]]:
     for name, arguments in _QUESTIONS.items():
         try:
             text = nvidia.smi(*arguments)
@@ -36,14 +36,17 @@ def _of_nvidia_smi() -> Iterator[tuple[str, str]]:
         yield f"nvidia-smi/{name}.txt", _IDENTIFIES_A_CARD.sub(r"\1removed", text)
 
 
-def _of_run(folder: Path) -> dict[str, str]:
-    """As a run that `report` opens, and with its report."""
+def _run_files(folder: Path) -> dict[str, str]:
+    """Return the files of an anonymous copy of a run, which `report` can open, and its report."""
     run = store.load(folder)
     copy = anonymous.copy_of(run)
-    records = [{"kind": each.kind} | each.model_dump(mode="json", exclude_defaults=True) for each in copy.records()]
+    lines = []
+    for record in copy.records():
+        document = {"kind": record.kind} | record.model_dump(mode="json", exclude_defaults=True)
+        lines.append(json.dumps(document) + "\n")
     return {
         "run.json": copy.manifest.model_dump_json(indent=1),
-        "records.jsonl": "".join(json.dumps(record) + "\n" for record in records),
+        "records.jsonl": "".join(lines),
         "index.html": site.page(run, redact=True, with_output=True).files["index.html"],
     }
 
@@ -53,7 +56,7 @@ class Archive:
         self.path = path
         self._host = describe_host(gpus)
         self._redactor = redactor
-        self._texts = dict(_of_nvidia_smi())  # redacted only when written, once every name in them is known
+        self._texts = dict(_nvidia_smi_files())  # redacted only when written, once every name in them is known
         self._runs: dict[str, str] = {}  # redacted already
 
     def add_step(self, folder: Path) -> None:
@@ -61,13 +64,13 @@ class Archive:
             self._texts[f"{folder.name}/{path.name}"] = path.read_text(encoding="utf-8", errors="replace")
         for run in stored_runs(folder / "results"):
             place = f"{folder.name}/{run.name}"
-            self._runs |= {f"{place}/{name}": text for name, text in _of_run(run).items()}
+            self._runs |= {f"{place}/{name}": text for name, text in _run_files(run).items()}
             # A log's name has that of its stack, which may be a path.
             for log in (run / "logs").iterdir():
                 self._texts[f"{place}/logs/{log.name.split('.')[-2]}.log"] = log.read_text(encoding="utf-8")
 
     def write(self, verdict: str) -> None:
-        """Replace the file as a whole, so that a kill leaves the last one."""
+        """Replace the file as a whole, so that a kill leaves the previous archive."""
         texts = {"steps.txt": verdict, **self._texts}
         scrubber = anonymous.Scrubber(self._host, "\n".join(texts.values()))
         files = {name: scrubber.text(self._redactor.text(text)) for name, text in texts.items()} | self._runs

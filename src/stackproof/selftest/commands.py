@@ -22,7 +22,7 @@ OUTPUT = "output.txt"
 
 
 class StepFailed(Exception):
-    """A step cannot go on."""
+    """A failure after which a step cannot go on."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Commands:
 
     @property
     def output(self) -> str:
-        """All that the step's commands have said so far."""
+        """Return all that the step's commands have printed so far."""
         return (self.folder / OUTPUT).read_text(encoding="utf-8", errors="replace")
 
     @property
@@ -64,13 +64,14 @@ class Commands:
 
     @contextlib.contextmanager
     def started(self, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-        """A command that runs beside the block. Its JSON goes to a file with its name."""
+        """Run a command while the block runs. Its JSON goes to a file that is named after the command."""
         name, *rest = arguments
-        folders = ["--results", str(self.folder / "results"), "--reports", str(self.folder / "reports")]
-        own = {"doctor": [], "build": folders[:2]}.get(name, folders)
-        command = [sys.executable, "-m", "stackproof", name, "--json", *own, *rest]
-        with open(self.folder / f"{name}.json", "wb") as document, open(self.folder / OUTPUT, "ab") as said:
-            process = children.start(command, dict(os.environ), said, dies_with_us=True, document=document)
+        results = ["--results", str(self.folder / "results")]
+        reports = ["--reports", str(self.folder / "reports")]
+        folder_options = {"doctor": [], "build": results}.get(name, results + reports)
+        command = [sys.executable, "-m", "stackproof", name, "--json", *folder_options, *rest]
+        with open(self.folder / f"{name}.json", "wb") as document, open(self.folder / OUTPUT, "ab") as output:
+            process = children.start(command, dict(os.environ), output, dies_with_us=True, document=document)
         try:
             yield process
         finally:
@@ -88,18 +89,20 @@ class Commands:
             self.wait_until(lambda: process.poll() is not None)
         document = (self.folder / f"{arguments[0]}.json").read_text(encoding="utf-8")
         if not document:
-            raise StepFailed(f"`{arguments[0]}` ended with status {process.returncode}: {self.last_words}")
+            raise StepFailed(f"`{arguments[0]}` ended with status {process.returncode}: {self.last_line}")
         return document
 
     @property
-    def last_words(self) -> str:
+    def last_line(self) -> str:
         return self.output.strip().rpartition("\n")[2]
 
     def matrix(self, *arguments: str, env: str = "") -> Summary:
-        """One trial of each check. `env` is a variable for the stack."""
+        """Run one trial of each check. `env` is a variable for the stack."""
         subject = self.subject
         spec = f"{subject.spec},env.{env}" if env else subject.spec
-        options = [*subject.stack_options, *self.gpu_options, *(["--allow-busy"] if subject.allow_busy else [])]
+        options = [*subject.stack_options, *self.gpu_options]
+        if subject.allow_busy:
+            options.append("--allow-busy")
         once = ["--profile", "quick", "--trials", "1", "--experiment-budget", "0"]
         return Summary.model_validate_json(self.run("matrix", spec, *options, *once, *arguments))
 
@@ -108,7 +111,7 @@ class Commands:
         return self.folder / "job" / "selftest_job.py"
 
     def job(self, mode: str) -> tuple[list[str], list[str]]:
-        """The option that gives a container the job's file, and the job's command."""
+        """Return the option that gives a container the job's file, and the job's command."""
         self.job_file.parent.mkdir()
         shutil.copy(paths.IMAGES / self.job_file.name, self.job_file)
         with contextlib.ExitStack() as held:
@@ -119,7 +122,7 @@ class Commands:
         return ["--mount", f"{self.job_file.parent}:ro"], [*launcher, *ranks, str(self.job_file), mode]
 
     def watching_a_stall(self, stall_s: int) -> list[str]:
-        """The arguments that run the job which stalls under `watch`."""
+        """Return the arguments that run the job which stalls under `watch`."""
         mount, command = self.job("stall")
         options = [*self.subject.stack_options, *self.gpu_options, *mount, "--stall", str(stall_s)]
         return ["watch", self.subject.spec, *options, "--", *command]

@@ -40,7 +40,7 @@ class Step(NamedTuple):
     run: Callable[[Commands], Lines]
 
 
-def _of_check(check: Check) -> Lines:
+def _check_problems(check: Check) -> Lines:
     if check.skip_cause in (SkipCause.MISSING, SkipCause.UNSUPPORTED):
         yield Note(f"{check.check} was not tested: {check.reason}")
     elif not check.trials:
@@ -56,15 +56,19 @@ def _all_ok(summary: Summary) -> Lines:
     if stack.verdict is Verdict.BROKEN:
         raise StepFailed(f"the stack is broken. {stack.reasons[0]}")
     for check in summary.checks:
-        yield from _of_check(check)
+        yield from _check_problems(check)
     if stack.verdict is Verdict.INCOMPLETE:
         yield Problem(stack.reasons[0])
 
 
-def _names(summary: Summary, name: str, rank: int) -> Lines:
-    check = next(each for each in summary.checks if each.check == name)
+def _check_named(summary: Summary, name: str) -> Check:
+    return next(check for check in summary.checks if check.check == name)
+
+
+def _blames_rank(summary: Summary, name: str, rank: int) -> Lines:
+    check = _check_named(summary, name)
     if not check.trials:
-        yield from _of_check(check)
+        yield from _check_problems(check)
     elif rank not in check.suspect_ranks:
         yield Problem(f"{name} should name rank {rank}, and says: {check.blame or 'nothing'}")
 
@@ -89,7 +93,8 @@ def collectives(commands: Commands) -> Lines:
     checks = "conform,bench,init/startup,init/eager,init/lazy,init/teardown,init/launch-torchrun"
     summary = commands.matrix("--only", checks, "--sizes", f"{SMALL},{LARGE}", "--modes", ",".join(MODES))
     yield from _all_ok(summary)
-    times = {(each.mode, each.bytes): each.time_us for each in summary.measurements if each.check == "bench/all_reduce"}
+    all_reduces = [row for row in summary.measurements if row.check == "bench/all_reduce"]
+    times = {(row.mode, row.bytes): row.time_us for row in all_reduces}
     for mode in MODES:
         if (mode, LARGE) not in times:
             yield Note(f"the all-reduce was not timed in the mode {mode}")
@@ -106,7 +111,7 @@ def training(commands: Commands) -> Lines:
 
 
 def checkpoint(commands: Commands) -> Lines:
-    """Alone, it makes the first product of its launch, which is when cuBLAS settles on TF32 or not."""
+    """Run train/checkpoint alone, so that it makes the launch's first product, when cuBLAS settles on TF32."""
     yield from _all_ok(commands.matrix("--only", "train/checkpoint", env=TF32_AS_IN_NGC))
 
 
@@ -122,12 +127,12 @@ def hazards(commands: Commands) -> Lines:
     summary = commands.matrix("--only", ",".join(f"hazard/{name}" for name in chosen))
     if summary.stacks[0].verdict is not Verdict.PASS:
         yield Problem(summary.stacks[0].reasons[0])
-    duplicate = next(each for each in summary.checks if each.check == "hazard/duplicate-gpu")
+    duplicate = _check_named(summary, "hazard/duplicate-gpu")
     if duplicate.trials and not duplicate.outcomes[Outcome.ERROR]:
         yield Problem("hazard/duplicate-gpu should be refused with an error")
-    yield from _names(summary, "hazard/chief-only-collective", 1)
+    yield from _blames_rank(summary, "hazard/chief-only-collective", 1)
     stopped = store.load(Path(summary.path)).of(summary.stacks[0].name, "hazard/rank-stopped")
-    yield from _names(summary, "hazard/rank-stopped", stopped[0].ranks - 1 if stopped else 1)
+    yield from _blames_rank(summary, "hazard/rank-stopped", stopped[0].ranks - 1 if stopped else 1)
 
 
 def workload(commands: Commands) -> Lines:
@@ -137,12 +142,12 @@ def workload(commands: Commands) -> Lines:
     summary = commands.matrix("--only", "workload/*", *mount, "--workload", shlex.join(command))
     yield from _all_ok(summary)
     logs = "".join(path.read_text(encoding="utf-8") for path in Path(summary.path, "logs").iterdir())
-    own = re.search(r"own step time: ([\d.]+) s", logs)
-    seen = next((row for row in summary.workloads if row.step_s and row.loss and row.gpu_bytes), None)
-    if not (own and seen and seen.step_s):
+    printed_time = re.search(r"own step time: ([\d.]+) s", logs)
+    measured = next((row for row in summary.workloads if row.step_s and row.loss and row.gpu_bytes), None)
+    if not (printed_time and measured and measured.step_s):
         yield Problem("the job's steps, loss and GPU memory were not all seen")
-    elif not 1 / CLOCKS_AGREE_WITHIN < seen.step_s / float(own[1]) < CLOCKS_AGREE_WITHIN:
-        yield Problem(f"the hooks timed a step at {seen.step_s:.4f} s, and the job itself at {own[1]} s")
+    elif not 1 / CLOCKS_AGREE_WITHIN < measured.step_s / float(printed_time[1]) < CLOCKS_AGREE_WITHIN:
+        yield Problem(f"the hooks timed a step at {measured.step_s:.4f} s, and the job itself at {printed_time[1]} s")
 
 
 def _finds_the_stall(summary: Summary) -> Lines:
@@ -157,8 +162,8 @@ def watch(commands: Commands) -> Lines:
     yield from _finds_the_stall(Summary.model_validate_json(commands.run(*commands.watching_a_stall(STALL_S))))
 
 
-def _a_rank_of(job_file: Path) -> str:
-    """The id that this host has for a rank, even one in a container."""
+def _rank_pid(job_file: Path) -> str:
+    """Return the id that this host has for a rank of the job, even in a container."""
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
             if path.read_bytes().split(b"\0")[1:3] == [b"-u", bytes(job_file)]:  # as torchrun starts it
@@ -167,12 +172,12 @@ def _a_rank_of(job_file: Path) -> str:
 
 
 def attach(commands: Commands) -> Lines:
-    """`watch` only starts the job in its stack, and ends it afterwards."""
+    """Attach to a stalled job. `watch` only starts the job in its stack, and ends it afterwards."""
     with commands.started(*commands.watching_a_stall(3600)) as holder:
         commands.wait_until(lambda: "rank 1 stalls" in commands.output or holder.poll() is not None)
         if holder.poll() is not None:
-            raise StepFailed(f"the job ended before it stalled: {commands.last_words}")
-        document = commands.run("attach", _a_rank_of(commands.job_file), "--for", "5")
+            raise StepFailed(f"the job ended before it stalled: {commands.last_line}")
+        document = commands.run("attach", _rank_pid(commands.job_file), "--for", "5")
     yield from _finds_the_stall(Summary.model_validate_json(document))
 
 

@@ -18,7 +18,7 @@ STATIC = "static"
 
 
 class NoSuchBuild(UsageError):
-    """Each version may exist, but not this combination of them."""
+    """A combination of versions that was never published."""
 
 
 class Build(BaseModel):
@@ -57,7 +57,7 @@ class Resolved:
     static: bool
     known: bool  # the catalog vouches for this torch release
     swap_known: bool
-    nccl: str | None  # the one that will be loaded, where it can be swapped and is known
+    nccl: str | None  # the NCCL that will be loaded, where it can be swapped and is known
     lacks_cuda: bool = False  # no CUDA build of it is known for this machine, so it runs only on the CPU
 
 
@@ -67,23 +67,28 @@ def catalog() -> Catalog:
 
 
 def nearest(wanted: str, versions: Iterable[str]) -> str:
+    """List the two versions below the wanted version and the two above it."""
     ordered = sorted(set(versions), key=Version)
-    below = [each for each in ordered if Version(each) < Version(wanted)]
-    return ", ".join(below[-2:] + ordered[len(below) :][:2])
+    below = [version for version in ordered if Version(version) < Version(wanted)]
+    above = ordered[len(below) :]
+    return ", ".join(below[-2:] + above[:2])
 
 
 def torch_versions() -> list[str]:
-    return [each for release in catalog().torch for each in release.versions]
+    return [version for release in catalog().torch for version in release.versions]
 
 
 def nccl_versions() -> list[str]:
-    return [each for versions in catalog().nccl.values() for each in versions]
+    return [version for versions in catalog().nccl.values() for version in versions]
 
 
 def ngc_cuda(image: str) -> str | None:
-    """The CUDA of an NGC image, by its tag. A release that is newer than the catalog has at least the last one."""
+    """Return the CUDA of an NGC image, by its tag. A release newer than the catalog gets the last known CUDA."""
     tag = NGC.fullmatch(image)
-    reached = [cuda for cuda, first in catalog().ngc.items() if tag and first <= f"{tag[1]}.{tag[2]}"]
+    if not tag:
+        return None
+    release = f"{tag[1]}.{tag[2]}"
+    reached = [cuda for cuda, first_release in catalog().ngc.items() if first_release <= release]
     return max(reached, key=Version, default=None)
 
 
@@ -92,19 +97,37 @@ def on_arm() -> bool:
 
 
 def nccl_for(cuda: str | None) -> list[str]:
-    """The NCCL releases that are published for this CUDA, on this kind of machine."""
+    """Return the NCCL releases that are published for this CUDA, on this kind of machine."""
     known = catalog()
     published = known.nccl.get((cuda or "").partition(".")[0], [])
     if not on_arm():
         return published
     first = Version(known.first_arm_nccl)
-    return [each for each in published if Version(each) >= first and each not in known.no_arm_nccl]
+    return [version for version in published if Version(version) >= first and version not in known.no_arm_nccl]
 
 
 def complete(version: str, versions: Iterable[str]) -> str:
-    """2.7 means the last known 2.7.x."""
-    patches = [each for each in versions if each.startswith(version + ".")] if version.count(".") == 1 else []
+    """Complete a short version: 2.7 means the last known 2.7.x."""
+    if version.count(".") != 1:
+        return version
+    patches = [known for known in versions if known.startswith(version + ".")]
     return max(patches, key=Version, default=version)
+
+
+def _from_torch_index(cuda: str) -> Build:
+    return Build(cuda=cuda, index="cu" + cuda.replace(".", ""))
+
+
+def _no_cuda_build(torch: str, release: Release, cuda: str) -> NoSuchBuild:
+    available = ", ".join(sorted((build.cuda or "" for build in release.builds), key=Version))
+    message = f"torch {torch} has no CUDA {cuda} build; it has {available}."
+    with_this_cuda = []
+    for other in catalog().torch:
+        if any(build.cuda == cuda for build in other.builds):
+            with_this_cuda.append(other.versions[-1])
+    if with_this_cuda:
+        message += f" The nearest releases for CUDA {cuda} are torch {nearest(torch, with_this_cuda)}."
+    return NoSuchBuild(message)
 
 
 def _build(torch: str, release: Release | None, cuda: str | None) -> Build:
@@ -113,24 +136,25 @@ def _build(torch: str, release: Release | None, cuda: str | None) -> Build:
         return builds[0] if builds else Build()
     if cuda == "cpu":
         return Build(index="cpu")
-    if found := next((build for build in builds if build.cuda == cuda), None):
-        return found
-    if not release or not release.complete:
-        return Build(cuda=cuda, index="cu" + cuda.replace(".", ""))
-    own = ", ".join(sorted((build.cuda or "" for build in builds), key=Version))
-    others = [each.versions[-1] for each in catalog().torch if any(build.cuda == cuda for build in each.builds)]
-    elsewhere = f" The nearest releases for CUDA {cuda} are torch {nearest(torch, others)}." if others else ""
-    raise NoSuchBuild(f"torch {torch} has no CUDA {cuda} build; it has {own}.{elsewhere}")
+    for build in builds:
+        if build.cuda == cuda:
+            return build
+    if release and release.complete:
+        raise _no_cuda_build(torch, release, cuda)
+    return _from_torch_index(cuda)
 
 
 def _arm_build(release: Release | None, cuda: str | None) -> Build:
-    """For the releases whose Arm wheel on PyPI has no CUDA. One that is asked for is tried."""
-    cuda = cuda or next(iter(release.arm if release else []), None)
-    return Build(cuda=cuda, index="cu" + cuda.replace(".", "")) if cuda else Build()
+    """Choose the build of a release whose Arm wheel on PyPI has no CUDA. Any CUDA that is asked for is tried."""
+    if cuda:
+        return _from_torch_index(cuda)
+    if release and release.arm:
+        return _from_torch_index(release.arm[0])
+    return Build()
 
 
 def _swap(build: Build, nccl: str | None) -> tuple[str | None, bool]:
-    """The NCCL to swap in, and whether the catalog vouches for it."""
+    """Return the NCCL to swap in, and whether the catalog vouches for it."""
     if nccl is None:
         return None, True
     if build.index == "cpu":
@@ -142,27 +166,44 @@ def _swap(build: Build, nccl: str | None) -> tuple[str | None, bool]:
         return None, True
     if build.nccl == STATIC or nccl in published:
         return nccl, True
-    if published and Version(Version(nccl).base_version) <= max(map(Version, nccl_versions())) and "post" not in nccl:
+    is_newer_than_catalog = Version(Version(nccl).base_version) > max(map(Version, nccl_versions()))
+    if published and not is_newer_than_catalog and "post" not in nccl:
         raise NoSuchBuild(f"NCCL {nccl} is not published for CUDA {major}. The nearest are {nearest(nccl, published)}.")
     return nccl, False
 
 
+def _python_request(torch: str, release: Release | None, wanted: str | None) -> str:
+    """Return the Python versions that uv may choose from."""
+    if not release:
+        return wanted or ">=3.8"
+    oldest, newest = map(Version, release.python)
+    if not wanted:
+        return f">={oldest},<3.{newest.minor + 1}"
+    if not oldest.release <= Version(wanted).release[:2] <= newest.release:
+        raise NoSuchBuild(f"torch {torch} has no wheel for Python {wanted}; it has {oldest} to {newest}.")
+    return wanted
+
+
 def resolve(stack: Stack) -> Resolved:
     torch = complete(stack.torch, torch_versions())
-    release = next((each for each in catalog().torch if torch in each.versions), None)
+    release = next((known for known in catalog().torch if torch in known.versions), None)
     build = _build(torch, release, stack.cuda)
     early_on_arm = on_arm() and stack.cuda != "cpu" and Version(torch) < Version(catalog().first_arm_cuda_on_pypi)
     if early_on_arm:
         build = _arm_build(release, stack.cuda)
-    python = ">=3.8"
-    if release:
-        oldest, newest = map(Version, release.python)
-        python = f">={oldest},<3.{newest.minor + 1}"
-        if stack.python and not oldest.release <= Version(stack.python).release[:2] <= newest.release:
-            raise NoSuchBuild(f"torch {torch} has no wheel for Python {stack.python}; it has {oldest} to {newest}.")
+    python = _python_request(torch, release, stack.python)
     swap, swap_known = _swap(build, stack.nccl)
     static = build.nccl == STATIC
-    nccl = swap or (None if static else build.nccl)
-    python = stack.python or python
-    lacks_cuda = early_on_arm and not build.cuda
-    return Resolved(torch, build.cuda, build.index, python, swap, static, bool(release), swap_known, nccl, lacks_cuda)
+    bundled_nccl = None if static else build.nccl
+    return Resolved(
+        torch=torch,
+        cuda=build.cuda,
+        index=build.index,
+        python=python,
+        swap=swap,
+        static=static,
+        known=bool(release),
+        swap_known=swap_known,
+        nccl=swap or bundled_nccl,
+        lacks_cuda=early_on_arm and not build.cuda,
+    )

@@ -29,6 +29,13 @@ def _oldest_gpu(cuda: Version, torch: str | None) -> tuple[int, int]:
     return (7, 0) if has_volta else (7, 5)
 
 
+def _first_cuda(capability: tuple[int, int]) -> str:
+    for generation, cuda in FIRST_CUDA:
+        if capability >= generation:
+            return cuda
+    return "0"
+
+
 def _card(gpu: Gpu) -> str:
     return f"{gpu.name} (compute capability {'.'.join(map(str, gpu.capability or ()))})"
 
@@ -46,17 +53,22 @@ def unsupported(cuda: str, gpus: Sequence[Gpu], torch: str | None = None) -> str
             continue
         if gpu.capability < _oldest_gpu(Version(cuda), torch):
             return f"This torch for CUDA {cuda} no longer supports {_card(gpu)}."
-        first = next((first for generation, first in FIRST_CUDA if gpu.capability >= generation), "0")
+        first = _first_cuda(gpu.capability)
         if Version(cuda) < Version(first):
             return f"{_card(gpu)} needs CUDA {first} or later."
     return None
 
 
 def not_listed(architectures: str, gpus: Sequence[Gpu]) -> str | None:
-    """Code runs on later minors of its own generation. PTX is left out: compiling it looks like a hang."""
+    """Say which GPU a build for these architectures cannot run on, if any."""
+    # PTX is left out, since compiling it looks like a hang.
     built = [(int(major), int(minor)) for major, minor in re.findall(r"(\d+)\.(\d)", architectures)]
     for gpu in gpus:
-        if gpu.capability and not any(each[0] == gpu.capability[0] and each <= gpu.capability for each in built):
+        if not gpu.capability:
+            continue
+        gpu_major, gpu_minor = gpu.capability
+        # Code also runs on later minors of its own generation.
+        if not any(major == gpu_major and minor <= gpu_minor for major, minor in built):
             return f"It is built for {architectures}, and not for {_card(gpu)}."
     return None
 

@@ -33,24 +33,24 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 _CHOICES = ("ipc", "network", "gpus", "container", "engine", "verdict", "kind", "step_time_unit")
 
 
-def _lowered(table: Any, section: type[BaseModel]) -> Any:
-    """Keys in any letter case, and with hyphens. The names of variables stay as they are."""
+def _normalised(table: Any, section: type[BaseModel]) -> Any:
+    """Accept keys in any letter case, and with hyphens. The names of variables stay as they are."""
     if isinstance(table, list):
-        return [_lowered(each, section) for each in table]
+        return [_normalised(entry, section) for entry in table]
     if not isinstance(table, dict):
         return table
-    found = {}
+    normal = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")
-        if name not in section.model_fields or name in table or name in found:
-            name = key
+        if name not in section.model_fields or name in table or name in normal:
+            name = key  # unknown or given twice, which validation reports as the user spelt it
         if section is Config and name in _SECTIONS:
-            found[name] = _lowered(value, _SECTIONS[name])
+            normal[name] = _normalised(value, _SECTIONS[name])
         elif isinstance(value, str) and name in _CHOICES:
-            found[name] = value.strip().lower()
+            normal[name] = value.strip().lower()
         else:
-            found[name] = value
-    return found
+            normal[name] = value
+    return normal
 
 
 class _Mistake(Exception):
@@ -63,14 +63,19 @@ def _explain(error: ValidationError) -> _Mistake:
     problem = error.errors()[0]
     place = [str(part) for part in problem["loc"] if not isinstance(part, int)]
     key = ".".join(place)
-    section = _SECTIONS.get(place[0], Config) if len(place) > 1 else Config
     if problem["type"] == "model_type" and key in _SECTIONS:
         header = f"[{key}]" if isinstance(getattr(Config(), key), BaseModel) else f"[[{key}]]"
         return _Mistake(f"{key} is a section. Write {header} on a line of its own, and its keys below.", *place)
     if key == "accept.limit":
         return _Mistake('accept.limit is a percentage in quotes. Write it like limit = "10%".', *place)
-    if problem["type"] != "extra_forbidden":
-        return _Mistake(f"{key}: {problem['msg']}.", *place)
+    if problem["type"] == "extra_forbidden":
+        return _unknown_key(place)
+    return _Mistake(f"{key}: {problem['msg']}.", *place)
+
+
+def _unknown_key(place: list[str]) -> _Mistake:
+    key = ".".join(place)
+    section = _SECTIONS.get(place[0], Config) if len(place) > 1 else Config
     if section is not Config and place[-1] in Config.model_fields:
         return _Mistake(f"{key} is in the wrong place. Move {place[-1]} above the first [section].", *place)
     owners = [name for name, model in _SECTIONS.items() if place[-1] in model.model_fields]
@@ -88,17 +93,18 @@ def _at(*words: object) -> Iterator[None]:
         raise _Mistake(str(error), *words) from None
 
 
-def _own_names(config: Config) -> list[str]:
+def _own_check_names(config: Config) -> list[str]:
     if not config.checks_file:
         return []
     with _at("checks_file"):
         return [check.name for check in own_checks.read(Path(config.checks_file)).checks]
 
 
-def _check_acceptance(rule: Acceptance, own_names: list[str]) -> None:
-    checks = [*all_checks(), "watch/command", *own_names]
+def _check_acceptance(rule: Acceptance, own_check_names: list[str]) -> None:
+    checks = [*all_checks(), "watch/command", *own_check_names]
     causes = [*catalogue().causes, UNKNOWN]
-    if not (rule.check or rule.cause or (rule.stack and rule.verdict)):
+    is_narrow = rule.check or rule.cause or (rule.stack and rule.verdict)
+    if not is_narrow:
         raise UsageError("an [[accept]] this wide would hide new findings. Give its check, or its stack and verdict.")
     # A workload may come from the command line, so any name in that group could be right.
     if rule.check and not (fnmatch.filter(checks, rule.check) or rule.check.startswith(f"{workloads.GROUP}/")):
@@ -144,6 +150,14 @@ def _check_workloads(sections: list[WorkloadSection]) -> None:
         names.add(workload.name)
 
 
+def _check_kubernetes(section: Kubernetes) -> None:
+    for key in ("wait", "lease", "deadline"):
+        with _at("kubernetes", key):
+            seconds = units.parse_seconds(getattr(section, key))
+            if key == "lease" and not 10 <= seconds <= 60:  # the nodes of a launch wait only so long for each other
+                raise UsageError("lease must be from 10s to 60s.")
+
+
 def _check(config: Config, stored_checks: Iterable[str]) -> None:
     _check_versions(config)
     for exclusion in config.exclude:
@@ -152,41 +166,37 @@ def _check(config: Config, stored_checks: Iterable[str]) -> None:
         with _at("stacks", text):
             spec.parse(text)
     _check_workloads(config.workload)
-    own_names = [*_own_names(config), *stored_checks]
+    own_check_names = [*_own_check_names(config), *stored_checks]
     for rule in config.accept:
         with _at("accept", rule.check or rule.cause or rule.reason):
-            _check_acceptance(rule, own_names)
+            _check_acceptance(rule, own_check_names)
     for name, value in config.env.items():
         with _at("env", name):
             _check_variable(name, value)
     with _at("shm_size"):
         units.parse_bytes(config.container.shm_size)
-    for key in ("wait", "lease", "deadline"):
-        with _at("kubernetes", key):
-            seconds = units.parse_seconds(getattr(config.kubernetes, key))
-            if key == "lease" and not 10 <= seconds <= 60:  # the nodes of a launch wait only so long for each other
-                raise UsageError("lease must be from 10s to 60s.")
+    _check_kubernetes(config.kubernetes)
     for mount in config.container.mounts:
         with _at("mounts", mount):
             _check_mount(mount)
 
 
-def _line(text: str, words: list[str]) -> int:
-    """The number of the line that the words lead to, each in turn and outside comments. tomllib keeps no positions."""
+def _line_number(text: str, words: list[str]) -> int:
+    """Find the line that the words lead to, each in turn and outside comments. tomllib keeps no positions."""
     lines = text.lower().split("\n")
-    found = 0
+    line_index = 0
     for word in words:
         spelling = re.escape(word.lower()).replace("_", "[-_]")
         pattern = re.compile(rf"^[^#]*(?<![\w.]){spelling}(?!\w)")
-        for number in range(found, len(lines)):
+        for number in range(line_index, len(lines)):
             if pattern.search(lines[number]):
-                found = number
+                line_index = number
                 break
-    return found + 1
+    return line_index + 1
 
 
 def _anchor_paths(config: Config, folder: Path) -> None:
-    """Paths begin at the config's folder, wherever the command is run or resumed."""
+    """Make paths begin at the config's folder, wherever the command is run or resumed."""
 
     def anchored(text: str | None) -> str | None:
         return os.path.abspath(folder / os.path.expanduser(text.strip())) if text else None
@@ -209,10 +219,10 @@ def load(path: Path | None, stored_checks: Iterable[str] = ()) -> Config:
             fix = r"Put text with a backslash in single quotes: 'loss (\S+)'."
         raise UsageError(f"{path} is not valid TOML: {error}. {fix}") from None
     try:
-        config = Config.model_validate(_lowered(document, Config))
+        config = Config.model_validate(_normalised(document, Config))
         _anchor_paths(config, path.parent)
         _check(config, stored_checks)
     except (ValidationError, _Mistake) as error:
         mistake = _explain(error) if isinstance(error, ValidationError) else error
-        raise UsageError(f"{path}, line {_line(text, mistake.words)}: {mistake}") from None
+        raise UsageError(f"{path}, line {_line_number(text, mistake.words)}: {mistake}") from None
     return config

@@ -25,20 +25,30 @@ class Selection:
     notes: list[str] = field(default_factory=list)
 
 
+def _matches(rule: Exclusion, key: str, *versions: str | None) -> bool:
+    """Tell whether a rule's list for this key is empty, or has one of these versions. 2.7 stands for any 2.7.x."""
+    listed = [spec.version(key, text) for text in getattr(rule, key)]
+    for version, wanted in itertools.product(versions, listed):
+        if version == wanted:
+            return True
+        if version and wanted and version.startswith(wanted + "."):
+            return True
+    return not listed
+
+
 def _excludes(rule: Exclusion, stack: Stack) -> bool:
-    def matches(key: str, *values: str | None) -> bool:
-        wanted = [spec.version(key, text) for text in getattr(rule, key)]
-        exact = any(value in wanted for value in values)
-        return not wanted or exact or any(v and w and v.startswith(w + ".") for v in values for w in wanted)
-
     try:
-        cuda = catalog.resolve(stack).cuda
+        resolved_cuda = catalog.resolve(stack).cuda
     except catalog.NoSuchBuild:
-        cuda = stack.cuda
-    return matches("torch", stack.torch) and matches("cuda", stack.cuda, cuda) and matches("nccl", stack.nccl)
+        resolved_cuda = stack.cuda
+    return (
+        _matches(rule, "torch", stack.torch)
+        and _matches(rule, "cuda", stack.cuda, resolved_cuda)
+        and _matches(rule, "nccl", stack.nccl)
+    )
 
 
-def _cross(config: Config, gpus: Sequence[Gpu]) -> Selection:
+def _matrix(config: Config, gpus: Sequence[Gpu]) -> Selection:
     axes = [config.torch, config.cuda or ["default"], config.nccl or ["bundled"]]
     count = math.prod(map(len, axes))
     if count > MOST_COMBINATIONS:
@@ -75,26 +85,31 @@ def _put_baseline_first(selection: Selection, baseline: str) -> None:
     if baseline in selection.left_out:
         selection.notes.append(f"The baseline {baseline} is left out, so {stacks[0].name} takes its place.")
         return
-    found = [stack for stack in stacks if stack.name == baseline]
-    if not found and ("=" in baseline or ":" in baseline):
+    matching = [stack for stack in stacks if stack.name == baseline]
+    if not matching and ("=" in baseline or ":" in baseline):
         wanted = _identity(spec.parse(baseline))
-        found = [stack for stack in stacks if _identity(stack) == wanted]
-    if not found:
-        raise UsageError(
-            f"The baseline {baseline!r} is not one of the stacks. {suggest(baseline, (s.name for s in stacks))}"
-        )
-    stacks.insert(0, stacks.pop(stacks.index(found[0])))
+        matching = [stack for stack in stacks if _identity(stack) == wanted]
+    if not matching:
+        names = [stack.name for stack in stacks]
+        raise UsageError(f"The baseline {baseline!r} is not one of the stacks. {suggest(baseline, names)}")
+    stacks.remove(matching[0])
+    stacks.insert(0, matching[0])
 
 
 def in_own_image(stack: Stack) -> Stack:
-    """Inside a standalone image, its stack is `self`, or what it was built from. It is there, and needs no build."""
+    """Recognise a standalone image's own stack, which needs no build.
+
+    The user names it as `self`, or by what the image was built from.
+    """
     image = own_image.read() if stack.kind == "own" else own_image.find()
     if not image:
         return stack
     if stack.kind == "own":
         # Written as on any other host, so that reports, `compare` and reproduce commands name the real stack.
         whole = image.spec + stack.spec[len("self") :]
-        label = stack.label or (image.name if whole == image.spec != image.name else None)
+        label = stack.label or None
+        if not label and whole == image.spec and image.name != image.spec:
+            label = image.name
         return Stack("own", whole, label=label, env=image.env | stack.env)
     if spec.recipe(stack) == spec.recipe(spec.parse(image.spec)):
         return Stack("own", stack.spec, label=stack.label, env=stack.env, control=stack.control)
@@ -102,7 +117,9 @@ def in_own_image(stack: Stack) -> Stack:
 
 
 def _checked(stack: Stack, own_files: bool) -> Stack:
-    stack = stack if own_files else in_own_image(stack)
+    """Return the stack with its paths and its NCCL version complete. Raise UsageError if it cannot exist."""
+    if not own_files:
+        stack = in_own_image(stack)
     if stack.kind == "built":
         catalog.resolve(stack)
     if stack.kind == "image" and stack.nccl:
@@ -115,22 +132,24 @@ def _checked(stack: Stack, own_files: bool) -> Stack:
     if stack.kind != "python" or own_files:
         return stack
     path = os.path.expanduser(stack.ref)
-    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
-    if not found:
+    if os.path.isdir(path):
+        path = os.path.join(path, "bin", "python")
+    interpreter = shutil.which(path)
+    if not interpreter:
         raise UsageError(
             f"There is no Python interpreter at {stack.ref}. Give its path, as in python:/opt/env/bin/python."
         )
     # Not resolved: a virtual environment is recognised by the path that it is called with.
-    return replace(stack, ref=os.path.abspath(found))
+    return replace(stack, ref=os.path.abspath(interpreter))
 
 
 def select(
     named: Sequence[str], config: Config, gpus: Sequence[Gpu], control: bool = False, own_files: bool = False
 ) -> Selection:
-    """With `own_files` the stacks run on other machines, so no interpreter is looked for here."""
+    """Choose the stacks of a run. With `own_files` they run on other machines, so no interpreter is looked for."""
     if own_image.find() and not (named or config.stacks):
         named = ["self"]
-    selection = Selection() if named else _cross(config, gpus)
+    selection = Selection() if named else _matrix(config, gpus)
     selection.stacks += [spec.parse(text) for text in named or config.stacks]
     if len(selection.stacks) > MOST_STACKS:
         raise UsageError(f"That is {len(selection.stacks):,} stacks, and the limit is {MOST_STACKS}. Split the run.")

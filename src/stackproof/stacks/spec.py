@@ -57,7 +57,7 @@ class Stack:
 
     @property
     def is_derived(self) -> bool:
-        """An image that cannot just be pulled, and takes a build on this host."""
+        """Tell whether this is an image that cannot just be pulled, and takes a build on this host."""
         return self.kind == "image" and bool(self.dockerfile or self.has_additions or self.nccl)
 
     @property
@@ -70,7 +70,7 @@ class Stack:
 
 
 def masked_package(package: str) -> str:
-    """Without the login or the query of its URL, in which a signed link has its key."""
+    """Mask the login of a package's URL, and its query, in which a signed link has its key."""
     return re.sub(r"(://\S+?\?)[^\s#;]+", rf"\g<1>{MASK}", masked_name(package))
 
 
@@ -80,7 +80,7 @@ def check_variable(name: str) -> None:
 
 
 def version(key: str, text: str) -> str | None:
-    """A version in its normal form, or None for the default."""
+    """Return a version in its normal form, or None for the default."""
     text = text.strip().strip("=\"'").lower()
     if text in UNSET and key != "torch":
         return None
@@ -105,15 +105,28 @@ def _fields(text: str) -> list[str]:
     """Split at commas, except those inside a value, as in env.NCCL_IB_HCA=mlx5_0,mlx5_1."""
     parts: list[str] = []
     for piece in text.split(","):
-        inside = parts and parts[-1].lower().startswith(_MAY_HOLD_COMMAS) and not re.match(r"\s*[\w.-]+\s*=", piece)
-        if inside:
+        may_continue = bool(parts) and parts[-1].lower().startswith(_MAY_HOLD_COMMAS)
+        begins_a_setting = re.match(r"\s*[\w.-]+\s*=", piece)
+        if may_continue and not begins_a_setting:
             parts[-1] += "," + piece
         elif piece.strip():
             parts.append(piece.strip())
     return parts
 
 
-def _form(head: str) -> Stack:
+def _not_a_stack(head: str, form: str, ref: str) -> UsageError:
+    if not ref and "dockerfile" in form:
+        return UsageError(f"{head!r} is not a stack. If it is a Dockerfile, write dockerfile:{head}.")
+    hint = ""
+    if "/" in form and _IMAGE.fullmatch(head):
+        hint = f"If it is an image, write image:{head}."
+    elif ref:
+        hint = suggest(form, ["ngc", "image", "dockerfile", "python", "torch"], "")
+    return UsageError(" ".join(filter(None, (f"{head!r} is not a stack.", hint, FORMS))))
+
+
+def _stack_for_head(head: str) -> Stack:
+    """Read the first field of a stack that is not built from versions, such as ngc:25.06."""
     form, _, ref = head.partition(":")
     form = form.strip().lower()
     ref = ref.strip()
@@ -121,7 +134,8 @@ def _form(head: str) -> Stack:
         ref = ref.lower().removeprefix("pytorch:").removeprefix("v")
         if not re.fullmatch(r"\d\d\.\d\d(-py3[\w.-]*)?", ref):
             raise UsageError(f"{head!r} is not an NGC release. Write it like ngc:25.06.")
-        return Stack("image", "", ref=f"nvcr.io/nvidia/pytorch:{ref}{'' if '-' in ref else '-py3'}")
+        tag = ref if "-" in ref else f"{ref}-py3"
+        return Stack("image", "", ref=f"nvcr.io/nvidia/pytorch:{tag}")
     if head.lower() == "self":
         return Stack("own", "")
     if form == "dockerfile" and ref:
@@ -132,11 +146,7 @@ def _form(head: str) -> Stack:
         return Stack("image", "", ref=ref)
     if form == "python" and ref:
         return Stack("python", "", ref=ref)
-    hint = suggest(form, ["ngc", "image", "dockerfile", "python", "torch"], "") if ref else ""
-    if not ref and "dockerfile" in form:
-        raise UsageError(f"{head!r} is not a stack. If it is a Dockerfile, write dockerfile:{head}.")
-    hint = f"If it is an image, write image:{head}." if "/" in form and _IMAGE.fullmatch(head) else hint
-    raise UsageError(" ".join(filter(None, (f"{head!r} is not a stack.", hint, FORMS))))
+    raise _not_a_stack(head, form, ref)
 
 
 @dataclass
@@ -146,38 +156,41 @@ class _Settings:
     named: defaultdict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))  # env.NAME and the like
     shown: list[str] = field(default_factory=list)  # as they go into the spec: without its name, and secrets masked
 
+    def add_named(self, group: str, name: str, value: str) -> None:
+        self.named[group][name] = value
+        if group != "secret":  # a build's secret has any id, and its value is only the name of a file
+            check_variable(name)
+            value = masked({name: value})[name]
+        self.shown.append(f"{group}.{name}={value}")
 
-def _settings(parts: Sequence[str], keys: Sequence[str]) -> _Settings:
+
+def _read_settings(parts: Sequence[str], keys: Sequence[str]) -> _Settings:
     """Read KEY=VALUE parts, each of which has one of these keys. A key such as env.NAME stands for any name."""
-    found = _Settings()
+    settings = _Settings()
     for part in parts:
-        written, equals, value = (each.strip() for each in part.partition("="))
+        written, equals, value = (piece.strip() for piece in part.partition("="))
         key = written.lower()
         group, _, name = written.partition(".")
         group = group.lower()
         if f"{group}.NAME" in keys and equals:
-            if group != "secret":
-                check_variable(name)
-            found.named[group][name] = value
-            # A build's secret is given by the name of its file.
-            found.shown.append(f"{group}.{name}={value if group == 'secret' else masked({name: value})[name]}")
+            settings.add_named(group, name, value)
         elif key not in keys:
             raise UsageError(f"A stack of this form has no setting {key!r}. {suggest(key, keys)}")
-        elif key in found.values or not value.strip("= "):
+        elif key in settings.values or not value.strip("= "):
             raise UsageError(f"Give {key} one value in a stack, as in {key}=VALUE.")
         elif key in _ADDITIONS:
-            found.repeated[key].append(value)
-            found.shown.append(f"{key}={masked_package(value)}")
+            settings.repeated[key].append(value)
+            settings.shown.append(f"{key}={masked_package(value)}")
         elif key == "name":
-            found.values[key] = value
+            settings.values[key] = value
         else:
-            found.values[key] = value.strip("= ")
-            found.shown.append(f"{key}={found.values[key]}")
-    return found
+            settings.values[key] = value.strip("= ")
+            settings.shown.append(f"{key}={settings.values[key]}")
+    return settings
 
 
-def _keys_of(stack: Stack) -> list[str]:
-    """What may follow a stack of this form."""
+def _allowed_keys(stack: Stack) -> list[str]:
+    """Return the keys that may follow a stack of this form."""
     keys = ["name", "env.NAME"]
     if stack.kind == "image" and not stack.is_file:
         keys += ["nccl", *_ADDITIONS]
@@ -198,7 +211,7 @@ def _dockerfile(path: str, settings: _Settings) -> Dockerfile:
     return Dockerfile(path, values.get("context"), values.get("target"), arguments, settings.named["secret"])
 
 
-def _built(settings: _Settings) -> Stack:
+def _built_stack(settings: _Settings) -> Stack:
     values = settings.values
     if "torch" not in values:
         raise UsageError(f"{','.join(settings.shown)!r} names no torch release. {FORMS}")
@@ -220,12 +233,12 @@ def parse(text: str) -> Stack:
         )
     head, *rest = _fields(text) or [""]
     if re.match(r"[\w.]+\s*=", head):
-        settings = _settings([head, *rest], ("name", "env.NAME", *VERSION_KEYS, *_ADDITIONS))
-        stack = _built(settings)
+        settings = _read_settings([head, *rest], ("name", "env.NAME", *VERSION_KEYS, *_ADDITIONS))
+        stack = _built_stack(settings)
         shown = settings.shown
     else:
-        stack = _form(head)
-        settings = _settings(rest, _keys_of(stack))
+        stack = _stack_for_head(head)
+        settings = _read_settings(rest, _allowed_keys(stack))
         stack = replace(stack, nccl=version("nccl", settings.values.get("nccl", "bundled")))
         if stack.dockerfile:
             stack = replace(stack, dockerfile=_dockerfile(stack.dockerfile.path, settings))
@@ -241,24 +254,30 @@ def parse(text: str) -> Stack:
 
 
 def recipe(stack: Stack) -> Stack:
-    """What a stack is made of, without its name and its variables."""
+    """Return what a stack is made of, without its name and its variables."""
     return replace(stack, spec="", label=None, env={}, control=False)
 
 
+def _dockerfile_fields(file: Dockerfile) -> list[str]:
+    parts = [f"dockerfile:{file.path}"]
+    parts += [f"{key}={getattr(file, key)}" for key in ("context", "target") if getattr(file, key)]
+    parts += [f"arg.{name}={value}" for name, value in file.arguments.items()]
+    parts += [f"secret.{name}={path}" for name, path in file.secrets.items()]
+    return parts
+
+
 def written(stack: Stack) -> str:
-    """The text that `parse` would read as this stack, less its name."""
-    ngc = NGC.fullmatch(stack.ref)
+    """Return the text that `parse` would read as this stack, less its name."""
     if stack.kind == "built":
         parts = [f"{key}={getattr(stack, key)}" for key in VERSION_KEYS if getattr(stack, key)]
     elif stack.kind == "own":
         parts = ["self"]
-    elif file := stack.dockerfile:
-        parts = [f"dockerfile:{file.path}"]
-        parts += [f"{key}={getattr(file, key)}" for key in ("context", "target") if getattr(file, key)]
-        parts += [f"arg.{name}={value}" for name, value in file.arguments.items()]
-        parts += [f"secret.{name}={path}" for name, path in file.secrets.items()]
+    elif stack.dockerfile:
+        parts = _dockerfile_fields(stack.dockerfile)
+    elif ngc := NGC.fullmatch(stack.ref):
+        parts = [f"ngc:{ngc[1]}.{ngc[2]}{ngc[3].removesuffix('-py3')}"]
     else:
-        parts = [f"ngc:{ngc[1]}.{ngc[2]}{ngc[3].removesuffix('-py3')}" if ngc else f"{stack.kind}:{stack.ref}"]
+        parts = [f"{stack.kind}:{stack.ref}"]
     if stack.kind == "image" and stack.nccl:
         parts.append(f"nccl={stack.nccl}")
     parts += [f"pip={masked_package(package)}" for package in stack.pip]
@@ -268,14 +287,14 @@ def written(stack: Stack) -> str:
 
 
 def with_unique_names(stacks: Sequence[Stack]) -> list[Stack]:
-    """A stack may be listed twice, to compare it with itself, but a chosen name must be unique."""
+    """Number the stacks that are listed twice, to be compared with themselves. A chosen name must be unique."""
     named: list[Stack] = []
     for stack in stacks:
-        taken = {other.name for other in named}
-        if stack.name in taken:
+        used_names = {other.name for other in named}
+        if stack.name in used_names:
             if stack.label:
                 raise UsageError(f"Two stacks are named {stack.name!r}. Give each its own name=.")
-            free = (f"{stack.name} #{n}" for n in range(2, len(stacks) + 2))
-            stack = replace(stack, label=next(name for name in free if name not in taken))
+            numbered = (f"{stack.name} #{n}" for n in range(2, len(stacks) + 2))
+            stack = replace(stack, label=next(name for name in numbered if name not in used_names))
         named.append(stack)
     return named

@@ -35,16 +35,20 @@ def _words(command: str) -> list[str]:
     return words
 
 
-def name_for(command: str, taken: Collection[str]) -> str:
-    """After its script, or else its module, or else its program."""
+def name_for(command: str, used_names: Collection[str]) -> str:
+    """Name a workload after its script, or else its module, or else its program."""
     words = [word for word in _words(command) if "=" not in word]
     scripts = [PurePosixPath(word).stem for word in words if word.endswith(_SCRIPTS)]
     modules = [word for flag, word in itertools.pairwise(words) if flag == "-m"]
     programs = [PurePosixPath(word).name for word in words[:1]]
-    best = [*scripts, *reversed(modules), *programs, ""][0]
+    candidates = [*scripts, *reversed(modules), *programs]
+    best = candidates[0] if candidates else ""
     stem = "-".join(_NAME.findall(best.lower())) or "job"
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in taken)
+    name, number = stem, 1
+    while name in used_names:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
 
 
 def _name(text: str) -> str:
@@ -101,7 +105,7 @@ def _output(text: str) -> str:
 
 
 def meaning(section: WorkloadSection) -> Workload:
-    """Raises Mistake."""
+    """Return the workload that a section describes, or raise Mistake."""
     _words(section.command)
     return Workload(
         name=_name(section.name),

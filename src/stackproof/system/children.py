@@ -25,8 +25,8 @@ _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
 
 
-def _when_we_end(number: signal.Signals) -> Callable[[], object]:
-    """What a new child runs, so that it gets this signal when this process ends."""
+def _signal_on_our_exit(number: signal.Signals) -> Callable[[], object]:
+    """Return what a new child must run in order to get this signal when this process ends."""
     return lambda: _LIBC.prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
@@ -52,7 +52,7 @@ def start(
     Otherwise `setup` runs in the child first. `document` takes its stdout apart from `out`.
     """
     stdin = subprocess.PIPE if lifeline else subprocess.DEVNULL
-    setup = _when_we_end(signal.SIGHUP) if dies_with_us else setup
+    setup = _signal_on_our_exit(signal.SIGHUP) if dies_with_us else setup
     return subprocess.Popen(
         command, env=env, stdin=stdin, stdout=document or out, stderr=out, start_new_session=True, preexec_fn=setup
     )
@@ -70,7 +70,7 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def failure(output: Sequence[str]) -> str:
-    """The part of an installer's output that says what went wrong."""
+    """Return the part of an installer's output that says what went wrong."""
     lines = [line.strip() for line in output if line.strip()]
     for index, line in enumerate(lines):
         if line.startswith(("error", "\u00d7", "> [")):
@@ -91,7 +91,7 @@ def follow(command: Sequence[str], log: Callable[[str], None], what: str, env: d
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            preexec_fn=_when_we_end(signal.SIGTERM),
+            preexec_fn=_signal_on_our_exit(signal.SIGTERM),
         )
     except OSError as error:
         raise HarnessFault(f"{what} needs {command[0]}, which cannot be run: {error.strerror}") from None
@@ -108,8 +108,8 @@ def follow(command: Sequence[str], log: Callable[[str], None], what: str, env: d
 
 
 def build_failure(text: str, output: Sequence[str] = ()) -> Exception:
-    """The error for a failed build or pull: the stack is broken, unless the fault is this host's."""
-    said = [text, *output[-LAST_LINES:]]
-    if any("no space left on device" in line.lower() for line in said):
+    """Return the error for a failed build or pull. The stack is broken, unless the fault is this host's."""
+    lines = [text, *output[-LAST_LINES:]]
+    if any("no space left on device" in line.lower() for line in lines):
         return Halted(f"The disk is full: {text}")
-    return HarnessFault(text) if any(map(_NOT_THE_STACK.search, said)) else BrokenStack(text)
+    return HarnessFault(text) if any(map(_NOT_THE_STACK.search, lines)) else BrokenStack(text)

@@ -8,7 +8,7 @@ from stackproof.errors import Halted
 
 
 def write_text(path: Path, text: str) -> None:
-    """A failure leaves what was there before, and names the file."""
+    """Write a file. A failure leaves what was there before, and raises an error that names the file."""
     part = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

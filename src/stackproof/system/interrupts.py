@@ -23,11 +23,13 @@ def deferred() -> Iterator[None]:
         return
     received = []
     active = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in active}
+    old_handlers = {}
+    for number in active:
+        old_handlers[number] = signal.signal(number, lambda caught, _: received.append(caught))
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])

@@ -15,7 +15,7 @@ class Load:
         return f"{self.average:.3g} on {self.cores} {'core' if self.cores == 1 else 'cores'}"
 
     def is_crowded(self, own: int = 0) -> bool:
-        """Whether more processes wanted to run than there are cores, even without `own` of ours."""
+        """Tell whether more processes wanted to run than there are cores, even without `own` of ours."""
         return self.average - own > self.cores
 
 

@@ -29,11 +29,11 @@ class Gpu(Protocol):
 def _open(path: str) -> int:
     """Open a lock file that all users share. filelock would need to write to it."""
     try:
-        made = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o444)
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o444)
     except FileExistsError:  # another user's file in /tmp may be opened, but not with O_CREAT
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    os.fchmod(made, 0o444)
-    return made
+    os.fchmod(descriptor, 0o444)
+    return descriptor
 
 
 def try_lock(descriptor: int) -> bool:
@@ -45,7 +45,7 @@ def try_lock(descriptor: int) -> bool:
 
 
 def is_held(path: Path) -> bool:
-    """Whether some process has this file locked. It is neither made nor changed."""
+    """Tell whether some process has this file locked, without making or changing the file."""
     try:
         with open(path, "rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -38,20 +38,22 @@ def find() -> OwnImage | None:
 
 
 def read() -> OwnImage:
-    found = find()
-    if not found:
+    image = find()
+    if not image:
         raise UsageError("The stack `self` exists only inside an image from `build --standalone`. Name another.")
-    return found
+    return image
 
 
 def has_a_made_up_name() -> bool:
-    """Whether the host name says nothing of the host, like the one that an engine gives each new container."""
+    """Tell whether the host name is only the name that an engine gives each new container."""
     return bool(find() and re.fullmatch(r"[0-9a-f]{12}|localhost", platform.node()))
 
 
 def is_mounted(folder: Path) -> bool:
-    """By the list of mounts, since under some engines the container's root is on the same disk as the host's folder."""
-    points = {line.split()[4].replace(r"\040", " ") for line in Path("/proc/self/mountinfo").read_text().splitlines()}
+    """Tell whether a folder is mounted into the container."""
+    # The device would not tell: under some engines the container's root is on the same disk as the host's folder.
+    mounts = Path("/proc/self/mountinfo").read_text().splitlines()
+    points = {mount.split()[4].replace(r"\040", " ") for mount in mounts}
     return any(folder.resolve().is_relative_to(point) for point in points - {"/"})
 
 

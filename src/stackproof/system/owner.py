@@ -8,5 +8,5 @@ from stackproof.system import paths
 
 
 def name() -> str:
-    """The same for all runs that share a cache on one host, and so the lock by which `clean` knows that none is on."""
+    """Return an id for this user, host and cache. Runs with the same id share the lock that keeps `clean` away."""
     return hashlib.sha256(os.fsencode(f"{platform.node()}\0{os.getuid()}\0{paths.cache()}")).hexdigest()[:16]

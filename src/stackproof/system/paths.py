@@ -13,12 +13,12 @@ IMAGES = _PACKAGE / "_images" if (_PACKAGE / "_images").is_dir() else _PACKAGE.p
 
 
 def cache() -> Path:
-    """The folder of the environments that stackproof builds."""
+    """Return the folder of the environments that stackproof builds."""
     return Path(os.environ.get("STACKPROOF_CACHE") or platformdirs.user_cache_dir("stackproof")).absolute()
 
 
 def nearest_existing(path: Path) -> Path:
-    """The path itself if it exists, or else the closest folder above it that does."""
+    """Return the path itself if it exists, or else the closest folder above it that does."""
     path = path.absolute()
     while not os.path.exists(path):
         path = path.parent
@@ -26,6 +26,6 @@ def nearest_existing(path: Path) -> Path:
 
 
 def py_spy() -> str | None:
-    """The one that was installed with stackproof, or else any on PATH."""
+    """Return the py-spy that was installed with stackproof, or else any on PATH."""
     beside = os.pathsep.join([str(_PACKAGE.parent / "bin"), sysconfig.get_path("scripts")])
     return shutil.which("py-spy", path=beside) or shutil.which("py-spy")

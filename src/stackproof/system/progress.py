@@ -21,7 +21,7 @@ def _printable(text: str) -> str:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text from users and stacks, with no markup and no terminal codes."""
+    """Return text from users and stacks with no markup and no terminal codes."""
     return Text(_printable(text), style=style)
 
 

@@ -16,6 +16,7 @@ from stackproof.system.text import strip_ansi
 
 _URL = re.compile(r"://\S+")
 _SCRIPT_FLAG = re.compile(r"-[a-z]{0,3}c|--wrap|--command")
+_QUOTING = re.compile(r"""["'\\]""")
 _SHELLS_QUOTE = "'\"'\"'"
 # A shorter value would match ordinary words and numbers all over a log.
 _SHORTEST = 6
@@ -24,40 +25,41 @@ _SHORTEST_CUT = 200  # no message or log is cut shorter than this
 
 
 def masked_name(name: str) -> str:
-    """A name, such as an image's or a package's, unchanged but for the credentials of a URL in it."""
+    """Mask the credentials of any URL in a name, such as an image's or a package's."""
     return _URL.sub(lambda url: secret_forms.masked(url[0]), name) if "://" in name else name
 
 
 def masked(env: Mapping[str, str]) -> dict[str, str]:
-    """Variables, with the values of secret ones masked."""
+    """Return the variables with their secrets masked."""
     return {name: MASK if is_secret(name, value) else secret_forms.masked(value) for name, value in env.items()}
 
 
 def _written_in(command: str) -> list[str]:
-    """The secrets of a command for a shell, as they are spelt there. One that it takes from a variable is not."""
-    found = [command[begin:end] for begin, end in secret_forms.named_values(command, in_output=False)]
-    return found + _url_passwords(command)
+    """Return the secrets of a shell command, as they are spelt there. A reference to a variable is no secret."""
+    named = [command[begin:end] for begin, end in secret_forms.named_values(command, in_output=False)]
+    return named + _url_passwords(command)
 
 
 def _url_passwords(text: str) -> list[str]:
-    """Those of its URLs, or the whole login where that is a token."""
+    """Return the passwords in a text's URLs, or the whole login where that is a token."""
     logins = (text[begin:end] for begin, end in secret_forms.url_logins(text))
     passwords = [login.split(":", 1)[-1] for login in logins]
     return list(filter(secret_forms.is_value, {*passwords, *map(unquote, passwords)}))
 
 
 def in_line(command: str) -> list[str]:
-    """The secrets of a command for a shell, both as they are spelt and as its program gets them."""
-    found = _written_in(command)
-    for secret in list(found):
-        for quotes in ("", "'", '"') if re.search(r"""["'\\]""", secret) else ():
+    """Return the secrets of a shell command, both as they are spelt and as its program gets them."""
+    written = _written_in(command)
+    unquoted: list[str] = []
+    for secret in filter(_QUOTING.search, written):
+        for quote_mark in ("", "'", '"'):  # any of which may have stood around the secret
             with contextlib.suppress(ValueError):
-                found += shlex.split(quotes + secret + quotes)[:1]
-    return found
+                unquoted += shlex.split(quote_mark + secret + quote_mark)[:1]
+    return written + unquoted
 
 
 def _without(secrets: Iterable[str], command: str) -> str:
-    """A command in which no secret stands as a word of its own."""
+    """Mask each secret that stands in the command as a word of its own."""
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             command = re.sub(rf"""(?<![^\s='"]){re.escape(secret)}(?![^\s;&|'"])""", MASK, command)
@@ -65,12 +67,12 @@ def _without(secrets: Iterable[str], command: str) -> str:
 
 
 def masked_line(command: str) -> str:
-    """A command for a shell, with its secrets masked."""
+    """Mask the secrets in a shell command."""
     return _without(_written_in(command), secret_forms.masked(command, in_output=False))
 
 
 def _spans_by_word(words: Sequence[str]) -> Iterator[list[secret_forms.Span]]:
-    """Where each word of a command has a secret: in itself, or by the words before it."""
+    """Yield where each word of a command has a secret, by its own form or by the words before it."""
     # Each word is joined as one piece, so that a value with spaces or quotes is taken whole.
     line = " ".join(re.sub(r"""[\s"'\\,;&|)\]}]""", "_", word) for word in words)
     by_context = list(secret_forms.named_values(line, in_output=False))
@@ -85,34 +87,43 @@ def _spans_by_word(words: Sequence[str]) -> Iterator[list[secret_forms.Span]]:
 
 
 def in_command(words: Sequence[str]) -> list[str]:
-    """The secrets among the words of a command."""
-    by_word = zip(words, _spans_by_word(words), strict=True)
-    found = [word[begin:end] for word, spans in by_word for begin, end in spans]
-    return list(dict.fromkeys([*found, *(secret for word in words for secret in in_line(word))]))
+    """Return the secrets among the words of a command."""
+    secrets = []
+    for word, spans in zip(words, _spans_by_word(words), strict=True):
+        secrets += [word[begin:end] for begin, end in spans]
+    for word in words:
+        secrets += in_line(word)
+    return list(dict.fromkeys(secrets))
 
 
 def masked_command(words: Sequence[str]) -> list[str]:
-    """A command, with its secrets masked."""
+    """Mask the secrets among the words of a command."""
     secrets = in_command(words)
     by_word = zip(words, _spans_by_word(words), strict=True)
     return [_without(secrets, secret_forms.masked_spans(word, spans)) for word, spans in by_word]
 
 
 def could_be(masked_text: str, text: str) -> bool:
-    """Whether masking something in `text` could have given `masked_text`."""
+    """Tell whether masking something in `text` could have given `masked_text`."""
     return bool(re.fullmatch(".+".join(map(re.escape, masked_text.split(MASK))), text, re.DOTALL))
 
 
 def _secrets_in(name: str, value: str) -> list[str]:
-    """The whole value of a secret variable, or the secrets in another one's URLs and options."""
+    """Return the whole value of a secret variable, or the secrets in another one's URLs and options."""
     return [value] if is_secret(name, value) else _written_in(value)
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """As it is, and as Python, JSON, a URL and a shell's trace write it."""
-    yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="", errors="replace"))
-    yield from (secret.replace("'", _SHELLS_QUOTE), secret.replace("'", "'\\''"))
-    yield from (line for line in map(str.strip, secret.splitlines()) if len(line) >= _SHORTEST_LINE)
+    """Yield a secret as it is, as Python, JSON, a URL and a shell's trace write it, and line by line."""
+    yield secret
+    yield repr(secret)[1:-1]
+    yield json.dumps(secret)[1:-1]
+    yield quote(secret, safe="", errors="replace")
+    yield secret.replace("'", _SHELLS_QUOTE)
+    yield secret.replace("'", "'\\''")
+    for line in map(str.strip, secret.splitlines()):
+        if len(line) >= _SHORTEST_LINE:
+            yield line
 
 
 class Redactor:
@@ -122,14 +133,19 @@ class Redactor:
         self, envs: Iterable[Mapping[str, str]] = (), secrets: Iterable[str] = (), own_environment: bool = True
     ) -> None:
         known = set(secrets)
-        for env in (os.environ, *envs) if own_environment else envs:
+        if own_environment:
+            envs = [os.environ, *envs]
+        for env in envs:
             for name, value in env.items():
                 known.update(_secrets_in(name, value))
-        spellings = {spelling for secret in known if len(secret) >= _SHORTEST for spelling in _spellings(secret)}
+        spellings: set[str] = set()
+        for secret in known:
+            if len(secret) >= _SHORTEST:
+                spellings.update(_spellings(secret))
         self._values = sorted(spellings, key=len, reverse=True)
 
     def _without_halves(self, text: str) -> str:
-        """A long message or the tail of a log may have been cut inside a secret."""
+        """Mask the part of a secret that is left where a long message or the tail of a log was cut."""
         for value in self._values:
             begin = text.find(value[:_SHORTEST], max(len(text) - len(value), 0))
             if begin >= 0 and value.startswith(text[begin:]):

@@ -14,7 +14,7 @@ _NO_READER = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 
 
 class _Output(io.FileIO):
-    """Drops what nobody is left to read. `needed` output still fails for another reason, such as a full disk."""
+    """A stream that drops what nobody is left to read. If `needed`, it still reports faults such as a full disk."""
 
     def __init__(self, descriptor: int, needed: bool) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -38,7 +38,7 @@ def _as_text(descriptor: int, given: TextIO | None, needed: bool) -> TextIO:
 
 def take_over() -> None:
     """Outlast a pipe that closes, a stream that was never open, and letters that the locale lacks."""
-    # A closed one would be given to the next file that is opened, and a child would print into that.
+    # A closed stream's descriptor would go to the next file that is opened, and a child would print into that file.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -14,7 +14,7 @@ _BYTES_IN = {None: 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
 def parse_bytes(text: str) -> int:
-    """Suffixes are powers of 1024, as in nccl-tests and Docker."""
+    """Read a size such as 64K. Suffixes are powers of 1024, as in nccl-tests and Docker."""
     match = _SIZE.fullmatch(text.strip().lower())
     size = float(match[1]) * _BYTES_IN[match[2]] if match else 0
     if size < 1:
@@ -45,8 +45,11 @@ def parse_seconds(text: str, or_zero: bool = False) -> float:
 
 
 def show_bytes(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
 
 
 def show_seconds(seconds: float) -> str:

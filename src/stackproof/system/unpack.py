@@ -41,7 +41,7 @@ _DROP_THE_HOLE = "Take them out first: tr -d '\\0'."
 
 
 class _TooLarge(Exception):
-    """Its arguments are the reason and the fix."""
+    """A limit that an input exceeds. The arguments are the reason and the fix."""
 
 
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, stream_unzip.UnzipError)
@@ -89,7 +89,8 @@ class _Joined(io.RawIOBase):
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         block = self._rest or memoryview(next(self._blocks, b""))
         size = min(len(buffer), len(block))
-        buffer[:size], self._rest = block[:size], block[size:]
+        buffer[:size] = block[:size]
+        self._rest = block[size:]
         return size
 
 
@@ -99,7 +100,7 @@ def _blocks(stream: io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def _after_the_hole(blocks: Iterator[bytes], largest: float) -> Iterator[bytes]:
-    """A log that was rotated by truncation begins with NUL bytes, as many as it had before."""
+    """Skip the NUL bytes at the start of a log that was rotated by truncation."""
     size = 0
     for block in blocks:
         if block != bytes(len(block)):
@@ -113,7 +114,7 @@ def _after_the_hole(blocks: Iterator[bytes], largest: float) -> Iterator[bytes]:
 class _TarHeader(tarfile.TarInfo):
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        """tarfile reads a long name, or any other extension of a header, into memory whatever its size."""
+        """Refuse a huge extension of a header, such as a long name, which tarfile would read into memory."""
         header = super().frombuf(buf, encoding, errors)
         if header.type in _TAR_EXTENSIONS and header.size > LARGEST_TAR_HEADER:
             raise _TooLarge(f"it has a header of over {units.show_bytes(LARGEST_TAR_HEADER)}", "Pack it again.")
@@ -137,7 +138,7 @@ def _packing(head: bytes) -> str | None:
 
 
 def _tar_content(tar: tarfile.TarFile, size: int) -> Iterator[bytes]:
-    """The member that an archive stands at. `extractfile` would lose the last block before a cut."""
+    """Yield the blocks of the archive's current member. `extractfile` would lose the last block before a cut."""
     while size:
         block = tar.fileobj.read(min(size, BLOCK_BYTES))
         if not block:
@@ -159,36 +160,38 @@ class Walk:
         if self._path == STDIN:
             return self._unpacked(self.name, iter(lambda: sys.stdin.buffer.read(BLOCK_BYTES), b""), 0)
         if os.path.isdir(self._path):
-            return itertools.chain.from_iterable(map(self._file, self._folder()))
-        return self._file(self._path)
+            return itertools.chain.from_iterable(map(self._members_of_file, self._files_in_folder()))
+        return self._members_of_file(self._path)
 
-    def _fault(self, name: str, error: Exception) -> None:
+    def _record_fault(self, name: str, error: Exception) -> None:
         # One cut shows in every layer, and the first to see it knows best what it is.
         if not any(problem.name == name for problem in self.problems[-MOST_LAYERS:]):
             self.problems.append(_problem(name, error))
 
-    def _folder(self) -> list[str]:
-        """Its files with rank 2 before rank 10. Hidden folders, such as .git, hold no logs."""
+    def _files_in_folder(self) -> list[str]:
+        """List the folder's files, with rank 2 before rank 10. Hidden folders, such as .git, hold no logs."""
         paths: list[str] = []
-        for folder, inner, names in os.walk(self._path, onerror=lambda error: self._fault(error.filename, error)):
-            inner[:] = [name for name in inner if not name.startswith(".")]
+        for folder, subfolders, names in os.walk(
+            self._path, onerror=lambda error: self._record_fault(error.filename, error)
+        ):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
             paths += (os.path.join(folder, name) for name in names)
         # Opening a pipe would wait for ever.
         return natsort.natsorted(filter(os.path.isfile, paths), alg=natsort.ns.PATH)
 
-    def _file(self, path: str) -> Iterator[Member]:
+    def _members_of_file(self, path: str) -> Iterator[Member]:
         try:
             with open(path, "rb") as stream:
                 yield from self._unpacked(path, _blocks(stream), 0)
         except OSError as error:
-            self._fault(path, error)
+            self._record_fault(path, error)
 
     def _until_fault(self, name: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
         try:
             for block in blocks:  # noqa: UP028 - `yield from` would close them, and a zip must be read on
                 yield block
         except _FAULTS as error:
-            self._fault(name, error)
+            self._record_fault(name, error)
 
     def _unpacked(self, name: str, blocks: Iterator[bytes], layers: int) -> Iterator[Member]:
         try:
@@ -197,22 +200,22 @@ class Walk:
             if packing in _DECOMPRESSORS:
                 yield from self._unpacked(name, _blocks(_DECOMPRESSORS[packing](member.stream)), layers + 1)
             elif packing == "tar":
-                yield from self._tar(member, layers + 1)
+                yield from self._members_of_tar(member, layers + 1)
             elif packing == "zip":
-                yield from self._zip(member, layers + 1)
+                yield from self._members_of_zip(member, layers + 1)
             else:
                 yield member
         except _FAULTS as error:
-            self._fault(name, error)
+            self._record_fault(name, error)
 
-    def _tar(self, archive: Member, layers: int) -> Iterator[Member]:
+    def _members_of_tar(self, archive: Member, layers: int) -> Iterator[Member]:
         with tarfile.open(fileobj=archive.stream, mode="r|", bufsize=BLOCK_BYTES, tarinfo=_TarHeader) as tar:
             for entry in tar:
                 if entry.isfile():
                     content = self._until_fault(archive.name, _tar_content(tar, entry.size))
                     yield from self._unpacked(f"{archive.name}/{entry.name}", content, layers)
 
-    def _zip(self, archive: Member, layers: int) -> Iterator[Member]:
+    def _members_of_zip(self, archive: Member, layers: int) -> Iterator[Member]:
         # zipfile needs the index at the end, which a pipe gives too late and a cut file not at all.
         for name, _, blocks in stream_unzip.stream_unzip(_blocks(archive.stream)):
             content = self._until_fault(archive.name, blocks)
