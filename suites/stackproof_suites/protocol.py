@@ -95,6 +95,22 @@ class ProcessState(Word):
     GONE = "gone"
 
 
+class Network(Word):
+    """The network that a stack's processes can reach."""
+
+    HOST = "host"
+    LOOPBACK_ONLY = "loopback only"
+
+
+class GroupKind(Word):
+    """What a process group is to its job. The rules read this, since a group's title is only for people."""
+
+    DEFAULT = "default"  # the group of all ranks that init_process_group makes
+    RESTARTED = "restarted"  # the default group of a check's second or later start
+    CHANNEL = "channel"  # the sends and receives from one rank to another
+    OTHER = "other"
+
+
 OUTCOMES = tuple(Outcome)
 PHASES = tuple(Phase)
 START_PHASES = (Phase.IMPORT, Phase.RENDEZVOUS, Phase.FIRST_COLLECTIVE)
@@ -365,6 +381,8 @@ class GroupProgress(NamedTuple):
     done: int = 0
     site: Optional[FreeText] = None  # in a watched job, the line that made that call
     calls: List[Call] = []  # from the flight recorder: the newest, and the last from each line
+    kind: GroupKind = GroupKind.OTHER
+    on_nccl: bool = False  # the flight recorder has these collectives under NCCL
 
     @property
     def unfinished(self) -> bool:

@@ -49,7 +49,8 @@ def _synthetic_rank(number):
         if name == "0" and number == 777:
             calls[-1] = Call(40, "all_gather", "8 Float", "/job/train.py:13")
         done = 39 if name == "0" else 40
-        groups[recording.group_title("nccl", name)] = GroupProgress(members, calls[-1].op, 40, 40, done, None, calls)
+        progress = GroupProgress(members, calls[-1].op, 40, 40, done, None, calls)
+        groups[recording.group_title("nccl", name)] = recording.with_kind(progress, "nccl", name)
     stack = [*(f"f{n} (/env/site-packages/framework/module.py:{n})" for n in range(30)), "main (/job/train.py:11)"]
     waiting = RankSnapshot(number, RANKS, Outcome.HANG, Phase.WORK, ProcessState.RUNNING)
     return waiting._replace(in_user_job=True, joined=True, stack=stack, recorded=groups, flight_recorder=[{}])

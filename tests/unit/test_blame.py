@@ -20,6 +20,8 @@ def rank(number, counts=None, world=4, **changes):
         name: {"members": list(range(world)), "op": "all_reduce", "entered": e, "queued": q, "done": d}
         for name, (e, q, d) in counts.items()
     }
+    if "world" in groups:
+        groups["world"]["kind"] = "default"
     state = {
         "outcome": "hang",
         "phase": "work",

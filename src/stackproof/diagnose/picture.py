@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from stackproof.diagnose import ras, stacks, watchdog
-from stackproof_suites.evidence import counts, recording
+from stackproof_suites.evidence import counts
 from stackproof_suites.evidence.counts import Groups
 from stackproof_suites.protocol import (
     Call,
     Evidence,
+    GroupKind,
     GroupProgress,
     Outcome,
     Phase,
@@ -18,8 +19,6 @@ from stackproof_suites.protocol import (
     RankSnapshot,
     SourceLine,
 )
-
-WORLD = "world"
 
 
 class Source(StrEnum):
@@ -43,14 +42,11 @@ class Member:
 @dataclass(frozen=True)
 class Group:
     title: str
+    kind: GroupKind
     source: Source
     seen: Mapping[int, Member]
     unseen: frozenset[int]  # members of which the source says nothing
     complete: bool = True  # False where its members are not listed, so that there may be more
-
-    @property
-    def is_default(self) -> bool:
-        return self.title == WORLD or self.title.endswith("default group")
 
 
 @dataclass(frozen=True)
@@ -68,47 +64,66 @@ class Picture:
         return rank in self.ranks and self.ranks[rank].outcome is Outcome.HANG
 
 
-def _parts(progress: Mapping[int, Groups]) -> dict[counts.GroupKey, dict[int, GroupProgress]]:
-    found: dict[counts.GroupKey, dict[int, GroupProgress]] = defaultdict(dict)
+def _by_group(progress: Mapping[int, Groups]) -> list[tuple[str, GroupKind, dict[int, GroupProgress]]]:
+    """Turn each rank's groups into each group's title, kind and progress by rank."""
+    kinds = {}
+    by_group: dict[counts.GroupKey, dict[int, GroupProgress]] = defaultdict(dict)
     for rank, groups in progress.items():
         for title, group in groups.items():
-            found[counts.key(title, group)][rank] = group
-    return found
+            key = counts.key(title, group)
+            kinds[key] = group.kind
+            by_group[key][rank] = group
+    return [(key[0], kinds[key], by_rank) for key, by_rank in by_group.items()]
 
 
-def _group(title: str, source: Source, seen: dict[int, Member], members: set[int], covered: set[int]) -> Group:
-    """A member that the source covers, but that has no entry for the group, has made no call in it."""
+def _listed_members(by_rank: Mapping[int, GroupProgress]) -> list[int] | None:
+    for progress in by_rank.values():
+        if progress.members:
+            return progress.members
+    return None
+
+
+def _group(
+    title: str, kind: GroupKind, source: Source, seen: dict[int, Member], members: set[int], covered: set[int]
+) -> Group:
+    """Make a group. A member that the source covers, but that has no entry for the group, has made no call in it."""
     idle = {rank: Member() for rank in members & covered if rank not in seen}
-    return Group(title, source, {**seen, **idle}, frozenset(members - covered - set(seen)))
+    unseen = frozenset(members - covered - set(seen))
+    return Group(title, kind, source, {**seen, **idle}, unseen)
 
 
-def _recorded_member(progress: GroupProgress, front: int) -> Member:
-    waits_in = min(front, progress.entered) if progress.unfinished else None
+def _recorded_member(progress: GroupProgress, first_unfinished: int) -> Member:
+    waits_in = min(first_unfinished, progress.entered) if progress.unfinished else None
     calls = {call.number: call for call in progress.calls}
     if progress.op:
-        # RAS and a channel count calls of one kind. Of the others only the last is known here.
-        number = progress.entered if progress.calls or progress.site else waits_in or progress.entered
+        # RAS and a channel count calls of one kind, so their `op` also names the call in which the rank waits.
+        counts_one_kind = not (progress.calls or progress.site)
+        number = waits_in if waits_in and counts_one_kind else progress.entered
         calls.setdefault(number, Call(number, progress.op, "", progress.site))
     return Member(progress.entered, waits_in, calls)
 
 
-def of_records(source: Source, progress: Mapping[int, Groups], world: int) -> list[Group]:
-    """From a source that counts what the backend was handed. `progress` has each rank that it covers."""
+def _recorded_members(by_rank: Mapping[int, GroupProgress]) -> dict[int, Member]:
+    # A rank may be slow to mark a call as done, but all ranks have made a call that any has finished.
+    done = max(progress.done for progress in by_rank.values())
+    if any(progress.entered > done for progress in by_rank.values()):
+        by_rank = {rank: progress._replace(done=min(progress.entered, done)) for rank, progress in by_rank.items()}
+    return {rank: _recorded_member(progress, done + 1) for rank, progress in by_rank.items()}
+
+
+def recorded_groups(source: Source, progress: Mapping[int, Groups], world: int) -> list[Group]:
+    """Return the groups of a source that counts what the backend was handed. `progress` has each rank it covers."""
     corrected = dict(zip(progress, counts.clamped(list(progress.values())), strict=True))
     groups = []
-    for (title, _), part in _parts(corrected).items():
-        # A rank may be slow to mark a call as done, but all have made one that any has finished.
-        front = max(each.done for each in part.values()) + 1
-        if any(each.entered >= front for each in part.values()):
-            part = {rank: each._replace(done=min(each.entered, front - 1)) for rank, each in part.items()}
-        seen = {rank: _recorded_member(each, front) for rank, each in part.items()}
-        listed = next((each.members for each in part.values() if each.members), None)
-        if not listed and not title.endswith("default group"):
-            groups.append(Group(title, source, seen, frozenset(), complete=False))
+    for title, kind, by_rank in _by_group(corrected):
+        seen = _recorded_members(by_rank)
+        members = _listed_members(by_rank)
+        if not members and kind is not GroupKind.DEFAULT:
+            groups.append(Group(title, kind, source, seen, frozenset(), complete=False))
             continue
         # A log may have a rank's line for one group and not for another.
-        covered = set(part if source is Source.WATCHDOG else progress)
-        groups.append(_group(title, source, seen, set(listed or range(world)), covered))
+        covered = set(by_rank if source is Source.WATCHDOG else progress)
+        groups.append(_group(title, kind, source, seen, set(members or range(world)), covered))
     return groups
 
 
@@ -118,73 +133,83 @@ def _hooked_member(progress: GroupProgress, rank: RankSnapshot) -> Member:
     submitted = progress.queued if is_held_elsewhere else progress.entered
     waits = progress.unfinished and submitted == progress.entered
     call = Call(progress.entered, progress.op, "", progress.site)
-    return Member(submitted, submitted if waits else None, {call.number: call}, progress.queued == progress.entered)
+    return Member(
+        submitted=submitted,
+        waits_in=submitted if waits else None,
+        calls={call.number: call},
+        returned=progress.queued == progress.entered,
+    )
 
 
-def _of_hooks(ranks: Mapping[int, RankSnapshot], world: int) -> list[Group]:
+def _hooked_groups(ranks: Mapping[int, RankSnapshot], world: int) -> list[Group]:
     groups = []
-    for (title, _), part in _parts({number: rank.groups for number, rank in ranks.items()}).items():
-        seen = {number: _hooked_member(each, ranks[number]) for number, each in part.items()}
-        members = next(iter(part.values())).members or range(world)
-        groups.append(_group(title, Source.HOOKS, seen, set(members), set(ranks)))
+    for title, kind, by_rank in _by_group({number: rank.groups for number, rank in ranks.items()}):
+        seen = {number: _hooked_member(progress, ranks[number]) for number, progress in by_rank.items()}
+        members = _listed_members(by_rank) or range(world)
+        groups.append(_group(title, kind, Source.HOOKS, seen, set(members), set(ranks)))
     return groups
 
 
 def _recordings(ranks: Mapping[int, RankSnapshot]) -> dict[int, Groups]:
-    # Without entries there is only a backend's count, in which some releases include each rank's sends.
-    has_messages = any(recording.is_channel(title) for rank in ranks.values() for title in rank.groups)
-    found = {}
+    """Return what the flight recorder of each rank says, as far as the ranks can be compared by it."""
+    has_messages = any(group.kind is GroupKind.CHANNEL for rank in ranks.values() for group in rank.groups.values())
+    recordings: dict[int, Groups] = {}
     for number, rank in ranks.items():
-        if rank.recorded is not None:
-            found[number] = {
-                # Not every dump lists the members of the whole world, so none does here.
-                title: group._replace(members=None) if title.endswith("default group") else group
-                for title, group in rank.recorded.items()
-                if group.op or not has_messages
-            }
-    return found
+        if rank.recorded is None:
+            continue
+        recordings[number] = {}
+        for title, group in rank.recorded.items():
+            # Without entries there is only a backend's count, in which some releases include each rank's sends.
+            if has_messages and not group.op:
+                continue
+            # Not every dump lists the members of the whole world, so none does here.
+            members = None if group.kind is GroupKind.DEFAULT else group.members
+            recordings[number][title] = group._replace(members=members)
+    return recordings
 
 
 def _with_unrecorded(recorded: list[Group], hooked: list[Group]) -> list[Group]:
-    """The recorder does not see new_group, monitored_barrier or Gloo's messages."""
+    """Add the waits that only the hooks see: those in new_group, monitored_barrier and Gloo's messages."""
     waiting = {rank for group in recorded for rank, member in group.seen.items() if member.waits_in}
 
     def shows_more(group: Group) -> bool:
         waits = {rank: member for rank, member in group.seen.items() if member.waits_in}
-        if recording.is_channel(group.title):
+        if group.kind is GroupKind.CHANNEL:
             return bool(waits)
         return any(not member.returned and rank not in waiting for rank, member in waits.items())
 
-    carried = list(filter(shows_more, hooked))
-    titles = {group.title for group in carried}
-    return [*(group for group in recorded if group.title not in titles), *carried]
+    added = list(filter(shows_more, hooked))
+    replaced = {group.title for group in added}
+    return [group for group in recorded if group.title not in replaced] + added
 
 
-def _of_stacks(ranks: Mapping[int, RankSnapshot], world: int) -> list[Group]:
-    """Stacks have no numbers, so each rank that waits is taken to be in the first call of one group."""
+def _groups_from_stacks(ranks: Mapping[int, RankSnapshot], world: int) -> list[Group]:
+    """Take each rank that waits to be in the first call of the default group, since stacks have no numbers."""
     if any(not rank.in_user_job or rank.phase in (Phase.IMPORT, Phase.RENDEZVOUS) for rank in ranks.values()):
         return []
     seen = {}
     for number, rank in ranks.items():
         op = stacks.waits_in(rank) if rank.phase is not Phase.TEARDOWN else None
         if op:
-            seen[number] = Member(1, 1, {1: Call(1, op, "", stacks.own_site(rank))})
+            seen[number] = Member(submitted=1, waits_in=1, calls={1: Call(1, op, "", stacks.own_site(rank))})
         elif rank.stack or rank.finished:
             seen[number] = Member()
-    return [Group(WORLD, Source.STACKS, seen, frozenset(set(range(world)) - set(seen)))]
+    unseen = frozenset(range(world)).difference(seen)
+    return [Group("world", GroupKind.DEFAULT, Source.STACKS, seen, unseen)]
 
 
 def _from_each_source(ranks: Mapping[int, RankSnapshot], evidence: Evidence) -> Iterator[list[Group]]:
     world = max(max(number + 1, rank.world or 0) for number, rank in ranks.items())
-    hooked = _of_hooks(ranks, world)
-    recorded = _with_unrecorded(of_records(Source.RECORDER, _recordings(ranks), world), hooked)
+    hooked = _hooked_groups(ranks, world)
+    recorded = _with_unrecorded(recorded_groups(Source.RECORDER, _recordings(ranks), world), hooked)
+    has_recorder = any(group.source is Source.RECORDER for group in recorded)
     # Only a check's own counts say which of several starts it was.
-    has_restarted = any(group.title.startswith(f"{WORLD} ") for group in hooked)
-    yield recorded if any(group.source is Source.RECORDER for group in recorded) and not has_restarted else []
+    has_restarted = any(group.kind is GroupKind.RESTARTED for group in hooked)
+    yield recorded if has_recorder and not has_restarted else []
     yield hooked
-    yield of_records(Source.RAS, ras.progress(evidence.ras or "", ranks.values(), world), world)
-    yield of_records(Source.WATCHDOG, watchdog.progress(evidence.launcher_log), world)
-    yield _of_stacks(ranks, world)
+    yield recorded_groups(Source.RAS, ras.progress(evidence.ras or "", ranks.values(), world), world)
+    yield recorded_groups(Source.WATCHDOG, watchdog.progress(evidence.launcher_log), world)
+    yield _groups_from_stacks(ranks, world)
 
 
 def pictures(ranks: Sequence[RankSnapshot], evidence: Evidence) -> Iterator[Picture]:

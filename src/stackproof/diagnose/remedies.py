@@ -13,6 +13,7 @@ from stackproof.diagnose import stack_diff
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.store import Run, SettingChange, StackFacts
 from stackproof.system.redact import MASK
+from stackproof_suites.protocol import Network
 
 TF32_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 _TUNABLE = re.compile(r"(?:NCCL|TORCH_NCCL|GLOO|FI|UCX)_(?!.*(?:VERSION|HOME|DEBUG))")
@@ -57,7 +58,7 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
         return False
     # A container with loopback alone has no other interface to leave.
     unset_interface = any(name.endswith("_IFNAME") and name not in observed.env for name in setting.env)
-    return not (unset_interface and facts.network == "loopback only")
+    return not (unset_interface and facts.network == Network.LOOPBACK_ONLY)
 
 
 def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
@@ -69,16 +70,17 @@ def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
 
 
 def _undoing(run: Run, stack: str) -> Iterator[SettingChange]:
-    """Give the stack the baseline's value of each tuning variable in which they differ."""
-    for each in stack_diff.differences(run, run.baseline_of(stack), stack):
-        if each.kind is stack_diff.Kind.PRECISION:
-            yield SettingChange(env={TF32_OVERRIDE: "1" if each.before == "TF32" else "0"})
-        name = each.name.removesuffix(" in nccl.conf")
-        value = each.before
-        if not value and name.endswith("_DISABLE"):
+    """Give the stack the baseline's precision, and the baseline's value of each tuning variable that differs."""
+    baseline = run.baseline_of(stack)
+    for difference in stack_diff.differences(run, baseline, stack):
+        if difference.kind is stack_diff.Kind.PRECISION:
+            yield SettingChange(env={TF32_OVERRIDE: "1" if difference.before == "TF32" else "0"})
+    for setting in stack_diff.setting_differences(run, baseline, stack):
+        value = setting.before
+        if not value and setting.name.endswith("_DISABLE"):
             value = "0"
-        if each.kind in ("variable", "nccl.conf") and _TUNABLE.match(name) and value and MASK not in value:
-            yield SettingChange(env={name: value})
+        if _TUNABLE.match(setting.name) and value and MASK not in value:
+            yield SettingChange(env={setting.name: value})
 
 
 def _usable(

@@ -33,7 +33,8 @@ class Kind(StrEnum):
     NCCL_CONF = "nccl.conf"
 
 
-Describe = Callable[[Run, str], dict[tuple[Kind, str], str | None]]
+Description = dict[tuple[Kind, str], str | None]  # a stack's values, by their kinds and names
+Describe = Callable[[Run, str], Description]
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,25 @@ def _variables(run: Run, stack: str) -> dict[str, str]:
     return run.facts[stack].observed.env | run.entries[stack].env
 
 
-def _configuration(run: Run, stack: str) -> dict[tuple[Kind, str], str | None]:
-    """What a stack is made of, and how it is set."""
+def _settings(run: Run, stack: str) -> Description:
+    """Return what a stack's environment and its nccl.conf set, by the names of the variables."""
+    values: Description = {}
+    for name, value in _variables(run, stack).items():
+        values[Kind.VARIABLE, name] = value
+    for name, value in run.facts[stack].observed.nccl_conf.items():
+        values[Kind.NCCL_CONF, name] = value
+    return values
+
+
+def _configuration(run: Run, stack: str) -> Description:
+    """Return what a stack is made of and how it is set, by the names that a report shows."""
     observed = run.facts[stack].observed
-    found: dict[tuple[Kind, str], str | None] = {
-        (Kind.VERSION, title): getattr(observed, field) for field, title in COMPONENTS.items()
-    }
-    found[Kind.VERSION, "torch"] = (observed.torch or "").partition("+cu")[0]
-    found.update({(Kind.VARIABLE, name): value for name, value in _variables(run, stack).items()})
-    found.update({(Kind.NCCL_CONF, f"{name} in nccl.conf"): value for name, value in observed.nccl_conf.items()})
-    return found
+    values: Description = {(Kind.VERSION, title): getattr(observed, field) for field, title in COMPONENTS.items()}
+    values[Kind.VERSION, COMPONENTS["torch"]] = (observed.torch or "").partition("+cu")[0]
+    for (kind, name), value in _settings(run, stack).items():
+        title = f"{name} in nccl.conf" if kind is Kind.NCCL_CONF else name
+        values[kind, title] = value
+    return values
 
 
 def _behaviour(run: Run, stack: str) -> dict[tuple[Kind, str], str | None]:
@@ -111,6 +121,11 @@ def differences(run: Run, first: str, second: str) -> list[Difference]:
     versions = [each for each in configuration if each.kind is Kind.VERSION]
     behaviour = [each for each in _compared(run, first, second, _behaviour) if is_known(each)]
     return versions + behaviour + [each for each in configuration if each.kind is not Kind.VERSION]
+
+
+def setting_differences(run: Run, first: str, second: str) -> list[Difference]:
+    """Return the settings in which two stacks differ. Each is named by its variable alone, wherever that is set."""
+    return _compared(run, first, second, _settings)
 
 
 def socket_fallback(run: Run, stack: str) -> str | None:

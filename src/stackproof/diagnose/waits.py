@@ -8,10 +8,10 @@ from stackproof.diagnose import mismatch, stacks
 from stackproof.diagnose.mismatch import Side
 from stackproof.diagnose.picture import Group, Picture, Source
 from stackproof.diagnose.suspects import Blame, BlameKind, Case, at, joined, listed, name, say
-from stackproof_suites.evidence import recording, snapshot
+from stackproof_suites.evidence import snapshot
 from stackproof_suites.evidence.calls import UNNAMED
 from stackproof_suites.evidence.failure_order import raised_its_own_error
-from stackproof_suites.protocol import Call, Phase
+from stackproof_suites.protocol import Call, GroupKind, Phase
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def describe(wait: Wait, picture: Picture) -> str:
     where = f"in {call.op}" if is_unnumbered else f"in {call.op.replace(UNNAMED, 'collective')} #{wait.number}"
     if call.op == stacks.GPU_WAIT:
         where = "for the GPU"
-    if not wait.group.is_default:
+    if wait.group.kind is not GroupKind.DEFAULT:
         where += f" of {wait.group.title}"
     where += at(call.site)
     if any(map(picture.is_alive, wait.inside)):
@@ -78,7 +78,7 @@ def _sides(group: Group, number: int, calls: Mapping[int, Call], key: Callable[[
 
 def _different_calls(group: Group, picture: Picture) -> Blame | None:
     """The first sequence number at which the backend was handed different calls or sizes."""
-    if group.source in (Source.HOOKS, Source.STACKS) or recording.is_channel(group.title):
+    if group.source in (Source.HOOKS, Source.STACKS) or group.kind is GroupKind.CHANNEL:
         return None
     by_number: dict[int, dict[int, Call]] = defaultdict(dict)
     for rank, member in group.seen.items():
@@ -140,7 +140,7 @@ def _of_absence(wait: Wait, idle: Collection[int], picture: Picture) -> Blame:
 def _disagreement(wait: Wait, picture: Picture) -> Blame | None:
     """What the hooks or the stacks show of ranks that are all in their nth call."""
     group = wait.group
-    if group.source not in (Source.HOOKS, Source.STACKS) or recording.is_channel(group.title):
+    if group.source not in (Source.HOOKS, Source.STACKS) or group.kind is GroupKind.CHANNEL:
         return None
     calls = {rank: group.seen[rank].calls[wait.number] for rank in wait.inside}
     # A rank that waits for its GPU may have queued any call.
@@ -159,8 +159,8 @@ def _of_unseen(wait: Wait, picture: Picture) -> Blame:
     if picture.ranks and not unseen & set(picture.ranks):
         told = say(unseen, "is elsewhere and unseen: look on its host", "are elsewhere and unseen: look on their hosts")
     else:
-        told = f"{name(unseen)} left nothing in {wait.group.source}, so how far they got is unseen"
-        told = told if len(unseen) > 1 else told.replace("they got", "it got")
+        pronoun = "they" if len(unseen) > 1 else "it"
+        told = f"{name(unseen)} left nothing in {wait.group.source}, so how far {pronoun} got is unseen"
     # In a log, a few ranks that keep silent while the rest time out did not reach the call.
     suspects = unseen if not picture.ranks and len(unseen) < len(wait.inside) else ()
     text = joined(describe(wait, picture), told)

@@ -11,7 +11,6 @@ from stackproof_suites.protocol import Call, GroupProgress
 
 MOST_LINES = 100_000  # of a flood, only these are read
 MOST_RANKS = 1 << 17
-DEFAULT = recording.group_title("nccl", recording.DEFAULT_GROUP)
 _LINE_START = 600  # how far before a match its line may begin
 _COUNTS = re.compile(
     rb"ast enqueued (?:NCCL )?work: (-?\d{1,18}),[^\n]{0,80}?ast completed (?:NCCL )?work: (-?\d{1,18})"
@@ -39,6 +38,7 @@ class Lines:
         self.size = 0  # the job's, where NCCL has said it
         self._highest = -1
         self._read = 0
+        # How many calls were queued and done, by rank and by torch's name for the group.
         self._counts: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
         self._calls: dict[int, Call] = {}
         self._sites: dict[int, str | None] = {}
@@ -59,7 +59,7 @@ class Lines:
         # Only the name tells groups apart across ranks, and only the prefix places a rank of a smaller one.
         if name == recording.DEFAULT_GROUP or (tag["name"] and _PREFIX.search(start)):
             counted = max(int(match[1]), 0), max(int(match[2]), 0)
-            self._counts[rank].setdefault(recording.group_title("nccl", name), counted)
+            self._counts[rank].setdefault(name, counted)
 
     def _take_work(self, match: re.Match[bytes], start: bytes) -> None:
         rank = _rank(start)
@@ -84,9 +84,9 @@ class Lines:
         for match, start in self._matches(_TRACE, data):
             self._take_trace(match, start)
         for match, start in self._matches(_UNNUMBERED, data):
-            title = recording.group_title("nccl", match[2].decode(errors="replace"))
+            name = match[2].decode(errors="replace")
             prefixes = _PREFIX.findall(start)
-            self._counts[int(prefixes[-1] if prefixes else match[1])].setdefault(title, (1, 0))
+            self._counts[int(prefixes[-1] if prefixes else match[1])].setdefault(name, (1, 0))
         # One in each piece is enough, as a flood of NCCL's lines repeats it.
         size = _SIZE.search(data)
         self.size = min(max(self.size, int(size[1]) if size else 0), MOST_RANKS)
@@ -101,11 +101,13 @@ class Lines:
         call = self._calls.get(rank)
         counts = self._counts.get(rank, {})
         if call and not counts:  # the line of a timeout does not name its group
-            counts = {DEFAULT: (call.number, call.number - 1)}
+            counts = {recording.DEFAULT_GROUP: (call.number, call.number - 1)}
         groups = {}
-        for title, (queued, done) in counts.items():
-            calls = [call._replace(site=self._sites.get(rank))] if call and done < call.number <= queued else []
-            groups[title] = GroupProgress(None, "", queued, queued, done, None, calls)
+        for name, (queued, done) in counts.items():
+            progress = GroupProgress(None, entered=queued, queued=queued, done=done)
+            if call and done < call.number <= queued:
+                progress = progress._replace(calls=[call._replace(site=self._sites.get(rank))])
+            groups[recording.group_title("nccl", name)] = recording.with_kind(progress, "nccl", name)
         return groups
 
     def progress(self) -> dict[int, Groups]:

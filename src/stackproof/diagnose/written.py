@@ -6,7 +6,7 @@ from dataclasses import replace
 from stackproof.diagnose import failure, waits, watchdog
 from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.diagnose.logs import Reader
-from stackproof.diagnose.picture import Picture, Source, of_records
+from stackproof.diagnose.picture import Picture, Source, recorded_groups
 from stackproof.diagnose.suspects import Blame, BlameKind
 from stackproof_suites.evidence.counts import Groups
 
@@ -14,12 +14,12 @@ from stackproof_suites.evidence.counts import Groups
 def _of_dumps(dumps: Mapping[int, Groups]) -> Blame | None:
     members = [rank for groups in dumps.values() for group in groups.values() for rank in group.members or ()]
     world = max([*dumps, *members], default=-1) + 1
-    groups = of_records(Source.RECORDER, dumps, world)
+    groups = recorded_groups(Source.RECORDER, dumps, world)
     return waits.judge(Picture([replace(group, complete=group.complete and bool(members)) for group in groups]))
 
 
 def _of_lines(lines: watchdog.Lines) -> Blame | None:
-    groups = of_records(Source.WATCHDOG, lines.progress(), lines.least_size)
+    groups = recorded_groups(Source.WATCHDOG, lines.progress(), lines.least_size)
     return waits.judge(Picture([replace(group, complete=group.complete and bool(lines.size)) for group in groups]))
 
 

@@ -142,8 +142,11 @@ class Rank:
         self.joined()
 
     def joined(self) -> None:
+        """Record that the rank has a new default group."""
         self._joins += 1
-        self.world = self._announce("world" if self._joins == 1 else f"world {self._joins}", range(self.size), {})
+        title = "world" if self._joins == 1 else f"world {self._joins}"
+        self.world = self._announce(title, range(self.size), {})
+        self.events.emit("joined", group=title)
 
     def start(self, method: Optional[str] = None, eager: bool = True, master_first: bool = False) -> None:
         """Join, and prove the connection with one verified all-reduce."""

@@ -46,8 +46,9 @@ def _counted() -> Recording:
     for name, (group, members) in _groups().items():
         with contextlib.suppress(Exception):
             count = group._get_sequence_number_for_group()
-            title = recording.group_title(group._get_backend_name(), name)
-            groups[title] = GroupProgress(members, "", count, count, count)
+            backend = group._get_backend_name()
+            progress = GroupProgress(members, entered=count, queued=count, done=count)
+            groups[recording.group_title(backend, name)] = recording.with_kind(progress, backend, name)
     return Recording([], groups)
 
 

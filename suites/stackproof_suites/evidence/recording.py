@@ -8,7 +8,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from stackproof_suites.evidence import frames
 from stackproof_suites.evidence.frames import Frame
-from stackproof_suites.protocol import Call, GroupProgress, Json
+from stackproof_suites.protocol import Call, GroupKind, GroupProgress, Json
 
 SHOWN_ENTRIES = 8
 SHOWN_FIELDS = (
@@ -23,8 +23,7 @@ SHOWN_FIELDS = (
 NEAREST_CALLS = 8  # kept on each side of the first that is unfinished
 MOST_SITES = 32
 DEFAULT_GROUP = "0"
-_CHANNEL = "the messages from"
-FROM_ANY_RANK = f"{_CHANNEL} any rank"
+FROM_ANY_RANK = "the messages from any rank"
 # Every rank gives these the same number of elements. In the others each may have its own share.
 SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
 _OPS = {
@@ -61,18 +60,20 @@ def unpickle(data: bytes) -> Any:
 
 
 def group_title(backend: str, name: str) -> str:
-    """A group with two backends has a count in each."""
+    """Return a title that names the backend too, since a group with two backends has a count in each."""
     library = "Gloo" if backend.startswith("gloo") else backend.rstrip("2").upper()
     return f"{library}'s default group" if name == DEFAULT_GROUP else f"{library}'s group {name}"
 
 
+def with_kind(progress: GroupProgress, backend: str, name: str) -> GroupProgress:
+    """Return the progress with what torch's names for the backend and the group say about the group."""
+    kind = GroupKind.DEFAULT if name == DEFAULT_GROUP else GroupKind.OTHER
+    return progress._replace(kind=kind, on_nccl=backend.lower().startswith("nccl"))
+
+
 def channel_title(sender: int, receiver: int) -> str:
     """Sends and receives between two ranks pair up in order, like the calls of a group of two."""
-    return f"{_CHANNEL} rank {sender} to rank {receiver}"
-
-
-def is_channel(title: str) -> bool:
-    return title.startswith(_CHANNEL)
+    return f"the messages from rank {sender} to rank {receiver}"
 
 
 def op_name(text: str) -> str:
@@ -152,17 +153,21 @@ def _progress(entries: List[Json], unfinished: List[Json], members: Optional[Lis
 
 
 def _channels(unfinished: List[Json], members: Optional[List[int]]) -> Dict[str, GroupProgress]:
-    """The recorder does not count by peer, so a channel shows only as one message that is still unfinished."""
-    found = {}
+    """Return a channel for each unfinished message. The recorder does not count by peer, so it shows no others."""
+    channels = {}
     for entry in unfinished:
         match = _MESSAGE.match(_name(entry))
-        if match:
-            ends = [members[int(place)] if members else int(place) for place in match.group(2, 3)]
-            sender, receiver = ends if match.group(1) == "send" else reversed(ends)
-            found[channel_title(sender, receiver)] = GroupProgress(
-                sorted(ends), match.group(1), 1, 1, 0, _call(entry).site
-            )
-    return found
+        if not match:
+            continue
+        op = match.group(1)
+        ends = [int(rank_in_group) for rank_in_group in match.group(2, 3)]
+        if members:
+            ends = [members[rank_in_group] for rank_in_group in ends]
+        sender, receiver = ends if op == "send" else reversed(ends)
+        channels[channel_title(sender, receiver)] = GroupProgress(
+            sorted(ends), op, entered=1, queued=1, done=0, site=_call(entry).site, kind=GroupKind.CHANNEL
+        )
+    return channels
 
 
 def _group_name(entry: Json) -> str:
@@ -175,7 +180,7 @@ def _listed_members(dump: Json) -> Dict[str, List[int]]:
     return {name: json.loads(ranks) if isinstance(ranks, str) else ranks for name, ranks in listed.items()}
 
 
-def _of_dumps(dumps: Sequence[Any], known: Dict[str, List[int]]) -> Recording:
+def _entries_and_members(dumps: Sequence[Any]) -> Tuple[List[Json], Dict[str, List[int]]]:
     entries: List[Json] = []
     members: Dict[str, List[int]] = {}
     for dump in dumps:
@@ -186,20 +191,26 @@ def _of_dumps(dumps: Sequence[Any], known: Dict[str, List[int]]) -> Recording:
             members.update(_listed_members(dump))
         else:
             raise NoDump("it has no entries")
-    members.update(known)
+    return entries, members
+
+
+def _recording(dumps: Sequence[Any], live_members: Dict[str, List[int]]) -> Recording:
+    entries, members = _entries_and_members(dumps)
+    members.update(live_members)
     by_group: Dict[Tuple[str, str], List[Json]] = {}
     for entry in entries:
-        by_group.setdefault((entry["profiling_name"].partition(":")[0], _group_name(entry)), []).append(entry)
+        backend = entry["profiling_name"].partition(":")[0]
+        by_group.setdefault((backend, _group_name(entry)), []).append(entry)
     groups = {}
-    for (backend, name), of_group in by_group.items():
-        if known and name not in known:  # it has been destroyed
+    for (backend, name), group_entries in by_group.items():
+        if live_members and name not in live_members:  # the group has been destroyed
             continue
-        own = _since_init(of_group)
-        unfinished = _unfinished(own)
+        current = _since_init(group_entries)
+        unfinished = _unfinished(current)
         ranks = [int(rank) for rank in members.get(name, ())] or None
-        collectives = [entry for entry in own if not _is_message(entry)]
-        if collectives and _numbers_agree(own):
-            groups[group_title(backend, name)] = _progress(collectives, unfinished, ranks)
+        collectives = [entry for entry in current if not _is_message(entry)]
+        if collectives and _numbers_agree(current):
+            groups[group_title(backend, name)] = with_kind(_progress(collectives, unfinished, ranks), backend, name)
         groups.update(_channels(unfinished, ranks))
     shown = [{key: str(entry[key]) for key in SHOWN_FIELDS if key in entry} for entry in entries[-SHOWN_ENTRIES:]]
     return Recording(shown, groups)
@@ -208,6 +219,6 @@ def _of_dumps(dumps: Sequence[Any], known: Dict[str, List[int]]) -> Recording:
 def of_dumps(dumps: Sequence[Any], members: Optional[Dict[str, List[int]]] = None) -> Recording:
     """The dumps of one rank. `members` has the ranks of each group, which not every dump lists."""
     try:
-        return _of_dumps(dumps, members or {})
+        return _recording(dumps, members or {})
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise NoDump(f"it is not laid out as one ({error})") from None

@@ -5,9 +5,9 @@ import os
 import re
 import signal
 import time
-from typing import Deque, Optional
+from typing import Deque, Dict, Optional
 
-from stackproof_suites.protocol import Outcome, PlacedSlot, ProcessState, RankSnapshot
+from stackproof_suites.protocol import GroupKind, GroupProgress, Outcome, PlacedSlot, ProcessState, RankSnapshot
 from stackproof_suites.system import events, procs
 
 KEPT_LINES = 500
@@ -112,6 +112,13 @@ class RankProcess:
         said += list(self.log)[-1:]
         return ": ".join([self._how_it_ended(), *said[:1]])[:MESSAGE_CHARACTERS]
 
+    def _groups(self) -> Dict[str, GroupProgress]:
+        kinds = {}
+        for start, event in enumerate(self.history.said("joined")):
+            kinds[event["group"]] = GroupKind.DEFAULT if start == 0 else GroupKind.RESTARTED
+        groups = self.history.groups
+        return {title: group._replace(kind=kinds.get(title, GroupKind.OTHER)) for title, group in groups.items()}
+
     def snapshot(self, began_t: float) -> RankSnapshot:
         """What can be told of the rank without disturbing it, but for its logs."""
         history = self.history
@@ -125,7 +132,7 @@ class RankProcess:
             phase=history.phase,
             state=procs.state(pid),
             wchan=procs.read(pid, "wchan") if pid else "",
-            groups=dict(history.groups),
+            groups=self._groups(),
             timeline=history.timeline(began_t),
             finished=history.finished,
             excused=history.excused,

@@ -11,11 +11,12 @@ import threading
 from typing import Any, Callable, Dict, Optional
 
 from stackproof_suites.evidence import flight_recorder, recording
-from stackproof_suites.protocol import STEPS_VARIABLE, Json, Phase, to_json
+from stackproof_suites.protocol import STEPS_VARIABLE, GroupKind, Json, Phase, to_json
 from stackproof_suites.watch import programs, step_hooks, tracker
 from stackproof_suites.watch.tracker import Counter, Tracker, quietly
 
 Function = Callable[..., Any]
+FindCounter = Callable[[Tracker, Any, Json], Counter]  # from the positional and the keyword arguments of a call
 POLL_S = 0.25
 _COLLECTIVE = re.compile(
     r"_?(?:all_reduce|all_gather|all_to_all|reduce|broadcast|gather|scatter|(?:monitored_)?barrier)"
@@ -36,7 +37,7 @@ def _never() -> bool:
     return False
 
 
-def _counted(real: Function, op: str, find: Callable[[Tracker, Any, Json], Counter]) -> Function:
+def _counted(real: Function, op: str, find: FindCounter) -> Function:
     @functools.wraps(real)
     def wrapper(*args: Any, **options: Any) -> Any:
         # torch.compile traces through here, and must find nothing but the real call.
@@ -60,20 +61,24 @@ _compiling = [_never]
 _messaging = threading.local()
 
 
-def _group_finder(dist: Any, real: Function) -> Callable[[Tracker, Any, Json], Counter]:
-    names = list(inspect.signature(real).parameters)
-    place = names.index("group") if "group" in names else len(names)
+def _group_counter(tracker: Tracker, dist: Any, group: Any) -> Counter:
+    if group is None or group is dist.group.WORLD:
+        return tracker.counter("world", range(dist.get_world_size()), GroupKind.DEFAULT)
+    ranks_of = getattr(dist, "get_process_group_ranks", None) or dist.distributed_c10d._pg_group_ranks.get
+    members = sorted(ranks_of(group))
+    return tracker.counter("the group of " + ",".join(map(str, members)), members)
 
-    def find(own: Tracker, args: Any, options: Json) -> Counter:
-        group = args[place] if place < len(args) else options.get("group")
-        if id(group) not in own.by_handle:
-            members, name = list(range(dist.get_world_size())), "world"
-            if group is not None and group is not dist.group.WORLD:
-                listed = getattr(dist, "get_process_group_ranks", None) or dist.distributed_c10d._pg_group_ranks.get
-                members = sorted(listed(group))
-                name = "the group of " + ",".join(map(str, members))
-            own.by_handle[id(group)] = own.counter(name, members)
-        return own.by_handle[id(group)]
+
+def _group_finder(dist: Any, real: Function) -> FindCounter:
+    """Return a function that finds the counter of the group that a call of `real` addresses."""
+    names = list(inspect.signature(real).parameters)
+    position = names.index("group") if "group" in names else len(names)
+
+    def find(tracker: Tracker, args: Any, options: Json) -> Counter:
+        group = args[position] if position < len(args) else options.get("group")
+        if id(group) not in tracker.by_handle:
+            tracker.by_handle[id(group)] = _group_counter(tracker, dist, group)
+        return tracker.by_handle[id(group)]
 
     return find
 
@@ -89,9 +94,9 @@ def _message_counted(dist: Any, real: Function, op: str) -> Function:
         if given.get("group_" + argument) is not None:
             peer = dist.get_global_rank(given.get("group") or dist.group.WORLD, given["group_" + argument])
         if peer is None:  # from whoever sends first, so the counts of the senders have nothing to pair up with
-            return own.counter(recording.FROM_ANY_RANK, [dist.get_rank()])
+            return own.counter(recording.FROM_ANY_RANK, [dist.get_rank()], GroupKind.CHANNEL)
         ends = [dist.get_rank(), peer] if argument == "dst" else [peer, dist.get_rank()]
-        return own.counter(recording.channel_title(*ends), sorted(ends))
+        return own.counter(recording.channel_title(*ends), sorted(ends), GroupKind.CHANNEL)
 
     counted = _counted(real, op, find)
 

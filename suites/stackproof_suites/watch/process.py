@@ -6,8 +6,9 @@ import time
 from typing import Dict, List, Optional
 
 from stackproof_suites.evidence import places
+from stackproof_suites.evidence.calls import UNNAMED
 from stackproof_suites.evidence.places import Place
-from stackproof_suites.protocol import GroupProgress, Outcome, Phase, ProcessState, RankSnapshot
+from stackproof_suites.protocol import GroupKind, GroupProgress, Outcome, Phase, ProcessState, RankSnapshot
 from stackproof_suites.system import events, files, procs
 from stackproof_suites.watch.tracker import SLOT
 
@@ -85,13 +86,20 @@ class Process:
     def _groups(self) -> Dict[str, GroupProgress]:
         counts = self._read_counts()
         calls = {call["number"]: call for call in self.history.said("call")}
-        found = {}
+        groups = {}
         for counter in self.history.said("counter"):
             entered, returned, number = SLOT.unpack_from(counts, counter["slot"] * SLOT.size)
-            call = calls.get(number, {"op": "a collective", "site": None})
-            progress = GroupProgress(counter["members"], call["op"], entered, returned, returned, call["site"])
-            found[counter["group"]] = progress
-        return found
+            call = calls.get(number, {"op": UNNAMED, "site": None})
+            groups[counter["group"]] = GroupProgress(
+                members=counter["members"],
+                op=call["op"],
+                entered=entered,
+                queued=returned,
+                done=returned,
+                site=call["site"],
+                kind=GroupKind(counter["group_kind"]),
+            )
+        return groups
 
     def _phase(self) -> Phase:
         if self.history.finished and not self.history.error:

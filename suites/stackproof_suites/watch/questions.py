@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from typing import Callable, List, NamedTuple, Optional, Sequence
+from typing import Callable, List, NamedTuple, Optional, Sequence, Set
 
 from stackproof_suites.evidence import counts, flight_recorder, nodes, recording, snapshot, source
 from stackproof_suites.protocol import (
     Evidence,
+    GroupKind,
     GroupProgress,
     Observed,
     Phase,
@@ -77,35 +78,43 @@ def _ask_for_stacks(processes: List[Process]) -> None:
     snapshot.ask(_targets(able), STACK_SIGNAL, ".stack")
 
 
-def _with_every_group(rank: RankSnapshot, ranks: List[RankSnapshot]) -> counts.Groups:
-    """Its groups, with those in which only others have made a call."""
-    groups = {
-        name: GroupProgress(group.members)
-        for other in ranks
-        for name, group in other.groups.items()
-        if rank.rank in (group.members or ())
-    }
+def _unpaired_channels(ranks: List[RankSnapshot]) -> Set[str]:
+    """Return the channels whose counts mean nothing, because their receiver also takes messages from any rank."""
+    titles: Set[str] = set()
+    for receiver in ranks:
+        if receiver.rank is not None and recording.FROM_ANY_RANK in receiver.groups:
+            titles.update(recording.channel_title(sender.rank or 0, receiver.rank) for sender in ranks)
+    return titles
+
+
+def _with_every_group(rank: RankSnapshot, ranks: List[RankSnapshot], left_out: Set[str]) -> counts.Groups:
+    """Return a rank's groups, with those in which only other ranks have made a call."""
+    groups = {}
+    for other in ranks:
+        for title, group in other.groups.items():
+            if rank.rank in (group.members or ()):
+                groups[title] = GroupProgress(group.members, kind=group.kind)
     groups.update(rank.groups)
-    # A receive from any rank may have taken any of these messages.
-    takers = [other.rank for other in ranks if recording.FROM_ANY_RANK in other.groups and other.rank is not None]
-    unpaired = {recording.channel_title(other.rank or 0, taker) for other in ranks for taker in takers}
-    return {name: group for name, group in groups.items() if name not in unpaired}
+    return {title: group for title, group in groups.items() if title not in left_out}
 
 
-def _left_unmatched(name: str, own: GroupProgress, ranks: List[RankSnapshot]) -> bool:
-    """Whether another rank has made another call at the same number. Where calls are only queued, both return."""
-    peers = [rank.groups[name] for rank in ranks if name in rank.groups]
-    return any(peer.entered == own.entered and (peer.op, peer.site) != (own.op, own.site) for peer in peers)
+def _is_unmatched(title: str, group: GroupProgress, ranks: List[RankSnapshot]) -> bool:
+    """Tell whether another rank has made another call at the same number. Where calls are queued, both return."""
+    peers = [rank.groups[title] for rank in ranks if title in rank.groups]
+    return any(peer.entered == group.entered and (peer.op, peer.site) != (group.op, group.site) for peer in peers)
 
 
-def _with_true_counts(ranks: List[RankSnapshot], asynchronous: bool) -> List[RankSnapshot]:
+def _with_true_counts(ranks: List[RankSnapshot], queues_calls: bool) -> List[RankSnapshot]:
+    """Return the ranks with no call counted as done that has only returned."""
+    unpaired = _unpaired_channels(ranks)
+    groups_by_rank = counts.clamped([_with_every_group(rank, ranks, unpaired) for rank in ranks])
     corrected = []
-    for rank, groups in zip(ranks, counts.clamped([_with_every_group(rank, ranks) for rank in ranks])):
-        # A flight recorder knows whether such a call has finished.
-        if asynchronous and rank.state is not ProcessState.GONE and not rank.flight_recorder:
-            for name, own in groups.items():
-                if not recording.is_channel(name) and _left_unmatched(name, own, ranks):
-                    groups[name] = own._replace(done=min(own.done, own.entered - 1))
+    for rank, groups in zip(ranks, groups_by_rank):
+        # A flight recorder knows whether a queued call has finished.
+        if queues_calls and rank.state is not ProcessState.GONE and not rank.flight_recorder:
+            for title, group in groups.items():
+                if group.kind is not GroupKind.CHANNEL and _is_unmatched(title, group, ranks):
+                    groups[title] = group._replace(done=min(group.done, group.entered - 1))
         corrected.append(rank._replace(groups=groups))
     return corrected
 
@@ -113,7 +122,7 @@ def _with_true_counts(ranks: List[RankSnapshot], asynchronous: bool) -> List[Ran
 def _used_nccl(processes: List[Process], ranks: List[RankSnapshot]) -> bool:
     """A job that has NCCL may still send only CPU tensors, which its flight recorder shows."""
     if any(rank.flight_recorder for rank in ranks):
-        return any(name.startswith("NCCL") for rank in ranks for name in rank.recorded or ())
+        return any(group.on_nccl for rank in ranks for group in (rank.recorded or {}).values())
     return any("nccl" in process.backends for process in processes)
 
 

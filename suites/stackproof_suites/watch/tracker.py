@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, Callable, Dict, Optional, Sequence, Set, Tuple
 
 from stackproof_suites.evidence import flight_recorder, frames
+from stackproof_suites.protocol import GroupKind
 from stackproof_suites.system import events, procs
 
 FOLDER_VARIABLE = "STACKPROOF_WATCH"
@@ -74,11 +75,11 @@ class Tracker:
         faulthandler.register(STACK_SIGNAL, os.open(self.stem + ".stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND))
         self.events.emit("hello", pid=self.pid)
 
-    def counter(self, name: str, members: Sequence[int]) -> Counter:
+    def counter(self, name: str, members: Sequence[int], kind: GroupKind = GroupKind.OTHER) -> Counter:
         if name not in self._counters and len(self._counters) + 1 < SLOTS:
             slot = len(self._counters) + 1
             self._counters[name] = Counter(self._memory, slot)
-            self.events.emit("counter", group=name, members=list(members), slot=slot)
+            self.events.emit("counter", group=name, group_kind=kind, members=list(members), slot=slot)
         return self._counters.get(name, self.others)
 
     def call(self, op: str) -> int:

@@ -47,11 +47,26 @@ def _migrate_training(training: Json, notes: list[str]) -> None:
             losses["source"] = "optimizer"
 
 
+def _group_kind(title: str) -> str:
+    """Return the kind of a process group, which formats 1 and 2 told only in its title."""
+    if title == "world" or title.endswith("default group"):
+        return "default"
+    if title.startswith("world "):
+        return "restarted"
+    if title.startswith("the messages from"):
+        return "channel"
+    return "other"
+
+
 def _migrate_process(process: Json) -> None:
-    """Only the processes of the user's own job had a pid, which was -1 for one that had gone."""
+    # Only the processes of the user's own job had a pid, which was -1 for a process that had gone.
     process["in_user_job"] = bool(process.get("pid"))
     if process.get("pid") == -1:
         process["pid"] = None
+    for field in ("groups", "recorded"):
+        for title, group in (process.get(field) or {}).items():
+            group["kind"] = _group_kind(title)
+            group["on_nccl"] = title.startswith("NCCL")
 
 
 def record(document: Json) -> Json:
