@@ -10,10 +10,10 @@ import pytest
 
 from stackproof.live.motion import job_moves
 from stackproof_suites.attach import sighting
-from stackproof_suites.attach.spy import Dump
 from stackproof_suites.evidence import flight_recorder, snapshot
 from stackproof_suites.evidence.frames import Frame
 from stackproof_suites.evidence.recording import Recording
+from stackproof_suites.evidence.spy import Dump
 from stackproof_suites.system import procs
 from stackproof_suites.watch.output import Output
 from stackproof_suites.watch.ranks import Job

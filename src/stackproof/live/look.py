@@ -146,15 +146,25 @@ def _notes(job: FoundJob, seen: Mapping[FoundRank, Sighting], seconds: int) -> l
     return [note[0].upper() + note[1:] for note in notes]
 
 
+def _node_evidence(part: Part) -> Evidence:
+    return nodes.on_node(part.target.reader.evidence(part.first_rank), part.target.node)
+
+
+def _ras_status(job: FoundJob) -> str | None:
+    """Return the first answer of any node's RAS, since each reports on the whole job."""
+    for part in job.parts:
+        if status := part.target.reader.ras():
+            return status
+    return None
+
+
 def _evidence(job: FoundJob) -> Evidence:
-    taken = _at_once(
-        job.parts, lambda part: nodes.on_node(part.target.reader.evidence(part.first_rank), part.target.node)
-    )
-    found = nodes.merged(taken)
-    if calls.ras_is_safe(found.ranks):
-        # Any node's RAS reports on the whole job.
-        found = found._replace(ras=next(filter(None, (part.target.reader.ras() for part in job.parts)), None))
-    return found._replace(ranks=snapshot.thinned(found.ranks)) if len(job.parts) > 1 else found
+    evidence = nodes.merged(_at_once(job.parts, _node_evidence))
+    if calls.ras_is_safe(evidence.ranks):
+        evidence = evidence._replace(ras=_ras_status(job))
+    if len(job.parts) > 1:
+        evidence = evidence._replace(ranks=snapshot.thinned(evidence.ranks))
+    return evidence
 
 
 def look_at(job: FoundJob, seconds: int) -> Look:

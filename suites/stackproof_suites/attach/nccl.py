@@ -13,12 +13,11 @@ from typing import List, Optional, Sequence
 from stackproof_suites.attach import sockets
 from stackproof_suites.attach.jobs import Process
 from stackproof_suites.attach.ranks import Rank
-from stackproof_suites.evidence import flight_recorder, recording, snapshot
+from stackproof_suites.evidence import flight_recorder, ras, recording
 from stackproof_suites.evidence.recording import Recording
 
 PIPE_VARIABLE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 DUMP_LIMIT_S = 30.0  # torch imports its compiler for the first dump
-RAS_PORT = 28028
 _CLONE_NEWNET = 0x40000000
 
 
@@ -78,16 +77,16 @@ def _ras_status_in_network_of(pid: int, port: int) -> Optional[str]:
         with open(f"/proc/{pid}/ns/net", "rb") as network:
             if ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET):
                 return None
-    return snapshot.ras_status(port)
+    return ras.status(port)
 
 
 def ras_status(ranks: Sequence[Rank]) -> Optional[str]:
-    """Only from a socket of one of these ranks: on the default port another job might answer."""
+    """Ask RAS, but only on a socket of one of these ranks: on the default port another job might answer."""
     for rank in ranks:
-        own = re.search(r":(\d+)$", rank.process.env.get("NCCL_RAS_ADDR", ""))
-        port = int(own[1]) if own else RAS_PORT
-        if any(each.listens_on(port) for each in rank.process.sockets):
-            # A thread of its own, which takes a container's network with it when it ends.
+        chosen = re.search(r":(\d+)$", rank.process.env.get(ras.ADDRESS_VARIABLE, ""))
+        port = int(chosen[1]) if chosen else ras.DEFAULT_PORT
+        if any(socket.listens_on(port) for socket in rank.process.sockets):
+            # The new thread may enter a container's network, and so this thread never does.
             with contextlib.suppress(OSError), ThreadPoolExecutor(1) as thread:
                 return thread.submit(_ras_status_in_network_of, rank.pid, port).result()
     return None

@@ -5,9 +5,9 @@ import re
 from typing import Iterator, List, Mapping, NamedTuple, Optional, Sequence
 
 from stackproof_suites.attach.jobs import Process
-from stackproof_suites.attach.spy import Dump
 from stackproof_suites.evidence import places
 from stackproof_suites.evidence.places import Place
+from stackproof_suites.evidence.spy import Dump
 from stackproof_suites.system import procs
 
 _LAUNCHERS = re.compile(r"/(?:torch/distributed/run|torch/multiprocessing/spawn|launcher/(?:api|launch))\.py$")
@@ -92,7 +92,7 @@ def ranks_among(processes: Sequence[Process], dumps: Mapping[int, Dump]) -> List
     return sorted(ranks, key=lambda rank: rank.number)
 
 
-def ended(ranks: Sequence[Rank]) -> List[int]:
+def ended_ranks(ranks: Sequence[Rank]) -> List[int]:
     """The ranks that torchrun started here and that are gone. They ended well, or it would have ended the rest."""
     env = ranks[0].process.env
     local = [env.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")]

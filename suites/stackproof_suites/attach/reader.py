@@ -15,8 +15,8 @@ from stackproof_suites.attach import evidence, jobs, nccl, sighting
 from stackproof_suites.attach.jobs import Process, Refusal
 from stackproof_suites.attach.ranks import Rank, ranks_among
 from stackproof_suites.attach.sighting import Sighting
-from stackproof_suites.attach.spy import Dump, Spy
 from stackproof_suites.evidence import places
+from stackproof_suites.evidence.spy import Dump, Spy
 from stackproof_suites.harness import relay
 from stackproof_suites.protocol import Evidence, Observed, ProcessState, to_json
 from stackproof_suites.system import procs
@@ -95,17 +95,18 @@ class Reader:
         return self._seen
 
     def evidence(self, first_rank: int) -> Evidence:
-        """`first_rank` is added to each rank's number."""
+        """Take the evidence of the ranks that were looked at, with `first_rank` added to each rank's number."""
         ranks = [rank._replace(place=rank.place._replace(rank=rank.number + first_rank)) for rank in self._ranks]
+        snapshots = []
+        workers = []
         with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
             recordings = threads.map(nccl.recording_of, ranks)
             self._dump([worker.pid for rank in ranks for worker in rank.workers])
-            taken = [
-                evidence.of_rank(rank, self._dumps[rank.pid], seen.native, recording)
-                for rank, seen, recording in zip(ranks, self._seen, recordings)
-            ]
-        workers = [evidence.of_worker(each, rank, self._dumps[each.pid]) for rank in ranks for each in rank.workers]
-        return evidence.collect(ranks, taken, workers)
+            for rank, seen, recording in zip(ranks, self._seen, recordings):
+                snapshots.append(evidence.rank_snapshot(rank, self._dumps[rank.pid], seen.native, recording))
+        for rank in ranks:
+            workers += [evidence.worker_snapshot(worker, rank, self._dumps[worker.pid]) for worker in rank.workers]
+        return evidence.collect(ranks, snapshots, workers)
 
     def ras(self) -> Optional[str]:
         return nccl.ras_status(self._ranks)

@@ -4,8 +4,8 @@ import itertools
 import re
 from typing import Dict, Iterable, List, NamedTuple, Tuple
 
-from stackproof_suites.attach.spy import Dump, Spy, Stack
 from stackproof_suites.evidence import frames
+from stackproof_suites.evidence.spy import Dump, Spy, Stack
 from stackproof_suites.protocol import ProcessState
 from stackproof_suites.system import procs
 

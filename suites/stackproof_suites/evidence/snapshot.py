@@ -1,19 +1,18 @@
-"""Questions the ranks of a failed trial before anything is killed: their stacks, flight recorders and NCCL's RAS."""
+"""Makes the snapshot of a rank, and asks ranks for their stacks and flight recorders before anything is killed."""
 
 import collections
 import contextlib
-import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import time
 from typing import Callable, List, NamedTuple, Optional
 
-from stackproof_suites.evidence import failure_order, flight_recorder, frames
+from stackproof_suites.evidence import failure_order, flight_recorder, frames, spy
 from stackproof_suites.evidence.frames import Frame
-from stackproof_suites.protocol import ProcessState, RankSnapshot
+from stackproof_suites.evidence.recording import Recording
+from stackproof_suites.protocol import Outcome, Phase, ProcessState, RankSnapshot
 from stackproof_suites.system import procs
 from stackproof_suites.system.files import TAIL_CHARACTERS, read
 
@@ -21,7 +20,6 @@ STACK_SIGNAL = signal.SIGUSR1
 RECORDER_SIGNAL = signal.SIGUSR2
 DETAILED_RANKS = 16
 NATIVE_LIMIT_S = 20.0
-NATIVE_FRAMES = 60
 ANSWER_LIMIT_S = 3.0
 BEGUN_LIMIT_S = 20.0  # a full flight recorder takes seconds to dump on a busy host
 _OUTERMOST = re.compile(r"(?: in <module>| in _run_module_as_main| \.\.\.|<no Python frame>)\n+\Z")
@@ -33,90 +31,79 @@ class Target(NamedTuple):
     stem: str  # what the names of its files begin with
 
 
+def begin(pid: Optional[int], outcome: Outcome, phase: Phase) -> RankSnapshot:
+    """Return a snapshot of what the kernel says of a process, to which the caller adds. With no pid, it is gone."""
+    wchan = procs.read(pid, "wchan") if pid else ""
+    return RankSnapshot(rank=None, world=None, outcome=outcome, phase=phase, state=procs.state(pid), wchan=wchan)
+
+
+def with_recording(rank: RankSnapshot, recording: Optional[Recording]) -> RankSnapshot:
+    if recording is None:
+        return rank
+    return rank._replace(flight_recorder=recording.entries, recorded=recording.groups)
+
+
 def _place(rank: RankSnapshot) -> object:
     return (rank.phase, rank.state, *rank.stack)
 
 
 def _brief(rank: RankSnapshot) -> RankSnapshot:
-    """Enough for the rules, which compare ranks at the first call that each has not finished."""
-    recorded = rank.recorded and {
-        name: group._replace(calls=[call for call in group.calls if call.number == group.done + 1])
-        for name, group in rank.recorded.items()
-    }
-    return rank._replace(log="", nccl_log="", threads="", native=[], flight_recorder=[], recorded=recorded)
+    """Keep only what the rules need. They compare ranks at the first call that each has not finished."""
+    brief = rank._replace(log="", nccl_log="", threads="", native=[], flight_recorder=[])
+    if rank.recorded is None:
+        return brief
+    recorded = {}
+    for title, group in rank.recorded.items():
+        recorded[title] = group._replace(calls=[call for call in group.calls if call.number == group.done + 1])
+    return brief._replace(recorded=recorded)
 
 
 def thinned(ranks: List[RankSnapshot]) -> List[RankSnapshot]:
-    """Of many ranks, only the first to fail, those in the rarest places and one of each place keep their logs."""
-    places = collections.Counter(map(_place, ranks))
-    rarest_first = sorted(ranks, key=lambda rank: places[_place(rank)])
-    first_of_each = {_place(rank): rank for rank in reversed(ranks)}
-    telling = failure_order.in_order(rarest_first)[:DETAILED_RANKS] + list(first_of_each.values())[:DETAILED_RANKS]
-    kept = set(map(id, telling))
+    """Drop the logs of all ranks but the first to fail, those in the rarest places, and one in each place."""
+    ranks_in = collections.Counter(map(_place, ranks))
+    rarest_first = sorted(ranks, key=lambda rank: ranks_in[_place(rank)])
+    most_telling = failure_order.in_order(rarest_first)[:DETAILED_RANKS]
+    first_by_place = {_place(rank): rank for rank in reversed(ranks)}
+    examples = list(first_by_place.values())[:DETAILED_RANKS]
+    kept = set(map(id, most_telling + examples))
     return [rank if id(rank) in kept else _brief(rank) for rank in ranks]
 
 
-def ras_port(ports: List[int], job: int) -> int:
-    """The port of NCCL's RAS. Each job has its own: on the shared default port another job might answer."""
-    return ports[-1 - job]
-
-
-def ras_status(port: int) -> Optional[str]:
-    chunks: List[bytes] = []
-    limit = time.monotonic() + 10
-    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=8) as connection:
-        connection.sendall(b"TIMEOUT 3\n")
-        connection.recv(64)
-        connection.sendall(b"VERBOSE STATUS\n")
-        for chunk in iter(lambda: connection.recv(65536), b""):
-            chunks.append(chunk)
-            if time.monotonic() > limit:
-                break
-    return b"".join(chunks).decode(errors="replace")[:TAIL_CHARACTERS] or None
-
-
 def main_thread(dump: str) -> List[str]:
-    """Frames of the main thread, innermost first. faulthandler prints that thread last."""
+    """Return the frames of the main thread, the innermost first. faulthandler prints that thread last."""
     for thread in reversed(dump.split("\n\n")):
-        found = [match for match in map(_FRAME.match, thread.splitlines()) if match]
-        if found:
-            return [str(Frame(frame.group(3), frame.group(1), int(frame.group(2)))) for frame in found]
+        matches = [match for match in map(_FRAME.match, thread.splitlines()) if match]
+        if matches:
+            return [str(Frame(function=match[3], file=match[1], line=int(match[2]))) for match in matches]
     return []
 
 
 def waits_for_loader(rank: RankSnapshot) -> bool:
-    """Whether it waits for a batch from a DataLoader's workers."""
+    """Tell whether a rank waits for a batch from a DataLoader's workers."""
     return any(frame.function.endswith("_try_get_data") for frame in frames.parse(rank.stack))
 
 
-def _native_frames(text: str, pid: Optional[int]) -> List[str]:
-    try:
-        threads = json.loads(text)
-    except ValueError:
-        return []
-    found = [frame for thread in threads if thread.get("os_thread_id") == pid for frame in thread["frames"]]
-    return ["{} ({})".format(each["name"][:160], os.path.basename(each["filename"])) for each in found[:NATIVE_FRAMES]]
-
-
 def dump_native(targets: List[Target], py_spy: str, beat: Callable[[], None]) -> None:
-    spies = []
+    """Have py-spy write the native stacks of all targets at once, each to the target's own file."""
+    dumpers = []
     for pid, stem in targets:
         # py-spy may not suit this image or this Python; the Python stacks remain.
         with contextlib.suppress(OSError), open(stem + ".native", "w") as out:
-            command = [py_spy, "dump", "--native", "--json", "--pid", str(pid)]
-            spies.append(subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL))
+            command = spy.Spy(py_spy).native_command(pid)
+            dumpers.append(subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL))
     limit = time.monotonic() + NATIVE_LIMIT_S
-    for spy in spies:
+    for dumper in dumpers:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            spy.wait(max(limit - time.monotonic(), 0))
-        spy.kill()
+            dumper.wait(max(limit - time.monotonic(), 0))
+        dumper.kill()
         beat()
 
 
 def _has_answered(stem: str, suffix: str) -> bool:
-    """Stacks are written frame by frame, and the main thread's outermost frame comes last."""
     answer = read(stem + suffix)
-    return bool(_OUTERMOST.search(answer) if suffix == ".stack" else answer)
+    if suffix == ".stack":  # it is written frame by frame, and the main thread's outermost frame comes last
+        return bool(_OUTERMOST.search(answer))
+    return bool(answer)
 
 
 def _may_yet_answer(stem: str, suffix: str, waited_s: float) -> bool:
@@ -124,11 +111,11 @@ def _may_yet_answer(stem: str, suffix: str, waited_s: float) -> bool:
     return waited_s < (BEGUN_LIMIT_S if begun else ANSWER_LIMIT_S) and not _has_answered(stem, suffix)
 
 
-def ask(targets: List[Target], number: int, suffix: str) -> None:
+def ask(targets: List[Target], signal_number: int, suffix: str) -> None:
     """Send each process a signal, and wait until each has answered in its file with this suffix."""
     for pid, _ in targets:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
+            os.kill(pid, signal_number)
     asked_t = time.monotonic()
     while any(_may_yet_answer(stem, suffix, time.monotonic() - asked_t) for _, stem in targets):
         time.sleep(0.02)
@@ -136,27 +123,20 @@ def ask(targets: List[Target], number: int, suffix: str) -> None:
         time.sleep(0.05)  # a module that is being imported ends a line like that too
 
 
-def question(alive: List[Target], py_spy: Optional[str], ras: Optional[int], beat: Callable[[], None]) -> Optional[str]:
-    """Have the ranks write their answers. Returns the status from RAS, if its port is given."""
+def question(alive: List[Target], py_spy: Optional[str], beat: Callable[[], None]) -> None:
+    """Have the ranks of a check write their stacks and flight recorders, which `with_answers` reads."""
     beat()
     if py_spy:
         dump_native(alive, py_spy, beat)
-    able = [target for target in alive if procs.state(target.pid) is not ProcessState.STOPPED]
-    ask(able, STACK_SIGNAL, ".stack")
-    ask(able, RECORDER_SIGNAL, flight_recorder.ANSWER)
-    # Last, because before NCCL 2.27.3 the question can crash a rank that is making a communicator.
-    status = ras_status(ras) if alive and ras else None
+    awake = [target for target in alive if procs.state(target.pid) is not ProcessState.STOPPED]
+    ask(awake, STACK_SIGNAL, ".stack")
+    ask(awake, RECORDER_SIGNAL, flight_recorder.ANSWER)
     beat()
-    return status
 
 
 def with_answers(rank: RankSnapshot, pid: Optional[int], stem: str) -> RankSnapshot:
+    """Add the stacks and the flight recorder that are in a process's files."""
     dump = read(stem + ".stack")
-    recording = flight_recorder.left_by(stem)
-    return rank._replace(
-        stack=main_thread(dump),
-        threads=dump[:TAIL_CHARACTERS],
-        native=_native_frames(read(stem + ".native"), pid),
-        flight_recorder=recording.entries if recording else [],
-        recorded=recording.groups if recording else None,
-    )
+    native = spy.native_frames(read(stem + ".native"), pid)
+    rank = rank._replace(stack=main_thread(dump), threads=dump[:TAIL_CHARACTERS], native=native)
+    return with_recording(rank, flight_recorder.left_by(stem))

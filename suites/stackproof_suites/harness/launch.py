@@ -105,14 +105,14 @@ class Launch:
         )
 
     def _evidence(self, beat: Beat) -> Evidence:
-        """From every node, before any of them ends a rank."""
+        """Collect the evidence from every node, before any node ends a rank."""
         self._peers.ask("collect", hung=self._hung)
-        found = [self._local.evidence(self._hung, self._ports, beat), *self._peers.evidence(beat)]
-        return Evidence(
-            ranks=snapshot.thinned([rank for each in found for rank in each.ranks]),
-            launcher_log="".join(each.launcher_log for each in found)[-2 * files.TAIL_CHARACTERS :],
-            ras=found[0].ras,
-        )
+        by_node = [self._local.evidence(self._hung, beat), *self._peers.evidence(beat)]
+        ranks = [rank for evidence in by_node for rank in evidence.ranks]
+        launcher_log = "".join(evidence.launcher_log for evidence in by_node)
+        ras = self._local.ras_status(self._ports, ranks)
+        beat()
+        return Evidence(ranks=snapshot.thinned(ranks), launcher_log=launcher_log[-2 * files.TAIL_CHARACTERS :], ras=ras)
 
     def _launcher_code(self) -> Optional[int]:
         """The first status other than 0, or 0 once the launchers of all nodes have ended."""

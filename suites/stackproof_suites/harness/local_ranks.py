@@ -7,7 +7,7 @@ from typing import Callable, Dict, List, Optional, Set
 
 from stackproof_suites.api.rank import signal_path
 from stackproof_suites.api.registry import Check, named, stand_in
-from stackproof_suites.evidence import snapshot
+from stackproof_suites.evidence import ras, snapshot
 from stackproof_suites.harness import launchers, own_checks, rank_main
 from stackproof_suites.harness.rank_process import RankProcess
 from stackproof_suites.protocol import (
@@ -18,6 +18,7 @@ from stackproof_suites.protocol import (
     PlacedSlot,
     ProcessState,
     RankPlan,
+    RankSnapshot,
     to_json,
 )
 from stackproof_suites.system import events, files, network, procs
@@ -142,23 +143,28 @@ class LocalRanks:
         pids = [rank.pid for rank in self.here] + [self.launcher_pid]
         return network.waits_for_resolver([pid for pid in pids if pid])
 
-    def evidence(self, hung: bool, ports: List[int], beat: Callable[[], None]) -> Evidence:
+    def evidence(self, hung: bool, beat: Callable[[], None]) -> Evidence:
         # First what costs nothing and disturbs nothing: a signal can wake a rank from its wait.
         began_t = min((rank.history.marks[0][1] for rank in self.here), default=0)
         snapshots = []
         alive = []
         for rank in self.here:
-            taken = rank.snapshot(began_t)
-            snapshots.append(
-                taken._replace(log=files.tail(rank.stem + ".log"), nccl_log=files.tail(rank.stem + ".nccl"))
-            )
-            if taken.state is not ProcessState.GONE and rank.history.pid:
+            undisturbed = rank.snapshot(began_t)
+            log = files.tail(rank.stem + ".log")
+            snapshots.append(undisturbed._replace(log=log, nccl_log=files.tail(rank.stem + ".nccl")))
+            if undisturbed.state is not ProcessState.GONE and rank.history.pid:
                 alive.append(snapshot.Target(rank.history.pid, rank.stem))
         py_spy = self._context.py_spy if hung and self._batch.native_stacks else None
-        ras_port = snapshot.ras_port(ports, 0) if self._context.device == "cuda" else None
-        ras = snapshot.question(alive, py_spy, ras_port, beat)
-        ranks = [snapshot.with_answers(taken, rank.pid, rank.stem) for taken, rank in zip(snapshots, self.here)]
-        return Evidence(ranks=ranks, launcher_log=self.launcher_log(), ras=ras)
+        snapshot.question(alive, py_spy, beat)
+        ranks = [snapshot.with_answers(before, rank.pid, rank.stem) for before, rank in zip(snapshots, self.here)]
+        return Evidence(ranks=ranks, launcher_log=self.launcher_log())
+
+    def ras_status(self, ports: List[int], snapshots: List[RankSnapshot]) -> Optional[str]:
+        """Return NCCL's view of the launch's first job. `snapshots` are those of the ranks on every node."""
+        any_alive = any(rank.ended_t is None and rank.history.pid for rank in self.here)
+        if self._context.device != "cuda" or not any_alive:
+            return None
+        return ras.status_if_safe(ras.port_for(ports, job=0), snapshots)
 
     def end(self) -> List[int]:
         """Kill what is left. Returns the processes that would not die."""

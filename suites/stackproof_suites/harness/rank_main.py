@@ -10,7 +10,7 @@ from stackproof_suites.api import device, without_numpy
 from stackproof_suites.api.lazy import load, torch
 from stackproof_suites.api.rank import Abandoned, Rank, Unsupported
 from stackproof_suites.api.registry import Check, named
-from stackproof_suites.evidence import flight_recorder, snapshot
+from stackproof_suites.evidence import flight_recorder, ras, snapshot
 from stackproof_suites.harness import launchers, own_checks, rank_process
 from stackproof_suites.protocol import PlacedSlot, RankPlan, Skipped, from_json, to_json
 from stackproof_suites.system import affinity, events, procs
@@ -21,7 +21,7 @@ def _prepare(plan: RankPlan, slot: PlacedSlot, stem: str) -> None:
     os.environ.update(plan.env, **slot.env)
     os.environ["LOCAL_RANK"] = str(slot.gpu if slot.device == "cuda" else slot.local)
     os.environ["NCCL_DEBUG_FILE"] = stem + ".nccl"
-    os.environ["NCCL_RAS_ADDR"] = f"127.0.0.1:{snapshot.ras_port(plan.ports, slot.job)}"
+    os.environ[ras.ADDRESS_VARIABLE] = ras.address(ras.port_for(plan.ports, slot.job))
     os.environ.update(flight_recorder.dump_variables(stem))
     procs.allow_tracing_by(plan.watcher_pid)
     faulthandler.enable()

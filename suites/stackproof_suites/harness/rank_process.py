@@ -2,21 +2,16 @@
 
 import collections
 import os
-import re
 import signal
 import time
 from typing import Deque, Dict, Optional
 
+from stackproof_suites.evidence import snapshot, watchdog
 from stackproof_suites.protocol import GroupKind, GroupProgress, Outcome, PlacedSlot, ProcessState, RankSnapshot
 from stackproof_suites.system import events, procs
 
 KEPT_LINES = 500
 MESSAGE_CHARACTERS = 2000
-# After such a line torch aborts on purpose: that is its way to raise on NCCL.
-NCCL_FAILURE = re.compile(
-    r"Watchdog caught collective operation timeout|Operation timed out after|Aborting process on rank"
-    r"|watchdog got stuck for|NCCL error|nccl(?:Remote|System|Internal|UnhandledCuda)Error"
-)
 
 
 def stem(folder: str, index: int) -> str:
@@ -68,7 +63,7 @@ class RankProcess:
             progressed = True
         for line in self._log.last_lines():
             self.log.append(line)
-            if self.slot.device == "cuda" and not self._nccl_error and NCCL_FAILURE.search(line):
+            if self.slot.device == "cuda" and not self._nccl_error and watchdog.reports_a_failure(line):
                 self._nccl_error = events.Error(time.monotonic(), line.strip())
                 progressed = True  # the abort follows after torch's own delay
         return self.history.update() or progressed
@@ -123,15 +118,11 @@ class RankProcess:
         """What can be told of the rank without disturbing it, but for its logs."""
         history = self.history
         pid = self.pid if self.ended_t is None else None
-        return RankSnapshot(
+        return snapshot.begin(pid, self.outcome(), history.phase)._replace(
             rank=self.slot.rank,
             world=self.slot.world,
             job=self.slot.job,
             node=self.slot.host,
-            outcome=self.outcome(),
-            phase=history.phase,
-            state=procs.state(pid),
-            wchan=procs.read(pid, "wchan") if pid else "",
             groups=self._groups(),
             timeline=history.timeline(began_t),
             finished=history.finished,

@@ -6,6 +6,7 @@ import signal
 import time
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
+from stackproof_suites.evidence import nodes
 from stackproof_suites.harness.local_ranks import LocalRanks
 from stackproof_suites.harness.node_links import Beat, Link
 from stackproof_suites.protocol import Batch, Context, Evidence, Json, LaunchRequest, from_json, to_json
@@ -100,10 +101,9 @@ class Peers:
 class Follower:
     """The other end, for one launch."""
 
-    def __init__(self, link: Link, local: LocalRanks, ports: List[int], shift_s: float) -> None:
+    def __init__(self, link: Link, local: LocalRanks, shift_s: float) -> None:
         self._link = link
         self._local = local
-        self._ports = ports
         self._shift_s = shift_s  # from this node's clock to the leader's
         self._events = {rank.index: events.Tail(rank.stem + ".events") for rank in local.here}
         self._logs: Dict[int, events.Tail] = {rank.index: events.Tail(rank.stem + ".log") for rank in local.here}
@@ -157,9 +157,7 @@ class Follower:
         self._state = state
 
     def _evidence(self, hung: bool) -> Evidence:
-        found = self._local.evidence(hung, self._ports, lambda: None)
-        ranks = [rank._replace(failed_t=rank.failed_t and rank.failed_t + self._shift_s) for rank in found.ranks]
-        return found._replace(ranks=ranks)
+        return nodes.shifted(self._local.evidence(hung, lambda: None), self._shift_s)
 
 
 def follow(batch: Batch, context: Context, link: Link, shift_s: float) -> None:
@@ -171,7 +169,7 @@ def follow(batch: Batch, context: Context, link: Link, shift_s: float) -> None:
         local = LocalRanks(batch, context, from_json(LaunchRequest, order["request"]))
         try:
             local.start(order["ports"])
-            Follower(link, local, order["ports"], shift_s).serve()
+            Follower(link, local, shift_s).serve()
         finally:
             survivors = local.end()
             shutil.rmtree(local.folder, ignore_errors=True)

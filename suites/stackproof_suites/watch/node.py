@@ -10,6 +10,7 @@ import sys
 import time
 from typing import Callable, Dict, List, NamedTuple, Optional
 
+from stackproof_suites.evidence import ras, watchdog
 from stackproof_suites.protocol import Refusal, Team, Training, WatchJob
 from stackproof_suites.system import files, procs
 from stackproof_suites.watch import output_files, protection, ranks, step_log, tracker
@@ -18,8 +19,6 @@ from stackproof_suites.watch.stall import Progress, Redirected
 
 POLL_S = 0.1
 TERM_LIMIT_S = 5.0
-# After this, NCCL's watchdog ends the rank.
-_WATCHDOG = re.compile(rb"Watchdog caught collective operation timeout|\] Operation timed out after \d+ ms")
 # Not pipefail, which would change what `a | head && b` does. 141 is SIGPIPE, as after `yes |`, and is no failure.
 _PIPE_STATUS = """trap 'for s in "$?" "${PIPESTATUS[@]}"; do case $s in 0|141) ;; *) exit "$s" ;; esac; done' EXIT; """
 # Any Python may load this, version 2 included. It then steps aside for the stack's own sitecustomize.
@@ -83,7 +82,7 @@ def _environment(job: WatchJob, suites: str, scratch: str, ras_port: int) -> Dic
     env.update({tracker.FOLDER_VARIABLE: scratch, tracker.WATCHER_VARIABLE: str(os.getpid())})
     defaults = {
         "PYTHONUNBUFFERED": "1",  # or a healthy job's output would wait in a buffer
-        "NCCL_RAS_ADDR": f"127.0.0.1:{ras_port}",
+        ras.ADDRESS_VARIABLE: ras.address(ras_port),
         "HOROVOD_STALL_CHECK_TIME_SECONDS": str(int(min(max(job.stall_s / 3, 1), 60))),
     }
     if "NCCL_DEBUG" not in env:
@@ -154,7 +153,7 @@ class Node:
     def _take_output(self, data: bytes) -> None:
         self.tail = (self.tail + data)[-files.SEARCHED_BYTES :]
         self.progress.output.shows_progress(data, time.monotonic())
-        if _WATCHDOG.search(self.tail[-len(data) - 100 :]):
+        if watchdog.reports_a_timeout(self.tail[-len(data) - 100 :]):
             self._watchdog_t = time.monotonic()
 
     def _read(self, limit_s: float) -> None:

@@ -5,7 +5,7 @@ import os
 import time
 from typing import Dict, List, Optional
 
-from stackproof_suites.evidence import places
+from stackproof_suites.evidence import places, snapshot
 from stackproof_suites.evidence.calls import UNNAMED
 from stackproof_suites.evidence.places import Place
 from stackproof_suites.protocol import GroupKind, GroupProgress, Outcome, Phase, ProcessState, RankSnapshot
@@ -106,31 +106,36 @@ class Process:
             return Phase.TEARDOWN
         return self.history.phase if self.history.pid else Phase.WORK  # without a pid, it is not Python
 
+    def _with_ending(self, process: RankSnapshot, first_error_t: Optional[float]) -> RankSnapshot:
+        """Add whether the process has raised, has finished, or has died."""
+        error = self.history.error
+        if error:
+            outcome = Outcome.HANG if self.alive else Outcome.ERROR
+            return process._replace(outcome=outcome, failed_t=error.t, message=error.message)
+        finished = self.history.finished or (not self.alive and self.history.phase is Phase.TEARDOWN)
+        # A launcher ends the other ranks once a rank has failed, and that is not their failure.
+        outlived = first_error_t is not None and self.alive_t > first_error_t
+        if self.alive or finished or outlived:
+            return process._replace(finished=finished, outlived=outlived)
+        message = "it was killed, or crashed"
+        return process._replace(outcome=Outcome.CRASH, failed_t=self.alive_t, died_silently=True, message=message)
+
     def snapshot(self, job_began_t: float, first_error_t: Optional[float]) -> RankSnapshot:
-        history = self.history
-        taken = RankSnapshot(
-            rank=self.place.rank if self.place else None,
-            world=self.place.world if self.place else None,
-            outcome=Outcome.HANG if self.alive else Outcome.OK,
-            phase=self._phase(),
-            state=procs.state(self.pid if self.alive else None),
-            wchan=procs.read(self.pid, "wchan") if self.alive else "",
+        if self.alive:
+            process = snapshot.begin(self.pid, Outcome.HANG, self._phase())
+        else:
+            process = snapshot.begin(None, Outcome.OK, self._phase())
+        if self.place:
+            process = process._replace(rank=self.place.rank, world=self.place.world)
+        timeline = self.history.timeline(job_began_t)
+        process = process._replace(
             groups=self._groups(),
-            timeline=history.timeline(job_began_t)._replace(last_s=round(self.moved_t - job_began_t, 4)),
+            timeline=timeline._replace(last_s=round(self.moved_t - job_began_t, 4)),
             nccl_log=files.tail(self.stem + ".nccl"),
             in_user_job=True,
             pid=self.pid,
             program=self.program,
             joined=bool(self.backends) or not self.has_begun_to_join,
-            sites=[call["site"] for call in history.said("call") if call["site"]][:MOST_SITES],
+            sites=[call["site"] for call in self.history.said("call") if call["site"]][:MOST_SITES],
         )
-        if history.error:
-            outcome = Outcome.HANG if self.alive else Outcome.ERROR
-            return taken._replace(outcome=outcome, failed_t=history.error.t, message=history.error.message)
-        finished = history.finished or (not self.alive and history.phase is Phase.TEARDOWN)
-        # A launcher ends the other ranks once one has failed, and that is not their failure.
-        outlived = first_error_t is not None and self.alive_t > first_error_t
-        if self.alive or finished or outlived:
-            return taken._replace(finished=finished, outlived=outlived)
-        message = "it was killed, or crashed"
-        return taken._replace(outcome=Outcome.CRASH, failed_t=self.alive_t, died_silently=True, message=message)
+        return self._with_ending(process, first_error_t)

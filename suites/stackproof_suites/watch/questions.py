@@ -45,9 +45,8 @@ class Answer(NamedTuple):
     refusal: Optional[Refusal] = None
 
     def shifted(self, seconds: float) -> "Answer":
-        """With its times on another clock."""
-        ranks = [rank._replace(failed_t=rank.failed_t and rank.failed_t + seconds) for rank in self.evidence.ranks]
-        return self._replace(evidence=self.evidence._replace(ranks=ranks))
+        """Return the answer with its times on another node's clock."""
+        return self._replace(evidence=nodes.shifted(self.evidence, seconds))
 
 
 def _targets(processes: List[Process]) -> List[snapshot.Target]:

@@ -4,9 +4,9 @@ import contextlib
 import os
 import re
 import time
-from typing import List, Optional
+from typing import List, NamedTuple, Optional
 
-from stackproof_suites.evidence import calls, snapshot
+from stackproof_suites.evidence import ras
 from stackproof_suites.harness import node_links
 from stackproof_suites.harness.node_links import Link
 from stackproof_suites.protocol import (
@@ -15,6 +15,7 @@ from stackproof_suites.protocol import (
     Evidence,
     Failure,
     Job,
+    Observed,
     Outcome,
     Ready,
     Setup,
@@ -28,18 +29,61 @@ from stackproof_suites.protocol import (
 )
 from stackproof_suites.system import events, network, procs
 from stackproof_suites.watch import peers, questions, step_log
-from stackproof_suites.watch.node import POLL_S, Node, launch_variables
+from stackproof_suites.watch.node import POLL_S, Node, Pulse, launch_variables
 from stackproof_suites.watch.questions import Answer, Depth
 
 BEAT_S = 10.0
-STEADY_S = 1.0
+STEADY_S = 1.0  # a job has recovered once it has made calls for this long
+MESSAGE_CHARACTERS = 600
 ASK_EVERY_S = 5.0
 AHEAD_OF_TIMEOUT_S = 60.0  # at most; the evidence is taken this long before torch would end the wait
 # An exception, which a job may catch.
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms for (?:recv|send) operation|timed out in blocking wait")
 
 
+def _failure(outcome: Outcome, message: str, evidence: Evidence, after_s: float) -> Failure:
+    phases = [rank.phase for rank in evidence.ranks if rank.outcome is not Outcome.OK]
+    return Failure(outcome, min(phases, key=PHASES.index, default=None), message, round(after_s, 3), evidence)
+
+
+def _observed(answers: List[Answer]) -> Observed:
+    """Return what the first node that has loaded torch says of the stack."""
+    with_torch = [answer for answer in answers if answer.observed.torch]
+    return (with_torch or answers)[0].observed._replace(hosts=len(answers))
+
+
+class _Ending(NamedTuple):
+    """How the command ended."""
+
+    node: int  # the first on which the command failed, or else 0
+    code: int
+    errors: List[str]  # that the ranks raised, with those of that node first
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.code or self.errors)
+
+    def message(self, node_name: str, output: str) -> str:
+        """Say how the command failed. The last line of `output` stands in for an error that no rank recorded."""
+        if self.code == 0:
+            return "the command ended with status 0, but a rank failed: " + self.errors[0]
+        how = f"was killed by signal {-self.code}" if self.code < 0 else f"ended with status {self.code}"
+        where = f" on node {node_name}" if node_name else ""
+        lines = [line for line in output.splitlines() if re.search(r"\w", line)]
+        reasons = self.errors[:1] or lines[-1:]
+        return ": ".join([f"the command {how}{where}", *reasons])
+
+
+def _ending(pulses: List[Pulse]) -> _Ending:
+    failed_nodes = [node for node, pulse in enumerate(pulses) if pulse.code]
+    node = failed_nodes[0] if failed_nodes else 0
+    errors = [error for pulse in (pulses[node], *pulses) for error in pulse.errors]
+    return _Ending(node, pulses[node].code or 0, errors)
+
+
 class Watcher:
+    """The first node's view of the whole job. It alone decides, and answers the host."""
+
     def __init__(
         self, job: WatchJob, team: Team, links: List[Link], exchange: str, scratch: str, ras_port: int
     ) -> None:
@@ -58,7 +102,7 @@ class Watcher:
         self._recovered_t = float("-inf")
         self._held: Optional[List[Answer]] = None  # taken ahead of torch's timeout
         self._held_t = float("-inf")
-        self._overdue = False
+        self._overdue = False  # the time limit has passed, and the job is not moving
         self._cut = False  # the time limit has ended the job
         self._polled_t = self._began
 
@@ -91,7 +135,7 @@ class Watcher:
             self._out.emit("beat")
 
     def _ask(self, depth: Depth) -> List[Answer]:
-        """Every node at once."""
+        """Ask every node at once."""
         self._peers.tell("question", depth=depth)
         answers = [peers.answer(self._node, self._names[0], depth, self._beat), *self._peers.answers(self._beat)]
         self._pulses[1:] = self._peers.pulses()  # so that no report overtakes the output before it
@@ -102,80 +146,83 @@ class Watcher:
 
     def _report(self, answers: List[Answer], failure: Optional[Failure], notes: List[str]) -> None:
         evidence = failure.evidence if failure else questions.evidence(answers)
-        observed = next((each.observed for each in answers if each.observed.torch), answers[0].observed)
-        observed = observed._replace(hosts=len(answers))
-        training = step_log.together([each.training for each in answers])
-        training = training._replace(wall_s=round(self._polled_t - self._began, 3), cut=self._cut)
-        refusal = next(filter(None, (each.refusal for each in answers)), None)
-        report = WatchReport(len(evidence.ranks), observed, evidence.used_nccl, failure, notes, training, refusal)
+        training = step_log.together([answer.training for answer in answers])
+        refusals = [answer.refusal for answer in answers if answer.refusal]
+        report = WatchReport(
+            ranks=len(evidence.ranks),
+            observed=_observed(answers),
+            used_nccl=evidence.used_nccl,
+            failure=failure,
+            notes=notes,
+            training=training._replace(wall_s=round(self._polled_t - self._began, 3), cut=self._cut),
+            refusal=refusals[0] if refusals else None,
+        )
         self._out.emit("launch", result=to_json(report))
 
     def _report_ok(self, *notes: str) -> None:
         self._report(self._ask(Depth.LEFT), None, list(notes))
 
-    def _failure(self, outcome: Outcome, message: str, evidence: Evidence, after_s: float) -> Failure:
-        phases = [rank.phase for rank in evidence.ranks if rank.outcome is not Outcome.OK]
-        return Failure(outcome, min(phases, key=PHASES.index, default=None), message, round(after_s, 3), evidence)
-
     def _report_hang(self, message: str, since_t: float) -> None:
         self._still_since_t = since_t
         still_s = time.monotonic() - since_t
-        # Once torch has begun to end the ranks, what was taken before says more.
-        held = None if all(pulse.is_intact for pulse in self._pulses) else self._held
-        now = self._ask(Depth.LEFT if held else Depth.NATIVE)
-        # Not from the merged evidence, where most of a large job's ranks have lost their native frames.
-        ranks = [rank for answer in held or now for rank in answer.evidence.ranks]
-        ras = snapshot.ras_status(self._node.ras_port) if calls.ras_is_safe(ranks) else None
-        evidence = questions.evidence(held or now)._replace(ras=ras, launcher_log=questions.output(now))
-        self._report(now, self._failure(Outcome.HANG, message, evidence, still_s), [])
+        # Once torch has begun to end the ranks, the answers from before its timeout say more.
+        is_intact = all(pulse.is_intact for pulse in self._pulses)
+        if self._held and not is_intact:
+            fullest = self._held
+            latest = self._ask(Depth.LEFT)
+        else:
+            fullest = latest = self._ask(Depth.NATIVE)
+        # The latest ranks count too, since a launcher may have started new ones after the earlier answers.
+        ranks = [rank for answer in (*fullest, *latest) for rank in answer.evidence.ranks]
+        status = ras.status_if_safe(self._node.ras_port, ranks)
+        evidence = questions.evidence(fullest)._replace(ras=status, launcher_log=questions.output(latest))
+        self._report(latest, _failure(Outcome.HANG, message, evidence, still_s), [])
         self._stalled_t = time.monotonic()
 
     def _note(self, text: str, recovered: bool) -> None:
-        """What became of the stall."""
+        """Tell the host what became of the stall."""
         stalled_s = round((self._resumed_t or time.monotonic()) - self._still_since_t, 3)
         self._out.emit("launch", result=to_json(WatchNote(text, stalled_s if recovered else None)))
 
-    def _report_end(self) -> None:
-        place = next((place for place, pulse in enumerate(self._pulses) if pulse.code), 0)
-        code = self._pulses[place].code or 0
-        errors = [error for pulse in (self._pulses[place], *self._pulses) for error in pulse.errors]
-        if self._stalled_t:
-            went_on = "went on, and ended" if not (code or errors) else "ended"
-            self._note(f"The stalled job {went_on} with status {code}.", recovered=not (code or errors))
-            return
-        if not (code or errors):
-            self._report_ok()
-            return
+    def _report_failed_command(self, ending: _Ending) -> None:
         answers = self._ask(Depth.LEFT)
-        tail = answers[place].output
-        if self._watchdog_fired or any(map(_TIMED_OUT.search, errors or [tail])):
+        output = answers[ending.node].output
+        timed_out = any(map(_TIMED_OUT.search, ending.errors or [output]))
+        if timed_out or self._watchdog_fired:
             self._report_hang("torch's timeout ended the wait", self._called_t)
             return
-        how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-        where = f" on node {self._names[place]}" if self._names[place] else ""
-        lines = [line for line in tail.splitlines() if re.search(r"\w", line)]
-        message = ": ".join([f"the command {how}{where}", *(errors[:1] or lines[-1:])])
-        if not code:
-            message = "the command ended with status 0, but a rank failed: " + errors[0]
-        outcome = Outcome.CRASH if code < 0 else Outcome.ERROR
+        outcome = Outcome.CRASH if ending.code < 0 else Outcome.ERROR
+        message = ending.message(self._names[ending.node], output)[:MESSAGE_CHARACTERS]
         evidence = questions.evidence(answers)._replace(launcher_log=questions.output(answers))
-        self._report(answers, self._failure(outcome, message[:600], evidence, time.monotonic() - self._began), [])
+        self._report(answers, _failure(outcome, message, evidence, time.monotonic() - self._began), [])
+
+    def _report_end(self) -> None:
+        ending = _ending(self._pulses)
+        if self._stalled_t:
+            what = "ended" if ending.failed else "went on, and ended"
+            self._note(f"The stalled job {what} with status {ending.code}.", recovered=not ending.failed)
+        elif ending.failed:
+            self._report_failed_command(ending)
+        else:
+            self._report_ok()
 
     def _hold_evidence(self) -> None:
-        """torch's timeout ends the ranks, stacks and all. A wait that is nearly that long may still end well."""
-        called_t = self._called_t
-        if called_t > self._held_t:
-            self._held = None
-        timeout_s = min((pulse.timeout_s for pulse in self._pulses if pulse.timeout_s), default=None)
-        if not timeout_s or called_t < self._held_t:
+        """Take the stacks shortly before torch's timeout ends the ranks, and keep them in case it does."""
+        if self._called_t < self._held_t:  # the ranks have been asked during this wait
             return
-        if time.monotonic() - called_t > timeout_s - min(timeout_s / 3, AHEAD_OF_TIMEOUT_S):
+        self._held = None
+        timeouts_s = [pulse.timeout_s for pulse in self._pulses if pulse.timeout_s]
+        if not timeouts_s:
+            return
+        timeout_s = min(timeouts_s)
+        margin_s = min(timeout_s / 3, AHEAD_OF_TIMEOUT_S)
+        if time.monotonic() - self._called_t > timeout_s - margin_s:
             self._held_t = time.monotonic()
             if self._ranks_wait():
                 self._held = self._ask(Depth.STACKS)
 
     def _has_stalled(self) -> bool:
-        """Output from elsewhere keeps a job alive only while no rank waits for another."""
+        """Tell whether the job has stalled. Output from elsewhere keeps it alive only while no rank waits."""
         now = time.monotonic()
         if self._still_s <= self._job.stall_s:
             return False
@@ -194,7 +241,7 @@ class Watcher:
             self._report_hang(f"no progress for {self._still_s:.0f} s", self._worked_t)
 
     def _look_for_a_recovery(self, stalled_t: float) -> None:
-        """Every rank must make calls again, and go on doing so: a job that is being ended moves and prints, too."""
+        """End the stall once every rank goes on making calls. A job that is being ended moves and prints, too."""
         if not all(pulse.all_moved_t and pulse.all_moved_t > stalled_t for pulse in self._pulses):
             self._resumed_t = None
         elif not self._resumed_t:
@@ -205,7 +252,7 @@ class Watcher:
             self._recovered_t = time.monotonic()
 
     def _time_is_up(self) -> bool:
-        """Whether --for ends the watch now. A job must move once more to be called healthy; otherwise it will stall."""
+        """Tell whether --for ends the watch now, and report a job as healthy only once it has moved after that."""
         if not self._job.for_s or time.monotonic() - self._began <= self._job.for_s:
             return False
         if self._stalled_t:
@@ -249,29 +296,34 @@ class Watcher:
         self._out.emit("over", code=0)
 
 
-def _placed(job: WatchJob, team: Team, port: int) -> WatchJob:
+class _Ports(NamedTuple):
+    ras: int
+    master: int  # only the first node's is used
+
+
+def _with_launch_variables(job: WatchJob, team: Team, port: int) -> WatchJob:
     return job._replace(env={**launch_variables(team, port), **job.env})
 
 
-def _lead(job: WatchJob, team: Team, exchange: str, scratch: str, ports: List[int]) -> None:
+def _lead(job: WatchJob, team: Team, exchange: str, scratch: str, ports: _Ports) -> None:
     links = node_links.lead(team, lambda: None) if len(team.names) > 1 else []
     for link in links:
-        link.send("start", port=ports[1])
-    watcher = Watcher(_placed(job, team, ports[1]), team, links, exchange, scratch, ports[0])
+        link.send("start", port=ports.master)
+    watcher = Watcher(_with_launch_variables(job, team, ports.master), team, links, exchange, scratch, ports.ras)
     watcher.run()
     watcher.end_the_job()
 
 
-def _follow(job: WatchJob, team: Team, exchange: str, scratch: str, ports: List[int]) -> None:
+def _follow(job: WatchJob, team: Team, exchange: str, scratch: str, ports: _Ports) -> None:
     leader, shift_s = node_links.follow(team)
-    job = _placed(job, team, leader.wait("start", lambda: None)["port"])
+    job = _with_launch_variables(job, team, leader.wait("start", lambda: None)["port"])
     output = peers.output_to(leader)
-    node = Node(job, exchange, scratch, ports[0], output.write)
+    node = Node(job, exchange, scratch, ports.ras, output.write)
     peers.follow(node, str(team.names[team.node]), leader, shift_s, output)
 
 
 def _for_this_python(job: WatchJob) -> WatchJob:
-    """In a container's C locale, Python 3.6 passes only ASCII to the system, or else bytes that it has escaped."""
+    """Escape what is not ASCII, which Python 3.6 cannot otherwise pass to the system in a container's C locale."""
 
     def escaped(texts: List[str]) -> List[str]:
         return [os.fsdecode(text.encode("utf-8", "surrogateescape")) for text in texts]
@@ -279,7 +331,8 @@ def _for_this_python(job: WatchJob) -> WatchJob:
     rules = job.workload
     if rules:
         rules = WorkloadRules(rules.protect, escaped(rules.mounts), escaped(rules.writable), escaped(rules.outputs))
-    return job._replace(command=escaped(job.command), cwd=job.cwd and escaped([job.cwd])[0], workload=rules)
+    cwd = escaped([job.cwd])[0] if job.cwd else None
+    return job._replace(command=escaped(job.command), cwd=cwd, workload=rules)
 
 
 def serve(exchange: str, node: int, scratch: str, setup: Setup) -> int:
@@ -295,12 +348,14 @@ def serve(exchange: str, node: int, scratch: str, setup: Setup) -> int:
     assert sent.watch
     job = _for_this_python(sent.watch)
     # Another machine may lack the host's folder, and have the job in its user's home.
-    lacks_it = setup.nodes and not os.path.isdir(job.cwd or "")
-    job = job._replace(cwd=cwd if lacks_it else job.cwd or cwd)
+    if not job.cwd or (setup.nodes and not os.path.isdir(job.cwd)):
+        job = job._replace(cwd=cwd)
     team = sent.team.as_seen_from(exchange, setup)
+    run_node = _follow if node else _lead
     with contextlib.ExitStack() as holder:
+        ras_port, master_port = network.reserve(2, holder)
         try:
-            (_follow if node else _lead)(job, team, exchange, scratch, network.reserve(2, holder))
+            run_node(job, team, exchange, scratch, _Ports(ras_port, master_port))
         except node_links.LostNode as error:
             print(error, flush=True)
             return 1
