@@ -1,4 +1,14 @@
-"""Names the rank that the others were waiting for, where the evidence shows one."""
+"""Names the rank that the others were waiting for, where the evidence shows one.
+
+`blame` tries these rules in order, and the first that applies decides:
+
+1. A rank got wrong data.
+2. The ranks are not numbered from 0 to the size of the world, each once.
+3. A signal stopped or killed a rank.
+4. Ranks failed, and then the order of their failures tells most.
+5. Ranks wait in collectives. Those rules are in waits.py.
+6. Some ranks are in an earlier phase than the others, or outside torch.
+"""
 
 import signal
 from collections import Counter
@@ -14,166 +24,42 @@ from stackproof_suites.evidence import failure_order
 from stackproof_suites.protocol import PHASES, Evidence, Outcome, Phase, ProcessState, RankSnapshot
 
 Ranks = Sequence[RankSnapshot]
+QUOTED_CHARACTERS = 300  # of an error's message
 
 
 def _numbers(ranks: Ranks) -> tuple[int, ...]:
     return tuple(sorted({rank.rank for rank in ranks if rank.rank is not None}))
 
 
-def _say(ranks: Ranks, of_one: str, of_many: str | None = None) -> str:
-    return say(_numbers(ranks), of_one, of_many)
+def _world_size(ranks: Ranks) -> int:
+    """Return how many ranks the job should have, or 0 for a watched job that did not say."""
+    return ranks[0].world or 0
 
 
-def _blame(suspects: Ranks, *clauses: str, kind: BlameKind = BlameKind.OTHER) -> Blame:
-    return Blame(_numbers(suspects), joined(*clauses), kind)
+def _say(ranks: Ranks, singular: str, plural: str | None = None) -> str:
+    return say(_numbers(ranks), singular, plural)
 
 
-def _gives_way(found: Blame, later: Blame, picture: Picture) -> bool:
-    """Whether a later source says more than an earlier one."""
-    if found.kind is BlameKind.UNSEEN:
-        return bool(later.ranks)
-    sources = {group.source for group in picture.groups}
-    if not any(rank.in_user_job for rank in picture.ranks.values()):
-        # A check's own counts have the names that it gives to its calls and groups.
-        return sources == {Source.HOOKS} and (later.kind, later.ranks) == (found.kind, found.ranks)
-    # The hooks do not see what DDP sends from C++, so a rank that seems absent may be in such a call.
-    unrecorded = not any(rank.flight_recorder for rank in picture.ranks.values())
-    return unrecorded and found.kind is BlameKind.ABSENT and later.kind is BlameKind.DIFFERENT_PLACES
-
-
-def _in_collectives(ranks: Ranks, evidence: Evidence) -> tuple[Blame | None, Picture]:
-    """What the most telling source shows, if any rank waits in a collective."""
-    found: Blame | None = None
-    chosen = Picture([])
-    for picture in pictures(ranks, evidence):
-        later = waits.judge(picture)
-        if not found or (later and _gives_way(found, later, picture)):
-            found, chosen = later, picture
-    return found, chosen
-
-
-def _with_lines(found: Blame, ranks: Ranks, picture: Picture) -> Blame:
-    """Led by the user's lines on which these ranks stand."""
-    there = waits.whereabouts(_numbers(ranks), picture)
-    return replace(found, text=joined(there.text, found.text), case=there.case, site=there.site)
-
-
-def _in_phases(ranks: Ranks, picture: Picture) -> Blame:
-    """What the phases of the hung ranks show."""
-    stuck = [rank for rank in ranks if rank.outcome is Outcome.HANG]
-    if not stuck:
-        return Blame()
-    phase = min((rank.phase for rank in stuck), key=PHASES.index)
-    behind = [rank for rank in stuck if rank.phase is phase]
-    outside = [rank for rank in behind if stacks.outside_torch(rank)]
-    inside = [rank for rank in behind if not stacks.outside_torch(rank)]
-    elsewhere = set(range(ranks[0].world or 0)) - set(_numbers(ranks))
-    if elsewhere and phase is Phase.WORK and all(rank.stack and not stacks.waits_in(rank) for rank in behind):
-        told = _say(behind, "is in no collective", "are in no collective")
-        unseen = say(elsewhere, "is elsewhere and unseen", "are elsewhere and unseen")
-        return _with_lines(_blame(behind, told, unseen, kind=BlameKind.OUTSIDE), behind, picture)
-    if outside and inside and not (phase is Phase.WORK and ranks[0].in_user_job):
-        place = "a call of torch" if phase is Phase.WORK else phase
-        waiting = _say(inside, f"waits in {place}", f"wait in {place}")
-        found = _blame(outside, waiting, _say(outside, "never entered it"), kind=BlameKind.OUTSIDE)
-        return _with_lines(found, outside, picture)
-    when = "after start-up" if phase is Phase.WORK else f"in {phase}"
-    told = _say(behind, f"is stuck {when}", f"are stuck {when}")
-    if len(behind) == len(ranks):
-        return _with_lines(_blame([], told), behind, picture)
-    return _with_lines(_blame(behind, told, "the others got further", kind=BlameKind.BEHIND), behind, picture)
-
-
-def _misnumbered(ranks: Ranks) -> Blame | None:
-    world = ranks[0].world
-    if not world:  # a watched job that did not say
-        return None
-    outside = [rank for rank in ranks if (rank.rank or 0) >= world]
-    if outside:
-        told = _say(outside, f"is outside a world of {world}", f"are outside a world of {world}")
-        return _blame(outside, told, kind=BlameKind.NUMBERING)
-    numbers = Counter(rank.rank for rank in ranks)
-    twice = [rank for rank in ranks if numbers[rank.rank] > 1]
-    if twice:
-        return _blame(twice, _say(twice, "was started twice", "were started twice"), kind=BlameKind.NUMBERING)
-    missing = tuple(number for number in range(world) if number not in numbers)
-    # Once a rank has got past the rendezvous, those that we do not see exist: they are on other hosts.
-    if missing and not any(rank.joined for rank in ranks):
-        return Blame(missing, f"{name(missing)} never started", BlameKind.MISSING)
-    return None
+def _led_by_lines(blamed: Blame, ranks: Ranks, picture: Picture) -> Blame:
+    """Begin the text with the user's lines on which these ranks stand."""
+    lines = waits.whereabouts(_numbers(ranks), picture)
+    return replace(blamed, text=joined(lines.text, blamed.text), case=lines.case, site=lines.site)
 
 
 def _still_waiting(picture: Picture) -> str:
+    """Say in which collectives the living ranks wait."""
     clauses = []
     for wait in waits.waits_of(picture)[:LISTED_RANKS]:
-        hung = tuple(rank for rank in wait.inside if picture.is_alive(rank))
-        if hung:
-            clauses.append(waits.describe(replace(wait, inside=hung), picture))
+        alive = tuple(rank for rank in wait.inside if picture.is_alive(rank))
+        if alive:
+            clauses.append(waits.describe(replace(wait, inside=alive), picture))
     return joined(*clauses)
 
 
-def _signalled(ranks: Ranks, picture: Picture) -> Blame | None:
-    stopped = [rank for rank in ranks if rank.state is ProcessState.STOPPED]
-    if stopped:
-        told = _say(stopped, "is stopped", "are stopped")
-        return _blame(stopped, _still_waiting(picture), told, kind=BlameKind.STOPPED)
-    killed = [rank for rank in ranks if rank.exit_code == -signal.SIGKILL]
-    if killed:
-        return _blame(killed, _still_waiting(picture), _say(killed, "was killed", "were killed"))
-    return None
+# Wrong data, wrong numbers and signals.
 
 
-def _explains_the_failures(found: Blame, ranks: Ranks) -> bool:
-    """A rank that failed while it waited for one that lived on is a victim, not a cause."""
-    if found.kind in (BlameKind.DIFFERENT_CALLS, BlameKind.DIFFERENT_PLACES, BlameKind.LEFT):
-        return True
-    lived_on = [rank for rank in ranks if rank.state is not ProcessState.GONE or rank.finished or rank.outlived]
-    return any(rank.rank in found.ranks for rank in lived_on)
-
-
-def _first_to_fail(failed: Ranks, found: Blame | None, picture: Picture) -> Blame:
-    first = failed[0]
-    # When all fail, the order is often chance; then only a crash or an error outside any wait points at a rank.
-    waited = first.phase is Phase.RENDEZVOUS or any(first.rank in wait.inside for wait in waits.waits_of(picture))
-    was_lost = failure_order.raised_its_own_error(first) and all(map(failure_order.lost_a_peer, failed[1:]))
-    is_suspect = len(failed) == 1 or first.died_silently or was_lost or not waited
-    waiting = _still_waiting(picture)
-    if found and not is_suspect and not found.ranks:
-        waiting = found.text
-    message = (first.message or first.outcome).splitlines()[0][:300]
-    return _blame([first] if is_suspect else [], waiting, f"rank {first.rank} failed first: {message}")
-
-
-def _all_alike(ranks: Ranks, picture: Picture) -> Blame | None:
-    """Ranks that all raise one error of their own wait for nobody, whatever calls they leave unfinished."""
-    errors = {(rank.message or "").partition("\n")[0] for rank in ranks}
-    if len(ranks) < 2 or len(errors) > 1 or not all(map(failure_order.raised_its_own_error, ranks)):
-        return None
-    who = "every rank" if len(ranks) >= (ranks[0].world or 0) else name(_numbers(ranks))
-    return _with_lines(_blame([], f"{who} raised the same error: {errors.pop()[:300]}"), ranks, picture)
-
-
-def _by_progress(ranks: Ranks, found: Blame | None, picture: Picture) -> Blame:
-    failed = failure_order.in_order([rank for rank in ranks if rank.failed_t])
-    if not failed:
-        return found or _in_phases(ranks, picture)
-    if found and _explains_the_failures(found, ranks):
-        return found
-    if alike := _all_alike(ranks, picture):
-        return alike
-    if any(rank.outcome is Outcome.HANG and stacks.outside_torch(rank) for rank in ranks):
-        return _in_phases(ranks, picture)
-    return _first_to_fail(failed, found, picture)
-
-
-def _with_source_text(found: Blame, picture: Picture) -> Blame:
-    line = picture.lines.get(found.site or "")
-    if not line or not line.text:
-        return found
-    return replace(found, text=f"{found.text}; {short(line.site)} reads `{line.text}`")
-
-
-def _wrong(trial: Trial) -> Blame:
+def _by_wrong_data(trial: Trial) -> Blame:
     first = trial.wrong[0]
     text = f"rank {first.rank}: {first.what}"
     if first.index is not None:
@@ -184,38 +70,232 @@ def _wrong(trial: Trial) -> Blame:
     return Blame(tuple(ranks), text)
 
 
-def _with_nodes(found: Blame, ranks: Ranks) -> Blame:
-    suspects = set(found.ranks)
-    nodes = tuple(dict.fromkeys(rank.node for rank in ranks if rank.rank in suspects and rank.node))
-    if not nodes or len(nodes) > LISTED_RANKS:
-        return found
-    return replace(found, nodes=nodes, text=f"{found.text} ({name(found.ranks)} on node {', '.join(nodes)})")
+def _by_numbering(ranks: Ranks) -> Blame | None:
+    world = _world_size(ranks)
+    if not world:
+        return None
+    too_high = [rank for rank in ranks if (rank.rank or 0) >= world]
+    if too_high:
+        text = _say(too_high, f"is outside a world of {world}", f"are outside a world of {world}")
+        return Blame(_numbers(too_high), text, BlameKind.NUMBERING)
+    times_started = Counter(rank.rank for rank in ranks)
+    doubled = [rank for rank in ranks if times_started[rank.rank] > 1]
+    if doubled:
+        return Blame(_numbers(doubled), _say(doubled, "was started twice", "were started twice"), BlameKind.NUMBERING)
+    missing = tuple(number for number in range(world) if number not in times_started)
+    # Once a rank has got past the rendezvous, the ranks that we do not see exist: they are on other hosts.
+    if missing and not any(rank.joined for rank in ranks):
+        return Blame(missing, f"{name(missing)} never started", BlameKind.MISSING)
+    return None
 
 
-def _believable(rank: RankSnapshot) -> RankSnapshot:
-    """A job's RANK and WORLD_SIZE may hold anything, and the rules list every rank up to them."""
-    world = rank.world if (rank.world or 0) <= MOST_RANKS else None
-    return rank._replace(rank=rank.rank if (rank.rank or 0) <= MOST_RANKS else None, world=world)
+def _by_signals(ranks: Ranks, picture: Picture) -> Blame | None:
+    stopped = [rank for rank in ranks if rank.state is ProcessState.STOPPED]
+    if stopped:
+        text = joined(_still_waiting(picture), _say(stopped, "is stopped", "are stopped"))
+        return Blame(_numbers(stopped), text, BlameKind.STOPPED)
+    killed = [rank for rank in ranks if rank.exit_code == -signal.SIGKILL]
+    if killed:
+        text = joined(_still_waiting(picture), _say(killed, "was killed", "were killed"))
+        return Blame(_numbers(killed), text)
+    return None
+
+
+# Ranks that wait in collectives. Each source of evidence gives its own picture of them.
+
+
+def _overrules(later: Blame, earlier: Blame, picture: Picture) -> bool:
+    """Tell whether a less telling source says more this time. `picture` is that of the later source."""
+    if earlier.kind is BlameKind.UNSEEN:
+        return bool(later.ranks)
+
+    ranks = picture.ranks.values()
+    if any(rank.in_user_job for rank in ranks):
+        # The hooks do not see what DDP sends from C++, so a rank that seems absent may be in such a call.
+        has_recorder = any(rank.flight_recorder for rank in ranks)
+        return not has_recorder and earlier.kind is BlameKind.ABSENT and later.kind is BlameKind.DIFFERENT_PLACES
+
+    # Where both agree, a check's own counts read better: they have the check's names for its calls and groups.
+    is_from_own_counts = {group.source for group in picture.groups} == {Source.HOOKS}
+    agrees = later.kind is earlier.kind and later.ranks == earlier.ranks
+    return is_from_own_counts and agrees
+
+
+def _by_waits(ranks: Ranks, evidence: Evidence) -> tuple[Blame | None, Picture]:
+    """Return what the most telling source shows, and its picture. There is no blame if no rank waits."""
+    best: Blame | None = None
+    best_picture = Picture([])
+    for picture in pictures(ranks, evidence):
+        blamed = waits.judge(picture)
+        if best is None or (blamed and _overrules(blamed, best, picture)):
+            best = blamed
+            best_picture = picture
+    return best, best_picture
+
+
+# Ranks that hang, though not in a collective. `behind` are those of them that are in the earliest phase.
+
+
+def _busy_while_others_are_unseen(behind: Ranks, ranks: Ranks) -> Blame | None:
+    """Blame ranks that wait for nobody, if the rest of their job is on other hosts."""
+    unseen = set(range(_world_size(ranks))) - set(_numbers(ranks))
+    at_work = behind[0].phase is Phase.WORK
+    wait_for_nobody = all(rank.stack and not stacks.waits_in(rank) for rank in behind)
+    if not (unseen and at_work and wait_for_nobody):
+        return None
+    text = joined(
+        _say(behind, "is in no collective", "are in no collective"),
+        say(unseen, "is elsewhere and unseen", "are elsewhere and unseen"),
+    )
+    return Blame(_numbers(behind), text, BlameKind.OUTSIDE)
+
+
+def _outside_torch_while_others_wait(behind: Ranks) -> Blame | None:
+    """Blame ranks that are in their own code while others of the same phase are in torch's."""
+    phase = behind[0].phase
+    if phase is Phase.WORK and behind[0].in_user_job:  # there a rank that is in torch may only be computing
+        return None
+    outside = [rank for rank in behind if stacks.outside_torch(rank)]
+    inside = [rank for rank in behind if not stacks.outside_torch(rank)]
+    if not outside or not inside:
+        return None
+    place = "a call of torch" if phase is Phase.WORK else phase
+    text = joined(_say(inside, f"waits in {place}", f"wait in {place}"), _say(outside, "never entered it"))
+    return Blame(_numbers(outside), text, BlameKind.OUTSIDE)
+
+
+def _stuck_in_a_phase(behind: Ranks, ranks: Ranks) -> Blame:
+    phase = behind[0].phase
+    when = "after start-up" if phase is Phase.WORK else f"in {phase}"
+    text = _say(behind, f"is stuck {when}", f"are stuck {when}")
+    if len(behind) == len(ranks):
+        return Blame((), text)
+    return Blame(_numbers(behind), joined(text, "the others got further"), BlameKind.BEHIND)
+
+
+def _by_phases(ranks: Ranks, picture: Picture) -> Blame:
+    hung = [rank for rank in ranks if rank.outcome is Outcome.HANG]
+    if not hung:
+        return Blame()
+    earliest = min((rank.phase for rank in hung), key=PHASES.index)
+    behind = [rank for rank in hung if rank.phase is earliest]
+    if blamed := _busy_while_others_are_unseen(behind, ranks):
+        return _led_by_lines(blamed, behind, picture)
+    if blamed := _outside_torch_while_others_wait(behind):
+        return _led_by_lines(blamed, list(filter(stacks.outside_torch, behind)), picture)
+    return _led_by_lines(_stuck_in_a_phase(behind, ranks), behind, picture)
+
+
+# Ranks that failed.
+
+
+def _explains_the_failures(by_waits: Blame, ranks: Ranks) -> bool:
+    """Tell whether the failed ranks are victims: of a mismatch, or of a wait for a rank that lived on."""
+    if by_waits.kind in (BlameKind.DIFFERENT_CALLS, BlameKind.DIFFERENT_PLACES, BlameKind.LEFT):
+        return True
+    suspects = [rank for rank in ranks if rank.rank in by_waits.ranks]
+    return any(rank.state is not ProcessState.GONE or rank.finished or rank.outlived for rank in suspects)
+
+
+def _by_common_error(ranks: Ranks, picture: Picture) -> Blame | None:
+    """Blame no rank if all raised the same error of their own, whatever calls they left unfinished."""
+    if len(ranks) < 2 or not all(map(failure_order.raised_its_own_error, ranks)):
+        return None
+    first_lines = {(rank.message or "").partition("\n")[0] for rank in ranks}
+    if len(first_lines) > 1:
+        return None
+    who = "every rank" if len(ranks) >= _world_size(ranks) else name(_numbers(ranks))
+    error = first_lines.pop()[:QUOTED_CHARACTERS]
+    return _led_by_lines(Blame((), f"{who} raised the same error: {error}"), ranks, picture)
+
+
+def _caused_the_rest(first: RankSnapshot, later: Ranks, picture: Picture) -> bool:
+    """Tell whether the first rank to fail is a suspect. Among ranks that all wait, the order is often chance."""
+    if not later or first.died_silently:
+        return True
+    if failure_order.raised_its_own_error(first) and all(map(failure_order.lost_a_peer, later)):
+        return True
+    was_in_a_collective = any(first.rank in wait.inside for wait in waits.waits_of(picture))
+    return not was_in_a_collective and first.phase is not Phase.RENDEZVOUS
+
+
+def _by_first_failure(ranks: Ranks, by_waits: Blame | None, picture: Picture) -> Blame:
+    first, *later = failure_order.in_order([rank for rank in ranks if rank.failed_t])
+    message = (first.message or first.outcome).splitlines()[0][:QUOTED_CHARACTERS]
+    failure = f"rank {first.rank} failed first: {message}"
+    if _caused_the_rest(first, later, picture):
+        return Blame(_numbers([first]), joined(_still_waiting(picture), failure))
+    if by_waits and not by_waits.ranks:
+        return Blame((), joined(by_waits.text, failure))
+    return Blame((), joined(_still_waiting(picture), failure))
+
+
+def _by_failures(ranks: Ranks, by_waits: Blame | None, picture: Picture) -> Blame | None:
+    if not any(rank.failed_t for rank in ranks):
+        return None
+    if by_waits and _explains_the_failures(by_waits, ranks):
+        return by_waits
+    if blamed := _by_common_error(ranks, picture):
+        return blamed
+    # The failed ranks may have given up on a rank that still hangs in its own code.
+    if any(rank.outcome is Outcome.HANG and stacks.outside_torch(rank) for rank in ranks):
+        return _by_phases(ranks, picture)
+    return _by_first_failure(ranks, by_waits, picture)
+
+
+# What comes before and after the rules.
+
+
+def _without_absurd_numbers(rank: RankSnapshot) -> RankSnapshot:
+    """Forget a huge RANK or WORLD_SIZE. A job may set them to anything, and the rules list every rank up to them."""
+    if rank.rank and rank.rank > MOST_RANKS:
+        rank = rank._replace(rank=None)
+    if rank.world and rank.world > MOST_RANKS:
+        rank = rank._replace(world=None)
+    return rank
 
 
 def _failed_job(ranks: Ranks) -> Ranks:
-    """The ranks of the first job with a failure, or all of them where two jobs' processes met in one world."""
+    """Return the ranks of the first job with a failure, or all ranks where two jobs' processes met in one world."""
     failed = [rank for rank in ranks if rank.outcome is not Outcome.OK]
     if not failed:
         return []
     job = [rank for rank in ranks if rank.job == failed[0].job]
-    return job if len(job) >= (job[0].world or 0) else ranks
+    return job if len(job) >= _world_size(job) else ranks
+
+
+def _with_nodes(blamed: Blame, ranks: Ranks) -> Blame:
+    """Add the names of the suspects' nodes, unless they are too many to list."""
+    suspects = set(blamed.ranks)
+    nodes = tuple(dict.fromkeys(rank.node for rank in ranks if rank.rank in suspects and rank.node))
+    if not nodes or len(nodes) > LISTED_RANKS:
+        return blamed
+    return replace(blamed, nodes=nodes, text=f"{blamed.text} ({name(blamed.ranks)} on node {', '.join(nodes)})")
+
+
+def _with_source_text(blamed: Blame, picture: Picture) -> Blame:
+    """Quote the line of the user's code that is to be looked at first."""
+    line = picture.lines.get(blamed.site or "")
+    if not line or not line.text:
+        return blamed
+    return replace(blamed, text=f"{blamed.text}; {short(line.site)} reads `{line.text}`")
 
 
 def blame(trial: Trial, sees_ranks: bool = True) -> Blame:
-    """`sees_ranks` is False for a check that runs another program, whose ranks leave no evidence."""
+    """Name a trial's suspects. `sees_ranks` is False for a check that runs a program whose ranks leave no evidence."""
     if not sees_ranks:
         return Blame((), trial.wrong[0].what if trial.wrong else "")
     if trial.wrong:
-        return _with_nodes(_wrong(trial), trial.evidence.ranks)
-    ranks = _failed_job(list(map(_believable, trial.evidence.ranks)))
+        return _with_nodes(_by_wrong_data(trial), trial.evidence.ranks)
+    ranks = _failed_job([_without_absurd_numbers(rank) for rank in trial.evidence.ranks])
     if not ranks:
         return Blame()
-    waiting, picture = _in_collectives(ranks, trial.evidence)
-    found = _misnumbered(ranks) or _signalled(ranks, picture) or _by_progress(ranks, waiting, picture)
-    return _with_source_text(_with_nodes(found, ranks), picture)
+    by_waits, picture = _by_waits(ranks, trial.evidence)
+    blamed = (
+        _by_numbering(ranks)
+        or _by_signals(ranks, picture)
+        or _by_failures(ranks, by_waits, picture)
+        or by_waits
+        or _by_phases(ranks, picture)
+    )
+    return _with_source_text(_with_nodes(blamed, ranks), picture)
