@@ -128,7 +128,7 @@ class Setup(NamedTuple):
     watch: bool = False  # it runs the user's own command, and no checks
     # From the transport.
     lifeline: str = "lock"  # how it notices that the host has gone: by a lock that frees, or by its "input" closing
-    private: str = ""  # the folder to remove in that case
+    private: str = ""  # the folder to remove once the host has gone
 
 
 class Fabric(NamedTuple):
@@ -327,7 +327,7 @@ class Sample(NamedTuple):
 
 
 def combine_ranks(samples: Sequence[Sample]) -> List[float]:
-    """The ranks' times at one size, as one. A lone call is over when its last rank is; nccl-tests averages a batch."""
+    """Combine the ranks' times at one size. A lone call is over when its last rank is; nccl-tests averages a batch."""
     columns = zip(*[sample.times_us for sample in samples])
     if samples[0].mode == "blocking":
         return list(map(max, columns))
@@ -347,7 +347,7 @@ class Readings(NamedTuple):
 
     @property
     def growth(self) -> float:
-        """Per repeat, in the stretch that grew least: a cache stops growing, and a leak does not."""
+        """The growth per repeat in the stretch that grew least: a cache stops growing, and a leak does not."""
         least = min(after - before for before, after in zip(self.held, self.held[1:]))
         return max(least, 0) / self.repeats
 
@@ -375,7 +375,7 @@ class GroupProgress(NamedTuple):
     """How many of a process group's collectives a rank has entered, handed to the backend, and seen done."""
 
     members: Optional[List[int]]  # None: every rank
-    op: Name = ""  # the last that it entered
+    op: Name = ""  # the last collective that the rank entered
     entered: int = 0
     queued: int = 0
     done: int = 0
@@ -390,7 +390,7 @@ class GroupProgress(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """In seconds into the trial."""
+    """When a rank entered its phases and last made progress, in seconds into the trial."""
 
     marks: List[Tuple[Phase, float]]  # when the rank entered its last phases
     last_s: float  # its last progress
@@ -423,7 +423,7 @@ class RankSnapshot(NamedTuple):
     native: List[FreeText] = []
     flight_recorder: List[Dict[Name, FreeText]] = []  # its last entries, for people to read
     recorded: Optional[Dict[Name, GroupProgress]] = None  # what it says of each group; None if it was not read
-    in_user_job: bool = False  # it is a process of the user's own job, and only such a one has the fields below
+    in_user_job: bool = False  # it is a process of the user's own job. Only such processes have the fields below
     pid: Optional[int] = None
     program: FreeText = ""
     joined: bool = False  # it got past the rendezvous
@@ -453,7 +453,7 @@ class Evidence(NamedTuple):
     launcher_log: FreeText = ""
     ras: Optional[FreeText] = None  # NCCL's own view of the job
     processes: List[RankSnapshot] = []  # a watched job's other processes
-    used_nccl: bool = False  # of a watched job
+    used_nccl: bool = False  # known only of a user's job
     log_causes: List[LogCause] = []
     source: List[SourceLine] = []  # of the lines in the stacks and the calls
 
@@ -497,7 +497,7 @@ class LaunchResult(NamedTuple):
     deadlines_s: Dict[Phase, float]  # they grow after a launch that was slow but not hung
     unreached: List[str] = []
     hung: bool = False
-    killed: bool = False  # some rank had to be
+    killed: bool = False  # some rank had to be killed
     survivors: List[int] = []  # processes that would not die
     lookup_stall: bool = False  # a name lookup held it up
     nccl_log: str = ""
@@ -508,7 +508,7 @@ class LaunchResult(NamedTuple):
 
     @property
     def may_have_harmed_gpus(self) -> bool:
-        return self.killed or any(each.outcome in (Outcome.ERROR, Outcome.CRASH) for each in self.failures)
+        return self.killed or any(failure.outcome in (Outcome.ERROR, Outcome.CRASH) for failure in self.failures)
 
 
 class Source(Word):
@@ -541,7 +541,7 @@ class NotFinite(NamedTuple):
 
     number: int  # from 1
     value: Name
-    lasts: bool  # the last losses were so too
+    lasts: bool  # the last losses were not finite either
 
 
 class Losses(NamedTuple):
@@ -556,8 +556,8 @@ class OutputFile(NamedTuple):
 
     name: Place
     exact: Name  # a digest of all but its floating-point numbers
-    numbers: Curve = Curve([])  # those
-    alike: bool = False  # they are of one kind, as in a tensor, so each is measured against the size of all
+    numbers: Curve = Curve([])  # its floating-point numbers
+    alike: bool = False  # the numbers are of one kind, as in a tensor, so each is measured against all
 
 
 class Training(NamedTuple):
@@ -572,7 +572,7 @@ class Training(NamedTuple):
     cut: bool = False  # our time limit ended it
     trained: bool = False  # the hooks saw steps, even if a pattern gives `steps`
     hook_losses: Optional[Losses] = None  # where a pattern gives `losses`
-    torch: Optional[bool] = None  # it loaded the stack's. None where that was not recorded
+    torch: Optional[bool] = None  # it loaded the stack's torch. None where that was not recorded
     on_gpu: bool = False
     programs_failed: List[bool] = []  # of each Python program that it started, whatever the command's status
     outputs: List[OutputFile] = []
@@ -586,7 +586,7 @@ class Refusal(NamedTuple):
     """Why a launch of a workload cannot count for its stack. One field is set."""
 
     unprotected: Optional[str] = None  # why its files cannot be protected. It was not started
-    other_torch: Optional[str] = None  # the folder of one that it loaded
+    other_torch: Optional[str] = None  # the folder of a torch that it loaded in place of the stack's
     other_python: Optional[str] = None  # the interpreter that ran in place of the stack's
 
 
@@ -657,7 +657,7 @@ class RankPlan(NamedTuple):
 
 
 def to_json(message: Any) -> Any:
-    """Plain dicts and lists, which `json` can write."""
+    """Convert a message to plain dicts and lists, which `json` can write."""
     if isinstance(message, dict):
         pairs: Any = message.items()
     elif hasattr(message, "_fields"):
@@ -671,27 +671,27 @@ def to_json(message: Any) -> Any:
 
 
 def from_json(kind: Type[Message], document: Any) -> Message:
-    """The reverse of `to_json`. An unknown or missing field raises."""
+    """Convert the result of `to_json` back to a message. An unknown or missing field raises."""
     message: Message = _convert(kind, document)
     return message
 
 
 def _convert(kind: Any, value: Any) -> Any:
-    inner = getattr(kind, "__args__", None)
+    arguments = getattr(kind, "__args__", None)
     if value is None:
         return None
     if hasattr(kind, "__metadata__"):  # text that declares what it holds
         return value
-    if getattr(kind, "__origin__", None) is Union and inner:  # Optional[X]
-        return _convert(inner[0], value)
+    if getattr(kind, "__origin__", None) is Union and arguments:  # Optional[X]
+        return _convert(arguments[0], value)
     if hasattr(kind, "_fields"):
         return kind(**{name: _convert(kind.__annotations__[name], item) for name, item in value.items()})
     if isinstance(kind, enum.EnumMeta):
         return kind(value)
-    if inner and isinstance(value, dict):
-        return {_convert(inner[0], key): _convert(inner[1], item) for key, item in value.items()}
-    if inner and len(inner) == 1:
-        return [_convert(inner[0], item) for item in value]
-    if inner:
-        return tuple(_convert(each, item) for each, item in zip(inner, value))
+    if arguments and isinstance(value, dict):
+        return {_convert(arguments[0], key): _convert(arguments[1], item) for key, item in value.items()}
+    if arguments and len(arguments) == 1:
+        return [_convert(arguments[0], item) for item in value]
+    if arguments:
+        return tuple(_convert(item_kind, item) for item_kind, item in zip(arguments, value))
     return value

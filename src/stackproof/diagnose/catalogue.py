@@ -21,30 +21,30 @@ class Sign(_Entry):
     """Text that shows a cause, and what must hold beside it."""
 
     text: str
-    likely: bool = False  # it does not prove the cause
-    consequence: bool = False  # it also follows from other failures, so any other cause comes first
-    slows: bool = False  # the job goes on, so any failure comes first and is not explained by it
-    beside: tuple[str, ...] = Field(default=(), alias="with")  # these are in the log too
-    unless: str | None = None  # this is not
-    times: int = 1
-    last: str | None = None  # the log ends with it and then this
-    gap_s: float = 0  # the log is silent for this long before it
-    below: tuple[str, str] | None = None  # one captured number is less than another
-    reaches: tuple[str, str] | None = None  # or is not
+    likely: bool = False  # the sign does not prove the cause
+    consequence: bool = False  # the sign also follows from other failures, so any other cause comes first
+    slows: bool = False  # the job goes on, so any failure comes first and is not explained by the sign
+    beside: tuple[str, ...] = Field(default=(), alias="with")  # patterns that must be in the log too
+    unless: str | None = None  # a pattern that must not be in the log
+    times: int = 1  # how often the text must occur
+    last: str | None = None  # the log must end with the text and then this pattern
+    gap_s: float = 0  # the log is silent for this long before the text
+    below: tuple[str, str] | None = None  # the first captured number must be less than the second
+    reaches: tuple[str, str] | None = None  # the first captured number must be at least the second
     unaccounted: tuple[str, ...] = ()  # captured sizes, of which the others leave much of the first unexplained
 
 
 class Cause(_Entry):
     explanation: str
     remedy: str
-    experiment: str  # how a person can confirm it
-    experiment_if_watched: str | None = None  # where that is to watch the job
+    experiment: str  # how a person can confirm the cause
+    experiment_if_watched: str | None = None  # replaces an experiment that says to watch the job
     signs: tuple[Sign, ...] = ()
     details: dict[str, str] = {}  # more advice, for evidence that holds the key
-    cases: dict[str, str] = {}  # the remedy for each form of it that the ranks' calls can show
-    checks: tuple[str, ...] = ()  # the hazards that provoke it
-    cured_by: tuple[str, ...] = ()  # settings whose cure of a failure points at it
-    cured_by_speed: tuple[str, ...] = ()  # or of a slowdown
+    cases: dict[str, str] = {}  # the remedy for each form of the cause that the ranks' calls can show
+    checks: tuple[str, ...] = ()  # the hazards that provoke the cause
+    cured_by: tuple[str, ...] = ()  # settings whose cure of a failure points at the cause
+    cured_by_speed: tuple[str, ...] = ()  # settings whose cure of a slowdown points at the cause
 
 
 class Catalogue(_Entry):
@@ -96,7 +96,9 @@ class Diagnosis:
         if not self.known:
             return None
         cause = catalogue().causes[self.id]
-        return (cause.experiment_if_watched if self.watched else None) or cause.experiment
+        if self.watched and cause.experiment_if_watched:
+            return cause.experiment_if_watched
+        return cause.experiment
 
     def as_log_cause(self) -> LogCause:
         return LogCause(self.id, self.definite, list(self.evidence))

@@ -11,7 +11,7 @@ _MESSAGE_COLUMNS = ("message", "@message", "textpayload", "log", "line", "_raw",
 
 
 def _message_column(header: str) -> tuple[str, int] | None:
-    """The separator, and the place of the job's own text."""
+    """Return the separator, and the index of the column with the job's own text."""
     for separator in ",;\t":
         names = [name.strip(' "\r').lower() for name in header.split(separator)]
         known = [name for name in _MESSAGE_COLUMNS if name in names]
@@ -21,7 +21,7 @@ def _message_column(header: str) -> tuple[str, int] | None:
 
 
 def _records(chunks: Iterable[str]) -> Iterator[list[str]]:
-    """Those that end in each chunk. A quoted field may hold line ends."""
+    """Yield the records that end in each chunk. A quoted field may hold line ends."""
     record = ""
     quotes = 0
     for chunk in chunks:
@@ -38,7 +38,7 @@ def _records(chunks: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _message(record: str, separator: str, column: int) -> str:
-    """A record that is not of the table stays as it is."""
+    """Return the job's own text in a record, or the whole record if it does not fit the table."""
     try:
         return next(csv.reader([record], delimiter=separator))[column].removesuffix("\n") + "\n"
     except (csv.Error, IndexError):
@@ -46,11 +46,12 @@ def _message(record: str, separator: str, column: int) -> str:
 
 
 def unwrapped(chunks: Iterator[str]) -> Iterator[str]:
-    """The text of a log as its job printed it. An empty line stands for the header, which keeps the lines' numbers."""
+    """Return a log as its job printed it. An empty line stands for the header, which keeps the lines' numbers."""
     first = next(chunks, "")
     header, line_end, _ = first[:LONGEST_HEADER].partition("\n")
-    found = _message_column(header) if line_end else None
-    if not found:
+    layout = _message_column(header) if line_end else None
+    if not layout:
         return itertools.chain([first], chunks)
+    separator, column = layout
     batches = _records(itertools.chain([first[len(header) :]], chunks))
-    return ("".join(_message(record, *found) for record in records) for records in batches)
+    return ("".join(_message(record, separator, column) for record in records) for records in batches)

@@ -34,7 +34,7 @@ class Defect(BaseModel):
     times_ranks: bool = False
 
     def affects(self, torch: str | None) -> bool:
-        """NGC's alphas are from before their release: they may have its defects, and may lack its mends."""
+        """Tell whether a release may have it. An alpha of NGC's has its release's defects, and may lack its mends."""
         try:
             version = Version((torch or "").partition("+")[0])
         except InvalidVersion:
@@ -71,13 +71,13 @@ def _shows(trial: Trial, defect: Defect) -> bool:
 
 
 def of_trial(run: Run, trial: Trial) -> Defect | None:
-    """The defect whose signs a failed trial shows. The release only rules one out."""
+    """Return the defect whose signs a failed trial shows. The release of torch only rules defects out."""
     torch = run.facts[trial.stack].observed.torch
     possible = [defect for defect in table() if run.manifest.device in defect.devices and defect.affects(torch)]
     return next((defect for defect in possible if _shows(trial, defect)), None)
 
 
 def of_trials(run: Run, trials: Sequence[Trial]) -> Defect | None:
-    """The defect that explains every one of them that failed."""
-    found = {of_trial(run, trial) for trial in trials if trial.outcome is not Outcome.OK}
-    return found.pop() if len(found) == 1 else None
+    """Return the defect that explains every failed trial among these."""
+    defects = {of_trial(run, trial) for trial in trials if trial.outcome is not Outcome.OK}
+    return defects.pop() if len(defects) == 1 else None

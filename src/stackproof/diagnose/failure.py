@@ -1,5 +1,6 @@
 """The cause of one failed trial, from its logs, its events and its stacks."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
@@ -15,61 +16,69 @@ _STRAGGLERS = (BlameKind.ABSENT, BlameKind.STOPPED, BlameKind.OUTSIDE)
 
 
 def logs_of(trial: Trial) -> list[str]:
-    """The trial's logs. Those of the rank that failed first lead, since the others' errors may only follow from it."""
+    """Return a trial's logs, led by those of the rank that failed first, since the other errors may only follow."""
     ranks = failure_order.in_order(trial.evidence.ranks)
     texts = ["\n".join((rank.nccl_log, rank.log, rank.message or "")) for rank in ranks]
-    distinct = list(dict.fromkeys(text for text in texts if text.strip()))
-    return [*distinct[:MOST_LOGS], trial.evidence.launcher_log, trial.message or ""]
+    different = list(dict.fromkeys(text for text in texts if text.strip()))
+    return [*different[:MOST_LOGS], trial.evidence.launcher_log, trial.message or ""]
 
 
-def of_blame(told: Blame) -> Diagnosis:
-    """The cause that the ranks' calls show."""
-    evidence = (told.text,)
-    if told.case is Case.NEW_GROUP:
+def of_blame(blamed: Blame) -> Diagnosis:
+    """Return the cause that the ranks' calls show."""
+    evidence = (blamed.text,)
+    if blamed.case is Case.NEW_GROUP:
         return Diagnosis("new-group-mismatch", False, evidence)
-    if told.kind in _MISMATCHES:
-        proven = told.kind in (BlameKind.DIFFERENT_CALLS, BlameKind.LEFT)
-        return Diagnosis("collective-mismatch", proven, evidence, told.case)
-    if told.kind in _STRAGGLERS or told.case is Case.LOADER or (told.kind is BlameKind.UNSEEN and told.ranks):
-        return Diagnosis("straggler-timeout", False, evidence, told.case)
+    if blamed.kind in _MISMATCHES:
+        proven = blamed.kind in (BlameKind.DIFFERENT_CALLS, BlameKind.LEFT)
+        return Diagnosis("collective-mismatch", proven, evidence, blamed.case)
+    suspects_unseen_ranks = blamed.kind is BlameKind.UNSEEN and blamed.ranks
+    if blamed.kind in _STRAGGLERS or blamed.case is Case.LOADER or suspects_unseen_ranks:
+        return Diagnosis("straggler-timeout", False, evidence, blamed.case)
     return Diagnosis()
 
 
-def _of_events(trial: Trial, told: Blame) -> Diagnosis:
+def _cause_in_events(trial: Trial, blamed: Blame) -> Diagnosis:
     ranks = trial.evidence.ranks
-    evidence = (told.text,)
-    if told.kind is BlameKind.ABSENT and any(rank.failed_t for rank in ranks if rank.rank in told.ranks):
+    evidence = (blamed.text,)
+    if blamed.kind is BlameKind.ABSENT and any(rank.failed_t for rank in ranks if rank.rank in blamed.ranks):
         return Diagnosis()
-    if told.kind is BlameKind.MISSING and all(rank.phase is Phase.RENDEZVOUS for rank in ranks):
+    if blamed.kind is BlameKind.MISSING and all(rank.phase is Phase.RENDEZVOUS for rank in ranks):
         return Diagnosis("rank-missing", True, evidence)
-    found = of_blame(told)
+    cause = of_blame(blamed)
     in_teardown = trial.outcome is Outcome.HANG and trial.phase is Phase.TEARDOWN
-    if in_teardown and (not found.known or told.kind in (BlameKind.STOPPED, BlameKind.OUTSIDE)):
-        return Diagnosis("teardown-hang", True, (told.text or "every rank had finished its work",))
-    if told.kind is BlameKind.BEHIND and trial.phase is Phase.IMPORT:
+    if in_teardown and (not cause.known or blamed.kind in (BlameKind.STOPPED, BlameKind.OUTSIDE)):
+        return Diagnosis("teardown-hang", True, (blamed.text or "every rank had finished its work",))
+    if blamed.kind is BlameKind.BEHIND and trial.phase is Phase.IMPORT:
         return Diagnosis("straggler-timeout", False, evidence)
-    return found
+    return cause
 
 
-def candidates(trial: Trial, told: Blame) -> list[Diagnosis]:
-    """Every cause that the evidence supports, the best first."""
-    for name, cause in catalogue().causes.items():
-        if trial.check in cause.checks:
-            evidence = (f"{trial.check} provokes it.", told.text)
+def distinct(causes: Iterable[Diagnosis]) -> list[Diagnosis]:
+    """Return the first diagnosis of each known cause."""
+    by_id: dict[str, Diagnosis] = {}
+    for cause in causes:
+        if cause.known:
+            by_id.setdefault(cause.id, cause)
+    return list(by_id.values())
+
+
+def candidates(trial: Trial, blamed: Blame) -> list[Diagnosis]:
+    """Return every cause that the evidence supports, the best first."""
+    for name, entry in catalogue().causes.items():
+        if trial.check in entry.checks:
+            evidence = (f"{trial.check} provokes it.", blamed.text)
             return [Diagnosis(name, True, tuple(line for line in evidence if line))]
-    if told.kind is BlameKind.NUMBERING:  # every log of such a job complains of missing ranks
-        return [Diagnosis("rank-config-invalid", True, (told.text,))]
-    logged = [Diagnosis.from_log_cause(each) for each in trial.evidence.log_causes]
+    if blamed.kind is BlameKind.NUMBERING:  # every log of such a job complains of missing ranks
+        return [Diagnosis("rank-config-invalid", True, (blamed.text,))]
+    logged = [Diagnosis.from_log_cause(stored) for stored in trial.evidence.log_causes]
     logged += causes_in(logs_of(trial))
-    definite = [each for each in logged if each.definite]
-    shown = _of_events(trial, told)
-    # Where a log proves the same cause, the ranks' calls still say more about it.
-    definite = [replace(shown, definite=True) if each.id == shown.id else each for each in definite]
-    best: dict[str, Diagnosis] = {}
-    for each in (*definite, shown, *logged):
-        if each.known:
-            best.setdefault(each.id, each)
-    return list(best.values())
+    in_events = _cause_in_events(trial, blamed)
+    proven = []
+    for cause in logged:
+        if cause.definite:
+            # Where a log proves the same cause, the ranks' calls still say more about it.
+            proven.append(replace(in_events, definite=True) if cause.id == in_events.id else cause)
+    return distinct([*proven, in_events, *logged])
 
 
 def evidence_with_causes(trial: Trial) -> Evidence:

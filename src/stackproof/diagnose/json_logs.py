@@ -18,8 +18,8 @@ def _ended(line: str) -> str:
     return line if line.endswith("\n") else line + "\n"
 
 
-def _of_record(line: str) -> str:
-    """The output in one line of JSON. Any other line stays as it is."""
+def _output_in_record(line: str) -> str:
+    """Return the job's output in one line of JSON. Any other line stays as it is."""
     if not line.startswith("{"):
         return _ended(line)
     try:
@@ -32,47 +32,47 @@ def _of_record(line: str) -> str:
         return str(record["log"]) if from_docker else _ended(record["log"])
     message = record.get("message", record.get("@message"))
     if isinstance(message, str) and {field.lstrip("@") for field in record} <= _CLOUDWATCH_FIELDS:
-        return _of_record(message)  # a container's record may be inside
+        return _output_in_record(message)  # a container's record may be inside
     return _ended(line)
 
 
-def _of_lines(chunks: Iterable[str]) -> Iterator[str]:
+def _output_in_lines(chunks: Iterable[str]) -> Iterator[str]:
     rest = ""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split("\n")
-        yield "".join(map(_of_record, lines))
+        yield "".join(map(_output_in_record, lines))
         if len(rest) > LONGEST_RECORD:
             yield rest
             rest = ""
     if rest:
-        yield _of_record(rest)
+        yield _output_in_record(rest)
 
 
-def _of_string(literal: str) -> str:
+def _output_in_string(literal: str) -> str:
     try:
-        return _of_record(json.loads(literal, strict=False))
+        return _output_in_record(json.loads(literal, strict=False))
     except ValueError:
         return _ended(literal)
 
 
-def _of_document(chunks: Iterable[str]) -> Iterator[str]:
-    """It is searched and not parsed, so it may be of any size, cut short, or several pages one after another."""
+def _output_in_document(chunks: Iterable[str]) -> Iterator[str]:
+    """Search a document without parsing it, so that it may be of any size, cut short, or several pages in a row."""
     rest = ""
     for chunk in chunks:
         text = rest + chunk
-        found = list(_MESSAGE.finditer(text))
-        yield "".join(_of_string(each[1]) for each in found)
-        rest = text[found[-1].end() :] if found else text[-LONGEST_RECORD:]
+        matches = list(_MESSAGE.finditer(text))
+        yield "".join(_output_in_string(match[1]) for match in matches)
+        rest = text[matches[-1].end() :] if matches else text[-LONGEST_RECORD:]
     _, cut, message = rest.partition('"message"')
     if cut:
         yield message
 
 
 def unwrapped(chunks: Iterator[str]) -> Iterator[str]:
-    """The text of a log as its job printed it."""
+    """Return the text of a log as its job printed it."""
     first = next(chunks, "")
     head = first[:HEAD_CHARACTERS]
     whole = itertools.chain([first], chunks)
     if _DOCUMENT.match(head):
-        return _of_document(whole)
-    return _of_lines(whole) if _RECORD.search(head) else whole
+        return _output_in_document(whole)
+    return _output_in_lines(whole) if _RECORD.search(head) else whole

@@ -17,7 +17,7 @@ _POD_LINE = re.compile(
 )
 
 
-def _of_pod_lines(chunks: Iterable[str]) -> Iterator[str]:
+def _output_in_pod_lines(chunks: Iterable[str]) -> Iterator[str]:
     rest = ""
     for chunk in chunks:
         lines, line_end, rest = (rest + chunk).rpartition("\n")
@@ -28,15 +28,18 @@ def _of_pod_lines(chunks: Iterable[str]) -> Iterator[str]:
     yield _POD_LINE.sub(r"\1\2", rest)
 
 
-def _out_of_a_pod(chunks: Iterator[str]) -> Iterator[str]:
+def _without_pod_prefixes(chunks: Iterator[str]) -> Iterator[str]:
     first = next(chunks, "")
     whole = itertools.chain([first], chunks)
-    return _of_pod_lines(whole) if _POD_LINE.search(first[: json_logs.HEAD_CHARACTERS]) else whole
+    return _output_in_pod_lines(whole) if _POD_LINE.search(first[: json_logs.HEAD_CHARACTERS]) else whole
 
 
 def text_of(member: Member) -> Iterator[str]:
-    """In chunks."""
-    return json_logs.unwrapped(_out_of_a_pod(csv_logs.unwrapped(text.decode(member.stream))))
+    """Return the text of a log in chunks, as its job printed it."""
+    chunks = text.decode(member.stream)
+    chunks = csv_logs.unwrapped(chunks)
+    chunks = _without_pod_prefixes(chunks)
+    return json_logs.unwrapped(chunks)
 
 
 def why_no_text(member: Member) -> Problem | None:
@@ -51,7 +54,7 @@ def listed(problems: Sequence[Problem]) -> str:
 
 
 def refusal(name: str, problems: Sequence[Problem]) -> UsageError:
-    """For a path that gave no log at all."""
+    """Return the error for a path that gave no log at all."""
     if not problems:
         return UsageError(f"Cannot read {name}: it holds no log. Check the path, and where the job's output went.")
     first = problems[0]

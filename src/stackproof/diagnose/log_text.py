@@ -24,7 +24,7 @@ _NOT_TEXT = bytes([*range(33), *range(127, 256)])
 
 
 def squeeze(data: bytes) -> bytes:
-    """Printable ASCII alone, so that neither wrapping nor box drawing can break a match."""
+    """Keep only printable ASCII, so that neither wrapping nor box drawing can break a match."""
     return data.translate(None, _NOT_TEXT)
 
 
@@ -36,6 +36,7 @@ class Piece:
 
     @functools.cached_property
     def bare(self) -> bytes:
+        """The data without the prefixes that launchers put before each line."""
         return _PREFIX.sub(b"\n", self.data)
 
     @functools.cached_property
@@ -44,7 +45,7 @@ class Piece:
 
     @functools.cached_property
     def fresh_from(self) -> int:
-        """Where in `squeezed` the new text begins."""
+        """The offset in `squeezed` at which the new text begins."""
         return len(squeeze(_PREFIX.sub(b"\n", self.data[: self.repeated])))
 
     @functools.cached_property
@@ -56,11 +57,11 @@ class Piece:
         return list(itertools.accumulate(len(squeeze(line)) for line in self.bare.split(b"\n")))
 
     def line_at(self, offset: int) -> int:
-        """The index in `lines` of an offset in `squeezed`."""
+        """Return the index in `lines` of an offset in `squeezed`."""
         return bisect.bisect_right(self._ends, offset)
 
     def shown(self, start: int, end: int) -> str:
-        """The lines that hold this stretch of `squeezed`, cut down around it if they are long."""
+        """Return the lines that hold this stretch of `squeezed`, cut down around the stretch if they are long."""
         first = self.line_at(start)
         lines = self.lines[first : self.line_at(end - 1) + 1]
         text = " ".join(b" ".join(lines).decode(errors="replace").split())
@@ -74,7 +75,7 @@ class Piece:
 
 
 def _overlap(data: bytes) -> bytes:
-    """The end of a piece that the next one repeats, from the start of a line where possible."""
+    """Return the end of a piece that the next piece repeats, from the start of a line where possible."""
     if len(data) <= OVERLAP_BYTES:
         return data
     end = data[-OVERLAP_BYTES:]

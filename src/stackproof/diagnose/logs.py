@@ -29,7 +29,7 @@ _CLOCK = re.compile(rb"(\d\d)-?(\d\d)[ T](\d\d):(\d\d):(\d\d(?:[.,]\d+)?)")
 
 def _expand(pattern: str) -> str:
     markers = catalogue().markers
-    return re.sub(r"\{([a-z_]+)\}", lambda found: f"(?:{markers[found[1]]})", pattern).replace(" ", "")
+    return re.sub(r"\{([a-z_]+)\}", lambda match: f"(?:{markers[match[1]]})", pattern).replace(" ", "")
 
 
 @functools.cache
@@ -39,26 +39,30 @@ def _exact(pattern: str) -> re.Pattern[bytes]:
 
 @functools.cache
 def _signs() -> list[Sign]:
-    """Those of the causes, and one for each pattern that they depend on."""
-    own = [sign for cause in catalogue().causes.values() for sign in cause.signs]
-    beside = [EXCEPTION, *(text for sign in own for text in (*sign.beside, sign.unless) if text)]
-    return list(dict.fromkeys([*own, *(Sign(text=text) for text in beside)]))
+    """Return the signs of all causes, and a sign for each pattern that they depend on."""
+    signs = [sign for cause in catalogue().causes.values() for sign in cause.signs]
+    conditions = [EXCEPTION]
+    for sign in signs:
+        conditions += sign.beside
+        if sign.unless:
+            conditions.append(sign.unless)
+    return list(dict.fromkeys(signs + [Sign(text=text) for text in conditions]))
 
 
 @functools.lru_cache(maxsize=4)
 def _filter(signs: tuple[Sign, ...]) -> re2.Set:
-    """One pass that says which signs a piece may hold. It looks only at what comes before a gap."""
+    """Return a search that tells in one pass which signs a piece may hold, by what comes before their gaps."""
     options = re2.Options()
     options.encoding, options.max_mem = re2.Options.Encoding.LATIN1, 32 << 20
-    found = re2.Set.SearchSet(options)
+    patterns = re2.Set.SearchSet(options)
     for sign in signs:
-        found.Add("|".join(_openings(_expand(sign.text))).encode())
-    found.Compile()
-    return found
+        patterns.Add("|".join(_openings(_expand(sign.text))).encode())
+    patterns.Compile()
+    return patterns
 
 
 def _openings(pattern: str) -> Iterator[str]:
-    """Each alternative of a pattern, up to its first gap or look-ahead, which re2 lacks."""
+    """Yield each alternative of a pattern, up to its first gap or look-ahead, which re2 lacks."""
     depth = 0
     start = 0
     for token in re.finditer(r"\\.|\[(?:\\.|[^\]])*\]|[()|]|$", pattern):
@@ -72,36 +76,36 @@ def _openings(pattern: str) -> Iterator[str]:
 
 
 def _long_searches(sign: Sign, piece: Piece) -> int:
-    """How often a sign's long gap is searched in a piece. That costs time even where it finds nothing."""
+    """Count the searches of a sign's long gap in a piece. They cost time even where they find nothing."""
     if "...*" not in sign.text:
         return 0
     return len(_exact("|".join(_openings(_expand(sign.text)))).findall(piece.squeezed))
 
 
 def _clock(line: bytes) -> float | None:
-    """Seconds into the year, roughly, by the time stamp of NCCL, torch or Python's logging."""
-    found = _CLOCK.search(line[:200])
-    if not found:
+    """Return roughly the seconds into the year, by the time stamp of NCCL, torch or Python's logging."""
+    match = _CLOCK.search(line[:200])
+    if not match:
         return None
-    month, day, hour, minute, second = (float(part.replace(b",", b".")) for part in found.groups())
+    month, day, hour, minute, second = (float(part.replace(b",", b".")) for part in match.groups())
     return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second
 
 
 def _silence_before(piece: Piece, index: int) -> float:
-    """Seconds between the last two time stamps at or just above a line."""
+    """Return the seconds between the last two time stamps at or just above a line."""
     clocks = map(_clock, piece.lines[max(index - 3, 0) : index + 1])
     stamps = [stamp for stamp in clocks if stamp is not None]
     return stamps[-1] - stamps[-2] if len(stamps) > 1 else 0
 
 
 def _bytes(size: bytes) -> float:
-    """Of a size as torch prints it, such as 1.50GiB."""
+    """Return the bytes in a size as torch prints it, such as 1.50GiB."""
     unit = size.lstrip(b"0123456789.")
     return float(size.removesuffix(unit)) * _UNITS[unit]
 
 
 def _holds(sign: Sign, match: re.Match[bytes], piece: Piece) -> bool:
-    """Whether a match meets the sign's conditions on numbers and on time."""
+    """Tell whether a match meets the sign's conditions on numbers and on time."""
     if sign.below and int(match[sign.below[0]]) >= int(match[sign.below[1]]):
         return False
     if sign.reaches and int(match[sign.reaches[0]]) < int(match[sign.reaches[1]]):
@@ -132,8 +136,17 @@ class Reader:
         self._matches: dict[Sign, int] = defaultdict(int)
         self._at_end: set[Sign] = set()
 
+    def _is_wanted(self, sign: Sign) -> bool:
+        return len(self._hits[sign]) < KEPT_HITS and self._matches[sign] < MOST_MATCHES
+
+    def _hit(self, match: re.Match[bytes], piece: Piece, name: str) -> Hit:
+        index = piece.line_at(match.start())
+        line = piece.first_line + index
+        place = f"{name}:{line}: " if name else ""
+        return Hit(self._logs, line, place + piece.shown(*match.span()), _clock(piece.lines[index]))
+
     def _search(self, piece: Piece, name: str) -> None:
-        wanted = tuple(s for s in _signs() if len(self._hits[s]) < KEPT_HITS and self._matches[s] < MOST_MATCHES)
+        wanted = tuple(filter(self._is_wanted, _signs()))
         for number in _filter(wanted).Match(piece.squeezed) or ():
             sign = wanted[number]
             hits = self._hits[sign]
@@ -141,10 +154,7 @@ class Reader:
             for match in _exact(sign.text).finditer(piece.squeezed):
                 self._matches[sign] += 1
                 if match.end() > piece.fresh_from and _holds(sign, match, piece):
-                    index = piece.line_at(match.start())
-                    place = f"{name}:{piece.first_line + index}: " if name else ""
-                    text = place + piece.shown(*match.span())
-                    hits.append(Hit(self._logs, piece.first_line + index, text, _clock(piece.lines[index])))
+                    hits.append(self._hit(match, piece, name))
                 if len(hits) == KEPT_HITS:
                     break
 
@@ -165,13 +175,17 @@ class Reader:
                 if sign.last and _exact(f"(?:{sign.text}){sign.last}$").search(ending):
                     self._at_end.add(sign)
 
-    def _shows(self, sign: Sign) -> bool:
-        def seen(text: str) -> bool:
-            return bool(self._hits[Sign(text=text)])
+    def _has_seen(self, pattern: str) -> bool:
+        return bool(self._hits[Sign(text=pattern)])
 
-        if len(self._hits[sign]) < sign.times or (sign.last and sign not in self._at_end):
+    def _shows(self, sign: Sign) -> bool:
+        if len(self._hits[sign]) < sign.times:
             return False
-        return all(map(seen, sign.beside)) and not (sign.unless and seen(sign.unless))
+        if sign.last and sign not in self._at_end:
+            return False
+        if sign.unless and self._has_seen(sign.unless):
+            return False
+        return all(map(self._has_seen, sign.beside))
 
     def _signs_by_cause(self) -> dict[str, list[Sign]]:
         shown = {}
@@ -182,13 +196,13 @@ class Reader:
         return shown
 
     def _evidence(self, signs: list[Sign]) -> list[str]:
-        """The first few lines that show these signs."""
+        """Return the first few lines that show these signs."""
         hits = sorted(hit for sign in signs for hit in self._hits[sign][:2])
         by_line = {(hit.log, hit.line): hit.text for hit in hits}
         return list(dict.fromkeys(by_line.values()))[:SHOWN_LINES]
 
     def _diagnosis(self, name: str, signs: list[Sign], explained: bool) -> Diagnosis | None:
-        """`explained`: the signs are consequences, and the log has another failure that may be behind them."""
+        """Return a cause with its evidence. It is `explained` if its signs may only follow from another failure."""
         proven = any(not sign.likely for sign in signs)
         evidence = self._evidence(signs)
         if not explained:
@@ -201,21 +215,19 @@ class Reader:
         return Diagnosis(name, False, tuple(evidence))
 
     def has_other_failure(self) -> bool:
-        """Whether the logs show a failure that does not merely follow from another."""
-        own = [
-            signs
-            for signs in self._signs_by_cause().values()
-            if not all(sign.consequence for sign in signs) and not all(sign.slows for sign in signs)
-        ]
-        return bool(own or self._hits[Sign(text=EXCEPTION)])
+        """Tell whether the logs show a failure that does not merely follow from another."""
+        for signs in self._signs_by_cause().values():
+            if not all(sign.consequence for sign in signs) and not all(sign.slows for sign in signs):
+                return True
+        return self._has_seen(EXCEPTION)
 
     def only_follows(self, cause: Diagnosis) -> bool:
-        """Whether it is a hint that other failures leave too, or a mere slowdown."""
+        """Tell whether a cause is a hint that other failures leave too, or a mere slowdown."""
         signs = self._signs_by_cause()[cause.id]
         return all(sign.slows or (sign.consequence and not cause.definite) for sign in signs)
 
     def causes(self) -> list[Diagnosis]:
-        """The best first: failures before slowdowns, proofs before hints, causes before consequences, then by time."""
+        """Return failures before slowdowns, proofs before hints, causes before consequences, and then by time."""
         shown = self._signs_by_cause()
         first_hits = {name: min(self._hits[sign][0] for sign in signs) for name, signs in shown.items()}
         consequences = {name for name, signs in shown.items() if all(sign.consequence for sign in signs)}
@@ -228,16 +240,16 @@ class Reader:
             kind = (cause.id in slowdowns, not cause.definite, cause.id in consequences)
             return (*kind, hit.clock if all_stamped else 0, hit, cause.id)
 
-        found = []
+        causes = []
         for name, signs in shown.items():
             diagnosis = self._diagnosis(name, signs, explained=name in consequences and has_other_failure)
             if diagnosis:
-                found.append(diagnosis)
-        return sorted(found, key=order)
+                causes.append(diagnosis)
+        return sorted(causes, key=order)
 
 
 def causes_in(texts: Iterable[str]) -> list[Diagnosis]:
-    """The causes in the logs of one job, the best first."""
+    """Return the causes in the logs of one job, the best first."""
     reader = Reader()
     for text in texts:
         reader.read_text(text[start : start + CHUNK_BYTES] for start in range(0, len(text), CHUNK_BYTES))

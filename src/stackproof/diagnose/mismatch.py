@@ -1,13 +1,19 @@
 """Where ranks disagree about a collective: which of them depart from the rest, and in what way."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stackproof.diagnose import stacks
 from stackproof.diagnose.picture import Picture
 from stackproof.diagnose.suspects import Blame, BlameKind, Case, at, joined, listed, say
 from stackproof_suites.evidence.calls import BACKWARD
 from stackproof_suites.protocol import Call
+
+Place = tuple[str, str | None]  # a collective, and the line that calls it
+
+
+def _place(call: Call) -> Place:
+    return call.op, call.site
 
 
 @dataclass(frozen=True)
@@ -19,44 +25,52 @@ class Side:
     earlier: frozenset[Call] = frozenset()  # the calls before it that are known, without their numbers
 
     @property
-    def places(self) -> set[tuple[str, str | None]]:
-        return {(call.op, call.site) for call in self.earlier}
+    def places(self) -> set[Place]:
+        """The places of the earlier calls."""
+        return set(map(_place, self.earlier))
 
 
 def _site(side: Side, picture: Picture) -> str | None:
-    """A call from autograd's thread has no line of its own."""
-    return (side.call and side.call.site) or picture.site_of(side.ranks[0])
+    """Return the line of a side's call, or else of its stack: a call from autograd's thread has no line."""
+    if side.call and side.call.site:
+        return side.call.site
+    return picture.site_of(side.ranks[0])
 
 
 def _extra_call(side: Side, sides: Sequence[Side]) -> Call | None:
-    """An earlier call from a line that only this side has. It was paired with another call, and the counts drifted."""
+    """Return an earlier call from a line that only this side has. After such a call, the sides' counts drift."""
     others = [other for other in sides if other is not side]
-    theirs = set().union(*(other.places for other in others))
-    if not all(other.earlier for other in others) or theirs - side.places:
+    if not all(other.earlier for other in others):
         return None
-    own = sorted(call for call in side.earlier if call.site and (call.op, call.site) not in theirs)
-    return own[0] if own else None
+    their_places = {place for other in others for place in other.places}
+    if not their_places <= side.places:
+        return None
+    return min((call for call in side.earlier if call.site and _place(call) not in their_places), default=None)
 
 
 def _is_from_a_new_line(side: Side, sides: Sequence[Side]) -> bool:
-    return side.call is not None and all((side.call.op, side.call.site) not in each.places for each in sides)
+    return side.call is not None and all(_place(side.call) not in other.places for other in sides)
 
 
 def _has_a_new_size(side: Side, sides: Sequence[Side]) -> bool:
-    return side.call is not None and all(side.call._replace(number=0) not in each.earlier for each in sides)
+    return side.call is not None and all(side.call._replace(number=0) not in other.earlier for other in sides)
 
 
 def _is_a_step_short(side: Side, sides: Sequence[Side], picture: Picture) -> bool:
-    """The others make one of the loop's calls once more, while it has left the loop or has ended."""
+    """Tell whether the others make one of the loop's calls once more, while this side has left the loop or ended."""
     others = [other for other in sides if other is not side and other.call]
-    if not others or any(side.earlier and _is_from_a_new_line(other, sides) for other in others):
+    if not others:
         return False
-    mine = picture.ranks.get(side.ranks[0])
-    theirs = picture.ranks.get(others[0].ranks[0])
-    if mine and theirs and stacks.is_past_the_loop(mine, theirs, picture.lines):
+    if side.earlier and any(_is_from_a_new_line(other, sides) for other in others):
+        return False
+    rank = picture.ranks.get(side.ranks[0])
+    other_rank = picture.ranks.get(others[0].ranks[0])
+    if rank and other_rank and stacks.is_past_the_loop(rank, other_rank, picture.lines):
         return True
-    made_it_before = bool(side.earlier) or (mine is not None and _site(others[0], picture) in mine.sites)
-    return side.call is None and made_it_before
+    if side.call:
+        return False
+    has_called_from_there = rank is not None and _site(others[0], picture) in rank.sites
+    return bool(side.earlier) or has_called_from_there
 
 
 def _is_barrier(side: Side) -> bool:
@@ -68,10 +82,10 @@ def _is_backward(side: Side) -> bool:
 
 
 def _departing(sides: Sequence[Side], picture: Picture) -> list[Side]:
-    """The first test that tells the sides apart decides."""
+    """Return the sides that depart from the rest. The first test that tells the sides apart decides."""
     largest = max(len(side.ranks) for side in sides)
     calls = [side.call for side in sides if side.call]
-    lines_differ = len(calls) < len(sides) or len({(call.op, call.site) for call in calls}) > 1
+    lines_differ = len(calls) < len(sides) or len(set(map(_place, calls))) > 1
     tests: list[Callable[[Side], bool]] = [
         lambda side: len(sides) == 2 and _extra_call(side, sides) is not None,
         lambda side: len(side.ranks) < largest,
@@ -122,24 +136,32 @@ def _case(sides: Sequence[Side], kind: BlameKind) -> Case:
     return Case.GENERAL
 
 
+def _with_history(blamed: Blame, sides: Sequence[Side], picture: Picture) -> Blame:
+    """Add what the earlier calls of two sides show: an extra call of the first, or a side that is a step short."""
+    first = sides[0]
+    extra = _extra_call(first, sides)
+    if extra:
+        if first.call and _place(extra) == (first.call.op, blamed.site):  # the text names that call already
+            return replace(blamed, case=Case.ONE_SIDED)
+        drift = say(blamed.ranks, f"alone called {extra.op}{at(extra.site)}")
+        return replace(blamed, text=f"{drift}, so later {blamed.text}", case=Case.ONE_SIDED, site=extra.site)
+    for side in sides:
+        if _is_a_step_short(side, sides, picture):
+            text = joined(blamed.text, say(side.ranks, "is a step short", "are a step short"))
+            return replace(blamed, text=text, case=Case.UNEVEN)
+    return blamed
+
+
 def between(sides: Sequence[Side], picture: Picture, kind: BlameKind) -> Blame:
+    """Say what each of two or more sides did, and blame those that depart from the rest."""
     departing = _departing(sides, picture)
     ordered = [*departing, *(side for side in sides if side not in departing)]
     first, *others = listed([_clause(side, sides, picture) for side in ordered])
-    text = f"{first} while {', and '.join(others)}"
-    suspects = tuple(sorted(rank for side in departing for rank in side.ranks))
-    site = _site(ordered[0], picture) or _site(ordered[1], picture)
-    if len(sides) > 2:
-        return Blame(suspects, text, kind, case=_case(sides, kind), site=site)
-
-    extra = _extra_call(ordered[0], sides)
-    if extra:
-        if (extra.op, extra.site) == (ordered[0].call and ordered[0].call.op, site):
-            return Blame(suspects, text, kind, case=Case.ONE_SIDED, site=site)
-        drift = say(suspects, f"alone called {extra.op}{at(extra.site)}")
-        return Blame(suspects, f"{drift}, so later {text}", kind, case=Case.ONE_SIDED, site=extra.site)
-    short = next((side for side in ordered if _is_a_step_short(side, sides, picture)), None)
-    if short:
-        text = joined(text, say(short.ranks, "is a step short", "are a step short"))
-        return Blame(suspects, text, kind, case=Case.UNEVEN, site=site)
-    return Blame(suspects, text, kind, case=_case(sides, kind), site=site)
+    blamed = Blame(
+        ranks=tuple(sorted(rank for side in departing for rank in side.ranks)),
+        text=f"{first} while {', and '.join(others)}",
+        kind=kind,
+        case=_case(sides, kind),
+        site=_site(ordered[0], picture) or _site(ordered[1], picture),
+    )
+    return blamed if len(sides) > 2 else _with_history(blamed, ordered, picture)

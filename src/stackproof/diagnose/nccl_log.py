@@ -18,7 +18,7 @@ _VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?:\+cuda([\d.]+))?")
 
 
 def _transport(tail: str) -> str:
-    """From what follows "via" in the line of a channel."""
+    """Return the transport that is named after "via" in the line of a channel."""
     if tail.startswith(("direct shared memory", "SHM")):
         return "SHM"
     parts = tail.strip().split("/")
@@ -27,7 +27,7 @@ def _transport(tail: str) -> str:
 
 
 def _named(word: str | None, names: tuple[str, ...]) -> str | None:
-    """Before 2.24, NCCL logs an algorithm or a protocol by its number."""
+    """Return the name of an algorithm or a protocol, which NCCL logs by its number before 2.24."""
     return {str(number): name for number, name in enumerate(names)}.get(word or "", word)
 
 
@@ -52,28 +52,34 @@ def _algorithm(line: str, ranks: int) -> Algorithm | None:
 
 
 def _algorithms(text: str) -> list[Algorithm]:
-    """With the sizes of whole messages, as in the report's rows. NCCL logs none before 2.20."""
+    """Return NCCL's choices, by the sizes of whole messages as in the report. NCCL logs none before 2.20."""
     ranks = 1
-    found: dict[tuple[str, int], Algorithm] = {}
+    by_message: dict[tuple[str, int], Algorithm] = {}
     for line in text.splitlines():
         if match := _RANKS.search(line):
             ranks = int(match[1])
         if chosen := _algorithm(line, ranks):
-            found[chosen.collective or "", chosen.bytes] = chosen
-    return [found[key] for key in sorted(found)]
+            by_message[chosen.collective or "", chosen.bytes] = chosen
+    return [by_message[key] for key in sorted(by_message)]
+
+
+def _network(text: str, transports: list[str]) -> str | None:
+    networks = re.findall(r"Using network (.+)", text)
+    if not networks:  # NCCL 2.4 and 2.5 have no summary line
+        networks = re.findall(r"NET/(\w+) : Using", text)
+    if not networks:
+        networks = [name.split("/")[1] for name in transports if name.startswith("NET/")]
+    return networks[-1].strip() if networks else None
 
 
 def choices(text: str) -> NcclChoices:
     transports = sorted({_transport(tail) for tail in _CHANNEL.findall(text)})
-    # NCCL 2.4 and 2.5 have no summary line.
-    networks = re.findall(r"Using network (.+)", text) or re.findall(r"NET/(\w+) : Using", text)
-    networks = networks or [name.split("/")[1] for name in transports if name.startswith("NET/")]
     version = _VERSION.search(text)
     plugin = _PLUGIN.search(text)
     return NcclChoices(
         version=version[1] if version else None,
         transports=transports,
-        network=networks[-1].strip() if networks else None,
+        network=_network(text, transports),
         plugin=plugin[1].strip() if plugin else None,
         algorithms=_algorithms(text),
     )

@@ -19,7 +19,7 @@ Members = tuple[int, int]
 
 
 def _slowdowns(run: Run, pairs: Sequence[Pair]) -> dict[Members, float]:
-    """The pairs that take much longer than is usual, each with its factor."""
+    """Return the pairs that take much longer than is usual, each with its factor."""
     best_us: dict[Members, float] = {}
     for pair in pairs:
         if pair.time_us:  # a pair's best time counts, since noise only ever adds
@@ -32,28 +32,28 @@ def _slowdowns(run: Run, pairs: Sequence[Pair]) -> dict[Members, float]:
 
 
 def _culprits(run: Run, pairs: Sequence[Pair]) -> dict[int, str]:
-    """Nodes that are bad with every partner, two at least, while some pair without them is good."""
+    """Return the nodes that are bad with every partner, two at least, while some pair without them is good."""
     tried = {pair.members for pair in pairs}
     failed = {pair.members for pair in pairs if pair.outcome is not Outcome.OK}
     slow = _slowdowns(run, pairs)
     bad = failed | set(slow)
     if tried == bad:
         return {}
-    found = {}
+    culprits = {}
     for node in {node for members in tried for node in members}:
-        own = {members for members in tried if node in members}
-        if len(own) < 2 or not own <= bad:
+        its_pairs = {members for members in tried if node in members}
+        if len(its_pairs) < 2 or not its_pairs <= bad:
             continue
-        if own <= failed:
-            found[node] = f"fails with each of its {len(own)} partners"
+        if its_pairs <= failed:
+            culprits[node] = f"fails with each of its {len(its_pairs)} partners"
         else:
-            factor = statistics.median(slow[members] for members in own if members in slow)
-            found[node] = f"takes {factor:.1f}x as long with each of its {len(own)} partners"
-    return found
+            factor = statistics.median(slow[members] for members in its_pairs if members in slow)
+            culprits[node] = f"takes {factor:.1f}x as long with each of its {len(its_pairs)} partners"
+    return culprits
 
 
 def blamed(run: Run, stack: str, check: str) -> dict[str, str]:
-    """Each bad node by name, with what it does."""
+    """Return each bad node by name, with what it does."""
     pairs = [pair for pair in run.pairs.get((stack, check), []) if pair.hosts]
     names = {member: host for pair in pairs for member, host in zip(pair.members, pair.hosts, strict=True)}
     return {names[node]: text for node, text in sorted(_culprits(run, pairs).items())}
@@ -74,7 +74,7 @@ def _odd_nodes(facts: StackFacts) -> Iterator[str]:
 
 
 def _why_over_sockets(facts: StackFacts) -> str | None:
-    """Why a stack's traffic between nodes went over sockets, if it did."""
+    """Say why a stack's traffic between nodes went over sockets, if it did."""
     fabric = facts.observed.fabric
     transports = facts.nccl_choices.transports if facts.nccl_choices else []
     used = [name for name in transports if name.startswith("NET/")]
@@ -106,7 +106,7 @@ def _without_fabric(run: Run) -> Iterator[str]:
 
 
 def caveats(run: Run) -> list[str]:
-    """What a reader of a run across nodes must know about them."""
+    """Return what a reader of a run across nodes must know about the nodes."""
     if all(len(facts.nodes) < 2 for facts in run.facts.values()):
         return []
     odd = [text for facts in run.facts.values() for text in _odd_nodes(facts)]

@@ -41,6 +41,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Group:
+    """One process group, as one source shows it."""
+
     title: str
     kind: GroupKind
     source: Source
@@ -51,13 +53,15 @@ class Group:
 
 @dataclass(frozen=True)
 class Picture:
+    """What one source of evidence shows of a job's process groups, with what is known of its processes."""
+
     groups: Sequence[Group]
     ranks: Mapping[int, RankSnapshot] = field(default_factory=dict)  # their stacks and states; a log has none
     helpers: Sequence[RankSnapshot] = ()  # the job's other processes
     lines: Mapping[str, SourceLine] = field(default_factory=dict)
 
     def site_of(self, rank: int) -> str | None:
-        """The user's line on which a rank stands."""
+        """Return the user's line on which a rank stands."""
         return stacks.own_site(self.ranks[rank]) if rank in self.ranks else None
 
     def is_alive(self, rank: int) -> bool:
@@ -213,7 +217,7 @@ def _from_each_source(ranks: Mapping[int, RankSnapshot], evidence: Evidence) -> 
 
 
 def pictures(ranks: Sequence[RankSnapshot], evidence: Evidence) -> Iterator[Picture]:
-    """What each source shows of these ranks, the most telling source first."""
+    """Yield what each source shows of these ranks, the most telling source first."""
     by_number = {rank.rank: rank for rank in ranks if rank.rank is not None}
     lines = {line.site: line for line in evidence.source}
     if by_number:

@@ -17,21 +17,25 @@ _RANK = re.compile(r" +Rank (\d+) .*managed by process (\d+) ")
 
 
 def _launched(section: str, world: int, by_pid: Mapping[int, int]) -> dict[int, int]:
-    """By the rank in the job. RAS gives the rank in the communicator, and does not list those of a large majority."""
+    """Return how many calls each rank has launched, by its rank in the job.
+
+    RAS gives the rank in the communicator, and does not list the ranks of a large majority.
+    """
     counts: dict[int, int] = {}
     pids: dict[int, int] = {}
-    how_many: dict[int, int] = {}
+    ranks_with_count: dict[int, int] = {}
     count = 0
     for line in section.splitlines():
         if launched := _LAUNCHED.search(line):
             count = int(launched[1] or 0)
             many = _MANY.match(line)
-            how_many[count] = int(many[1]) if many else 1
+            ranks_with_count[count] = int(many[1]) if many else 1
         if rank := _RANK.match(line):
-            counts[int(rank[1])], pids[int(rank[1])] = count, int(rank[2])
-    if sum(how_many.values()) != world:
+            counts[int(rank[1])] = count
+            pids[int(rank[1])] = int(rank[2])
+    if sum(ranks_with_count.values()) != world:  # a smaller communicator numbers its ranks differently
         return {by_pid[pid]: counts[rank] for rank, pid in pids.items() if pid in by_pid}
-    unlisted = set(how_many) - set(counts.values())
+    unlisted = set(ranks_with_count) - set(counts.values())
     if len(unlisted) == 1:
         return dict.fromkeys(range(world), unlisted.pop()) | counts
     return counts
@@ -39,7 +43,7 @@ def _launched(section: str, world: int, by_pid: Mapping[int, int]) -> dict[int, 
 
 def progress(report: str, ranks: Iterable[RankSnapshot], world: int) -> dict[int, Groups]:
     by_pid = {rank.pid: rank.rank for rank in ranks if rank.pid and rank.rank is not None}
-    found: dict[int, Groups] = defaultdict(dict)
+    by_rank: dict[int, Groups] = defaultdict(dict)
     for communicator, warnings in _COMMUNICATOR.findall(report):
         for kind, section in _SECTION.findall(warnings):
             counts = _launched(section, world, by_pid)
@@ -47,5 +51,5 @@ def progress(report: str, ranks: Iterable[RankSnapshot], world: int) -> dict[int
             title = f"the {kind} calls on communicator {communicator}"
             members = sorted(counts)
             for rank, count in counts.items():
-                found[rank][title] = GroupProgress(members, op, count, count, count)
-    return found
+                by_rank[rank][title] = GroupProgress(members, op, entered=count, queued=count, done=count)
+    return by_rank

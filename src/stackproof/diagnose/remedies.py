@@ -62,7 +62,7 @@ def _means_something(setting: Setting, facts: StackFacts, backend: str) -> bool:
 
 
 def _for_the_network(env: dict[str, str], facts: StackFacts) -> dict[str, str]:
-    """Loopback is for one host. Across nodes, the interface of the default route takes its place."""
+    """Return the variables with the interface of the default route in place of loopback, across nodes."""
     interface = facts.observed.interface
     if len(facts.nodes) < 2 or not interface:
         return dict(env)
@@ -86,7 +86,7 @@ def _undoing(run: Run, stack: str) -> Iterator[SettingChange]:
 def _usable(
     run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None
 ) -> list[SettingChange]:
-    """The settings of remedies.toml that could make a difference to this stack."""
+    """Return the settings of remedies.toml that could make a difference to this stack."""
     facts = run.facts[stack]
     backend = "nccl" if run.manifest.device == "cuda" else "gloo"
     suspected = [cause.id for cause in causes]
@@ -104,7 +104,7 @@ def _usable(
 
 
 def _called_for(causes: Sequence[Diagnosis], cures: str) -> list[str]:
-    """The names of the settings that are known to cure these causes."""
+    """Return the names of the settings that are known to cure these causes."""
     names: list[str] = []
     for cause in causes:
         if cause.known:
@@ -116,7 +116,7 @@ def _called_for(causes: Sequence[Diagnosis], cures: str) -> list[str]:
 def worth_trying(
     run: Run, stack: str, causes: Sequence[Diagnosis], cures: str, larger_shm: str | None
 ) -> list[SettingChange]:
-    """What the suspected causes call for, then what the baseline has, then the rest unless the cause is certain."""
+    """Return what the causes call for, then what the baseline has, then the rest unless the cause is certain."""
     usable = _usable(run, stack, causes, cures, larger_shm)
     first = [change for name in _called_for(causes, cures) for change in usable if change.key == name]
     ordered = [*first, *_undoing(run, stack)]

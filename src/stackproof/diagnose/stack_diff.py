@@ -12,6 +12,7 @@ from stackproof.store import NcclChoices, Run
 from stackproof.system import units
 
 COMPONENTS = {"torch": "torch", "cuda": "CUDA", "nccl_loaded": "NCCL", "python": "Python"}
+LISTED_SETTINGS = 4
 SOCKETS = "NET/Socket"
 # Fastest first. NCCL names a fabric after its plugin, so any other NET/ is one.
 _SPEEDS = ("P2P", "GDRDMA", "SHM", "NET/(?!Socket)", SOCKETS)
@@ -77,50 +78,52 @@ def _configuration(run: Run, stack: str) -> Description:
     return values
 
 
-def _behaviour(run: Run, stack: str) -> dict[tuple[Kind, str], str | None]:
-    """What a stack loaded, and what its NCCL chose."""
+def _behaviour(run: Run, stack: str) -> Description:
+    """Return what a stack loaded, and what its NCCL chose."""
     observed = run.facts[stack].observed
     chosen = _choices(run, stack)
-    found: dict[tuple[Kind, str], str | None] = {
+    values: Description = {
         (Kind.LIBRARY, "NCCL linkage"): observed.nccl_linkage,
         (Kind.PRECISION, "float32 matrix products"): observed.matmul_precision,
         (Kind.TRANSPORT, "transport"): ", ".join(chosen.transports),
         (Kind.NETWORK, "network"): chosen.network,
         (Kind.NETWORK, "network plugin"): chosen.plugin,
     }
-    for each in chosen.algorithms:
-        where = f"{each.collective or 'algorithm'} at {units.show_bytes(each.bytes)}"
-        found[Kind.ALGORITHM, where] = " ".join(word for word in (each.algorithm, each.protocol) if word)
-    found.update({(Kind.LIBRARY, name): file for name, file in observed.libraries.items()})
-    return found
+    for choice in chosen.algorithms:
+        where = f"{choice.collective or 'algorithm'} at {units.show_bytes(choice.bytes)}"
+        values[Kind.ALGORITHM, where] = " ".join(word for word in (choice.algorithm, choice.protocol) if word)
+    values.update({(Kind.LIBRARY, name): file for name, file in observed.libraries.items()})
+    return values
 
 
 def _compared(run: Run, first: str, second: str, describe: Describe) -> list[Difference]:
     if not (run.facts[first].was_observed and run.facts[second].was_observed):
         return []
-    before = describe(run, first)
-    after = describe(run, second)
-    found = [
-        Difference(kind, name, before.get((kind, name)) or None, after.get((kind, name)) or None)
-        for kind, name in before | after
-    ]
-    return [each for each in found if each.before != each.after]
+    first_values = describe(run, first)
+    second_values = describe(run, second)
+    changes = []
+    for kind, name in first_values | second_values:
+        before = first_values.get((kind, name)) or None
+        after = second_values.get((kind, name)) or None
+        if before != after:
+            changes.append(Difference(kind, name, before, after))
+    return changes
 
 
 def differences(run: Run, first: str, second: str) -> list[Difference]:
-    """How the second stack differs from the first: versions, then behaviour, then settings."""
+    """Return how the second stack differs from the first: versions, then behaviour, then settings."""
     both_logged = run.facts[first].nccl_choices and run.facts[second].nccl_choices
 
-    def is_known(each: Difference) -> bool:
-        """What one stack's log does not show is unknown, not different."""
-        if each.kind in (Kind.PRECISION, Kind.TRANSPORT, Kind.ALGORITHM):
-            return bool(each.before and each.after)
-        return each.kind is not Kind.NETWORK or bool(both_logged)
+    def is_known(change: Difference) -> bool:
+        """Tell whether both sides are known. What one stack's log does not show is unknown, not different."""
+        if change.kind in (Kind.PRECISION, Kind.TRANSPORT, Kind.ALGORITHM):
+            return bool(change.before and change.after)
+        return change.kind is not Kind.NETWORK or bool(both_logged)
 
     configuration = _compared(run, first, second, _configuration)
-    versions = [each for each in configuration if each.kind is Kind.VERSION]
-    behaviour = [each for each in _compared(run, first, second, _behaviour) if is_known(each)]
-    return versions + behaviour + [each for each in configuration if each.kind is not Kind.VERSION]
+    versions = [change for change in configuration if change.kind is Kind.VERSION]
+    behaviour = [change for change in _compared(run, first, second, _behaviour) if is_known(change)]
+    return versions + behaviour + [change for change in configuration if change.kind is not Kind.VERSION]
 
 
 def setting_differences(run: Run, first: str, second: str) -> list[Difference]:
@@ -129,7 +132,7 @@ def setting_differences(run: Run, first: str, second: str) -> list[Difference]:
 
 
 def socket_fallback(run: Run, stack: str) -> str | None:
-    """Says so if a stack's channels use sockets and the baseline's do not. The network that NCCL names is no proof."""
+    """Say so if a stack's channels use sockets and the baseline's do not. The network that NCCL names is no proof."""
     before = _choices(run, run.baseline_of(stack)).transports
     if SOCKETS in _choices(run, stack).transports and before and SOCKETS not in before:
         return f"NCCL's channels go via {SOCKETS}, where the baseline's use {', '.join(before)}."
@@ -155,7 +158,7 @@ def _release(run: Run, stack: str, field: str) -> Version | None:
 
 
 def _records_calls(run: Run, stack: str) -> bool:
-    """Whether torch's flight recorder is on."""
+    """Tell whether torch's flight recorder is on."""
     env = _variables(run, stack)
     given = [env[name] for name in RECORDER_VARIABLES if name in env]
     if given:
@@ -170,33 +173,42 @@ def _recorder_fits(run: Run, stack: str, sizes: Sequence[int]) -> bool:
 
 
 def _algorithms_at(chosen: NcclChoices, sizes: Sequence[int]) -> dict[object, object]:
-    return {(each.collective, each.bytes): each for each in chosen.algorithms if each.bytes in sizes}
+    return {(choice.collective, choice.bytes): choice for choice in chosen.algorithms if choice.bytes in sizes}
+
+
+def _is_retuned(baseline: NcclChoices, candidate: NcclChoices, sizes: Sequence[int]) -> bool:
+    """Tell whether NCCL chose differently at one of these sizes, where both stacks logged a choice."""
+    before = _algorithms_at(baseline, sizes)
+    after = _algorithms_at(candidate, sizes)
+    return any(before[message] != after[message] for message in before.keys() & after.keys())
 
 
 def of_slowdown(run: Run, stack: str, sizes: Sequence[int] = (), own_job: bool = False) -> Diagnosis:
-    """The likeliest cause of a slowdown. `sizes` are those of the messages that are slower."""
+    """Return the likeliest cause of a slowdown. `sizes` are those of the messages that are slower."""
     if text := socket_fallback(run, stack):
         return Diagnosis("socket-fallback", True, (text,))
-    changed = differences(run, run.baseline_of(stack), stack)
-    theirs = _choices(run, run.baseline_of(stack))
-    ours = _choices(run, stack)
-    if _is_downgrade(theirs.transports, ours.transports):
-        return Diagnosis(
-            "transport-downgrade", True, tuple(str(each) for each in changed if each.kind is Kind.TRANSPORT)
-        )
-    known = {cause.id for cause in theirs.causes}
-    logged = [cause for cause in ours.causes if cause.id not in known]
-    if logged:
-        return Diagnosis.from_log_cause(logged[0])
-    lost_tf32 = [str(each) for each in changed if each.kind is Kind.PRECISION and each.before == "TF32"]
+    changes = differences(run, run.baseline_of(stack), stack)
+    baseline = _choices(run, run.baseline_of(stack))
+    candidate = _choices(run, stack)
+
+    if _is_downgrade(baseline.transports, candidate.transports):
+        transports = [str(change) for change in changes if change.kind is Kind.TRANSPORT]
+        return Diagnosis("transport-downgrade", True, tuple(transports))
+
+    baselines_causes = {cause.id for cause in baseline.causes}
+    for cause in candidate.causes:
+        if cause.id not in baselines_causes:
+            return Diagnosis.from_log_cause(cause)
+
+    lost_tf32 = [str(change) for change in changes if change.kind is Kind.PRECISION and change.before == "TF32"]
     if lost_tf32 and own_job:  # stackproof's own steps set their precision
         return Diagnosis("tf32-off", False, tuple(lost_tf32))
-    before = _algorithms_at(theirs, sizes)
-    retuned = any(before.get(key, chosen) != chosen for key, chosen in _algorithms_at(ours, sizes).items())
-    if _recorder_fits(run, stack, sizes) and not retuned:
+
+    if _recorder_fits(run, stack, sizes) and not _is_retuned(baseline, candidate, sizes):
         evidence = "Only small messages are slower, and the flight recorder is on here and off on the baseline."
         return Diagnosis("flight-recorder-overhead", False, (evidence,))
-    algorithms = [str(each) for each in changed if each.kind is Kind.ALGORITHM]
+
+    algorithms = [str(change) for change in changes if change.kind is Kind.ALGORITHM]
     if algorithms:
         return Diagnosis("tuning-regression", False, tuple(algorithms[:3]))
     return Diagnosis()
@@ -211,15 +223,15 @@ class Pointer:
 
 
 def _at_the_host(run: Run, stack: str, bad: Sequence[str]) -> Pointer | None:
-    gaps = [each for name in bad for each in _compared(run, stack, name, _configuration)]
+    changes = [change for name in bad for change in _compared(run, stack, name, _configuration)]
     tested = [name for name, facts in run.facts.items() if facts.was_observed]
-    if len(bad) == len(tested) and any(each.kind is Kind.VERSION for each in gaps):
+    if len(bad) == len(tested) and any(change.kind is Kind.VERSION for change in changes):
         return Pointer("host", "It fails on every stack, which points at the host or at how the job is started.")
     return None
 
 
 def _first_bad_release(run: Run, bad: Sequence[str], good: Sequence[str], field: str) -> Version | None:
-    """The oldest release among the bad stacks, if every good stack's is older still."""
+    """Return the oldest release among the bad stacks, if every good stack's is older still."""
     failing = [release for name in bad if (release := _release(run, name, field))]
     clean = [release for name in good if (release := _release(run, name, field))]
     if len(failing) == len(bad) and len(clean) == len(good) and max(clean) < min(failing):
@@ -227,28 +239,40 @@ def _first_bad_release(run: Run, bad: Sequence[str], good: Sequence[str], field:
     return None
 
 
-def pointer(run: Run, stack: str, bad: list[str], good: list[str]) -> Pointer | None:
-    """Compare a stack that shows a finding with the most similar of those that were clean for long enough."""
-    if not good:
-        return _at_the_host(run, stack, bad)
-    gaps = {name: _compared(run, name, stack, _configuration) for name in good}
-    nearest = min(gaps, key=lambda name: len(gaps[name]))
-    gap = gaps[nearest]
-    if not gap:
-        return None
-    if len(gap) == 1 and gap[0].name in ("torch", "CUDA", "NCCL"):
-        return Pointer(gap[0].name, f"It does not show on {nearest}, which differs only in {gap[0]}.")
-    if all(each.kind is not Kind.VERSION for each in gap):
-        listed = "; ".join(map(str, gap[:4]))
-        return Pointer("variables", f"It does not show on {nearest}, which differs only in {listed}.")
-    # An image's NCCL_VERSION and the like only repeat its versions.
-    if settings := [each for each in gap if each.kind is not Kind.VERSION and not each.name.endswith("_VERSION")]:
-        versions = " and ".join(each.name for each in gap if each.kind is Kind.VERSION)
-        listed = "; ".join(map(str, settings[:4]))
-        text = f"It does not show on {nearest}, which differs in {versions}, and also in {listed}."
-        return Pointer("mixed", f"{text} Either may be the cause, so run again with the same settings on both.")
+def _repeats_a_version(setting: Difference) -> bool:
+    """Tell whether it is a variable like an image's NCCL_VERSION, which sets nothing."""
+    return setting.kind is Kind.VARIABLE and setting.name.endswith("_VERSION")
+
+
+def _at_the_stack(run: Run, nearest: str, bad: Sequence[str], good: Sequence[str]) -> Pointer:
     for field in ("torch", "nccl_loaded"):
         if release := _first_bad_release(run, bad, good, field):
             since = f"{COMPONENTS[field]} {release}"
             return Pointer("stack", f"It shows from {since} on and not before, which points at the stack.")
     return Pointer("stack", f"It does not show on {nearest}, which points at the stack.")
+
+
+def pointer(run: Run, stack: str, bad: list[str], good: list[str]) -> Pointer | None:
+    """Compare a stack that shows a finding with the most similar of those that were clean for long enough."""
+    if not good:
+        return _at_the_host(run, stack, bad)
+    changes_from = {name: _compared(run, name, stack, _configuration) for name in good}
+    nearest = min(good, key=lambda name: len(changes_from[name]))
+    changes = changes_from[nearest]
+    if not changes:
+        return None
+    versions = [change for change in changes if change.kind is Kind.VERSION]
+    settings = [change for change in changes if change.kind is not Kind.VERSION]
+
+    if not versions:
+        listed = "; ".join(map(str, settings[:LISTED_SETTINGS]))
+        return Pointer("variables", f"It does not show on {nearest}, which differs only in {listed}.")
+    if len(changes) == 1 and versions[0].name != COMPONENTS["python"]:
+        return Pointer(versions[0].name, f"It does not show on {nearest}, which differs only in {versions[0]}.")
+    settings = [setting for setting in settings if not _repeats_a_version(setting)]
+    if settings:
+        components = " and ".join(version.name for version in versions)
+        listed = "; ".join(map(str, settings[:LISTED_SETTINGS]))
+        text = f"It does not show on {nearest}, which differs in {components}, and also in {listed}."
+        return Pointer("mixed", f"{text} Either may be the cause, so run again with the same settings on both.")
+    return _at_the_stack(run, nearest, bad, good)

@@ -17,7 +17,7 @@ _NATIVE_COLLECTIVE = re.compile(r"c10d::|gloo::")
 
 
 def group_stacks(ranks: Sequence[RankSnapshot]) -> list[list[RankSnapshot]]:
-    """Ranks that are in the same place, the rarest place first."""
+    """Group the ranks that are in the same place, the rarest place first."""
     places: dict[tuple[object, ...], list[RankSnapshot]] = defaultdict(list)
     for rank in ranks:
         state = ProcessState.RUNNING if rank.state is ProcessState.SLEEPING else rank.state
@@ -30,7 +30,7 @@ def outside_torch(rank: RankSnapshot) -> bool:
 
 
 def own_site(rank: RankSnapshot) -> str | None:
-    """The innermost line of the user's code. Only the processes of a user's job have a pid stored."""
+    """Return the innermost line of the user's code. A check's rank has none."""
     return frames.own_site(frames.parse(rank.stack)) if rank.in_user_job else None
 
 
@@ -39,34 +39,41 @@ def waits_for_gpu(native: Sequence[str]) -> bool:
 
 
 def waits_in(rank: RankSnapshot) -> str | None:
-    """The call in which it waits for other ranks, as far as its stacks show."""
+    """Return the call in which a rank waits for other ranks, as far as its stacks show."""
     called = called_in(frames.parse(rank.stack))
     if called and called != UNNAMED:
         return called
     if waits_for_gpu(rank.native):
         return GPU_WAIT
-    return UNNAMED if called or any(map(_NATIVE_COLLECTIVE.search, rank.native)) else None
+    if called or any(map(_NATIVE_COLLECTIVE.search, rank.native)):
+        return UNNAMED
+    return None
 
 
 def is_busy(rank: RankSnapshot) -> bool:
-    """It is known to wait for no other rank. On NCCL only native frames can show that."""
+    """Tell whether a rank is known to wait for no other rank. On NCCL only native frames can show that."""
     return bool(rank.native) and not waits_in(rank)
 
 
 def worker_site(worker: RankSnapshot) -> str | None:
-    """Where a DataLoader's worker is in the dataset's code. A forked one also has its parent's frames, further out."""
+    """Return a loader worker's line in the dataset's code. Further out, a forked worker has its parent's frames."""
     stack = frames.parse(worker.stack)
     inner = list(itertools.takewhile(lambda frame: frame.function != "_worker_loop", stack))
     return frames.own_site(inner) if len(inner) < len(stack) else None
 
 
-def _parting(one: RankSnapshot, other: RankSnapshot) -> tuple[list[Frame], Frame, Frame] | None:
-    """The outer frames that two stacks share, and the two lines of one function at which they part."""
+def _parting(rank: RankSnapshot, other: RankSnapshot) -> tuple[list[Frame], Frame, Frame] | None:
+    """Return the outer frames that two stacks share, and the two lines of one function at which they part."""
+    stack = frames.parse(reversed(rank.stack))
+    other_stack = frames.parse(reversed(other.stack))
     shared: list[Frame] = []
-    for mine, theirs in zip(frames.parse(reversed(one.stack)), frames.parse(reversed(other.stack)), strict=False):
-        if mine != theirs:
-            return (shared, mine, theirs) if (mine.function, mine.file) == (theirs.function, theirs.file) else None
-        shared.append(mine)
+    for frame, other_frame in zip(stack, other_stack, strict=False):
+        if frame == other_frame:
+            shared.append(frame)
+        elif (frame.function, frame.file) == (other_frame.function, other_frame.file):
+            return shared, frame, other_frame
+        else:
+            break
     return None
 
 
@@ -74,21 +81,21 @@ def _loop_end(frame: Frame, source: Mapping[str, SourceLine]) -> int | None:
     return source[frame.site].loop_end if frame.site in source else None
 
 
-def is_past_the_loop(one: RankSnapshot, other: RankSnapshot, source: Mapping[str, SourceLine]) -> bool:
-    """Whether it is below the end of a loop that the other is still in."""
-    parting = _parting(one, other)
+def is_past_the_loop(rank: RankSnapshot, other: RankSnapshot, source: Mapping[str, SourceLine]) -> bool:
+    """Tell whether a rank is below the end of a loop that the other is still in."""
+    parting = _parting(rank, other)
     if not parting:
         return False
-    _, mine, theirs = parting
-    end = _loop_end(theirs, source)
-    return end is not None and mine.line > end
+    _, frame, other_frame = parting
+    end = _loop_end(other_frame, source)
+    return end is not None and frame.line > end
 
 
-def may_come_round(one: RankSnapshot, other: RankSnapshot, source: Mapping[str, SourceLine]) -> bool:
-    """Whether an outer loop, over epochs say, may bring it to where the other is. A framework's code may have one."""
-    parting = _parting(one, other)
+def may_come_round(rank: RankSnapshot, other: RankSnapshot, source: Mapping[str, SourceLine]) -> bool:
+    """Tell whether an outer loop, as over epochs, may bring a rank to the other. Unread code may have such a loop."""
+    parting = _parting(rank, other)
     if not parting:
         return True
-    shared, mine, _ = parting
-    outer = [frame for frame in (*shared, mine) if not frames.is_machinery(frame.file)]
+    shared, innermost, _ = parting
+    outer = [frame for frame in (*shared, innermost) if not frames.is_machinery(frame.file)]
     return any(frame.site not in source or _loop_end(frame, source) for frame in outer)

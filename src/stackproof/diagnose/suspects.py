@@ -10,18 +10,18 @@ LISTED_RANKS = 8
 
 
 class BlameKind(StrEnum):
-    """Which rule spoke."""
+    """The rule that decided."""
 
     OTHER = ""
     NUMBERING = "numbering"  # a rank's number is doubled or out of range
     MISSING = "missing"  # a rank never started
     STOPPED = "stopped"
     ABSENT = "absent"  # a rank has not entered the collective that others wait in
-    LEFT = "left"  # and it never will: it has left the loop, or has ended
-    DIFFERENT_CALLS = "different calls"  # or different sizes, at one sequence number
+    LEFT = "left"  # an absent rank has left the loop, or has ended
+    DIFFERENT_CALLS = "different calls"  # the ranks made different calls, or gave different sizes, at one number
     DIFFERENT_PLACES = "different places"  # the ranks wait on different lines, and no record says more
     TRANSPORT = "transport"  # every rank has queued the same call
-    UNSEEN = "unseen"  # so has every rank that can be seen
+    UNSEEN = "unseen"  # every rank that can be seen has queued the same call
     DEADLOCK = "deadlock"  # ranks wait for each other in different groups
     OUTSIDE = "outside"  # a rank is in its own code while the others are in torch's
     BEHIND = "behind"  # a rank is in an earlier phase
@@ -41,6 +41,8 @@ class Case(StrEnum):
 
 @dataclass(frozen=True)
 class Blame:
+    """The ranks under suspicion, if any, and a sentence on what the evidence shows."""
+
     ranks: tuple[int, ...] = ()
     text: str = ""
     kind: BlameKind = BlameKind.OTHER
@@ -50,7 +52,7 @@ class Blame:
 
 
 def name(ranks: Iterable[int | None]) -> str:
-    """Like "rank 3", "ranks 0, 2 and 3" or "ranks 0 to 63 and 70"."""
+    """Name ranks, as in "rank 3", "ranks 0, 2 and 3" or "ranks 0 to 63 and 70"."""
     numbers = sorted({number for number in ranks if number is not None})
     words = [str(number) for number in numbers]
     if len(numbers) > LISTED_RANKS:
@@ -70,19 +72,20 @@ def _as_spans(numbers: Sequence[int]) -> list[str]:
     return words
 
 
-def say(ranks: Iterable[int], of_one: str, of_many: str | None = None) -> str:
+def say(ranks: Iterable[int], singular: str, plural: str | None = None) -> str:
+    """Return a clause with the ranks as its subject, and the form of the verb that fits their number."""
     numbers = set(ranks)
-    verb = of_many if len(numbers) > 1 and of_many else of_one
+    verb = plural if len(numbers) > 1 and plural else singular
     return f"{name(numbers)} {verb}"
 
 
 def short(site: str) -> str:
-    """Like "train.py:13"."""
+    """Return a site without its folders, as in "train.py:13"."""
     return PurePosixPath(site).name
 
 
 def at(site: str | None) -> str:
-    """The words that follow a verb, if the line is known."""
+    """Return words such as " at train.py:13", or nothing if the line is unknown."""
     return f" at {short(site)}" if site else ""
 
 
@@ -91,7 +94,7 @@ def joined(*clauses: str) -> str:
 
 
 def listed(clauses: Sequence[str]) -> list[str]:
-    """A large job may have a clause for each rank."""
+    """Cut a list of clauses short, since a large job may have a clause for each rank."""
     if len(clauses) <= LISTED_RANKS:
         return list(clauses)
     return [*clauses[:LISTED_RANKS], f"and so on, in {len(clauses) - LISTED_RANKS} more places"]

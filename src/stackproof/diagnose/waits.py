@@ -25,7 +25,7 @@ class Wait:
 
 
 def waits_of(picture: Picture) -> list[Wait]:
-    found = []
+    waits = []
     for group in picture.groups:
         inside: dict[int, list[int]] = defaultdict(list)
         for rank, member in group.seen.items():
@@ -33,26 +33,34 @@ def waits_of(picture: Picture) -> list[Wait]:
                 inside[member.waits_in].append(rank)
         for number, ranks in inside.items():
             absent = frozenset(rank for rank, member in group.seen.items() if member.submitted < number)
-            found.append(Wait(group, number, tuple(sorted(ranks)), absent))
-    return found
+            waits.append(Wait(group, number, tuple(sorted(ranks)), absent))
+    return waits
 
 
 def _call(wait: Wait, picture: Picture) -> Call:
-    """The call as those inside made it. A source that only counts leaves its name to their stacks."""
-    known = (wait.group.seen[rank].calls.get(wait.number) for rank in wait.inside)
-    first = picture.ranks.get(wait.inside[0])
-    call = next(filter(None, known), Call(wait.number, (first and stacks.waits_in(first)) or UNNAMED))
-    return call._replace(site=call.site or picture.site_of(wait.inside[0]))
+    """Return the call as the ranks inside made it. A source that only counts leaves its name to their stacks."""
+    first = wait.inside[0]
+    for rank in wait.inside:
+        if call := wait.group.seen[rank].calls.get(wait.number):
+            return call._replace(site=call.site or picture.site_of(first))
+    op = stacks.waits_in(picture.ranks[first]) if first in picture.ranks else None
+    return Call(wait.number, op or UNNAMED, site=picture.site_of(first))
+
+
+def _in_call(wait: Wait, op: str) -> str:
+    if op == stacks.GPU_WAIT:
+        return "for the GPU"
+    # Stacks have no numbers, and nor have the newest watchdog's lines.
+    if wait.group.source is Source.STACKS or (wait.number, op) == (1, UNNAMED):
+        return f"in {op}"
+    noun = "collective" if op == UNNAMED else op
+    return f"in {noun} #{wait.number}"
 
 
 def describe(wait: Wait, picture: Picture) -> str:
-    """Like "ranks 0 and 2 wait in all_reduce #4 at train.py:13"."""
+    """Describe a wait, as in "ranks 0 and 2 wait in all_reduce #4 at train.py:13"."""
     call = _call(wait, picture)
-    # Stacks have no numbers, and nor have the newest watchdog's lines.
-    is_unnumbered = wait.group.source is Source.STACKS or (wait.number, call.op) == (1, UNNAMED)
-    where = f"in {call.op}" if is_unnumbered else f"in {call.op.replace(UNNAMED, 'collective')} #{wait.number}"
-    if call.op == stacks.GPU_WAIT:
-        where = "for the GPU"
+    where = _in_call(wait, call.op)
     if wait.group.kind is not GroupKind.DEFAULT:
         where += f" of {wait.group.title}"
     where += at(call.site)
@@ -62,12 +70,13 @@ def describe(wait: Wait, picture: Picture) -> str:
 
 
 def _side(ranks: Collection[int], call: Call | None, group: Group, number: int) -> Side:
-    known = (each for rank in ranks for each in group.seen[rank].calls.values())
-    earlier = frozenset(each._replace(number=0) for each in known if each.number < number)
+    known_calls = [known for rank in ranks for known in group.seen[rank].calls.values()]
+    earlier = frozenset(known._replace(number=0) for known in known_calls if known.number < number)
     return Side(tuple(sorted(ranks)), call, earlier)
 
 
 def _sides(group: Group, number: int, calls: Mapping[int, Call], key: Callable[[Call], object]) -> list[Side]:
+    """Split the ranks by the `key` of their calls. There are no sides if all agree."""
     alike: dict[object, list[int]] = defaultdict(list)
     for rank, call in calls.items():
         alike[key(call)].append(rank)
@@ -77,7 +86,7 @@ def _sides(group: Group, number: int, calls: Mapping[int, Call], key: Callable[[
 
 
 def _different_calls(group: Group, picture: Picture) -> Blame | None:
-    """The first sequence number at which the backend was handed different calls or sizes."""
+    """Look for the first sequence number at which the backend was handed different calls or sizes."""
     if group.source in (Source.HOOKS, Source.STACKS) or group.kind is GroupKind.CHANNEL:
         return None
     by_number: dict[int, dict[int, Call]] = defaultdict(dict)
@@ -93,52 +102,69 @@ def _different_calls(group: Group, picture: Picture) -> Blame | None:
     return None
 
 
-def _has_left(rank: int, wait: Wait, picture: Picture) -> bool:
-    """Whether a rank of the user's job will never make the call. Our own checks make the same calls on every rank."""
-    mine, theirs = picture.ranks.get(rank), picture.ranks.get(wait.inside[0])
-    if not (mine and theirs and mine.in_user_job) or mine.failed_t:
+def _has_left(number: int, wait: Wait, picture: Picture) -> bool:
+    """Tell whether a rank of the user's job will never make the call. A check makes the same calls on every rank."""
+    rank = picture.ranks.get(number)
+    waiting = picture.ranks.get(wait.inside[0])
+    if not rank or not waiting:
         return False
-    if mine.finished or mine.phase is Phase.TEARDOWN:
+    if not rank.in_user_job or rank.failed_t:
+        return False
+    if rank.finished or rank.phase is Phase.TEARDOWN:
         return True
     lines = picture.lines
-    return stacks.is_past_the_loop(mine, theirs, lines) and not stacks.may_come_round(mine, theirs, lines)
+    return stacks.is_past_the_loop(rank, waiting, lines) and not stacks.may_come_round(rank, waiting, lines)
 
 
 def whereabouts(ranks: Iterable[int], picture: Picture) -> Blame:
-    """The user's lines on which ranks stand. One that waits for a batch is followed into its loader's workers."""
-    workers = {each.of_rank: site for each in picture.helpers if (site := stacks.worker_site(each))}
-    alike: dict[tuple[str, bool], list[int]] = defaultdict(list)
-    loading = False
+    """Say on which of the user's lines ranks stand. A rank that waits for a batch is followed into its workers."""
+    worker_sites = {}
+    for helper in picture.helpers:
+        if site := stacks.worker_site(helper):
+            worker_sites[helper.of_rank] = site
+
+    case = Case.GENERAL
+    ranks_at: dict[tuple[str, bool], list[int]] = defaultdict(list)  # by the line, and whether it is a worker's
     for rank in sorted(ranks):
         waits_for_loader = rank in picture.ranks and snapshot.waits_for_loader(picture.ranks[rank])
-        loading = loading or waits_for_loader
-        if waits_for_loader and rank in workers:
-            alike[workers[rank], True].append(rank)
+        if waits_for_loader:
+            case = Case.LOADER
+        if waits_for_loader and rank in worker_sites:
+            ranks_at[worker_sites[rank], True].append(rank)
         elif site := picture.site_of(rank):
-            alike[site, False].append(rank)
-    clauses = [
-        f"a loader worker of {name(there)} is{at(site)}" if in_worker else say(there, f"is{at(site)}", f"are{at(site)}")
-        for (site, in_worker), there in alike.items()
-    ]
-    first_site = next((site for site, _ in alike), None)
-    return Blame(text=", ".join(listed(clauses)), case=Case.LOADER if loading else Case.GENERAL, site=first_site)
+            ranks_at[site, False].append(rank)
+
+    clauses = []
+    for (site, in_worker), there in ranks_at.items():
+        if in_worker:
+            clauses.append(f"a loader worker of {name(there)} is{at(site)}")
+        else:
+            clauses.append(say(there, f"is{at(site)}", f"are{at(site)}"))
+    sites = [site for site, _ in ranks_at]
+    return Blame(text=", ".join(listed(clauses)), case=case, site=sites[0] if sites else None)
 
 
-def _of_absence(wait: Wait, idle: Collection[int], picture: Picture) -> Blame:
+def _blame_absent(wait: Wait, idle: Collection[int], picture: Picture) -> Blame:
+    """Blame the `idle` ranks, which have not entered the call and wait for nobody themselves."""
     call = _call(wait, picture)
     if all(_has_left(rank, wait, picture) for rank in idle):
         sides = [_side(wait.inside, call, wait.group, wait.number), _side(idle, None, wait.group, wait.number)]
         return mismatch.between(sides, picture, BlameKind.LEFT)
-    found = whereabouts(idle, picture)
-    waiting = f"{found.text} while {describe(wait, picture)}" if found.text else describe(wait, picture)
-    absent = ("is in no collective", "are in no collective") if call.op == stacks.GPU_WAIT else ("never entered it",)
-    text = joined(waiting, say(idle, *absent))
-    case = Case.NEW_GROUP if call.op == "new_group" else found.case
-    return Blame(tuple(sorted(idle)), text, BlameKind.ABSENT, case=case, site=found.site or call.site)
+    lines = whereabouts(idle, picture)
+    waiting = describe(wait, picture)
+    if lines.text:
+        waiting = f"{lines.text} while {waiting}"
+    if call.op == stacks.GPU_WAIT:
+        absence = say(idle, "is in no collective", "are in no collective")
+    else:
+        absence = say(idle, "never entered it")
+    case = Case.NEW_GROUP if call.op == "new_group" else lines.case
+    text = joined(waiting, absence)
+    return Blame(tuple(sorted(idle)), text, BlameKind.ABSENT, case=case, site=lines.site or call.site)
 
 
 def _disagreement(wait: Wait, picture: Picture) -> Blame | None:
-    """What the hooks or the stacks show of ranks that are all in their nth call."""
+    """Look in the hooks' counts or the stacks for ranks that are in different calls at one number."""
     group = wait.group
     if group.source not in (Source.HOOKS, Source.STACKS) or group.kind is GroupKind.CHANNEL:
         return None
@@ -154,24 +180,25 @@ def _disagreement(wait: Wait, picture: Picture) -> Blame | None:
     return None
 
 
-def _of_unseen(wait: Wait, picture: Picture) -> Blame:
+def _blame_unseen(wait: Wait, picture: Picture) -> Blame:
     unseen = wait.group.unseen
     if picture.ranks and not unseen & set(picture.ranks):
-        told = say(unseen, "is elsewhere and unseen: look on its host", "are elsewhere and unseen: look on their hosts")
+        singular = "is elsewhere and unseen: look on its host"
+        clause = say(unseen, singular, "are elsewhere and unseen: look on their hosts")
     else:
         pronoun = "they" if len(unseen) > 1 else "it"
-        told = f"{name(unseen)} left nothing in {wait.group.source}, so how far {pronoun} got is unseen"
+        clause = f"{name(unseen)} left nothing in {wait.group.source}, so how far {pronoun} got is unseen"
     # In a log, a few ranks that keep silent while the rest time out did not reach the call.
     suspects = unseen if not picture.ranks and len(unseen) < len(wait.inside) else ()
-    text = joined(describe(wait, picture), told)
+    text = joined(describe(wait, picture), clause)
     return Blame(tuple(sorted(suspects)), text, BlameKind.UNSEEN, site=_call(wait, picture).site)
 
 
-def _of_all_inside(wait: Wait, picture: Picture) -> Blame:
-    """No member that can be seen is absent."""
+def _blame_with_all_inside(wait: Wait, picture: Picture) -> Blame:
+    """Judge a wait from which no member that can be seen is absent."""
     group = wait.group
-    if found := _disagreement(wait, picture):
-        return found
+    if blamed := _disagreement(wait, picture):
+        return blamed
     # On CUDA a call returns once it is queued, so a rank that is still in the call holds the others up.
     late = tuple(rank for rank in wait.inside if not group.seen[rank].returned)
     queued = tuple(rank for rank in wait.inside if group.seen[rank].returned)
@@ -179,18 +206,20 @@ def _of_all_inside(wait: Wait, picture: Picture) -> Blame:
         waiting = describe(replace(wait, inside=queued), picture)
         return Blame(late, joined(waiting, say(late, "entered it but never queued it")))
     if group.unseen:
-        return _of_unseen(wait, picture)
-    waiting, site = describe(wait, picture), _call(wait, picture).site
+        return _blame_unseen(wait, picture)
+    waiting = describe(wait, picture)
+    site = _call(wait, picture).site
     # torch may have refused the call before the backend saw it, or the work around the call may have failed.
-    raised = any(picture.ranks[rank].failed_t for rank in late)
-    raised = raised or any(raised_its_own_error(picture.ranks[rank]) for rank in wait.inside if rank in picture.ranks)
-    if raised or not group.complete or group.source is Source.STACKS:
+    was_refused = any(picture.ranks[rank].failed_t for rank in late)
+    raised = any(raised_its_own_error(picture.ranks[rank]) for rank in wait.inside if rank in picture.ranks)
+    all_surely_entered = group.complete and group.source is not Source.STACKS
+    if was_refused or raised or not all_surely_entered:
         return Blame((), waiting, site=site)
     return Blame((), joined(waiting, "every rank entered it, so suspect the transport"), BlameKind.TRANSPORT, site=site)
 
 
 def _cycle(waits: Sequence[Wait]) -> Sequence[Wait]:
-    """Without the waits of ranks that nobody waits for."""
+    """Leave out the waits of ranks that nobody waits for."""
     while True:
         awaited = {rank for wait in waits for rank in wait.absent}
         kept = [wait for wait in waits if awaited.intersection(wait.inside)]
@@ -199,36 +228,37 @@ def _cycle(waits: Sequence[Wait]) -> Sequence[Wait]:
         waits = kept
 
 
-def _of_a_deadlock(waits: Sequence[Wait], picture: Picture) -> Blame:
+def _blame_deadlock(waits: Sequence[Wait], picture: Picture) -> Blame:
     sides = [_side(wait.inside, _call(wait, picture), wait.group, wait.number) for wait in waits]
     clauses = listed([describe(wait, picture) for wait in waits])
     text = joined(*clauses, "they wait for each other")
     if len(sides) < 2:
         return Blame((), text, BlameKind.DEADLOCK)
     # Each side's earlier calls are from another group, so they cannot be compared.
-    found = mismatch.between([replace(side, earlier=frozenset()) for side in sides], picture, BlameKind.DEADLOCK)
-    return replace(found, text=text)
+    blamed = mismatch.between([replace(side, earlier=frozenset()) for side in sides], picture, BlameKind.DEADLOCK)
+    return replace(blamed, text=text)
 
 
 def judge(picture: Picture) -> Blame | None:
-    """None if no rank waits."""
+    """Return what the waits in a picture show, or None if no rank waits."""
     waits = waits_of(picture)
     if not waits:
         return None
-    for group in {id(wait.group): wait.group for wait in waits}.values():
-        if found := _different_calls(group, picture):
-            return found
+    groups_with_waits = {id(wait.group): wait.group for wait in waits}
+    for group in groups_with_waits.values():
+        if blamed := _different_calls(group, picture):
+            return blamed
     # Follow the chain of waits to a rank that is itself waiting for nobody.
     waiting = {rank for wait in waits for rank in wait.inside}
     for wait in waits:
         if idle := wait.absent - waiting:
-            return _of_absence(wait, idle, picture)
+            return _blame_absent(wait, idle, picture)
     for wait in waits:
         if not wait.absent:
-            return _of_all_inside(wait, picture)
+            return _blame_with_all_inside(wait, picture)
     # A rank may have posted a call without waiting for it.
     busy = {rank for rank in waiting if rank in picture.ranks and stacks.is_busy(picture.ranks[rank])}
     for wait in waits:
         if wait.absent & busy and not busy.intersection(wait.inside):
-            return _of_absence(wait, wait.absent & busy, picture)
-    return _of_a_deadlock(_cycle(waits), picture)
+            return _blame_absent(wait, wait.absent & busy, picture)
+    return _blame_deadlock(_cycle(waits), picture)

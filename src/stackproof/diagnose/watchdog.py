@@ -44,7 +44,7 @@ class Lines:
         self._sites: dict[int, str | None] = {}
 
     def _matches(self, pattern: re.Pattern[bytes], data: bytes) -> Iterator[tuple[re.Match[bytes], bytes]]:
-        """Each match, with the start of its line."""
+        """Yield each match, with the start of its line."""
         for match in pattern.finditer(data) if self._read < MOST_LINES else ():
             self._read += 1
             yield match, data[max(match.start() - _LINE_START, 0) : match.start()].rpartition(b"\n")[2]
@@ -63,18 +63,29 @@ class Lines:
 
     def _take_work(self, match: re.Match[bytes], start: bytes) -> None:
         rank = _rank(start)
+        if rank is None:
+            return
         op = recording.op_name(match[2].decode())
-        if op == "coalesced" and match[3]:
-            op = _coalesced(int(match[3]), int(match[4]))
-        size = str(max(int(match[3]), int(match[4]))) if match[3] and op in recording.SAME_SIZE else ""
-        if rank is not None:
-            self._calls.setdefault(rank, Call(int(match[1]), op, size and f"{size} elements"))
+        size = ""
+        if match[3]:
+            elements_in, elements_out = int(match[3]), int(match[4])
+            if op == "coalesced":
+                op = _coalesced(elements_in, elements_out)
+            if op in recording.SAME_SIZE:
+                size = f"{max(elements_in, elements_out)} elements"
+        self._calls.setdefault(rank, Call(int(match[1]), op, size))
 
     def _take_trace(self, match: re.Match[bytes], start: bytes) -> None:
         rank = _rank(start)
         stack = [Frame(name.decode(), file.decode(), int(line)) for name, file, line in _FRAME.findall(match[1])]
         if rank is not None:
             self._sites.setdefault(rank, frames.own_site(stack))
+
+    def _take_unnumbered(self, match: re.Match[bytes], start: bytes) -> None:
+        """Count a timeout whose line has no sequence number as a wait in the group's first call."""
+        prefixes = _PREFIX.findall(start)
+        rank = int(prefixes[-1] if prefixes else match[1])
+        self._counts[rank].setdefault(match[2].decode(errors="replace"), (1, 0))
 
     def read(self, data: bytes) -> None:
         for match, start in self._matches(_COUNTS, data):
@@ -84,18 +95,17 @@ class Lines:
         for match, start in self._matches(_TRACE, data):
             self._take_trace(match, start)
         for match, start in self._matches(_UNNUMBERED, data):
-            name = match[2].decode(errors="replace")
-            prefixes = _PREFIX.findall(start)
-            self._counts[int(prefixes[-1] if prefixes else match[1])].setdefault(name, (1, 0))
-        # One in each piece is enough, as a flood of NCCL's lines repeats it.
+            self._take_unnumbered(match, start)
+        # One match in each piece is enough, as a flood of NCCL's lines repeats the size.
         size = _SIZE.search(data)
         self.size = min(max(self.size, int(size[1]) if size else 0), MOST_RANKS)
         self._highest = max([self._highest, *map(int, _LISTED.findall(data))])
 
     @property
     def least_size(self) -> int:
-        """The job has at least this many ranks."""
-        return min(max(self.size, max([self._highest, *self._counts, *self._calls]) + 1), MOST_RANKS)
+        """The least number of ranks that the job can have."""
+        highest_rank = max([self._highest, *self._counts, *self._calls])
+        return min(max(self.size, highest_rank + 1), MOST_RANKS)
 
     def _groups(self, rank: int) -> Groups:
         call = self._calls.get(rank)
@@ -116,12 +126,14 @@ class Lines:
             return {}
         # Of a group that no line names, only ranks at one number are known to belong together.
         unnamed = {call.number for rank, call in self._calls.items() if rank not in self._counts}
-        ranks = set(self._counts) | (set(self._calls) if len(unnamed) == 1 else set())
+        ranks = set(self._counts)
+        if len(unnamed) == 1:
+            ranks.update(self._calls)
         return {rank: self._groups(rank) for rank in sorted(ranks)}
 
 
 def _coalesced(elements_in: int, elements_out: int) -> str:
-    """The kind of a batch of calls, where its sizes show it. Any other may be a batch of messages."""
+    """Return the kind of a batch of calls, where its sizes show it. Any other batch may be one of messages."""
     smaller, larger = sorted((elements_in, elements_out))
     if not smaller or smaller == larger or larger % smaller:
         return "coalesced"

@@ -88,27 +88,33 @@ def _find(target: Target) -> Part | HarnessFault:
 
 
 def _numbered(parts: list[Part]) -> FoundJob:
-    """Ranks that a job starts itself are numbered on each node from 0."""
+    """Number the ranks through all nodes, where a job that starts its own ranks has counted from 0 on each."""
     ranks = [rank for part in parts for rank in part.found.ranks]
-    if len({rank.number for rank in ranks}) == len(ranks) or all(rank.is_global for rank in ranks) or len(parts) < 2:
+    are_distinct = len({rank.number for rank in ranks}) == len(ranks)
+    if are_distinct or len(parts) < 2 or all(rank.is_global for rank in ranks):
         return FoundJob(parts, [])
-    firsts = itertools.accumulate((len(part.found.ranks) for part in parts), initial=0)
-    renumbered = [Part(part.target, part.found, first) for part, first in zip(parts, firsts, strict=False)]
-    return FoundJob(
-        renumbered, ["each node numbers its own ranks, so they are counted here in the order of the nodes."]
-    )
+    renumbered = []
+    first_rank = 0
+    for part in parts:
+        renumbered.append(Part(part.target, part.found, first_rank))
+        first_rank += len(part.found.ranks)
+    note = "each node numbers its own ranks, so they are counted here in the order of the nodes."
+    return FoundJob(renumbered, [note])
 
 
 def find(targets: Sequence[Target], lost: Sequence[str] = ()) -> FoundJob:
-    """`lost` has a sentence on each node that could not be reached."""
+    """Find a job's ranks on every target. `lost` has a sentence on each node that could not be reached."""
     answers = _at_once(targets, _find)
-    found = [each for each in answers if isinstance(each, Part)]
-    faults = [each for each in answers if isinstance(each, HarnessFault)]
-    idle = [str(part.target.node) for part in found if not part.found.ranks]
-    if len(idle) < len(found):
-        job = _numbered([part for part in found if part.found.ranks])
+    parts = [answer for answer in answers if isinstance(answer, Part)]
+    faults = [answer for answer in answers if isinstance(answer, HarnessFault)]
+    with_ranks = [part for part in parts if part.found.ranks]
+    idle = [str(part.target.node) for part in parts if not part.found.ranks]
+    if with_ranks:
+        job = _numbered(with_ranks)
         notes = [*job.notes, *lost, *(f"{fault}." for fault in faults)]
-        return FoundJob(job.parts, notes + ([f"no rank was found on {', '.join(idle)}."] if idle else []))
+        if idle:
+            notes.append(f"no rank was found on {', '.join(idle)}.")
+        return FoundJob(job.parts, notes)
     if faults:
         raise faults[0]
     if targets[0].node:
@@ -123,22 +129,30 @@ def find(targets: Sequence[Target], lost: Sequence[str] = ()) -> FoundJob:
 
 
 def _require_readable(job: FoundJob, seen: Mapping[FoundRank, Sighting]) -> None:
-    if gone := [rank.number for rank, each in seen.items() if each.has_ended]:
+    if gone := [rank.number for rank, sighting in seen.items() if sighting.has_ended]:
         raise HarnessFault(f"{name(gone)} ended while the job was being read. Give its log to `stackproof explain`.")
-    if not any(each.stack for each in seen.values()):
+    if not any(sighting.stack for sighting in seen.values()):
         raise HarnessFault(f"py-spy can read no rank's stack. `py-spy dump --pid {job.ranks[0].pid}` says why.")
 
 
 def _notes(job: FoundJob, seen: Mapping[FoundRank, Sighting], seconds: int) -> list[str]:
-    running = [rank.number for rank, each in seen.items() if each.stack and (motion.moved(each) or each.writes)]
-    still = [rank.number for rank, each in seen.items() if each.stack and not (motion.moved(each) or each.writes)]
+    unread = []
+    running = []
+    still = []
+    for rank, sighting in seen.items():
+        if not sighting.stack:
+            unread.append(rank.number)
+        elif motion.moved(sighting) or sighting.writes:
+            running.append(rank.number)
+        else:
+            still.append(rank.number)
     notes = list(job.notes)
     if still and running:
         notes.append(
             f"{name(still)} stood still for all {seconds} s while {name(running)} ran. "
             "Attach again with a longer --for to see whether that ends."
         )
-    if unread := [rank.number for rank, each in seen.items() if not each.stack]:
+    if unread:
         notes.append(say(unread, "has a stack that py-spy cannot read.", "have stacks that py-spy cannot read."))
     if any(rank.guessed for rank in seen):
         pids = ", ".join(f"rank {rank.number} is process {rank.pid}" for rank in seen)
@@ -173,9 +187,9 @@ def look_at(job: FoundJob, seconds: int) -> Look:
     _require_readable(job, seen)
     used_nccl = any(part.found.used_nccl for part in job.parts)
     notes = _notes(job, seen, seconds)
-    if motion.job_moves([each for each in seen.values() if each.stack]):
+    if motion.job_moves([sighting for sighting in seen.values() if sighting.stack]):
         return Look(used_nccl, None, notes)
-    found = _evidence(job)
-    phase = min((rank.phase for rank in found.ranks), key=PHASES.index)
+    evidence = _evidence(job)._replace(used_nccl=used_nccl)
+    phase = min((rank.phase for rank in evidence.ranks), key=PHASES.index)
     message = f"no progress in the {seconds} s for which it was read"
-    return Look(used_nccl, Failure(Outcome.HANG, phase, message, seconds, found._replace(used_nccl=used_nccl)), notes)
+    return Look(used_nccl, Failure(Outcome.HANG, phase, message, seconds, evidence), notes)

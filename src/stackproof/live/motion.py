@@ -28,7 +28,7 @@ def _made_collectives(seen: Sighting) -> bool:
 
 
 def job_moves(sightings: Sequence[Sighting]) -> bool:
-    """A rank that only runs, as one in a loop of retries does, is no progress while another stands still."""
-    if any(each.writes > 0 or _made_collectives(each) for each in sightings):
+    """Tell whether a job moves. A rank that only runs, as in retries, is no progress while another stands still."""
+    if any(seen.writes > 0 or _made_collectives(seen) for seen in sightings):
         return True
     return all(map(moved, sightings))

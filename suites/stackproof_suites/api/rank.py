@@ -22,7 +22,7 @@ MASTER_WAIT_S = 2.0  # for the store to open, once every rank has its device
 
 
 def signal_path(folder: str, name: str) -> str:
-    """Signals order the ranks of a trial. The harness itself gives `failed` and `ended-<slot>`."""
+    """Return the file of a signal. Signals order a trial's ranks; the harness gives `failed` and `ended-<slot>`."""
     return os.path.join(folder, "signal-" + name)
 
 
@@ -63,7 +63,7 @@ class Rank:
         self.ports = plan.ports
         self.timeout = datetime.timedelta(seconds=plan.timeout_s)
         self.events = writer
-        self.check = ""  # the name of the one that is running
+        self.check = ""  # the name of the check that is running
         self.world = Group("world", [], {})
         self._device: Optional[device.Device] = None
         self._phase = Phase.IMPORT
@@ -75,7 +75,7 @@ class Rank:
 
     @property
     def device(self) -> device.Device:
-        """Bound on first use, so that a check may change what is visible before that."""
+        """The rank's device. It is bound on first use, so that a check may change what is visible before that."""
         if self._device is None:
             self._device = device.bind(self.slot.device, self.slot.gpu)
         return self._device
@@ -95,7 +95,7 @@ class Rank:
 
     @contextlib.contextmanager
     def in_body(self) -> Iterator[None]:
-        """What the harness does around a check is not shown by it."""
+        """Mark the check's own code, since what the harness does around it does not count as shown."""
         self._shown = set()
         try:
             yield
@@ -114,7 +114,7 @@ class Rank:
         return self.signalled("store") if self.slot.node else not network.is_free(port)
 
     def _line_up(self, method: str) -> None:
-        """A rank that comes before the store backs off for a random time, which would swamp the timing."""
+        """Wait for all ranks and the store. A rank that comes early backs off at random, which swamps the timing."""
         # Ranks get their CUDA contexts, or finish their imports, seconds apart.
         self.signal(f"bound-{self.index}")
         for index in range(len(self.plan.slots)):
@@ -166,7 +166,7 @@ class Rank:
         return Group(name, list(members), options)
 
     def new_group(self, members: Sequence[int]) -> Group:
-        """Every rank of the world must call this, members or not."""
+        """Make a group. Every rank of the world must call this, members or not."""
         self._groups += 1
         with self.collective("new_group"):
             handle = dist.new_group(list(members), timeout=self.timeout)
@@ -200,34 +200,35 @@ class Rank:
         return torch.empty(count, dtype=getattr(torch, dtype), device=self.device.target)
 
     def data(self, group: Optional[Group] = None, dtype: str = "float32", op: str = "SUM") -> patterns.Data:
-        """Data of this job, this trial and this point in the group's sequence alone."""
+        """Return data that belongs only to this job, this trial and this point in the group's sequence."""
         group = group or self.world
         return patterns.Data(f"{self.plan.seed}/{self.job}/{group.name}/{group.count}", dtype, len(group.members), op)
 
     def all_reduce(self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32") -> None:
-        """One all-reduce, verified."""
+        """Make one all-reduce, and verify it."""
         self.all_reduce_unverified(group, count, dtype)()
 
     def all_reduce_unverified(
         self, group: Optional[Group] = None, count: int = 256, dtype: str = "float32"
     ) -> Callable[[], None]:
-        """One all-reduce. Returns the function that verifies it."""
+        """Make one all-reduce, and return the function that verifies it."""
         group = group or self.world
         data = self.data(group, dtype)
         tensor = patterns.fill(self.empty(count, dtype), data.row(self.rank))
         self._kept.append(tensor)
         with self.collective("all_reduce", group):
             dist.all_reduce(tensor, **group.options)
-        sources, what = [(member, 0) for member in group.members], f"all_reduce #{group.count}"
+        sources = [(member, 0) for member in group.members]
+        what = f"all_reduce #{group.count}"
         return lambda: self.expect_pattern(tensor, data.combined(sources), what)
 
     def largest(self, value: float) -> float:
-        """The largest of the ranks' values, so that all act on the same figure."""
+        """Return the largest of the ranks' values, so that all act on the same figure."""
         tensor = torch.tensor([value], dtype=torch.float64).to(self.device.target)
         with self.collective("all_gather"):
             values = [torch.empty_like(tensor) for _ in range(self.size)]
             dist.all_gather(values, tensor)
-        return max(float(each.item()) for each in values)
+        return max(float(gathered.item()) for gathered in values)
 
     def smallest(self, value: float) -> float:
         return -self.largest(-value)
@@ -252,8 +253,8 @@ class Rank:
 
     def hand_over(self, written: Sequence[Written]) -> None:
         """Send files to the host, for a check that `hands_over`. Another stack finds them in `params.handed`."""
-        for each in written:
-            self.events.emit("written", value=to_json(each))
+        for files in written:
+            self.events.emit("written", value=to_json(files))
 
     def begin(self, check: str) -> None:
         self.check = check
@@ -262,9 +263,9 @@ class Rank:
 
     def expect_pattern(self, tensor: "torch.Tensor", row: Sequence[float], what: str, offset: int = 0) -> None:
         """Report wrong data unless a flat tensor, of any length, repeats `row`. `offset` is added to the index."""
-        found = patterns.mismatch(tensor, row)
-        if found:
-            self.wrong(what, found._replace(place=found.place + offset))
+        mismatch = patterns.mismatch(tensor, row)
+        if mismatch:
+            self.wrong(what, mismatch._replace(place=mismatch.place + offset))
 
     def expect(self, tensor: "torch.Tensor", row: Sequence[float], what: str) -> None:
         """Report wrong data unless the tensor holds all of `row`, as its type rounds it, and then repeats it."""
@@ -285,12 +286,13 @@ class Rank:
         copies = [torch.empty_like(flat) for _ in range(self.size)]
         with self.collective("all_gather"):
             dist.all_gather(copies, flat)
-        differences = [found for found in (patterns.difference(flat, copy) for copy in copies) if found]
+        compared = [patterns.difference(flat, copy) for copy in copies]
+        differences = [difference for difference in compared if difference]
         if 2 * len(differences) >= self.size:
             self.wrong(what, differences[0])
 
     def expect_same_numbers(self, tensor: "torch.Tensor", what: str) -> None:
-        """The same, and none of the values may be NaN."""
+        """Report this rank unless most ranks hold exactly its values, and none of them is NaN."""
         self.expect_same(tensor, what)
         if torch.isnan(tensor.double()).any():
             self.wrong(f"{what}: some are NaN")

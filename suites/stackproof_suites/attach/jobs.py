@@ -39,7 +39,7 @@ def require_tracing(pid: int) -> None:
 
 
 def _may_belong_to_a_job(pid: int) -> bool:
-    """A Python process that has loaded torch, or that a launcher has numbered and that has yet to load it."""
+    """Tell whether a process has loaded torch, or is a Python process that a launcher has numbered."""
     if "libtorch_python" in procs.read(pid, "maps"):
         return True
     is_python = os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith("python")
@@ -48,22 +48,20 @@ def _may_belong_to_a_job(pid: int) -> bool:
 
 def _candidates() -> Dict[int, Process]:
     tables = Sockets()
-    pids = [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) != os.getpid()]
-    return {
-        pid: Process(
-            pid, procs.parent(pid), procs.read(pid, "cmdline").split("\0")[:-1], procs.environment(pid), tables.of(pid)
-        )
-        for pid in pids
-        if os.access(f"/proc/{pid}/exe", os.R_OK) and _may_belong_to_a_job(pid)
-    }
+    candidates = {}
+    for pid in [int(name) for name in os.listdir("/proc") if name.isdigit()]:
+        if pid != os.getpid() and os.access(f"/proc/{pid}/exe", os.R_OK) and _may_belong_to_a_job(pid):
+            command = procs.read(pid, "cmdline").split("\0")[:-1]
+            candidates[pid] = Process(pid, procs.parent(pid), command, procs.environment(pid), tables.of(pid))
+    return candidates
 
 
 def _ties(process: Process, candidates: Dict[int, Process]) -> Iterator[Hashable]:
-    """Two processes are of one job if they have any of these in common."""
+    """Yield what ties a process to others. Two processes that have a tie in common are of one job."""
     network = sockets.network_of(process.pid)
-    for each in process.sockets:
-        if each.is_connected:
-            yield network, frozenset((each.local, each.remote))
+    for socket in process.sockets:
+        if socket.is_connected:
+            yield network, frozenset((socket.local, socket.remote))
     if "MASTER_PORT" in process.env and "RANK" in process.env:
         yield network, process.parent, process.env.get("MASTER_ADDR"), process.env["MASTER_PORT"]
     # Ranks that were spawned together, and have not met yet, differ only in the numbers in their commands.
@@ -72,20 +70,22 @@ def _ties(process: Process, candidates: Dict[int, Process]) -> Iterator[Hashable
 
 
 def _tied_to(start: int, candidates: Dict[int, Process]) -> Set[int]:
+    """Return the processes that can be reached from `start` through ties, and from parents to children."""
     ties = {pid: list(_ties(process, candidates)) for pid, process in candidates.items()}
     sharing: Dict[Hashable, List[int]] = defaultdict(list)
-    for pid, own in ties.items():
-        for tie in own:
+    for pid in ties:
+        for tie in ties[pid]:
             sharing[tie].append(pid)
-    found = {start}
+    reached = {start}
     waiting = [start]
     while waiting:
         pid = waiting.pop()
-        children = [each.pid for each in candidates.values() if each.parent == pid]
-        for other in {*children, *(each for tie in ties[pid] for each in sharing[tie])} - found:
-            found.add(other)
-            waiting.append(other)
-    return found
+        neighbours = {process.pid for process in candidates.values() if process.parent == pid}
+        for tie in ties[pid]:
+            neighbours.update(sharing[tie])
+        waiting += neighbours - reached
+        reached |= neighbours
+    return reached
 
 
 def describe(process: Process) -> str:
@@ -95,30 +95,37 @@ def describe(process: Process) -> str:
 def _jobs_of(starts: Sequence[int], candidates: Dict[int, Process]) -> List[List[Process]]:
     jobs: List[Set[int]] = []
     for start in starts:
-        if start in candidates and not any(start in job for job in jobs):
-            job = _tied_to(start, candidates)
-            jobs = [*(other for other in jobs if not other & job), job.union(*(other for other in jobs if other & job))]
-    return [[candidates[each] for each in sorted(job)] for job in jobs]
+        if start not in candidates or any(start in job for job in jobs):
+            continue
+        tied = _tied_to(start, candidates)
+        overlapping = [job for job in jobs if job & tied]
+        jobs = [job for job in jobs if not job & tied]
+        jobs.append(tied.union(*overlapping))
+    return [[candidates[pid] for pid in sorted(job)] for job in jobs]
+
+
+def _is_in_slurm_job(process: Process, slurm_job: str) -> bool:
+    on_this_node = process.env.get("SLURMD_NODENAME") == os.environ.get("SLURMD_NODENAME")
+    return on_this_node and process.env.get("SLURM_JOB_ID") == slurm_job
 
 
 def on_this_machine(slurm_job: Optional[str]) -> List[List[Process]]:
-    """Every job that this user can see, or else the one of Slurm's with this number."""
+    """Return every job that this user can see, or else Slurm's job with this number."""
     candidates = _candidates()
-    if not slurm_job:
-        return _jobs_of(sorted(candidates), candidates)
-    wanted = (slurm_job, os.environ.get("SLURMD_NODENAME"))
-    return [[p for p in candidates.values() if (p.env.get("SLURM_JOB_ID"), p.env.get("SLURMD_NODENAME")) == wanted]]
+    if slurm_job:
+        return [[process for process in candidates.values() if _is_in_slurm_job(process, slurm_job)]]
+    return _jobs_of(sorted(candidates), candidates)
 
 
 def processes_of(pid: int) -> List[Process]:
-    """Those of the one job that this process belongs to, or that runs below it."""
+    """Return the processes of the one job that this process belongs to, or that runs below it."""
     require_tracing(pid)
     below = [pid, *procs.descendants(pid)]
     jobs = _jobs_of(below, _candidates())
     if not jobs:
-        for each in below[1:]:
-            if procs.state(each) is not ProcessState.GONE:
-                require_tracing(each)
+        for descendant in below[1:]:
+            if procs.state(descendant) is not ProcessState.GONE:
+                require_tracing(descendant)
         raise Refusal(
             f"Neither process {pid} nor any below it has loaded torch. Give the PID of the launcher or of a rank, "
             "or name the job's container with --container."

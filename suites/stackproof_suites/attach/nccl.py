@@ -22,7 +22,7 @@ _CLONE_NEWNET = 0x40000000
 
 
 def is_used_by(process: Process) -> bool:
-    """torch and NCCL name the threads that they start for a communicator."""
+    """Tell whether a process has a communicator, by the names that torch and NCCL give to its threads."""
     for path in Path(f"/proc/{process.pid}/task").glob("*/comm"):
         with contextlib.suppress(OSError):
             if path.read_bytes().lower().startswith((b"pt_nccl", b"nccl")):
@@ -35,7 +35,7 @@ def _as_seen_by(process: Process, path: str) -> Path:
 
 
 def _dump_paths(rank: Rank) -> List[Path]:
-    """Where the job says, or else where one release of torch or another puts it."""
+    """Return where a rank may dump its recorder: where the job says, or else where releases of torch do."""
     env = rank.process.env
     cache = env.get("XDG_CACHE_HOME") or env.get("HOME", "") + "/.cache"
     usual = ["/tmp/nccl_trace_rank_", f"{cache}/torch/nccl_trace_rank_", f"{cache}/torch/comm_lib_trace_rank_"]
@@ -58,7 +58,7 @@ def _ask_for_dump(rank: Rank) -> bool:
 
 
 def recording_of(rank: Rank) -> Optional[Recording]:
-    """Has the rank dump its recorder, if it listens on a pipe for that. A dump from before is not taken."""
+    """Have a rank dump its recorder, if it listens on a pipe for that. An earlier dump is not taken."""
     asked_at = time.time() - 1  # a file's time lags the clock
     if not _ask_for_dump(rank):
         return None

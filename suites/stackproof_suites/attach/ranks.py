@@ -37,69 +37,87 @@ def _ancestors(pid: int) -> Iterator[int]:
 
 
 def _is_launcher(dump: Dump) -> bool:
-    """A forked rank still has its launcher's frames, outside torch's `_wrap`."""
+    """Tell whether a stack is a launcher's. A forked rank has its launcher's frames too, outside torch's `_wrap`."""
     return not dump.is_in("_wrap") and any(_LAUNCHERS.search(frame.file) for frame in dump.stack)
 
 
-def _by_local_rank(env: Mapping[str, str]) -> Optional[int]:
-    """Lightning starts its own ranks with no RANK."""
-    return int(env["LOCAL_RANK"]) if env.get("LOCAL_RANK", "").isdigit() else None
+def _number_without_a_launcher(process: Process, dump: Dump) -> Optional[int]:
+    """Look for a rank's number in its command, in LOCAL_RANK, and then in its variables from the outermost."""
+    option = _RANK_OPTION.search(" ".join(process.command))
+    if option:
+        return int(option[1])
+    if process.env.get("LOCAL_RANK", "").isdigit():  # Lightning starts its own ranks with no RANK
+        return int(process.env["LOCAL_RANK"])
+    for frame in reversed(dump.stack):
+        number = dump.numbers.get((frame.function, "rank"), -1)
+        if number >= 0:
+            return number
+    return None
 
 
 def _place(process: Process, dump: Dump) -> Optional[Place]:
-    size = process.env.get("WORLD_SIZE", "")
     if ("_wrap", "i") in dump.numbers:  # the index that torch.multiprocessing.spawn passes
         return Place(dump.numbers["_wrap", "i"], None)
     place = places.in_environment(process.pid)
     if place:
         return place
-    option = _RANK_OPTION.search(" ".join(process.command))
-    outermost = [dump.numbers.get((frame.function, "rank")) for frame in reversed(dump.stack)]
-    numbers = (int(option[1]) if option else None, _by_local_rank(process.env), *outermost)
-    number = next((each for each in numbers if each is not None and each >= 0), None)
-    return None if number is None else Place(number, int(size) if size.isdigit() else None)
+    number = _number_without_a_launcher(process, dump)
+    if number is None:
+        return None
+    size = process.env.get("WORLD_SIZE", "")
+    return Place(number, int(size) if size.isdigit() else None)
 
 
-def _is_rank(process: Process, dumps: Mapping[int, Dump], above: Sequence[Process]) -> bool:
-    """`above` has the ranks among its ancestors. A helper inherits its rank's variables, and maybe its sockets."""
+def _is_rank(process: Process, dumps: Mapping[int, Dump], ranks_above: Sequence[Process]) -> bool:
     dump = dumps[process.pid]
     if _is_launcher(dump) or dump.is_in("_worker_loop"):
         return False
     place = _place(process, dump)
-    if above:
-        return place is not None and all(place != _place(each, dumps[each.pid]) for each in above)
-    return place is not None or any(each.is_connected for each in process.sockets)
+    if ranks_above:  # a helper inherits its rank's variables, and maybe its sockets
+        return place is not None and all(place != _place(rank, dumps[rank.pid]) for rank in ranks_above)
+    return place is not None or any(socket.is_connected for socket in process.sockets)
+
+
+def _rank_processes(processes: Sequence[Process], dumps: Mapping[int, Dump]) -> List[Process]:
+    ancestors = {process.pid: list(_ancestors(process.pid)) for process in processes}
+    parents_first = sorted(processes, key=lambda process: (len(ancestors[process.pid]), process.pid))
+    ranks: List[Process] = []
+    for process in parents_first:
+        ranks_above = [rank for rank in ranks if rank.pid in ancestors[process.pid]]
+        if _is_rank(process, dumps, ranks_above):
+            ranks.append(process)
+    return ranks
 
 
 def ranks_among(processes: Sequence[Process], dumps: Mapping[int, Dump]) -> List[Rank]:
-    ancestors = {process.pid: list(_ancestors(process.pid)) for process in processes}
-    found: List[Process] = []
-    for process in sorted(processes, key=lambda each: (len(ancestors[each.pid]), each.pid)):
-        if _is_rank(process, dumps, [each for each in found if each.pid in ancestors[process.pid]]):
-            found.append(process)
-
-    known = {process.pid: _place(process, dumps[process.pid]) for process in found}
-    taken = {place.rank for place in known.values() if place}
-    world = max((place.world for place in known.values() if place and place.world), default=None)
-    free = (number for number in itertools.count() if number not in taken)
-    # One that alone has no number started the others, as Lightning's rank 0 does.
-    is_guess = list(known.values()).count(None) > 1
+    """Return the ranks among a job's processes. A rank that shows no number gets the lowest that is free."""
+    rank_processes = _rank_processes(processes, dumps)
+    place_of = {process.pid: _place(process, dumps[process.pid]) for process in rank_processes}
+    known = [place for place in place_of.values() if place]
+    world = max((place.world for place in known if place.world), default=None)
+    used_numbers = {place.rank for place in known}
+    free_numbers = (number for number in itertools.count() if number not in used_numbers)
+    # A rank that alone has no number started the others, as Lightning's rank 0 does.
+    must_guess = len(rank_processes) - len(known) > 1
+    all_workers = [process for process in processes if dumps[process.pid].is_in("_worker_loop")]
     ranks = []
-    for process in found:
-        place = known[process.pid]
-        workers = [each for each in processes if each.parent == process.pid and dumps[each.pid].is_in("_worker_loop")]
-        ranks.append(Rank(process, Place(place.rank if place else next(free), world), workers, is_guess and not place))
+    for process in rank_processes:
+        place = place_of[process.pid]
+        number = place.rank if place else next(free_numbers)
+        workers = [worker for worker in all_workers if worker.parent == process.pid]
+        ranks.append(Rank(process, Place(number, world), workers, guessed=must_guess and not place))
     return sorted(ranks, key=lambda rank: rank.number)
 
 
 def ended_ranks(ranks: Sequence[Rank]) -> List[int]:
-    """The ranks that torchrun started here and that are gone. They ended well, or it would have ended the rest."""
+    """Return the ranks that torchrun started here and that are gone. They ended well, or it would end the rest."""
     env = ranks[0].process.env
-    local = [env.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")]
-    if "TORCHELASTIC_RUN_ID" not in env or not all(map(str.isdigit, local)):
+    local_rank = env.get("LOCAL_RANK", "")
+    local_size = env.get("LOCAL_WORLD_SIZE", "")
+    if not ("TORCHELASTIC_RUN_ID" in env and local_rank.isdigit() and local_size.isdigit()):
         return []
     launcher = procs.read(ranks[0].process.parent or 0, "cmdline")
     if not re.search(r"torchrun|torch\.distributed|accelerate", launcher):
         return []
-    first = ranks[0].number - int(local[0])
-    return sorted(set(range(first, first + int(local[1]))) - {rank.number for rank in ranks})
+    first = ranks[0].number - int(local_rank)
+    return sorted(set(range(first, first + int(local_size))) - {rank.number for rank in ranks})

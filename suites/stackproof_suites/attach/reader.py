@@ -62,14 +62,14 @@ class Reader:
         return ranks_among(processes, self._dumps)
 
     def _only_job(self, slurm_job: Optional[str]) -> List[Rank]:
-        found = [ranks for ranks in map(self._ranks_among, jobs.on_this_machine(slurm_job)) if ranks]
-        if len(found) > 1:
-            listed = ", ".join(jobs.describe(ranks[0].process) for ranks in found)
+        running = [ranks for ranks in map(self._ranks_among, jobs.on_this_machine(slurm_job)) if ranks]
+        if len(running) > 1:
+            listed = ", ".join(jobs.describe(ranks[0].process) for ranks in running)
             raise Refusal(f"Several jobs run there: {listed}. Name one with --container, or attach on that machine.")
-        return found[0] if found else []
+        return running[0] if running else []
 
     def find(self, pid: Optional[int], slurm_job: Optional[str]) -> Found:
-        """The job of this process, or else the only one here. Raises Refusal."""
+        """Find the job of this process, or else the only job here. Raise Refusal if it cannot be read."""
         self._ranks = self._ranks_among(jobs.processes_of(pid)) if pid else self._only_job(slurm_job)
         processes = [rank.process for rank in self._ranks]
         # The launcher prints to the same file as its ranks, and may have secrets of its own.
@@ -121,9 +121,10 @@ def serve(folder: str) -> int:
             line = sys.stdin.buffer.readline()
             if not line:
                 break
-            asked = json.loads(line.decode())
+            request = json.loads(line.decode())
+            step = getattr(reader, request["kind"])
             try:
-                relay.tell_host("answer", value=to_json(getattr(reader, asked["kind"])(*asked["arguments"])))
+                relay.tell_host("answer", value=to_json(step(*request["arguments"])))
             except Refusal as refusal:
                 relay.tell_host("refusal", value=str(refusal))
     finally:

@@ -11,6 +11,8 @@ from stackproof_suites.system import procs
 
 
 class Sighting(NamedTuple):
+    """What a rank's main thread did while it was looked at."""
+
     stack: List[str]  # at the second look. Empty if py-spy cannot read it
     stayed_in_place: bool  # on one line outside torch and Python's library, with the same counters in its variables
     samples: List[List[str]]  # the innermost frames of each, as far as they are torch's or Python's
@@ -43,10 +45,12 @@ def _wakeups(pid: int) -> int:
 
 
 def observe(spy: Spy, pid: int, first: Dump, seconds: int) -> Tuple[Sighting, Dump]:
-    """With the second look."""
-    wakeups, writes = _wakeups(pid), procs.writes(pid) or 0
+    """Sample a rank for some seconds after its `first` dump. Return what it did, and the dump at the end."""
+    wakeups_before = _wakeups(pid)
+    writes_before = procs.writes(pid) or 0
     samples = spy.samples(pid, seconds)
-    wakeups, writes = _wakeups(pid) - wakeups, (procs.writes(pid) or 0) - writes
+    wakeups = _wakeups(pid) - wakeups_before
+    writes = (procs.writes(pid) or 0) - writes_before
     last = spy.dump(pid)
     seen = compare(first, last, samples)._replace(wakeups=wakeups, writes=writes)
     # Only a rank that seems stuck is paused, and none that could not answer a tracer.

@@ -26,7 +26,7 @@ class Socket(NamedTuple):
 
 
 def network_of(pid: int) -> str:
-    """Names its network namespace. Each has its own loopback, so addresses compare only within one."""
+    """Return the name of a process's network namespace. Addresses compare only within a namespace."""
     try:
         return os.readlink(f"/proc/{pid}/ns/net")
     except OSError:

@@ -8,26 +8,27 @@ Groups = Dict[str, GroupProgress]
 GroupKey = Tuple[str, Optional[int]]
 
 
-def key(name: str, group: GroupProgress) -> GroupKey:
-    """The parts of a split group may share a name, so its first member tells them apart."""
-    return name, group.members[0] if group.members else None
+def key(title: str, group: GroupProgress) -> GroupKey:
+    """Identify a group by its title and its first member, since the parts of a split group may share a title."""
+    return title, group.members[0] if group.members else None
 
 
 def clamped(ranks: Sequence[Groups]) -> List[Groups]:
-    """A call that has returned may only be queued, or have timed out. None is done before all members made it."""
-    least: Dict[GroupKey, int] = {}
+    """Count no call as done before all members have entered it: a call that returned may only be queued."""
+    entered_by_all: Dict[GroupKey, int] = {}
     for groups in ranks:
-        for name, group in groups.items():
-            least[key(name, group)] = min(group.entered, least.get(key(name, group), group.entered))
-    return [
-        {name: group._replace(done=min(group.done, least[key(name, group)])) for name, group in groups.items()}
-        for groups in ranks
-    ]
+        for title, group in groups.items():
+            so_far = entered_by_all.get(key(title, group), group.entered)
+            entered_by_all[key(title, group)] = min(so_far, group.entered)
+
+    def clamp(title: str, group: GroupProgress) -> GroupProgress:
+        return group._replace(done=min(group.done, entered_by_all[key(title, group)]))
+
+    return [{title: clamp(title, group) for title, group in groups.items()} for groups in ranks]
 
 
 def any_unfinished(ranks: Sequence[RankSnapshot]) -> bool:
-    """Whether a rank is in a collective that is not done, by its own count or by its flight recorder."""
+    """Tell whether a rank is in a collective that is not done, by its own count or by its flight recorder."""
     recorded = clamped([rank.recorded or {} for rank in ranks])
-    return any(
-        group.unfinished for groups in (*recorded, *(rank.groups for rank in ranks)) for group in groups.values()
-    )
+    counted = [rank.groups for rank in ranks]
+    return any(group.unfinished for groups in recorded + counted for group in groups.values())

@@ -26,22 +26,22 @@ _READERS: List[Tuple[str, Json]] = [
 
 
 def dump_variables(stem: str) -> Dict[str, str]:
-    """Those that tell torch's watchdog where to leave the recorder before it ends the rank."""
+    """Return the variables that tell torch's watchdog where to leave the recorder before it ends the rank."""
     return dict.fromkeys(DUMP_VARIABLES, stem + ".dump")
 
 
 def _groups() -> Dict[str, Tuple[Any, List[int]]]:
-    """The process groups of this rank by their names, with their members."""
-    found = {}
+    """Return the process groups of this rank by their names, with their members."""
+    groups = {}
     with contextlib.suppress(Exception):
         world = sys.modules["torch.distributed.distributed_c10d"]._world
         for group, name in list(world.pg_names.items()):
-            found[name] = group, sorted(world.pg_group_ranks[group])
-    return found
+            groups[name] = group, sorted(world.pg_group_ranks[group])
+    return groups
 
 
 def _counted() -> Recording:
-    """Without a recorder a backend still counts its collectives, those from DDP's C++ among them."""
+    """Read each backend's own count of collectives, which needs no recorder and includes DDP's calls from C++."""
     groups = {}
     for name, (group, members) in _groups().items():
         with contextlib.suppress(Exception):
@@ -54,7 +54,7 @@ def _counted() -> Recording:
 
 @contextlib.contextmanager
 def _without_the_compiler() -> Iterator[None]:
-    """torch would import its compiler to look for compiled code in the calls' stacks, which takes seconds."""
+    """Keep torch from importing its compiler to look for compiled code in the calls' stacks, which takes seconds."""
     names = vars(sys.modules["torch"])
     import_lazily = names.get("__getattr__")
     own_thread = threading.get_ident()
@@ -81,13 +81,13 @@ def _dump(reader: Any, options: Json, with_stacks: bool) -> Any:
 
 
 def _stay_on_own_gpu() -> None:
-    """A dump queries CUDA events, and a new thread is on GPU 0, where that could make a context."""
+    """Move this thread to the rank's GPU. A dump queries CUDA events, which could make a context on GPU 0."""
     torch = sys.modules["torch"]
     if not torch.cuda.is_initialized():
         return
-    own = [gpu for gpu in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(gpu)]
-    if own and torch.cuda.current_device() not in own:
-        torch.cuda.set_device(own[0])
+    in_use = [gpu for gpu in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(gpu)]
+    if in_use and torch.cuda.current_device() not in in_use:
+        torch.cuda.set_device(in_use[0])
 
 
 def _read(with_stacks: bool) -> Recording:
@@ -99,13 +99,13 @@ def _read(with_stacks: bool) -> Recording:
         with contextlib.suppress(Exception), _without_the_compiler():
             dumps.append(recording.unpickle(_dump(getattr(c10d, name), options, with_stacks)))
     members = {name: ranks for name, (_, ranks) in _groups().items()}
-    found = recording.of_dumps(dumps, members)
+    recorded = recording.of_dumps(dumps, members)
     counted = _counted()
     for title, group in counted.groups.items():
-        # It has made no call since it started again, so these are the calls of an earlier group of that name.
-        if not group.entered and title in found.groups and not found.groups[title].unfinished:
-            found.groups[title] = group
-    return found if found.entries else counted
+        # The rank has made no call since it started again, so the entries are of an earlier group of that name.
+        if not group.entered and title in recorded.groups and not recorded.groups[title].unfinished:
+            recorded.groups[title] = group
+    return recorded if recorded.entries else counted
 
 
 def publish(stem: str, with_stacks: bool = True) -> None:
@@ -138,7 +138,7 @@ def answer_on(number: int, stem: str) -> None:
 
 
 def left_by(stem: str) -> Optional[Recording]:
-    """The rank's own answer, or else its watchdog's dump, to whose name torch adds the rank."""
+    """Read the rank's own answer, or else its watchdog's dump, to whose name torch adds the rank."""
     answer = from_json(Recording, events.load(stem + ANSWER)) if os.path.exists(stem + ANSWER) else None
     if answer and answer.groups:
         return answer

@@ -19,7 +19,7 @@ class Frame(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        """As a snapshot stores it."""
+        """Return the frame as a snapshot stores it."""
         return f"{self.function} ({self.site})"
 
     @property
@@ -43,9 +43,12 @@ def is_own(file: str) -> bool:
 
 
 def own(frames: List[Frame]) -> List[Frame]:
-    """The user's frames, the innermost first. Of a job that is itself installed, those outside torch and Python."""
-    return [frame for frame in frames if is_own(frame.file)] or [f for f in frames if not is_machinery(f.file)]
+    """Return the user's frames. Those of a job that is itself installed are all that are outside torch and Python."""
+    not_installed = [frame for frame in frames if is_own(frame.file)]
+    return not_installed or [frame for frame in frames if not is_machinery(frame.file)]
 
 
 def own_site(frames: List[Frame]) -> Optional[str]:
-    return next((frame.site for frame in own(frames)), None)
+    """Return the innermost line of the user's code."""
+    users_frames = own(frames)
+    return users_frames[0].site if users_frames else None

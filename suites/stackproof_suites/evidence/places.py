@@ -24,9 +24,11 @@ class Place(NamedTuple):
 
 def in_environment(pid: int) -> Optional[Place]:
     env = procs.environment(pid)
-    for rank, size in VARIABLES:
+    for rank_variable, size_variable in VARIABLES:
+        rank = env.get(rank_variable, "")
+        size = env.get(size_variable, "")
         # Inside an allocation everything inherits Slurm's variables, ranks or not.
-        inherited = rank == "SLURM_PROCID" and env.get(rank) == os.environ.get(rank)
-        if env.get(rank, "").isdigit() and not inherited:
-            return Place(int(env[rank]), int(env[size]) if env.get(size, "").isdigit() else None)
+        inherited = rank_variable == "SLURM_PROCID" and rank == os.environ.get(rank_variable)
+        if rank.isdigit() and not inherited:
+            return Place(int(rank), int(size) if size.isdigit() else None)
     return None

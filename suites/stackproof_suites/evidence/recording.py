@@ -52,7 +52,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def unpickle(data: bytes) -> Any:
-    """Only plain data: a dump may be anybody's, and a pickle can run code."""
+    """Load only plain data: a dump may be anybody's, and a pickle can run code."""
     try:
         return _PlainUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # damaged pickles raise almost anything
@@ -72,12 +72,12 @@ def with_kind(progress: GroupProgress, backend: str, name: str) -> GroupProgress
 
 
 def channel_title(sender: int, receiver: int) -> str:
-    """Sends and receives between two ranks pair up in order, like the calls of a group of two."""
+    """Return the title of the messages between two ranks. They pair up in order, like the calls of a group."""
     return f"the messages from rank {sender} to rank {receiver}"
 
 
 def op_name(text: str) -> str:
-    """One name for a collective, whichever backend, release or variant made it."""
+    """Return one name for a collective, whichever backend, release or variant made it."""
     name = _VARIANT.sub("", text.lower())
     return _OPS.get(name, name)
 
@@ -117,17 +117,18 @@ def _is_done(entry: Json) -> bool:
 
 
 def _unfinished(entries: List[Json]) -> List[Json]:
-    """NCCL runs a group's calls in order, and of a batch only the last entry is ever marked as completed."""
+    """Return the entries of a group that are not done."""
     if entries[0]["profiling_name"].startswith("gloo"):
         return [entry for entry in entries if not _is_done(entry)]
-    last_done = max((place for place, entry in enumerate(entries) if _is_done(entry)), default=-1)
+    # NCCL runs a group's calls in order, and of a batch only the last entry is ever marked as completed.
+    last_done = max((index for index, entry in enumerate(entries) if _is_done(entry)), default=-1)
     return entries[last_done + 1 :]
 
 
 def _since_init(entries: List[Json]) -> List[Json]:
-    """A job that destroys its groups and starts again counts from 1 under the same names."""
+    """Drop the entries from before a job's latest start, which counts from 1 again under the same names."""
     latest = [entry for entry in entries if entry.get("pg_id") == entries[-1].get("pg_id")]
-    restarts = [place for place in range(1, len(latest)) if _number(latest[place]) < _number(latest[place - 1])]
+    restarts = [index for index in range(1, len(latest)) if _number(latest[index]) < _number(latest[index - 1])]
     return latest[max(restarts, default=0) :]
 
 
@@ -136,10 +137,12 @@ def _is_message(entry: Json) -> bool:
 
 
 def _numbers_agree(entries: List[Json]) -> bool:
-    """Earlier releases number sends, or batches of them, with the collectives. Then each rank counts differently."""
+    """Tell whether all ranks number their collectives alike. Earlier releases count sends, or batches of them, too."""
     if not any(map(_is_message, entries)):
         return True
-    return all("collective_seq_id" in each and (each.get("is_p2p") or _name(each) != "coalesced") for each in entries)
+    counts_apart = all("collective_seq_id" in entry for entry in entries)
+    counts_batches = any(_name(entry) == "coalesced" and not entry.get("is_p2p") for entry in entries)
+    return counts_apart and not counts_batches
 
 
 def _progress(entries: List[Json], unfinished: List[Json], members: Optional[List[int]]) -> GroupProgress:
@@ -149,7 +152,8 @@ def _progress(entries: List[Json], unfinished: List[Json], members: Optional[Lis
     last_at_site = {(call.op, call.site): call for call in calls.values() if call.number <= done}
     kept = set(sorted(last_at_site.values())[-MOST_SITES:])
     kept.update(call for call in calls.values() if abs(call.number - done) <= NEAREST_CALLS)
-    return GroupProgress(members, calls[queued].op, queued, queued, done, calls[queued].site, sorted(kept))
+    last = calls[queued]
+    return GroupProgress(members, last.op, entered=queued, queued=queued, done=done, site=last.site, calls=sorted(kept))
 
 
 def _channels(unfinished: List[Json], members: Optional[List[int]]) -> Dict[str, GroupProgress]:
@@ -217,7 +221,7 @@ def _recording(dumps: Sequence[Any], live_members: Dict[str, List[int]]) -> Reco
 
 
 def of_dumps(dumps: Sequence[Any], members: Optional[Dict[str, List[int]]] = None) -> Recording:
-    """The dumps of one rank. `members` has the ranks of each group, which not every dump lists."""
+    """Read the dumps of one rank. `members` has the ranks of each group, which not every dump lists."""
     try:
         return _recording(dumps, members or {})
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

@@ -13,14 +13,15 @@ LONGEST_TEXT = 200
 
 
 def _sites(process: RankSnapshot) -> Set[str]:
-    found: Set[Optional[str]] = {frame.site for frame in frames.own(frames.parse(process.stack))}
+    sites: Set[Optional[str]] = {frame.site for frame in frames.own(frames.parse(process.stack))}
     for group in (*process.groups.values(), *(process.recorded or {}).values()):
-        found.update([group.site], (call.site for call in group.calls))
-    return {site for site in found if site}
+        sites.add(group.site)
+        sites.update(call.site for call in group.calls)
+    return {site for site in sites if site}
 
 
 def _loops(lines: List[str]) -> List[Tuple[int, int]]:
-    """The first and the last line of each loop."""
+    """Return the first and the last line of each loop."""
     with contextlib.suppress(SyntaxError, ValueError):  # it may be written for a later Python
         loops = [node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, (ast.For, ast.While))]
         return [(loop.lineno, max(getattr(node, "lineno", 0) for node in ast.walk(loop))) for loop in loops]
@@ -28,16 +29,16 @@ def _loops(lines: List[str]) -> List[Tuple[int, int]]:
 
 
 def _as_seen_by(process: RankSnapshot, file: str) -> str:
-    """A process may be in a container, or in another folder. Once it is gone, the path is tried as it is."""
+    """Return our path to a file of a process, which may be in a container or in another folder, or be gone."""
     through = f"/proc/{process.pid}/root{file}" if os.path.isabs(file) else f"/proc/{process.pid}/cwd/{file}"
     return through if os.path.isfile(through) else file
 
 
 def lines_of(processes: Iterable[RankSnapshot]) -> List[SourceLine]:
-    found: Dict[str, SourceLine] = {}
+    by_site: Dict[str, SourceLine] = {}
     loops: Dict[str, List[Tuple[int, int]]] = {}
     for process in processes:
-        for site in sorted(_sites(process) - set(found)):
+        for site in sorted(_sites(process) - set(by_site)):
             file, _, digits = site.rpartition(":")
             number = int(digits)
             lines = linecache.getlines(_as_seen_by(process, file))
@@ -48,5 +49,5 @@ def lines_of(processes: Iterable[RankSnapshot]) -> List[SourceLine]:
             ends = [last for first, last in loops[file] if first <= number <= last]
             text = lines[number - 1].strip()
             # A longer line is left out, not cut: half a secret would escape the masking.
-            found[site] = SourceLine(site, text if len(text) <= LONGEST_TEXT else "", min(ends, default=None))
-    return list(found.values())
+            by_site[site] = SourceLine(site, text if len(text) <= LONGEST_TEXT else "", min(ends, default=None))
+    return list(by_site.values())

@@ -21,12 +21,13 @@ BEAT_S = 5.0
 
 
 def _launch(batch: Batch, context: Context, request: LaunchRequest, links: List[Link], beat: Beat) -> LaunchResult:
-    """Launch, and again if the host got in the way."""
+    """Run a launch, and run it again if the host got in the way."""
     notes: List[str] = []
     while True:
         launch = Launch(batch, context, request, links)
         result = launch.run(beat)
-        if not launch.disturbance or len(notes) + 1 == ATTEMPTS or result.survivors:
+        is_last_attempt = len(notes) + 1 == ATTEMPTS
+        if not launch.disturbance or is_last_attempt or result.survivors:
             return result._replace(trials=[trial._replace(notes=trial.notes + notes) for trial in result.trials])
         notes.append(f"retried because {launch.disturbance}")
 
@@ -53,7 +54,7 @@ def _lead(batch: Batch, context: Context, out: events.Writer) -> None:
 
 
 def run(batch: Batch, context: Context, path: str) -> int:
-    """`path` is the file of the answers."""
+    """Run this node's part of a batch. The leading node writes the answers to `path`."""
     procs.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     try:

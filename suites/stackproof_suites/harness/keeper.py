@@ -4,7 +4,6 @@ This file is sent alone, ahead of the suites, and runs as a pod's main process. 
 A connection is a pair of named pipes, in.N and out.N, and the highest N counts. The host's end uses `End` too.
 """
 
-import contextlib
 import os
 import select
 import signal
@@ -30,29 +29,29 @@ class End:
         self._confirmed = 0
         self._sent = 0
         self._received = 0
-        self._told = 0  # how much of that the other end has been told of
+        self._acknowledged = 0  # how much of what was received the other end knows about
         self._inbox = bytearray()
 
     def reconnect(self) -> None:
         self._sent = self._confirmed
-        self._told = -1
+        self._acknowledged = -1
         self._inbox.clear()
 
     @property
     def has_news(self) -> bool:
-        return self._told != self._received or self._sent < self._confirmed + len(self.unconfirmed)
+        return self._acknowledged != self._received or self._sent < self._confirmed + len(self.unconfirmed)
 
     def frame(self) -> bytes:
-        """The next one to send. With no news, it serves as a sign of life."""
+        """Return the next frame to send. With no news, a frame serves as a sign of life."""
         start = self._sent - self._confirmed
         data = bytes(self.unconfirmed[start : start + CHUNK_BYTES])
         header = _HEADER.pack(self._sent, self._received, len(data))
         self._sent += len(data)
-        self._told = self._received
+        self._acknowledged = self._received
         return header + data
 
     def take(self, arrived: bytes) -> bytes:
-        """The data in these bytes of the connection, less what an earlier connection has brought."""
+        """Return the data in these bytes of the connection, less what an earlier connection has brought."""
         self._inbox += arrived
         new = bytearray()
         while len(self._inbox) >= _HEADER.size:
@@ -121,10 +120,18 @@ class Keeper:
 
     def _read_output(self, output: int) -> None:
         data = os.read(output, CHUNK_BYTES)
-        lines, newline, self._outputs[output] = (self._outputs[output] + (data or b"\n")).rpartition(b"\n")
+        text = self._outputs[output] + (data or b"\n")  # the end of an output ends its last line
+        lines, newline, self._outputs[output] = text.rpartition(b"\n")
         self._end.unconfirmed += lines + newline
         if not data:
             del self._outputs[output]
+
+    def _write_input(self) -> None:
+        try:
+            written = os.write(self._input, self._for_input[:CHUNK_BYTES])
+        except BrokenPipeError:  # the program has ended
+            written = len(self._for_input)
+        del self._for_input[:written]
 
     def _serve(self, connection: _Connection, readable: List[int], writable: List[int]) -> None:
         if connection.outlet in writable:
@@ -147,15 +154,13 @@ class Keeper:
                 connection.unsent = self._end.frame()
                 self._spoke_t = time.monotonic()
             to_read.append(connection.inlet)
-            to_write += [connection.outlet] if connection.unsent else []
+            if connection.unsent:
+                to_write.append(connection.outlet)
         readable, writable, _ = select.select(to_read, to_write, [], POLL_S)
         for output in set(self._outputs).intersection(readable):
             self._read_output(output)
         if self._input in writable:
-            taken = len(self._for_input)  # by a program that has ended
-            with contextlib.suppress(BrokenPipeError):
-                taken = os.write(self._input, self._for_input[:CHUNK_BYTES])
-            del self._for_input[:taken]
+            self._write_input()
         if connection:
             self._serve(connection, readable, writable)
 

@@ -66,11 +66,11 @@ class Launch:
 
     def _failure(self, quiet_s: float) -> Optional[Failure]:
         if self._hung:
-            return outcome.of_hang(self._ranks, quiet_s)
+            return outcome.hang(self._ranks, quiet_s)
         if self._local.launcher_pid:
             ended = outcome.LauncherEnd(self._launcher_code(), self._local.launcher_log())
-            return outcome.of_launcher(self._ranks, ended)
-        return outcome.of_ranks(self._ranks)
+            return outcome.failure_under_launcher(self._ranks, ended)
+        return outcome.failure_among(self._ranks)
 
     def _trials(self, quiet_s: float, beat: Beat) -> List[TrialResult]:
         if self._lookup_s:
@@ -79,9 +79,9 @@ class Launch:
         if not any(trial.failure for trial in trials):
             return trials
         evidence = self._evidence(beat)
-        for place, trial in enumerate(trials):
+        for index, trial in enumerate(trials):
             if trial.failure:
-                trials[place] = trial._replace(failure=trial.failure._replace(evidence=evidence))
+                trials[index] = trial._replace(failure=trial.failure._replace(evidence=evidence))
         return trials
 
     def _result(self, trials: List[TrialResult]) -> LaunchResult:
@@ -115,7 +115,7 @@ class Launch:
         return Evidence(ranks=snapshot.thinned(ranks), launcher_log=launcher_log[-2 * files.TAIL_CHARACTERS :], ras=ras)
 
     def _launcher_code(self) -> Optional[int]:
-        """The first status other than 0, or 0 once the launchers of all nodes have ended."""
+        """Return the first status other than 0, or 0 once the launchers of all nodes have ended."""
         codes = [self._local.launcher_code, *self._peers.launcher_codes]
         failed = [code for code in codes if code]
         if failed:
@@ -123,7 +123,7 @@ class Launch:
         return None if None in codes else 0
 
     def _catch_up(self) -> bool:
-        """Read what the ranks have done since the last call. True if any made progress."""
+        """Read what the ranks have done since the last call, and tell whether any made progress."""
         self._local.reap()
         if self._across_nodes and not self._ranks[0].history.groups and not network.is_free(self._ports[0]):
             self._local.signal("store")  # other nodes cannot see that without disturbing it
@@ -134,7 +134,7 @@ class Launch:
         return any(progress)
 
     def _waiting(self) -> List[RankProcess]:
-        return [rank for rank in self._ranks if rank.ended_t is None and rank.counts]
+        return [rank for rank in self._ranks if rank.ended_t is None and rank.is_judged]
 
     def _is_over(self) -> bool:
         if self._local.launcher_pid:
@@ -142,7 +142,7 @@ class Launch:
         return not self._waiting()
 
     def _present_deadlines_s(self) -> Dict[Phase, float]:
-        """The limit on silence for each phase that a rank is in."""
+        """Return the limit on silence for each phase that a rank is in."""
         extra_s = EXPECTED_FACTOR * max(rank.history.expect_s for rank in self._ranks)
         phases = [rank.history.phase for rank in self._waiting()] or [Phase.TEARDOWN]
         return {phase: self._deadlines_s[phase] + extra_s for phase in phases}
@@ -168,8 +168,8 @@ class Launch:
         return self._batch.grace and not doomed and quiet_s <= GRACE_FACTOR * deadline_s
 
     def _watch(self, beat: Beat) -> float:
-        """Wait until the launch is over or hung. Returns how long it had been silent."""
-        began = progress_t = before = time.monotonic()
+        """Wait until the launch is over or hung, and return how long it had been silent."""
+        began = progress_t = polled_t = time.monotonic()
         overdue: List[Phase] = []
         while True:
             self._pause(began)
@@ -182,9 +182,9 @@ class Launch:
                 return now - progress_t
             beat()
             if self._waits_for_a_lookup(now - progress_t):  # the clock stops
-                self._lookup_s += now - before
-                progress_t += now - before
-            before = now
+                self._lookup_s += now - polled_t
+                progress_t += now - polled_t
+            polled_t = now
             quiet_s = now - progress_t
             deadlines_s = self._present_deadlines_s()
             if quiet_s > max(deadlines_s.values()):

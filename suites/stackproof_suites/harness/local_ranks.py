@@ -25,7 +25,7 @@ from stackproof_suites.system import events, files, network, procs
 
 
 def _sharing_env(index: int, nodes: int) -> Dict[str, str]:
-    """NCCL lets ranks share a GPU only if it takes each for a host of its own."""
+    """Return the variables with which ranks can share a GPU: NCCL must take each for a host of its own."""
     # On a GB200 it would then look for NVLink between those hosts, and fail for want of an IMEX channel.
     env = {"NCCL_HOSTID": f"stackproof-{index}", "NCCL_MNNVL_ENABLE": "0"}
     if nodes == 1:
@@ -167,7 +167,7 @@ class LocalRanks:
         return ras.status_if_safe(ras.port_for(ports, job=0), snapshots)
 
     def end(self) -> List[int]:
-        """Kill what is left. Returns the processes that would not die."""
+        """Kill what is left, and return the processes that would not die."""
         survivors = procs.kill_descendants()
         if self.check.undo:
             self.check.undo()

@@ -22,7 +22,7 @@ class LostNode(Exception):
 
 
 class Link:
-    """Lines of JSON, which can be read without waiting."""
+    """A connection that carries lines of JSON, which can be read without waiting."""
 
     def __init__(self, connection: socket.socket, name: str) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -39,7 +39,7 @@ class Link:
             raise LostNode(f"node {self.name} was lost: {error}") from None
 
     def take(self, kind: str) -> List[Json]:
-        """The messages of this kind that have arrived."""
+        """Remove and return the messages of this kind that have arrived."""
         closed = False
         try:
             while not closed:
@@ -50,11 +50,11 @@ class Link:
             closed = not isinstance(error, BlockingIOError)
         *lines, self._pending = self._pending.split(b"\n")
         self._inbox += [json.loads(line.decode()) for line in lines]
-        found = [message for message in self._inbox if message["kind"] == kind]
+        wanted = [message for message in self._inbox if message["kind"] == kind]
         self._inbox = [message for message in self._inbox if message["kind"] != kind]
-        if closed and not found and not self._inbox:
+        if closed and not wanted and not self._inbox:
             raise LostNode(f"node {self.name} was lost")
-        return found
+        return wanted
 
     def wait(self, kind: str, beat: Beat, limit_s: float = ANSWER_LIMIT_S) -> Json:
         limit = time.monotonic() + limit_s
@@ -80,7 +80,7 @@ def _greeted(connection: socket.socket, token: str, beat: Beat) -> Json:
 
 
 def lead(team: Team, beat: Beat) -> List[Link]:
-    """A link to each other node, in the order of the nodes."""
+    """Wait for the other nodes, and return a link to each, in the order of the nodes."""
     names = [str(name) for name in team.names]
     links: Dict[int, Link] = {}
     with socket.socket(socket.AF_INET6 if ":" in team.address else socket.AF_INET) as server:
@@ -109,17 +109,17 @@ def lead(team: Team, beat: Beat) -> List[Link]:
 
 
 def follow(team: Team) -> Tuple[Link, float]:
-    """The link to the leader, and what to add to this node's clock to get the leader's."""
+    """Return a link to the leader, and what to add to this node's clock to get the leader's."""
     limit = time.monotonic() + MEET_LIMIT_S
     while not events.exists(team.meeting):
         if time.monotonic() > limit:
             raise LostNode(f"node {team.names[0]} did not start the job")
         time.sleep(0.01)
-    place = (team.address, events.load(team.meeting)["port"])
-    link = Link(socket.create_connection(place, timeout=MEET_LIMIT_S), str(team.names[0]))
+    address = (team.address, events.load(team.meeting)["port"])
+    link = Link(socket.create_connection(address, timeout=MEET_LIMIT_S), str(team.names[0]))
     link.send("hello", node=team.node, token=team.token)
     link.wait("welcome", lambda: None)
-    asked = time.monotonic()
+    asked_t = time.monotonic()
     link.send("ping")
-    theirs = link.wait("pong", lambda: None)["t"]
-    return link, theirs - (asked + time.monotonic()) / 2
+    leader_t = link.wait("pong", lambda: None)["t"]
+    return link, leader_t - (asked_t + time.monotonic()) / 2

@@ -37,8 +37,8 @@ def _earliest(phases: Sequence[Phase]) -> Phase:
 
 
 def phase_seconds(ranks: Sequence[RankProcess], cold: bool) -> Dict[Phase, float]:
-    """From the last rank's entry into a phase to the last rank's exit, so that waiting for a late rank counts once."""
-    counted = [rank for rank in ranks if rank.counts]
+    """Time each phase from the last rank's entry to the last rank's exit, so that a late rank counts once."""
+    counted = [rank for rank in ranks if rank.is_judged]
     if not counted:
         return {}
     boundaries = []
@@ -54,25 +54,25 @@ def phase_seconds(ranks: Sequence[RankProcess], cold: bool) -> Dict[Phase, float
 
 
 def combined(samples: List[Sample], ranks: int) -> List[Sample]:
-    """Of many ranks, one sample per size is kept for them all, under the slowest one's number."""
+    """Reduce the samples of many ranks to one per size, under the slowest rank's number."""
     if ranks <= RAW_RANKS:
         return samples
     by_size: Dict[object, List[Sample]] = {}
     for sample in samples:
         by_size.setdefault((sample.dtype, sample.mode, sample.bytes), []).append(sample)
     kept = []
-    for own in by_size.values():
-        slowest = max(own, key=lambda sample: sum(sample.times_us))
-        kept.append(slowest._replace(times_us=[round(t, 3) for t in combine_ranks(own)], combined=len(own)))
+    for alike in by_size.values():
+        slowest = max(alike, key=lambda sample: sum(sample.times_us))
+        kept.append(slowest._replace(times_us=[round(t, 3) for t in combine_ranks(alike)], combined=len(alike)))
     return kept
 
 
 def heaviest(readings: List[Readings]) -> List[Readings]:
-    """Of each thing, the readings of the rank that grew most: a job ends when its first rank runs out."""
+    """Keep for each subject the readings of the rank that grew most: a job ends when its first rank runs out."""
     by_subject: Dict[object, List[Readings]] = {}
-    for each in readings:
-        by_subject.setdefault((each.what, each.resource), []).append(each)
-    return [max(own, key=lambda each: each.growth) for own in by_subject.values()]
+    for reading in readings:
+        by_subject.setdefault((reading.what, reading.resource), []).append(reading)
+    return [max(alike, key=lambda reading: reading.growth) for alike in by_subject.values()]
 
 
 def _in_order_of_failure(ranks: Sequence[RankProcess]) -> List[RankProcess]:
@@ -82,15 +82,15 @@ def _in_order_of_failure(ranks: Sequence[RankProcess]) -> List[RankProcess]:
     return [owners[id(snapshot)] for snapshot in failure_order.in_order(snapshots)]
 
 
-def of_hang(ranks: Sequence[RankProcess], quiet_s: float) -> Failure:
-    waiting = [rank for rank in ranks if rank.counts and rank.ended_t is None]
+def hang(ranks: Sequence[RankProcess], quiet_s: float) -> Failure:
+    waiting = [rank for rank in ranks if rank.is_judged and rank.ended_t is None]
     failed = _in_order_of_failure(ranks)
     message = failed[0].message() if failed else None
     return Failure(Outcome.HANG, _earliest([rank.history.phase for rank in waiting]), message, round(quiet_s, 3))
 
 
-def of_ranks(ranks: Sequence[RankProcess]) -> Optional[Failure]:
-    """How a launch that is over failed, if it did."""
+def failure_among(ranks: Sequence[RankProcess]) -> Optional[Failure]:
+    """Return how a launch that is over failed, if it did."""
     failed = _in_order_of_failure(ranks)
     if not failed:
         return None
@@ -99,11 +99,11 @@ def of_ranks(ranks: Sequence[RankProcess]) -> Optional[Failure]:
     return Failure(outcome, failed[0].history.phase, failed[0].message(), round(max(0, *silent_s), 3))
 
 
-def of_launcher(ranks: Sequence[RankProcess], launcher: LauncherEnd) -> Optional[Failure]:
-    """The same under a launcher. One that gave up has ended the other ranks itself, or never started them."""
-    raised = [rank for rank in ranks if rank.counts and rank.history.error]
+def failure_under_launcher(ranks: Sequence[RankProcess], launcher: LauncherEnd) -> Optional[Failure]:
+    """Return how a launch failed, if it did. A launcher that gave up has ended the other ranks, or never ran them."""
+    raised = [rank for rank in ranks if rank.is_judged and rank.history.error]
     if raised:
-        return of_ranks(raised)
+        return failure_among(raised)
     if launcher.code == 0 and all(rank.history.finished for rank in ranks):
         return None
     log = launcher.log.strip()
@@ -115,19 +115,19 @@ def of_launcher(ranks: Sequence[RankProcess], launcher: LauncherEnd) -> Optional
     )
 
 
-def _said(ranks: Sequence[RankProcess], check: str, kind: str) -> List[Json]:
+def _events(ranks: Sequence[RankProcess], check: str, kind: str) -> List[Json]:
     return [event for rank in ranks for event in rank.history.said(kind) if event["check"] == check]
 
 
 def _trial(ranks: Sequence[RankProcess], check: str, failure: Optional[Failure], notes: List[str]) -> TrialResult:
-    wrong = [from_json(WrongValue, event["value"]) for event in _said(ranks, check, "wrong")]
+    wrong = [from_json(WrongValue, event["value"]) for event in _events(ranks, check, "wrong")]
     if wrong:  # worse than whatever followed
         failure = Failure(Outcome.WRONG, wrong[0].phase, None, wrong[0].after_s)
-    skips = [from_json(Skipped, event["value"]) for event in _said(ranks, check, "skip")]
-    samples = [from_json(Sample, event["value"]) for event in _said(ranks, check, "sample")]
-    own_notes = [event["text"] for event in _said(ranks, check, "note")]
+    skips = [from_json(Skipped, event["value"]) for event in _events(ranks, check, "skip")]
+    samples = [from_json(Sample, event["value"]) for event in _events(ranks, check, "sample")]
+    own_notes = [event["text"] for event in _events(ranks, check, "note")]
     output: Dict[str, List[str]] = {}
-    for event in _said(ranks, check, "output"):
+    for event in _events(ranks, check, "output"):
         output.setdefault(event["collective"], []).append(event["line"])
     return TrialResult(
         check=check,
@@ -137,19 +137,19 @@ def _trial(ranks: Sequence[RankProcess], check: str, failure: Optional[Failure],
         samples=combined(samples, len(ranks)),
         wrong=wrong,
         output=output,
-        written=[from_json(Written, event["value"]) for event in _said(ranks, check, "written")],
-        readings=heaviest([from_json(Readings, event["value"]) for event in _said(ranks, check, "readings")]),
-        shown=list(dict.fromkeys(event["part"] for event in _said(ranks, check, "shown"))),
+        written=[from_json(Written, event["value"]) for event in _events(ranks, check, "written")],
+        readings=heaviest([from_json(Readings, event["value"]) for event in _events(ranks, check, "readings")]),
+        shown=list(dict.fromkeys(event["part"] for event in _events(ranks, check, "shown"))),
     )
 
 
 def trials(
     ranks: Sequence[RankProcess], checks: List[str], failure: Optional[Failure], notes: List[str]
 ) -> List[TrialResult]:
-    """One for each check that was reached. A failure is that of the first check which some rank did not finish."""
+    """Return a result for each check that was reached. The failure goes to the first that a rank did not finish."""
     results: List[TrialResult] = []
     for check in checks:
-        finished = all(check in rank.history.ended for rank in ranks if rank.counts)
+        finished = all(check in rank.history.ended for rank in ranks if rank.is_judged)
         if failure and (not finished or check == checks[-1]):
             return [*results, _trial(ranks, check, failure, notes)]
         results.append(_trial(ranks, check, None, notes))

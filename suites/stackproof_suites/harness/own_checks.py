@@ -10,7 +10,7 @@ MODULE = "stackproof_own_checks"
 
 
 def save(file: SourceFile, folder: str) -> str:
-    """Write it where the ranks can read it, and where a traceback finds its lines."""
+    """Write the file where the ranks can read it, and where a traceback finds its lines."""
     path = os.path.join(folder, file.name)
     with open(path, "w", encoding="utf-8") as stream:
         stream.write(file.text)

@@ -20,6 +20,7 @@ from stackproof_suites.system import events, fabric, mpi, network
 # An allowlist, because the rest of the environment may hold secrets.
 RECORDED_PREFIXES = ("NCCL_", "TORCH_", "CUDA_", "GLOO_", "OMP_", "FI_", "UCX_", "NVIDIA_PYTORCH_", "_CUDA_COMPAT_")
 RECORDED_LIBRARIES = ("libcuda", "libnccl", "libnvshmem", "libibverbs", "libfabric", "libucp", "libmpi")
+_METADATA_FOLDER = re.compile(r"^([\w.]+)-([^-\s]+)\S*\.(?:dist|egg)-info$", re.MULTILINE)
 
 
 def version_text(version: Any) -> Optional[str]:
@@ -37,7 +38,7 @@ def mapped() -> List[str]:
 
 
 def libraries() -> Dict[str, str]:
-    """The files of the loaded libraries that carry data between ranks, whose names give their versions."""
+    """Return the files of the loaded libraries that carry data between ranks, whose names give their versions."""
     names = {os.path.basename(path) for path in mapped()}
     return {name.partition(".so")[0]: name for name in sorted(names) if name.startswith(RECORDED_LIBRARIES)}
 
@@ -47,7 +48,7 @@ def nccl_files() -> List[str]:
 
 
 def _with_nccl(observed: Observed) -> Observed:
-    """Asks the mapped library for its version: torch's own answer is the one that it was compiled against."""
+    """Add the version of the NCCL that is loaded. torch knows only the version that it was compiled against."""
     built = version_text(device.built_nccl())
     loaded = nccl_files()
     if not loaded:
@@ -58,7 +59,7 @@ def _with_nccl(observed: Observed) -> Observed:
 
 
 def nccl_config() -> Dict[str, str]:
-    """Settings that NCCL reads from files, which the environment does not show."""
+    """Return the settings that NCCL reads from files, which the environment does not show."""
     settings = {}
     for path in ("/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")):
         if os.access(path, os.R_OK):
@@ -69,14 +70,12 @@ def nccl_config() -> Dict[str, str]:
 
 
 def packages() -> List[str]:
-    """By the names of their folders of metadata, which is quick, and the same on every Python."""
-    found: Dict[str, str] = {}
+    """List the packages by the names of their folders of metadata, which is quick, and the same on every Python."""
+    installed: Dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
-        for name, version in re.findall(
-            r"(?m)^([\w.]+)-([^-\s]+)\S*\.(?:dist|egg)-info$", "\n".join(os.listdir(folder))
-        ):
-            found.setdefault(re.sub(r"[_.]+", "-", name).lower(), version)
-    return [f"{name}=={version}" for name, version in sorted(found.items())]
+        for name, version in _METADATA_FOLDER.findall("\n".join(os.listdir(folder))):
+            installed.setdefault(re.sub(r"[_.]+", "-", name).lower(), version)
+    return [f"{name}=={version}" for name, version in sorted(installed.items())]
 
 
 def find_program(name: str) -> Optional[str]:
@@ -85,7 +84,7 @@ def find_program(name: str) -> Optional[str]:
 
 
 def versions() -> Observed:
-    """What can be told without touching CUDA."""
+    """Return what can be told without touching CUDA."""
     importlib.import_module("torch.cuda.nccl")
     observed = Observed(
         torch=str(torch.__version__),

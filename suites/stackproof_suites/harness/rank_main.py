@@ -30,7 +30,7 @@ def _prepare(plan: RankPlan, slot: PlacedSlot, stem: str) -> None:
 
 
 def _pin(rank: Rank) -> None:
-    """NCCL gives a rank its old affinity back after init, and one that wanders between sockets times that too."""
+    """Pin a rank near its GPU, or its wandering between sockets would be timed too. NCCL pins it only in init."""
     ranks_here = sum(slot.node == rank.slot.node for slot in rank.plan.slots)
     rank.device.synchronize()  # the driver answers once CUDA has started
     reason = affinity.pin_near_gpu(rank.slot.gpu, least_cpus=ranks_here)
@@ -99,7 +99,7 @@ def run(plan: RankPlan, index: int) -> int:
 
 
 def main(path: str, options: List[str]) -> int:
-    """A rank in a fresh interpreter, told who it is by an argument or by its launcher's variables."""
+    """Run a rank in a fresh interpreter, which learns its number from an option or its launcher's variables."""
     plan = from_json(RankPlan, events.load(path))
     given = [os.environ[name] for name in launchers.RANK_VARIABLES.get(plan.launcher, ()) if name in os.environ]
     given += [option.partition("=")[2] for option in options]

@@ -15,7 +15,7 @@ MESSAGE_CHARACTERS = 2000
 
 
 def stem(folder: str, index: int) -> str:
-    """What the names of a rank's files begin with."""
+    """Return what the names of a rank's files begin with."""
     return os.path.join(folder, f"slot-{index}")
 
 
@@ -41,8 +41,8 @@ class RankProcess:
         return self.child or self.history.pid
 
     @property
-    def counts(self) -> bool:
-        """False for a rank that the check itself kills, stalls or parks, which says nothing about the stack."""
+    def is_judged(self) -> bool:
+        """Whether the rank's fate says anything of the stack. It does not if the check kills, stalls or parks it."""
         return not self.history.excused
 
     @property
@@ -56,7 +56,7 @@ class RankProcess:
         return self.child is None and self.pid is not None and procs.state(self.pid) is ProcessState.GONE
 
     def update(self) -> bool:
-        """Catch up with the rank. True if it made progress."""
+        """Catch up with the rank, and tell whether it made progress."""
         progressed = False
         if self.ended_t is None and self._has_ended():
             self.ended_t = time.monotonic()
@@ -69,7 +69,7 @@ class RankProcess:
         return self.history.update() or progressed
 
     def outcome(self) -> Outcome:
-        if not self.counts:
+        if not self.is_judged:
             return Outcome.OK
         if self.ended_t is None:
             return Outcome.HANG
@@ -103,9 +103,9 @@ class RankProcess:
         if not self.failed:
             return None
         # After a fatal signal the last lines are faulthandler's dump.
-        said = [line.strip() for line in self.log if "what():" in line or line.startswith("Fatal Python error")]
-        said += list(self.log)[-1:]
-        return ": ".join([self._how_it_ended(), *said[:1]])[:MESSAGE_CHARACTERS]
+        reasons = [line.strip() for line in self.log if "what():" in line or line.startswith("Fatal Python error")]
+        reasons += list(self.log)[-1:]
+        return ": ".join([self._how_it_ended(), *reasons[:1]])[:MESSAGE_CHARACTERS]
 
     def _groups(self) -> Dict[str, GroupProgress]:
         kinds = {}
@@ -115,7 +115,7 @@ class RankProcess:
         return {title: group._replace(kind=kinds.get(title, GroupKind.OTHER)) for title, group in groups.items()}
 
     def snapshot(self, began_t: float) -> RankSnapshot:
-        """What can be told of the rank without disturbing it, but for its logs."""
+        """Return what can be told of the rank without disturbing it, except for its logs."""
         history = self.history
         pid = self.pid if self.ended_t is None else None
         return snapshot.begin(pid, self.outcome(), history.phase)._replace(

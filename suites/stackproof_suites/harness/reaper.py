@@ -15,7 +15,7 @@ WAKE = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def _host_is_gone(lifeline: int, by_input: bool) -> bool:
-    """The host holds a lock while it lives, or our input open, so even its SIGKILL is noticed."""
+    """Tell whether the host has gone, even by SIGKILL. While it lives, it holds a lock or keeps our input open."""
     if by_input:
         return bool(select.select([lifeline], [], [], 0)[0]) and not os.read(lifeline, 4096)
     try:
@@ -26,7 +26,7 @@ def _host_is_gone(lifeline: int, by_input: bool) -> bool:
 
 
 def main(serve: Callable[[str, Setup], int], exchange: str, scratch_parent: Optional[str] = None) -> int:
-    """`serve` runs in a child, and is given a scratch folder and the host's setup."""
+    """Run `serve` in a child, with a scratch folder and the host's setup, and then end whatever is left."""
     setup = from_json(Setup, events.load(os.path.join(exchange, "settings.json")))
     by_input = setup.lifeline == "input"
     lifeline = os.dup(0) if by_input else os.open(os.path.join(exchange, "lifeline"), os.O_RDONLY)

@@ -54,7 +54,7 @@ class _Inbox:
         self._pending = bytearray()
 
     def read(self, lease_s: Optional[float]) -> bool:
-        """Wait for more. False once the host has gone: its input has ended, or it has been silent for the lease."""
+        """Wait for more, and tell whether the host is still there: its input is open, and it spoke within the lease."""
         data = os.read(0, CHUNK_BYTES) if select.select([0], [], [], lease_s)[0] else b""
         self._pending += data
         if b"\n" in data:
@@ -64,7 +64,7 @@ class _Inbox:
         return bool(data)
 
     def follow(self, lease_s: float, when_gone: Callable[[], None]) -> None:
-        """For a thread of its own, since the relay may be stuck in a write to a link that is cut."""
+        """Read until the host has gone. This needs its own thread, since a write to a cut link may block the relay."""
         try:
             while self.read(lease_s):
                 pass
@@ -81,8 +81,8 @@ class Relay:
         self._greeted = False
         self._jobs_received = 0
         self._replies: Dict[int, events.Tail] = {}  # by job, for those that this node leads
-        self._meetings_due: Dict[int, str] = {}  # likewise, until the other nodes have been told where to meet
-        self._meetings_told: Dict[str, float] = {}  # the files that other leaders sent, and when
+        self._meetings_due: Dict[int, str] = {}  # by job, until the other nodes have been told where to meet
+        self._meetings_received: Dict[str, float] = {}  # the files that other leaders sent, and when
         self._output: Optional[int] = open_output(exchange) if settings.get("watch") else None
         os.makedirs(self._mailbox, exist_ok=True)
         events.publish(os.path.join(exchange, "settings.json"), dict(settings, lifeline="input"))
@@ -93,7 +93,7 @@ class Relay:
         if message["kind"] == "meeting":
             path = os.path.join(self._exchange, message["name"])
             events.publish(path, message["place"])
-            self._meetings_told[path] = time.monotonic()
+            self._meetings_received[path] = time.monotonic()
             return
         stem = os.path.join(self._mailbox, f"job-{self._jobs_received}")
         self._jobs_received += 1
@@ -116,10 +116,10 @@ class Relay:
             with contextlib.suppress(FileNotFoundError):
                 tell_host("meeting", id=job_id, name=name, place=events.load(os.path.join(self._exchange, name)))
                 del self._meetings_due[job_id]
-        for path, told_at in list(self._meetings_told.items()):
-            if time.monotonic() - told_at > node_links.MEET_LIMIT_S:
+        for path, received_t in list(self._meetings_received.items()):
+            if time.monotonic() - received_t > node_links.MEET_LIMIT_S:
                 os.unlink(path)
-                del self._meetings_told[path]
+                del self._meetings_received[path]
 
     def _forward_output(self) -> None:
         data = b"" if self._output is None else read_output(self._output)

@@ -90,7 +90,7 @@ class Peers:
         return [from_json(Evidence, link.wait("evidence", beat)["evidence"]) for link in self._links]
 
     def survivors(self, beat: Beat) -> List[int]:
-        """Wait until every follower has ended its ranks. Returns the processes that would not die."""
+        """Wait until every follower has ended its ranks, and return the processes that would not die."""
         pids = []
         for link in self._links:
             pids += link.wait("ended", beat)["survivors"]
@@ -99,7 +99,7 @@ class Peers:
 
 
 class Follower:
-    """The other end, for one launch."""
+    """A following node's end, for one launch."""
 
     def __init__(self, link: Link, local: LocalRanks, shift_s: float) -> None:
         self._link = link

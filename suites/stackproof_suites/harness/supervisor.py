@@ -29,7 +29,7 @@ def _probe_in_child(body: Callable[[], int], path: str) -> Ready:
 
 
 def _keep_to_loopback() -> bool:
-    """Where there is only loopback, an image's nccl.conf may rule it out, and then NCCL could never start."""
+    """Override an nccl.conf that rules out loopback where there is nothing else, and tell whether that was done."""
     variable = "NCCL_SOCKET_IFNAME"
     named = probe.nccl_config().get(variable, "lo")
     if variable in os.environ or named.strip("= ") == "lo" or network.interfaces() != ["lo"]:

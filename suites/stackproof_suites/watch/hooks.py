@@ -12,8 +12,15 @@ from typing import Any, Callable, Dict, Optional
 
 from stackproof_suites.evidence import flight_recorder, recording
 from stackproof_suites.protocol import STEPS_VARIABLE, GroupKind, Json, Phase, to_json
-from stackproof_suites.watch import programs, step_hooks, tracker
-from stackproof_suites.watch.tracker import Counter, Tracker, quietly
+from stackproof_suites.watch import programs, step_hooks
+from stackproof_suites.watch.tracker import (
+    FOLDER_VARIABLE,
+    Counter,
+    Tracker,
+    current_tracker,
+    follow_the_process,
+    quietly,
+)
 
 Function = Callable[..., Any]
 FindCounter = Callable[[Tracker, Any, Json], Counter]  # from the positional and the keyword arguments of a call
@@ -22,12 +29,8 @@ _COLLECTIVE = re.compile(
     r"_?(?:all_reduce|all_gather|all_to_all|reduce|broadcast|gather|scatter|(?:monitored_)?barrier)"
     r"(?:_(?:scatter|single|tensor|into|base|coalesced|object|list|multigpu))*"
 )
-_POINT_TO_POINT = {
-    "send": "dst",
-    "isend": "dst",
-    "recv": "src",
-    "irecv": "src",
-}  # with the argument that names the peer
+# Each with the argument that names the peer.
+_POINT_TO_POINT = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _DEFAULT_TIMEOUTS_S = {"nccl": 600.0, "gloo": 1800.0}
 RECORDED_CALLS = "2000"  # the default of the releases that have the flight recorder on
 _HOROVOD = re.compile(r"_((?:grouped_)?(?:allreduce|allgather|broadcast|alltoall|reducescatter))_async|(barrier)")
@@ -38,6 +41,8 @@ def _never() -> bool:
 
 
 def _counted(real: Function, op: str, find: FindCounter) -> Function:
+    """Wrap a collective, so that each call is counted in the counter that `find` returns."""
+
     @functools.wraps(real)
     def wrapper(*args: Any, **options: Any) -> Any:
         # torch.compile traces through here, and must find nothing but the real call.
@@ -45,9 +50,9 @@ def _counted(real: Function, op: str, find: FindCounter) -> Function:
             return real(*args, **options)
         counter: Optional[Counter] = None
         with contextlib.suppress(Exception):
-            own = tracker.current()
-            counter = find(own, args, options)
-            counter.enter(own.call(op))
+            tracker = current_tracker()
+            counter = find(tracker, args, options)
+            counter.enter(tracker.call(op))
         result = real(*args, **options)
         if counter:
             counter.leave()
@@ -84,19 +89,19 @@ def _group_finder(dist: Any, real: Function) -> FindCounter:
 
 
 def _message_counted(dist: Any, real: Function, op: str) -> Function:
-    """Counts a send or a receive in the channel between its two ranks."""
+    """Wrap a send or a receive, so that it is counted in the channel between its two ranks."""
     names = list(inspect.signature(real).parameters)
     argument = _POINT_TO_POINT[op]
 
-    def find(own: Tracker, args: Any, options: Json) -> Counter:
+    def find(tracker: Tracker, args: Any, options: Json) -> Counter:
         given = dict(zip(names, args), **options)
         peer = given.get(argument)
         if given.get("group_" + argument) is not None:
             peer = dist.get_global_rank(given.get("group") or dist.group.WORLD, given["group_" + argument])
         if peer is None:  # from whoever sends first, so the counts of the senders have nothing to pair up with
-            return own.counter(recording.FROM_ANY_RANK, [dist.get_rank()], GroupKind.CHANNEL)
+            return tracker.counter(recording.FROM_ANY_RANK, [dist.get_rank()], GroupKind.CHANNEL)
         ends = [dist.get_rank(), peer] if argument == "dst" else [peer, dist.get_rank()]
-        return own.counter(recording.channel_title(*ends), sorted(ends), GroupKind.CHANNEL)
+        return tracker.counter(recording.channel_title(*ends), sorted(ends), GroupKind.CHANNEL)
 
     counted = _counted(real, op, find)
 
@@ -114,14 +119,14 @@ def _message_counted(dist: Any, real: Function, op: str) -> Function:
     return wrapper
 
 
-def _other(own: Tracker, args: Any, options: Json) -> Counter:
-    return own.others
+def _unshared_counter(tracker: Tracker, args: Any, options: Json) -> Counter:
+    return tracker.others
 
 
-def _poll(own: Tracker, dist: Any) -> None:
-    """DDP and compiled code call the backend from C++, where only its own count sees them."""
+def _poll(tracker: Tracker, dist: Any) -> None:
+    """Count the calls that DDP and compiled code make from C++, and answer requests for the flight recorder."""
     seen = 0
-    while not own.stop.wait(POLL_S):
+    while not tracker.stop.wait(POLL_S):
         with contextlib.suppress(Exception):
             c10d = dist.distributed_c10d
             groups = list(getattr(getattr(c10d, "_world", None), "pg_map", None) or c10d._pg_map)
@@ -131,70 +136,71 @@ def _poll(own: Tracker, dist: Any) -> None:
                     total += groups.pop()._get_sequence_number_for_group()
             if total != seen:
                 seen = total
-                own.others.enter(0)
-        if os.path.exists(own.stem + ".ask"):
-            os.unlink(own.stem + ".ask")
-            flight_recorder.publish(own.stem)
+                tracker.others.enter(0)
+        if os.path.exists(tracker.stem + ".ask"):
+            os.unlink(tracker.stem + ".ask")
+            flight_recorder.publish(tracker.stem)
 
 
-def _observe(own: Tracker) -> None:
+def _observe(tracker: Tracker) -> None:
     from stackproof_suites.harness import probe
 
     observed = probe.versions()
     # These differ from run to run, because the watcher sets them.
     for name in ("NCCL_DEBUG_FILE", "NCCL_RAS_ADDR"):
         observed.env.pop(name, None)
-    own.events.emit("observed", value=to_json(observed))
+    tracker.events.emit("observed", value=to_json(observed))
 
 
-def _joining(own: Tracker, given: Json) -> None:
+def _joining(tracker: Tracker, given: Json) -> None:
     url = dict(re.findall(r"[?&](rank|world_size)=(\d+)", given.get("init_method") or ""))
     place = {}
     for key, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE")):
         values = (given.get(key), url.get(key), os.environ.get(variable))
         place[key] = next((int(str(value)) for value in values if str(value).isdigit()), None)
-    own.events.emit("place", **place)
-    own.events.emit("phase", name=Phase.RENDEZVOUS)
-    _observe(own)
-    _switch_the_recorder_on(own)
+    tracker.events.emit("place", **place)
+    tracker.events.emit("phase", name=Phase.RENDEZVOUS)
+    _observe(tracker)
+    _switch_the_recorder_on(tracker)
 
 
-def _switch_the_recorder_on(own: Tracker) -> None:
-    """Unless the user has decided. Releases that know the later name warn of the earlier one."""
+def _switch_the_recorder_on(tracker: Tracker) -> None:
+    """Switch the flight recorder on, unless the user has decided about it."""
     if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & set(os.environ):
         os.environ["TORCH_FR_BUFFER_SIZE"] = RECORDED_CALLS
-        if not hasattr(getattr(sys.modules["torch._C"], "_distributed_c10d", None), "_dump_fr_trace"):
+        c10d = getattr(sys.modules["torch._C"], "_distributed_c10d", None)
+        if not hasattr(c10d, "_dump_fr_trace"):  # releases that know the later variable warn of the earlier one
             os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = RECORDED_CALLS
 
 
 def _backend(dist: Any) -> str:
-    """A job that names no backend gets NCCL for its CUDA tensors, and then its backend is called undefined."""
+    """Return "nccl" or "gloo". A job that names no backend gets NCCL for CUDA tensors, under the name undefined."""
     config = dist.get_backend_config() if hasattr(dist, "get_backend_config") else dist.get_backend()
     return "nccl" if "nccl" in str(config) else "gloo"
 
 
-def _joined(own: Tracker, dist: Any, given: Json) -> None:
+def _joined(tracker: Tracker, dist: Any, given: Json) -> None:
     torch = sys.modules["torch"]
     backend = _backend(dist)
     timeout = given.get("timeout")
-    own.events.emit("timeout", seconds=timeout.total_seconds() if timeout else _DEFAULT_TIMEOUTS_S[backend])
-    own.events.emit("place", rank=dist.get_rank(), world_size=dist.get_world_size(), backend=backend)
-    own.events.emit("phase", name=Phase.WORK)
+    tracker.events.emit("timeout", seconds=timeout.total_seconds() if timeout else _DEFAULT_TIMEOUTS_S[backend])
+    tracker.events.emit("place", rank=dist.get_rank(), world_size=dist.get_world_size(), backend=backend)
+    tracker.events.emit("phase", name=Phase.WORK)
     _compiling[0] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
-    own.stop.clear()
-    own.poller = threading.Thread(target=_poll, args=(own, dist), daemon=True)
-    own.poller.start()
+    tracker.stop.clear()
+    tracker.poller = threading.Thread(target=_poll, args=(tracker, dist), daemon=True)
+    tracker.poller.start()
     ddp = torch.nn.parallel.DistributedDataParallel
     # Old backends keep no count, so there a step of DDP stands for its collectives.
     if not hasattr(torch, "compile") and not hasattr(ddp.forward, "__wrapped__"):
-        ddp.forward = _counted(ddp.forward, "DDP", _other)
+        ddp.forward = _counted(ddp.forward, "DDP", _unshared_counter)
 
 
-def _leaving(own: Tracker, everything: bool) -> None:
-    own.by_handle.clear()
+def _leaving(tracker: Tracker, everything: bool) -> None:
+    tracker.by_handle.clear()
     if everything:
-        own.stop_polling()
-        own.events.emit("phase", name=Phase.TEARDOWN)
+        tracker.stop_polling()
+        tracker.events.emit("phase", name=Phase.TEARDOWN)
 
 
 def _patch_torch(dist: Any) -> None:
@@ -202,16 +208,16 @@ def _patch_torch(dist: Any) -> None:
 
     @functools.wraps(init)
     def init_process_group(*args: Any, **options: Any) -> Any:
-        given = quietly(lambda own: dict(inspect.signature(init).bind(*args, **options).arguments)) or {}
-        quietly(lambda own: _joining(own, given))
+        given = quietly(lambda tracker: dict(inspect.signature(init).bind(*args, **options).arguments)) or {}
+        quietly(lambda tracker: _joining(tracker, given))
         result = init(*args, **options)
-        quietly(lambda own: _joined(own, dist, given))
+        quietly(lambda tracker: _joined(tracker, dist, given))
         return result
 
     @functools.wraps(destroy)
     def destroy_process_group(*args: Any, **options: Any) -> Any:
         group = args[0] if args else options.get("group")
-        quietly(lambda own: _leaving(own, group is None or group is dist.group.WORLD))
+        quietly(lambda tracker: _leaving(tracker, group is None or group is dist.group.WORLD))
         return destroy(*args, **options)
 
     dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
@@ -230,16 +236,18 @@ def _patch_torch(dist: Any) -> None:
 
 
 def _patch_horovod(ops: Any) -> None:
-    def find(own: Tracker, args: Any, options: Json) -> Counter:
-        chosen = next((each for each in (*args, *options.values()) if hasattr(each, "process_set_id")), None)
-        if chosen is not None and chosen.process_set_id:
-            return own.counter("the process set of " + ",".join(map(str, chosen.ranks)), chosen.ranks)
-        if id(ops) not in own.by_handle:
-            own.by_handle[id(ops)] = own.counter("Horovod", range(ops.size()))
-            own.events.emit("place", rank=ops.rank(), world_size=ops.size(), backend="horovod")
-            own.events.emit("phase", name=Phase.WORK)
-            _observe(own)
-        return own.by_handle[id(ops)]
+    def find(tracker: Tracker, args: Any, options: Json) -> Counter:
+        process_set = next(
+            (argument for argument in (*args, *options.values()) if hasattr(argument, "process_set_id")), None
+        )
+        if process_set is not None and process_set.process_set_id:
+            return tracker.counter("the process set of " + ",".join(map(str, process_set.ranks)), process_set.ranks)
+        if id(ops) not in tracker.by_handle:
+            tracker.by_handle[id(ops)] = tracker.counter("Horovod", range(ops.size()))
+            tracker.events.emit("place", rank=ops.rank(), world_size=ops.size(), backend="horovod")
+            tracker.events.emit("phase", name=Phase.WORK)
+            _observe(tracker)
+        return tracker.by_handle[id(ops)]
 
     for name, real in list(vars(ops).items()):
         match = _HOROVOD.fullmatch(name)
@@ -258,7 +266,7 @@ class _Finder:
         }
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        quietly(lambda own: own.importing(name))
+        quietly(lambda tracker: tracker.importing(name))
         patch = self._patches.pop(name, None)
         if not patch:
             return None
@@ -272,15 +280,15 @@ class _Finder:
             def exec_module(module: Any) -> None:
                 load(module)
                 if module.__name__ == name:
-                    quietly(lambda own: patch(module))
+                    quietly(lambda tracker: patch(module))
 
             spec.loader.exec_module = exec_module
         return spec
 
 
 def install() -> None:
-    tracker.current()
-    tracker.follow_the_process()
+    current_tracker()
+    follow_the_process()
     if STEPS_VARIABLE in os.environ:
-        programs.announce(os.environ[tracker.FOLDER_VARIABLE])
+        programs.announce(os.environ[FOLDER_VARIABLE])
     sys.meta_path.insert(0, _Finder())

@@ -19,8 +19,8 @@ _CUDA_CONTEXT = "/dev/nvidia-uvm"  # mapped with the first context, and not by a
 _PEAK = re.compile(r"VmHWM:\s*(\d+)")
 
 
-def _stacks_own() -> Set[str]:
-    """This process runs in the stack's interpreter."""
+def _torch_files_of_the_stack() -> Set[str]:
+    """Return the files of the stack's own torch._C. This process runs in the stack's interpreter."""
     spec = importlib.util.find_spec("torch")
     folder = os.path.dirname(spec.origin) if spec and spec.origin else ""
     return {os.path.realpath(path) for path in glob.glob(os.path.join(glob.escape(folder), "_C.*so"))}
@@ -29,7 +29,7 @@ def _stacks_own() -> Set[str]:
 class Loaded:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._own = _stacks_own()
+        self._torch_of_the_stack = _torch_files_of_the_stack()
         self._torch: Set[str] = set()
         self._on_gpu = False
         self._host_bytes = 0
@@ -46,7 +46,7 @@ class Loaded:
         self._host_bytes = max(self._host_bytes, int(peak.group(1)) * 1024 if peak else 0)
 
     def update(self, alive: Sequence[Process]) -> None:
-        """A process is looked at less often as it ages, since that holds up its page faults."""
+        """Look at each process that is due. That holds up its page faults, so an older process is due less often."""
         now = time.monotonic()
         self._next_t = {process.pid: self._next_t.get(process.pid, now) for process in alive}
         for process in alive:
@@ -56,7 +56,7 @@ class Loaded:
 
     @property
     def other_torch(self) -> Optional[str]:
-        others = sorted(path for path in self._torch if os.path.realpath(path) not in self._own)
+        others = sorted(path for path in self._torch if os.path.realpath(path) not in self._torch_of_the_stack)
         return os.path.dirname(others[0]) if others else None
 
     def refusal(self) -> Optional[Refusal]:

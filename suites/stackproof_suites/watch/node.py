@@ -59,13 +59,13 @@ class Pulse(NamedTuple):
     is_refused: bool = False  # it is a workload that cannot count, and need not go on
 
     def shifted(self, seconds: float) -> "Pulse":
-        """With its times on another clock."""
+        """Return the pulse with its times on another node's clock."""
         times = {name: t + seconds for name, t in self._asdict().items() if name.endswith("_t") and t is not None}
         return self._replace(**times)
 
 
 def launch_variables(team: Team, port: int) -> Dict[str, str]:
-    """What tells a launcher its place among the nodes. torchrun takes those with PET_ in place of its options."""
+    """Return what tells a launcher its place among the nodes. torchrun reads the names with PET_ as its options."""
     if len(team.names) < 2:
         return {}
     place = {"NNODES": len(team.names), "NODE_RANK": team.node, "MASTER_ADDR": team.address, "MASTER_PORT": port}
@@ -105,7 +105,7 @@ def _become(command: List[str], cwd: str, env: Dict[str, str], output: int) -> i
 
 
 def _seeing_through_a_pipe(command: List[str], env: Dict[str, str]) -> List[str]:
-    """A workload is a line for sh, whose status would be that of a `| tee` at its end. Only bash tells the others."""
+    """Run a workload's line in bash if it has a pipe. The status of sh would be that of a `| tee` at the end."""
     bash = shutil.which("bash", path=env.get("PATH"))
     if bash and re.search(r"(?<!\|)\|(?!\|)", command[-1]):
         return [bash, "--posix", "-O", "xpg_echo", "-c", _PIPE_STATUS + command[-1]]
@@ -113,7 +113,7 @@ def _seeing_through_a_pipe(command: List[str], env: Dict[str, str]) -> List[str]
 
 
 def _protect(job: WatchJob, exchange: str, scratch: str) -> Optional[Refusal]:
-    """In the watcher's own process, so that it sees the files as the job does."""
+    """Protect a workload's files. That is done in the watcher's process, so that it sees them as the job does."""
     rules = job.workload
     try:
         if rules and rules.protect:
@@ -172,12 +172,15 @@ class Node:
                 return
 
     def _reap(self) -> None:
-        """The status of a job that has detached is that of its launcher, which has become this process's child."""
+        """Note the command's status. A job that has detached has the status of its launcher, which is now our child."""
         codes = procs.reap()
         self._code = codes.get(self._pid, self._code)
-        if codes and self._code == 0:
-            job = [each for rank in self.ranks.joined() for each in (rank, *self.ranks.ancestors(rank))]
-            self._code = next((codes[process.pid] for process in job if codes.get(process.pid)), 0)
+        if not codes or self._code != 0:
+            return
+        for process in self.ranks.joined_and_ancestors():
+            if codes.get(process.pid):
+                self._code = codes[process.pid]
+                return
 
     def _is_over(self) -> bool:
         if self._code is None:
@@ -200,27 +203,34 @@ class Node:
         if is_over:  # its last words, and the status of a launcher that has only just ended
             self._read(POLL_S)
             self._reap()
-        own = self.ranks.ranks()
-        at_work = all(rank.is_working and not rank.history.error for rank in own)
+        return self._pulse(is_over)
+
+    def _pulse(self, is_over: bool) -> Pulse:
+        processes = self.ranks.ranks()
+        errors = [rank.history.error.message for rank in processes if rank.history.error]
+        all_moved_t = None
+        if not errors and all(rank.is_working for rank in processes):
+            all_moved_t = min((rank.moved_t for rank in processes), default=time.monotonic())
+        has_other_torch = self._loaded and self._loaded.other_torch
         return Pulse(
             called_t=self.progress.called_t,
             worked_t=self.progress.worked_t,
             printed_t=self.progress.output.new_t,
             code=self._code,
             is_over=is_over,
-            errors=[rank.history.error.message for rank in own if rank.history.error],
+            errors=errors,
             watchdog_t=self._watchdog_t,
             timeout_s=self.ranks.timeout_s(),
-            is_intact=all(rank.alive and not rank.history.error for rank in own),
-            all_moved_t=min((rank.moved_t for rank in own), default=time.monotonic()) if at_work else None,
-            is_refused=bool(self._unprotected or (self._loaded and self._loaded.other_torch)),
+            is_intact=not errors and all(rank.alive for rank in processes),
+            all_moved_t=all_moved_t,
+            is_refused=bool(self._unprotected or has_other_torch),
         )
 
     def refusal(self) -> Optional[Refusal]:
         return self._unprotected or (self._loaded.refusal() if self._loaded else None)
 
     def training(self, beat: Callable[[], None]) -> Training:
-        """What a workload has done so far."""
+        """Return what a workload has done so far."""
         if not self._loaded:
             return Training()
         training = self._loaded.added_to(step_log.read(self.ranks.folder, self.began_t))
@@ -228,7 +238,7 @@ class Node:
         return training._replace(outputs=written)
 
     def end(self) -> None:
-        """SIGTERM first, so that the job may save its work. The reaper kills what stays."""
+        """Send SIGTERM, so that the job may save its work, and wait a while. The reaper kills what stays."""
         for pid in procs.descendants(os.getpid()):
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGTERM)

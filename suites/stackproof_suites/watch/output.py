@@ -32,11 +32,13 @@ class Output:
         self._seen.add(key)
         return new
 
-    def _line(self, line: bytes, now: float) -> bool:
+    def _is_progress(self, line: bytes, now: float) -> bool:
         if _WAITING.search(line):
             self._complained_t = now
             return self._is_new(_VARYING.sub(b"#", line))
-        return self._is_new(line) if now - self._complained_t < BURST_S else True
+        if now - self._complained_t < BURST_S:
+            return self._is_new(line)
+        return True
 
     def _follow_bar(self, line: bytes, now: float) -> None:
         bar = _BAR.match(line) if b"%|" in line else None
@@ -55,9 +57,10 @@ class Output:
         lines = [line[:LONGEST_LINE] for line in lines if line.strip()]
         for line in (*lines, self._pending):
             self._follow_bar(line, now)
-        new = [self._line(line, now) for line in lines]
+        new = [self._is_progress(line, now) for line in lines]
         # A row of dots has no end of line, and is progress too.
         unfinished = bool(rest.strip()) and not _WAITING.search(rest) and now - self._complained_t >= BURST_S
-        if any(new) or unfinished:
+        progressed = any(new) or unfinished
+        if progressed:
             self.new_t = now
-        return any(new) or unfinished
+        return progressed

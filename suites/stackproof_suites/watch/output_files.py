@@ -21,17 +21,17 @@ Stamps = Dict[str, Tuple[int, int]]
 
 
 def stamps(folder: str, patterns: Sequence[str]) -> Stamps:
-    """The files that match, each with what changes when it is written. A folder stands for the files in it."""
-    found = {}
+    """Return the files that match, each with its times of change. A folder stands for the files in it."""
+    by_path = {}
     for pattern in patterns:
         for match in glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True):
             inside = [os.path.join(parent, name) for parent, _, names in os.walk(match) for name in names]
             for path in filter(os.path.isfile, inside or [match]):
-                found[path] = (os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns)
-    return found
+                by_path[path] = (os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns)
+    return by_path
 
 
-def _kept(number: float) -> Any:
+def _rounded(number: float) -> Any:
     return float(f"{number:.6g}") if math.isfinite(number) else None
 
 
@@ -40,20 +40,20 @@ def _stride(count: int) -> int:
 
 
 def _weights(stride: int) -> List[float]:
-    """For the sum of a block. They are unequal, since the plain sum of any row of probabilities is the same."""
+    """Return weights for the sum of a block. They differ, since the plain sum of any row of probabilities is 1."""
     generator = random.Random(0)
     weights = [generator.random() - 0.5 for _ in range(stride)]
     length = math.sqrt(sum(weight**2 for weight in weights))
     return [weight / length for weight in weights]
 
 
-def _of_text(name: str, text: bytes) -> OutputFile:
+def _text_output(name: str, text: bytes) -> OutputFile:
     parts = _FLOAT.split(text)
     numbers = [float(part) for part in parts[1::2]]
     stride = _stride(len(numbers))
     blocks = [numbers[start : start + stride] for start in range(0, len(numbers), stride)]
     weights = _weights(stride)
-    sums = [_kept(sum(number * weight for number, weight in zip(block, weights))) for block in blocks]
+    sums = [_rounded(sum(number * weight for number, weight in zip(block, weights))) for block in blocks]
     return OutputFile(name, hashlib.sha256(b"\0".join(parts[::2])).hexdigest(), Curve(sums, stride), alike=stride > 1)
 
 
@@ -68,7 +68,7 @@ def _leaves(value: Any, path: str = "") -> Iterator[Tuple[str, Any]]:
         yield path, value
 
 
-def _of_arrays(name: str, loaded: Any) -> OutputFile:
+def _array_output(name: str, loaded: Any) -> OutputFile:
     torch = importlib.import_module("torch")
     exact = hashlib.sha256()
     floats = []
@@ -85,7 +85,7 @@ def _of_arrays(name: str, loaded: Any) -> OutputFile:
     stride = _stride(sum(map(len, floats)))
     weights = torch.tensor(_weights(stride), dtype=torch.float64)
     blocks = (block for tensor in floats if len(tensor) for block in tensor.split(stride))
-    sums = [_kept(float(block.double().dot(weights[: len(block)]))) for block in blocks]
+    sums = [_rounded(float(block.double().dot(weights[: len(block)]))) for block in blocks]
     return OutputFile(name, exact.hexdigest(), Curve(sums, stride), alike=True)
 
 
@@ -100,10 +100,10 @@ def _read(name: str, path: str, beat: Callable[[], None]) -> OutputFile:
     for endings, load in _LOADERS.items():
         if path.lower().endswith(endings):
             with contextlib.suppress(Exception):  # it is something else, or the stack lacks the library
-                return _of_arrays(name, load(path))
+                return _array_output(name, load(path))
     with open(path, "rb") as stream:
         if os.path.getsize(path) <= LARGEST_TEXT:
-            return _of_text(name, stream.read())
+            return _text_output(name, stream.read())
         digest = hashlib.sha256()
         for chunk in iter(lambda: stream.read(CHUNK), b""):
             digest.update(chunk)
@@ -112,11 +112,11 @@ def _read(name: str, path: str, beat: Callable[[], None]) -> OutputFile:
 
 
 def written(folder: str, patterns: Sequence[str], before: Stamps, beat: Callable[[], None]) -> List[OutputFile]:
-    """A file that was there before the launch, and that it did not write, is no output of it."""
+    """Read the files that the launch wrote. A file that is as it was `before` is no output of the launch."""
     paths = sorted(path for path, stamp in stamps(folder, patterns).items() if before.get(path) != stamp)
-    found = []
+    outputs = []
     for path in paths[: MOST_FILES + 1]:
         beat()
         with contextlib.suppress(OSError):
-            found.append(_read(os.path.relpath(path, folder), path, beat))
-    return found
+            outputs.append(_read(os.path.relpath(path, folder), path, beat))
+    return outputs

@@ -79,11 +79,12 @@ def output_to(leader: Link) -> WholeLines:
 
 
 def answer(node: Node, name: str, depth: Depth, beat: Beat) -> Answer:
-    found = questions.ask(node.ranks, depth, node.py_spy, beat)
-    found = found._replace(evidence=nodes.on_node(found.evidence, name or None), output=files.ending(node.tail))
+    """Return what this node knows of the job."""
+    reply = questions.ask(node.ranks, depth, node.py_spy, beat)
+    reply = reply._replace(evidence=nodes.on_node(reply.evidence, name or None), output=files.ending(node.tail))
     if depth in (Depth.LEFT, Depth.NATIVE):  # a report follows
-        return found._replace(training=node.training(beat), refusal=node.refusal())
-    return found
+        return reply._replace(training=node.training(beat), refusal=node.refusal())
+    return reply
 
 
 def follow(node: Node, name: str, leader: Link, shift_s: float, output: WholeLines) -> None:
@@ -91,8 +92,8 @@ def follow(node: Node, name: str, leader: Link, shift_s: float, output: WholeLin
     while not leader.take("end"):
         leader.send("pulse", pulse=to_json(node.step().shifted(shift_s)))
         for message in leader.take("question"):
-            found = answer(node, name, Depth(message["depth"]), lambda: None)
-            leader.send("answer", answer=to_json(found.shifted(shift_s)))
+            reply = answer(node, name, Depth(message["depth"]), lambda: None)
+            leader.send("answer", answer=to_json(reply.shifted(shift_s)))
     node.end()
     output.close()
     leader.send("ended")

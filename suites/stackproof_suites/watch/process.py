@@ -36,19 +36,19 @@ class Process:
 
     @property
     def backends(self) -> List[str]:
-        """Of the jobs that it has joined."""
+        """The backends of the jobs that the process has joined."""
         return [event["backend"] for event in self.history.said("place") if event.get("backend")]
 
     @property
     def is_working(self) -> bool:
-        """It has joined a job, and has not left it."""
+        """Whether the process has joined a job, and has not left it."""
         return self.alive and bool(self.backends) and self._phase() is Phase.WORK
 
     @property
     def place(self) -> Optional[Place]:
-        said = self.history.said("place")
-        if said and said[-1]["rank"] is not None:
-            return Place(said[-1]["rank"], said[-1]["world_size"])
+        announced = self.history.said("place")
+        if announced and announced[-1]["rank"] is not None:
+            return Place(announced[-1]["rank"], announced[-1]["world_size"])
         return self.given
 
     @property

@@ -17,8 +17,8 @@ def _path(folder: str) -> str:
     return os.path.join(folder, "programs")
 
 
-class _Ending:
-    """Says that the process has ended well. Python does not tell its exit handlers the status."""
+class _ExitRecorder:
+    """The hooks that record a good end of the process. Python does not tell its exit handlers the status."""
 
     def __init__(self, writer: events.Writer) -> None:
         self._writer = writer
@@ -34,42 +34,42 @@ class _Ending:
     def exit_at_once(self, status: int) -> None:
         self._code = status
         with contextlib.suppress(OSError):
-            self.say()
+            self.record()
         self._exit_at_once(status)
 
-    def say(self) -> None:
+    def record(self) -> None:
         # Python leaves last_value behind when it has printed a traceback.
         if os.getpid() == self._pid and not self._code and not hasattr(sys, "last_value"):
             self._writer.emit("ended", pid=self._pid)
 
 
 def announce(folder: str) -> None:
-    """In each Python process. Those that another one starts, such as workers, are its own to answer for."""
+    """Record the start of this Python process, and its end unless another Python process started it."""
     pid = os.getpid()
     outermost = os.environ.setdefault(_PARENT_VARIABLE, str(pid)) == str(pid)
     writer = events.Writer(_path(folder))
     writer.emit("began", pid=pid, outermost=outermost, prefix=os.path.realpath(sys.prefix), python=sys.executable)
     if outermost:
-        ending = _Ending(writer)
+        ending = _ExitRecorder(writer)
         vars(sys)["exit"] = ending.exit
         vars(os)["_exit"] = ending.exit_at_once
-        atexit.register(ending.say)
+        atexit.register(ending.record)
 
 
-def _said(folder: str, kind: str) -> List[Json]:
+def _events(folder: str, kind: str) -> List[Json]:
     history = events.History(_path(folder))
     history.update()
     return history.said(kind)
 
 
 def interpreters(folder: str) -> Dict[str, str]:
-    """Each one that ran, by the folder of its environment."""
-    return {event["prefix"]: event["python"] for event in _said(folder, "began")}
+    """Return each interpreter that ran, by the folder of its environment."""
+    return {event["prefix"]: event["python"] for event in _events(folder, "began")}
 
 
 def failures(folder: str) -> List[bool]:
-    """Whether each has raised, been killed or exited with an error, in the order of their starts."""
-    began = dict.fromkeys(event["pid"] for event in _said(folder, "began") if event["outermost"])
+    """Tell for each program whether it raised, was killed or exited with an error, in the order of their starts."""
+    began = dict.fromkeys(event["pid"] for event in _events(folder, "began") if event["outermost"])
     gone = {pid for pid in began if procs.state(pid) is ProcessState.GONE}
-    ended = {event["pid"] for event in _said(folder, "ended")}
+    ended = {event["pid"] for event in _events(folder, "ended")}
     return [pid in gone - ended for pid in began]

@@ -34,7 +34,7 @@ class _Layer(NamedTuple):
 
 
 def _entries(folder: str) -> Iterator[Tuple[int, "os.DirEntry[str]"]]:
-    """With their depths, the shallowest first. A large folder is taken for a dataset, and is not looked into."""
+    """Yield a folder's entries with their depths, the shallowest first. A large subfolder is a dataset, and skipped."""
     waiting = collections.deque([(1, folder)])
     left = MOST_ENTRIES
     while waiting and left > 0:
@@ -42,7 +42,9 @@ def _entries(folder: str) -> Iterator[Tuple[int, "os.DirEntry[str]"]]:
         with contextlib.suppress(OSError), os.scandir(path) as listing:
             entries = list(itertools.islice(listing, MOST_ENTRIES if depth == 1 else LARGEST_FOLDER + 1))
             left -= len(entries)
-            for entry in entries if depth == 1 or len(entries) <= LARGEST_FOLDER else ():
+            if depth > 1 and len(entries) > LARGEST_FOLDER:
+                continue
+            for entry in entries:
                 yield depth, entry
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append((depth + 1, entry.path))
@@ -53,7 +55,7 @@ def _is_in_any(path: str, folders: Iterable[str]) -> bool:
 
 
 def _link_targets(folder: str) -> Iterator[str]:
-    """Where its links lead, as `checkpoints` often leads to another disk. The target need not exist yet."""
+    """Yield where a folder's links lead, as `checkpoints` often does to another disk. A target need not exist yet."""
     for depth, entry in _entries(folder):
         if depth > LINK_DEPTH:
             return
@@ -67,17 +69,21 @@ def _link_targets(folder: str) -> Iterator[str]:
 
 
 def _with_linked(paths: Sequence[str]) -> List[str]:
-    found = list(paths)
-    for path in found:  # it grows, so that links in a linked folder are followed too
-        for target in _link_targets(path) if os.path.isdir(path) and len(found) < MOST_LINKS else ():
+    """Add the places to which the links in these folders lead."""
+    reached = list(paths)
+    for path in reached:  # the list grows, so that links in a linked folder are followed too
+        if not os.path.isdir(path) or len(reached) >= MOST_LINKS:
+            continue
+        for target in _link_targets(path):
             # A link to a folder above would bring in all that lies beside the job.
-            if not _is_in_any(target, found) and not any(mounts.is_within(each, target) for each in paths):
-                found.append(target)
-    return found
+            leads_up = any(mounts.is_within(given, target) for given in paths)
+            if not leads_up and not _is_in_any(target, reached):
+                reached.append(target)
+    return reached
 
 
 def _to_cover(paths: Sequence[str], writable: Sequence[str]) -> List[str]:
-    """A file is protected by covering its folder. One that lies in another needs no cover, unless :rw lies between."""
+    """Return the folders to cover. A folder inside another needs no cover, unless a writable folder lies between."""
     folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in paths}
 
     def is_covered(folder: str) -> bool:
@@ -99,7 +105,7 @@ def _new_layer(folder: str, place: str) -> _Layer:
 
 
 def _take_over_unmapped(layer: _Layer) -> None:
-    """An overlay cannot write to what has an owner or a group that the namespace lacks. So those get a stand-in."""
+    """Copy what has an owner or a group that the namespace lacks, since an overlay cannot write to that."""
     room = MOST_COPIED_BYTES
     for _, entry in _entries(layer.folder):
         with contextlib.suppress(OSError):
@@ -119,7 +125,7 @@ def _take_over_unmapped(layer: _Layer) -> None:
 
 
 def _separate(layers: Sequence[_Layer]) -> Sequence[str]:
-    """Give this process its own mounts. Returns the options to try for an overlay."""
+    """Give this process its own mounts, and return the options to try for an overlay."""
     try:
         mounts.separate_as_root()
         return _ROOTS_OPTIONS
@@ -151,28 +157,40 @@ def _is_read_only(folder: str) -> bool:
     return all(os.statvfs(path).f_flag & os.ST_RDONLY for path in (folder, *mounts.below(folder)))
 
 
-def protect(cwd: str, given: Sequence[str], writable: Sequence[str], own: Sequence[str], scratch: str) -> None:
-    """Protect `cwd` and the `given` paths from this process and its children. It may write to `writable` and `own`."""
+def _folders_to_protect(cwd: str, given: Sequence[str], writable: Sequence[str]) -> List[str]:
+    named = [os.path.realpath(path) for path in given if os.path.isdir(path) or os.path.isfile(path)]
+    named = [path for path in named if path not in writable]
+    reached = _with_linked([os.path.realpath(cwd), *named])
+    return _to_cover([path for path in reached if path in named or not _is_in_any(path, writable)], writable)
+
+
+def _lay_overlays(folders: Sequence[str], really_written: Sequence[str], scratch: str) -> None:
+    """Cover the folders, but for the paths in them that are to be `really_written`."""
+    # An overlay hides what is mounted in its folder, so each such mount is put back.
+    inner_mounts = [path for folder in folders for path in mounts.below(folder)]
+    inner_mounts = [path for path in inner_mounts if not _is_in_any(path, really_written)]
+    covered = {*folders, *filter(os.path.isdir, inner_mounts)}
+    layers = [_new_layer(folder, os.path.join(scratch, "writes", str(n))) for n, folder in enumerate(covered)]
+    options = _separate(layers)
+    overlays = {}
+    for layer in layers:
+        overlays[layer.folder] = "lowerdir={},upperdir={},workdir={}".format(*map(mounts.hold, layer))
+    binds = {path: mounts.hold(path) for path in (*inner_mounts, *really_written) if path not in overlays}
+    for path in sorted({*overlays, *binds}):  # the outer paths first
+        if path in overlays:
+            _cover(path, overlays[path], options)
+        else:
+            mounts.bind(binds[path], path, read_only=path not in really_written)
+
+
+def protect(cwd: str, given: Sequence[str], writable: Sequence[str], ours: Sequence[str], scratch: str) -> None:
+    """Protect `cwd` and the `given` paths from this process and its children, except for `writable` and `ours`."""
     writable = [os.path.realpath(path) for path in writable]
-    named = [os.path.realpath(path) for path in given if os.path.exists(path)]
-    named = [path for path in named if path not in writable and (os.path.isdir(path) or os.path.isfile(path))]
-    found = _with_linked([os.path.realpath(cwd), *named])
-    folders = _to_cover([path for path in found if path in named or not _is_in_any(path, writable)], writable)
+    folders = _folders_to_protect(cwd, given, writable)
     if "/" in folders:
         raise Unprotected("no overlay can be laid over /, so give the job a folder of its own")
     if not folders:
         return
-    real = [path for path in (*writable, *map(os.path.realpath, own)) if os.path.exists(path)]
-    real = [path for path in real if _is_in_any(path, folders)]
-    # An overlay hides what is mounted in its folder, so each of those is put back.
-    inner = [path for folder in folders for path in mounts.below(folder) if not _is_in_any(path, real)]
-    covered = {*folders, *filter(os.path.isdir, inner)}
-    layers = [_new_layer(folder, os.path.join(scratch, "writes", str(n))) for n, folder in enumerate(covered)]
-    options = _separate(layers)
-    held = {layer.folder: "lowerdir={},upperdir={},workdir={}".format(*map(mounts.hold, layer)) for layer in layers}
-    bound = {path: mounts.hold(path) for path in (*inner, *real) if path not in held}
-    for path in sorted({*held, *bound}):  # the outer ones first
-        if path in held:
-            _cover(path, held[path], options)
-        else:
-            mounts.bind(bound[path], path, read_only=path not in real)
+    allowed = [*writable, *map(os.path.realpath, ours)]
+    really_written = [path for path in allowed if os.path.exists(path) and _is_in_any(path, folders)]
+    _lay_overlays(folders, really_written, scratch)

@@ -40,7 +40,7 @@ class Answer(NamedTuple):
     evidence: Evidence
     queues_calls: bool  # a call of its backend returns before it is done
     observed: Observed
-    output: str = ""  # its end
+    output: str = ""  # the end of the job's output there
     training: Training = Training()
     refusal: Optional[Refusal] = None
 
@@ -58,7 +58,7 @@ def _awake(processes: List[Process]) -> List[Process]:
 
 
 def _ask_for_recorders(ranks: List[Process]) -> None:
-    """A thread of each rank answers the .ask file, so this needs no signal."""
+    """Ask for the flight recorders through a file that a thread of each rank answers, which needs no signal."""
     able = [process for process in _awake(ranks) if process.is_working and not process.history.error]
     for process in able:
         with contextlib.suppress(FileNotFoundError):
@@ -119,7 +119,7 @@ def _with_true_counts(ranks: List[RankSnapshot], queues_calls: bool) -> List[Ran
 
 
 def _used_nccl(processes: List[Process], ranks: List[RankSnapshot]) -> bool:
-    """A job that has NCCL may still send only CPU tensors, which its flight recorder shows."""
+    """Tell whether the job used NCCL. A job that has NCCL may send only CPU tensors, which its recorder shows."""
     if any(rank.flight_recorder for rank in ranks):
         return any(group.on_nccl for rank in ranks for group in (rank.recorded or {}).values())
     return any("nccl" in process.backends for process in processes)
@@ -131,24 +131,28 @@ def _snapshots(job: Job, processes: List[Process]) -> List[RankSnapshot]:
 
 
 def _answered(processes: List[Process], before: List[RankSnapshot]) -> List[RankSnapshot]:
-    return [snapshot.with_answers(each, process.pid, process.stem) for each, process in zip(before, processes)]
+    return [
+        snapshot.with_answers(undisturbed, process.pid, process.stem) for undisturbed, process in zip(before, processes)
+    ]
 
 
-def _of_others(job: Job, ranks: List[Process], taken: List[RankSnapshot]) -> List[RankSnapshot]:
-    """The job's other processes, first the children of the ranks that wait for a loader."""
-    loading = [process for process, rank in zip(ranks, taken) if snapshot.waits_for_loader(rank)]
+def _other_processes(job: Job, ranks: List[Process], rank_snapshots: List[RankSnapshot]) -> List[RankSnapshot]:
+    """Return snapshots of the processes that are no ranks, first those below a rank that waits for a loader."""
+    loading = {process for process, rank in zip(ranks, rank_snapshots) if snapshot.waits_for_loader(rank)}
     others = [process for process in job.alive() if process not in ranks]
-    others = sorted(others, key=lambda process: not set(loading) & set(job.ancestors(process)))[:MOST_OTHERS]
+    others.sort(key=lambda process: loading.isdisjoint(job.ancestors(process)))
+    others = others[:MOST_OTHERS]
     before = _snapshots(job, others)
     _ask_for_stacks(others)
-    found = []
-    for process, each in zip(others, _answered(others, before)):
-        owner = next((above.rank for above in job.ancestors(process) if above in ranks), None)
-        found.append(each._replace(of_rank=owner, threads=""))
-    return found
+    snapshots = []
+    for process, answered in zip(others, _answered(others, before)):
+        ranks_above = [ancestor.rank for ancestor in job.ancestors(process) if ancestor in ranks]
+        snapshots.append(answered._replace(of_rank=ranks_above[0] if ranks_above else None, threads=""))
+    return snapshots
 
 
 def ask(job: Job, depth: Depth, py_spy: str, beat: Callable[[], None]) -> Answer:
+    """Ask this node's part of a job, as deeply as `depth` says."""
     processes = job.ranks()
     before = _snapshots(job, processes)
     others = []
@@ -156,28 +160,28 @@ def ask(job: Job, depth: Depth, py_spy: str, beat: Callable[[], None]) -> Answer
         _ask_for_recorders(processes)
     if depth in (Depth.STACKS, Depth.NATIVE):
         _ask_for_stacks(processes)
-        others = _of_others(job, processes, _answered(processes, before))
+        others = _other_processes(job, processes, _answered(processes, before))
     if depth is Depth.NATIVE:
         snapshot.dump_native(_targets([process for process in processes if process.alive]), py_spy, beat)
     ranks = _answered(processes, before)
     lines = source.lines_of([*ranks, *others])
-    found = Evidence(ranks=ranks, processes=others, used_nccl=_used_nccl(processes, ranks), source=lines)
+    node_evidence = Evidence(ranks=ranks, processes=others, used_nccl=_used_nccl(processes, ranks), source=lines)
     queues_calls = any(backend != "gloo" for process in processes for backend in process.backends)
-    return Answer(found, queues_calls, job.observed())
+    return Answer(node_evidence, queues_calls, job.observed())
 
 
 def evidence(answers: Sequence[Answer]) -> Evidence:
-    """Of the whole job. A rank's counts are corrected by those of the ranks on every node."""
-    merged = nodes.merged([each.evidence for each in answers])
-    ranks = _with_true_counts(merged.ranks, any(each.queues_calls for each in answers))
+    """Return the whole job's evidence. A rank's counts are corrected by those of the ranks on every node."""
+    merged = nodes.merged([answer.evidence for answer in answers])
+    ranks = _with_true_counts(merged.ranks, any(answer.queues_calls for answer in answers))
     return merged._replace(ranks=snapshot.thinned(ranks) if len(answers) > 1 else ranks)
 
 
 def output(answers: Sequence[Answer]) -> str:
-    return nodes.endings([each.output for each in answers])
+    return nodes.endings([answer.output for answer in answers])
 
 
 def ranks_wait(answers: Sequence[Answer]) -> bool:
-    """Whether a rank was known to be blocked by the others."""
+    """Tell whether a rank was known to be blocked by the others."""
     ranks = evidence(answers).ranks
     return counts.any_unfinished(ranks) or any(rank.phase is Phase.RENDEZVOUS for rank in ranks)

@@ -18,7 +18,7 @@ class Redirected:
         self._offsets: Dict[str, int] = {}
 
     def read(self, job: Job) -> List[bytes]:
-        """What they have gained. Only its end, and nothing that an earlier job left there."""
+        """Return the end of what each file has gained, and nothing that an earlier job left there."""
         links = [f"/proc/{process.pid}/fd/{fd}" for process in job.alive() if process.history.pid for fd in (1, 2)]
         for path in {os.path.realpath(link) for link in links if os.path.isfile(link)} - set(self._offsets):
             self._offsets[path] = -1
@@ -39,11 +39,13 @@ class Redirected:
 
 
 class Progress:
+    """When the job on this node last made a call, and last showed any work."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self.output = Output(job.began_t)
         self.called_t = job.began_t  # the last collective of any rank
-        self.worked_t = job.began_t  # that, or a new phase, or output that shows a rank at work
+        self.worked_t = job.began_t  # the last collective, new phase, or output that shows a rank at work
         self._counts: Dict[int, bytes] = {}
         self._step_bytes = 0
 
@@ -63,6 +65,7 @@ class Progress:
             moved_t += [event["t"] for process in self._job.alive() for event in process.history.said("importing")]
         self.worked_t = max(self.worked_t, output_t, self.output.bar_t, *moved_t)
         # A workload that prints nothing and has no collectives still shows progress by its steps.
-        before, self._step_bytes = self._step_bytes, step_log.size(self._job.folder)
-        if self._step_bytes > before:
+        step_bytes = step_log.size(self._job.folder)
+        if step_bytes > self._step_bytes:
             self.worked_t = time.monotonic()
+        self._step_bytes = step_bytes

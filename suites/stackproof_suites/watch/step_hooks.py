@@ -19,7 +19,7 @@ _OPEN_PASSES: List[None] = []
 
 
 def _recorder() -> Recorder:
-    """A forked child gets its own."""
+    """Return this process's recorder. A forked child gets its own."""
     pid = os.getpid()
     if pid not in _RECORDERS:
         _RECORDERS[pid] = Recorder(os.environ[tracker.FOLDER_VARIABLE])
@@ -27,7 +27,7 @@ def _recorder() -> Recorder:
 
 
 def _as_loss(tensor: Any) -> Any:
-    """The tensor, detached, if it is one number that can be read without waiting for a device."""
+    """Return the tensor, detached, if it is one number that can be read without waiting for a device."""
     tensor = getattr(tensor, _UNSCALED, tensor)
     tensor = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
     plain = type(tensor) is sys.modules["torch"].Tensor and tensor.device.type in ("cpu", "cuda")
@@ -105,7 +105,7 @@ def _wrap_step(kind: Any) -> None:
 
 
 def _patch_optimizers(module: Any) -> None:
-    """Every optimizer has a `step` of its own, so each class is wrapped when it is first used."""
+    """Wrap the `step` of each class of optimizer when the class is first used, since each has its own."""
     real = module.Optimizer.__init__
 
     @functools.wraps(real)
@@ -118,7 +118,7 @@ def _patch_optimizers(module: Any) -> None:
 
 
 def _patch_scaler(name: str, module: Any) -> None:
-    """The scale changes as the job runs, and may overflow a loss that is finite."""
+    """Remember each loss as it was before scaling. The scale changes, and may overflow a loss that is finite."""
     scaler = getattr(module, name)
     real = vars(scaler).get("scale")
     if not real:
@@ -144,13 +144,13 @@ def _patch_scaler(name: str, module: Any) -> None:
 
 
 def _weigh_the_process(torch: Any) -> None:
-    """A job with no backward pass has its memory read too."""
+    """Start reading the process's memory, so that a job with no backward pass has its peaks too."""
     recorder = _recorder()
     torch.cuda._lazy_call(lambda: recorder.weigh_in_background() if recorder is _recorder() else None)
 
 
 def patches() -> Dict[str, Callable[[Any], None]]:
-    """By module. There are none unless the job is a workload."""
+    """Return the patch for each module. There are none unless the job is a workload."""
     if STEPS_VARIABLE not in os.environ:
         return {}
     return {

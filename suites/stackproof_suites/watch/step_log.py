@@ -26,7 +26,7 @@ def _paths(folder: str) -> List[str]:
 
 
 def size(folder: str) -> int:
-    """Grows whenever a process takes a step."""
+    """Return the bytes in all logs, which grow whenever a process takes a step."""
     return sum(os.path.getsize(path) for path in _paths(folder))
 
 
@@ -49,7 +49,7 @@ def _mean(values: Sequence[float]) -> Optional[float]:
 
 
 def curve(values: Sequence[float]) -> Curve:
-    """The stride is a power of two, so that curves of any two lengths can be lined up."""
+    """Shorten a series. The stride is a power of two, so that curves of any two lengths can be lined up."""
     stride = 1
     while len(values) // stride > MOST_POINTS:
         stride *= 2
@@ -65,32 +65,36 @@ def _not_finite(values: Sequence[float]) -> Optional[NotFinite]:
     return None
 
 
-def _of_the_job(by_process: Sequence[List[float]]) -> List[List[float]]:
-    """Leaves out a process that took only a few steps, as one that tunes the batch size before the ranks start."""
+def _worst(candidates: Sequence[Optional[NotFinite]]) -> Optional[NotFinite]:
+    """Return the earliest loss that stayed NaN or infinite, or else the earliest that recovered."""
+    return min(filter(None, candidates), key=lambda loss: (not loss.lasts, loss.number), default=None)
+
+
+def _without_short_series(by_process: Sequence[List[float]]) -> List[List[float]]:
+    """Leave out a process that took only a few steps, such as one that tunes the batch size before the ranks start."""
     most = max(map(len, by_process), default=0)
     return [values for values in by_process if values and 2 * len(values) >= most]
 
 
 def losses(source: Source, by_process: Sequence[List[float]]) -> Optional[Losses]:
-    """The mean over the processes. One that is not finite on any of them counts."""
-    chosen = _of_the_job(by_process)
+    """Return the mean loss over the processes. A loss that is not finite on any process counts."""
+    chosen = _without_short_series(by_process)
     if not chosen:
         return None
     means = [sum(column) / len(column) for column in zip(*chosen)]
-    found = [each for each in map(_not_finite, chosen) if each]
-    worst = min(found, key=lambda each: (not each.lasts, each.number), default=None)
+    worst = _worst([_not_finite(values) for values in chosen])
     return Losses(source, len(means), curve(means), worst)
 
 
 def _steps(logs: Sequence[Log], began_t: float) -> Optional[Steps]:
-    """Those of the slowest process, for which the others wait."""
+    """Return the steps of the slowest process, for which the others wait."""
     for kind, source in ((OPTIMIZER_T, Source.OPTIMIZER), (BACKWARD_T, Source.BACKWARD)):
-        chosen = _of_the_job([log[kind] for log in logs])
+        chosen = _without_short_series([log[kind] for log in logs])
         if chosen:
             times = max(chosen, key=lambda times: (times[-1] - times[0]) / max(len(times) - 1, 1))
             seconds = [after - before for before, after in zip(times, times[1:])]
-            first_s = max(each[0] for each in chosen) - began_t
-            last_s = max(each[-1] for each in chosen) - began_t
+            first_s = max(series[0] for series in chosen) - began_t
+            last_s = max(series[-1] for series in chosen) - began_t
             return Steps(source, len(times), round(first_s, 4), curve(seconds), round(last_s, 4))
     return None
 
@@ -100,7 +104,7 @@ def _peak(logs: Sequence[Log], kind: int) -> Optional[int]:
 
 
 def read(folder: str, began_t: float) -> Training:
-    """`began_t` is when the command was started."""
+    """Return what the logs in a folder show. `began_t` is when the command was started."""
     logs = [_load(path) for path in _paths(folder)]
     steps = _steps(logs, began_t)
     by_step = losses(Source.OPTIMIZER, [log[STEP_LOSS] for log in logs])
@@ -113,7 +117,7 @@ def read(folder: str, began_t: float) -> Training:
     )
 
 
-def _steps_of_all(by_node: Sequence[Steps]) -> Optional[Steps]:
+def _combined_steps(by_node: Sequence[Steps]) -> Optional[Steps]:
     def mean_s(steps: Steps) -> float:
         return sum(filter(None, steps.seconds.means)) / max(len(steps.seconds.means), 1)
 
@@ -122,34 +126,34 @@ def _steps_of_all(by_node: Sequence[Steps]) -> Optional[Steps]:
     return max(by_node, key=mean_s)._replace(first_s=max(steps.first_s for steps in by_node))
 
 
-def _with_stride(of: Curve, stride: int) -> List[float]:
-    means = [math.nan if mean is None else mean for mean in of.means]
-    width = stride // of.stride
+def _with_stride(series: Curve, stride: int) -> List[float]:
+    means = [math.nan if mean is None else mean for mean in series.means]
+    width = stride // series.stride
     return [sum(means[start : start + width]) / width for start in range(0, len(means) - width + 1, width)]
 
 
-def _losses_of_all(by_node: Sequence[Losses]) -> Optional[Losses]:
+def _combined_losses(by_node: Sequence[Losses]) -> Optional[Losses]:
     if not by_node:
         return None
-    stride = max(each.curve.stride for each in by_node)
-    means = [_mean(column) for column in zip(*(_with_stride(each.curve, stride) for each in by_node))]
-    found = [each.not_finite for each in by_node if each.not_finite]
-    worst = min(found, key=lambda each: (not each.lasts, each.number), default=None)
-    return Losses(by_node[0].source, min(each.seen for each in by_node), Curve(means, stride), worst)
+    stride = max(node.curve.stride for node in by_node)
+    curves = [_with_stride(node.curve, stride) for node in by_node]
+    means = [_mean(column) for column in zip(*curves)]
+    worst = _worst([node.not_finite for node in by_node])
+    return Losses(by_node[0].source, min(node.seen for node in by_node), Curve(means, stride), worst)
 
 
 def together(by_node: Sequence[Training]) -> Training:
-    """The nodes' records are combined as those of one node's processes are."""
+    """Combine the nodes' records, as those of one node's processes are combined."""
     if len(by_node) == 1:
         return by_node[0]
     return Training(
-        steps=_steps_of_all([each.steps for each in by_node if each.steps]),
-        losses=_losses_of_all([each.losses for each in by_node if each.losses]),
-        gpu_bytes=max((each.gpu_bytes for each in by_node if each.gpu_bytes is not None), default=None),
-        host_bytes=max((each.host_bytes for each in by_node if each.host_bytes is not None), default=None),
-        trained=any(each.trained for each in by_node),
-        torch=any(each.torch for each in by_node),
-        on_gpu=any(each.on_gpu for each in by_node),
-        programs_failed=[failed for each in by_node for failed in each.programs_failed],
-        outputs=list({file.name: file for each in reversed(by_node) for file in each.outputs}.values()),
+        steps=_combined_steps([node.steps for node in by_node if node.steps]),
+        losses=_combined_losses([node.losses for node in by_node if node.losses]),
+        gpu_bytes=max((node.gpu_bytes for node in by_node if node.gpu_bytes is not None), default=None),
+        host_bytes=max((node.host_bytes for node in by_node if node.host_bytes is not None), default=None),
+        trained=any(node.trained for node in by_node),
+        torch=any(node.torch for node in by_node),
+        on_gpu=any(node.on_gpu for node in by_node),
+        programs_failed=[failed for node in by_node for failed in node.programs_failed],
+        outputs=list({file.name: file for node in reversed(by_node) for file in node.outputs}.values()),
     )

@@ -57,13 +57,13 @@ class Recorder:
             self._write(step_log.LOSS, float(loss))
 
     def _write_peak(self, kind: int, size: int) -> None:
-        """Only a new one, since whatever is written counts as progress."""
+        """Write a peak only if it is new, since whatever is written counts as progress."""
         if size > self._peaks.get(kind, 0):
             self._peaks[kind] = size
             self._write(kind, size)
 
     def _write_gpu_peak(self) -> None:
-        """It comes from the allocator's own counts, which takes no call to CUDA."""
+        """Write the peak from the allocator's own counts, which takes no call to CUDA."""
         cuda = self._torch.cuda
         if self._gpu is not None:
             self._write_peak(step_log.GPU_BYTES, cuda.max_memory_allocated(self._gpu))
@@ -76,7 +76,7 @@ class Recorder:
         self._write_gpu_peak()
 
     def weigh_in_background(self) -> None:
-        """Until the first backward pass. A job that has none, and that our time limit ends, has no other moment."""
+        """Read the GPU's peak until the first backward pass. A job that has none gives no other moment for that."""
 
         def weigh() -> None:
             while not self._ending.wait(MEMORY_EVERY_S) and self._has_gradients is None:
@@ -87,7 +87,7 @@ class Recorder:
         self._weigher.start()
 
     def _write_finished(self) -> None:
-        """Times come from the GPU's own clock, since the host runs ahead of it."""
+        """Write the steps that the GPU has finished, timed by its own clock, since the host runs ahead of it."""
         while self._queued and self._queued[0].event.query():
             done = self._queued.popleft()
             if self._last_event is None:
@@ -109,7 +109,7 @@ class Recorder:
         self._queued.append(_Queued(kind, time.monotonic(), event, loss))
 
     def _is_capturing(self) -> bool:
-        """While a CUDA graph is captured nothing runs, and asking about an event would spoil the capture."""
+        """Tell whether a CUDA graph is being captured. Then nothing runs, and a query would spoil the capture."""
         capturing = getattr(self._torch.cuda, "is_current_stream_capturing", None)
         if not capturing:
             return False
@@ -128,14 +128,14 @@ class Recorder:
             self._write_memory()
 
     def backward(self, device: Any, loss: Any) -> None:
-        """`loss` is a plain tensor of one element, or None."""
+        """Record a backward pass. `loss` is a plain tensor of one element, or None."""
         if self._gpu is None and device.type == "cuda":
             self._gpu = device
         self._has_gradients = True
         self._record(step_log.BACKWARD_T, loss)
 
     def optimizer_step(self) -> None:
-        """Optimizers that share the gradients of one pass, or wrap each other, make one step together."""
+        """Record a step. Optimizers that share the gradients of one pass, or wrap each other, make one together."""
         if self._has_gradients is False:
             return
         if self._has_gradients:

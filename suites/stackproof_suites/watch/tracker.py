@@ -42,7 +42,7 @@ class Counter:
 
 
 def _calling_frame() -> Optional[FrameType]:
-    """As `frames.own_site` chooses, but on live frames and with no copying, since every collective pays for it."""
+    """Choose a frame as `frames.own_site` does, but with no copying, since every collective pays for this."""
     frame: Optional[FrameType] = sys._getframe(2)
     in_a_package = None
     while frame:
@@ -83,7 +83,7 @@ class Tracker:
         return self._counters.get(name, self.others)
 
     def call(self, op: str) -> int:
-        """A number for this operation at this line of the job's own code."""
+        """Return a number for this operation at this line of the job's own code."""
         frame = _calling_frame()
         key = (op, frame.f_code.co_filename, frame.f_lineno) if frame else (op, "", 0)
         if key not in self._calls:
@@ -93,14 +93,14 @@ class Tracker:
         return self._calls[key]
 
     def importing(self, module: str) -> None:
-        """Says now and then that it still loads new modules, which from a network file system takes minutes."""
+        """Record now and then that the process still loads new modules, which over NFS takes minutes."""
         if module not in self._modules and time.monotonic() - self._imported_t > IMPORT_EVERY_S:
             self._imported_t = time.monotonic()
             self.events.emit("importing")
         self._modules.add(module)
 
     def stop_polling(self) -> None:
-        """The rank can no longer be asked, so it leaves its flight recorder behind."""
+        """Stop answering requests, and leave the flight recorder behind in their place."""
         self.stop.set()
         if self.poller:
             self.poller.join(1)
@@ -111,8 +111,8 @@ class Tracker:
 _TRACKERS: Dict[int, Tracker] = {}
 
 
-def current() -> Tracker:
-    """A forked child gets its own."""
+def current_tracker() -> Tracker:
+    """Return this process's tracker. A forked child gets its own."""
     pid = os.getpid()
     if pid not in _TRACKERS:
         _TRACKERS[pid] = Tracker()
@@ -120,24 +120,26 @@ def current() -> Tracker:
 
 
 def quietly(action: Callable[[Tracker], object]) -> Any:
+    """Run an action on this process's tracker, and let no error of it reach the job."""
     with contextlib.suppress(Exception):
-        return action(current())
+        return action(current_tracker())
 
 
 def follow_the_process() -> None:
+    """Record an uncaught error and the end of this process."""
     earlier = sys.excepthook
 
     def excepthook(kind: Any, error: Any, trace: Any) -> None:
-        quietly(lambda own: own.events.emit("error", message=f"{kind.__name__}: {error}"[:2000]))
+        quietly(lambda tracker: tracker.events.emit("error", message=f"{kind.__name__}: {error}"[:2000]))
         quietly(Tracker.stop_polling)
         earlier(kind, error, trace)
 
-    def finish(own: Tracker) -> None:
-        own.stop_polling()  # a thread that is inside torch when the interpreter ends would crash it
-        own.events.emit("finished")
+    def finish(tracker: Tracker) -> None:
+        tracker.stop_polling()  # a thread that is inside torch when the interpreter ends would crash it
+        tracker.events.emit("finished")
 
     sys.excepthook = excepthook
     atexit.register(quietly, finish)
     # A loader's workers are forked, and can give their stacks only once they have a tracker of their own.
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: quietly(lambda own: None))  # novermin
+        os.register_at_fork(after_in_child=lambda: quietly(lambda tracker: None))  # novermin

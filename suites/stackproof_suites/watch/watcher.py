@@ -52,7 +52,7 @@ def _observed(answers: List[Answer]) -> Observed:
     return (with_torch or answers)[0].observed._replace(hosts=len(answers))
 
 
-class _Ending(NamedTuple):
+class _CommandEnd(NamedTuple):
     """How the command ended."""
 
     node: int  # the first on which the command failed, or else 0
@@ -74,11 +74,11 @@ class _Ending(NamedTuple):
         return ": ".join([f"the command {how}{where}", *reasons])
 
 
-def _ending(pulses: List[Pulse]) -> _Ending:
+def _command_end(pulses: List[Pulse]) -> _CommandEnd:
     failed_nodes = [node for node, pulse in enumerate(pulses) if pulse.code]
     node = failed_nodes[0] if failed_nodes else 0
     errors = [error for pulse in (pulses[node], *pulses) for error in pulse.errors]
-    return _Ending(node, pulses[node].code or 0, errors)
+    return _CommandEnd(node, pulses[node].code or 0, errors)
 
 
 class Watcher:
@@ -184,7 +184,7 @@ class Watcher:
         stalled_s = round((self._resumed_t or time.monotonic()) - self._still_since_t, 3)
         self._out.emit("launch", result=to_json(WatchNote(text, stalled_s if recovered else None)))
 
-    def _report_failed_command(self, ending: _Ending) -> None:
+    def _report_failed_command(self, ending: _CommandEnd) -> None:
         answers = self._ask(Depth.LEFT)
         output = answers[ending.node].output
         timed_out = any(map(_TIMED_OUT.search, ending.errors or [output]))
@@ -197,7 +197,7 @@ class Watcher:
         self._report(answers, _failure(outcome, message, evidence, time.monotonic() - self._began), [])
 
     def _report_end(self) -> None:
-        ending = _ending(self._pulses)
+        ending = _command_end(self._pulses)
         if self._stalled_t:
             what = "ended" if ending.failed else "went on, and ended"
             self._note(f"The stalled job {what} with status {ending.code}.", recovered=not ending.failed)
