@@ -11,7 +11,6 @@ from stackproof_suites.protocol import Call, GroupProgress
 
 MOST_LINES = 100_000  # of a flood, only these are read
 MOST_RANKS = 1 << 17
-DEFAULT = recording.group_title("nccl", recording.DEFAULT_GROUP)
 _LINE_START = 600  # how far before a match its line may begin
 _COUNTS = re.compile(
     rb"ast enqueued (?:NCCL )?work: (-?\d{1,18}),[^\n]{0,80}?ast completed (?:NCCL )?work: (-?\d{1,18})"
@@ -39,12 +38,13 @@ class Lines:
         self.size = 0  # the job's, where NCCL has said it
         self._highest = -1
         self._read = 0
+        # How many calls were queued and done, by rank and by torch's name for the group.
         self._counts: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
         self._calls: dict[int, Call] = {}
         self._sites: dict[int, str | None] = {}
 
     def _matches(self, pattern: re.Pattern[bytes], data: bytes) -> Iterator[tuple[re.Match[bytes], bytes]]:
-        """Each match, with the start of its line."""
+        """Yield each match, with the start of its line."""
         for match in pattern.finditer(data) if self._read < MOST_LINES else ():
             self._read += 1
             yield match, data[max(match.start() - _LINE_START, 0) : match.start()].rpartition(b"\n")[2]
@@ -59,22 +59,33 @@ class Lines:
         # Only the name tells groups apart across ranks, and only the prefix places a rank of a smaller one.
         if name == recording.DEFAULT_GROUP or (tag["name"] and _PREFIX.search(start)):
             counted = max(int(match[1]), 0), max(int(match[2]), 0)
-            self._counts[rank].setdefault(recording.group_title("nccl", name), counted)
+            self._counts[rank].setdefault(name, counted)
 
     def _take_work(self, match: re.Match[bytes], start: bytes) -> None:
         rank = _rank(start)
+        if rank is None:
+            return
         op = recording.op_name(match[2].decode())
-        if op == "coalesced" and match[3]:
-            op = _coalesced(int(match[3]), int(match[4]))
-        size = str(max(int(match[3]), int(match[4]))) if match[3] and op in recording.SAME_SIZE else ""
-        if rank is not None:
-            self._calls.setdefault(rank, Call(int(match[1]), op, size and f"{size} elements"))
+        size = ""
+        if match[3]:
+            elements_in, elements_out = int(match[3]), int(match[4])
+            if op == "coalesced":
+                op = _coalesced(elements_in, elements_out)
+            if op in recording.SAME_SIZE:
+                size = f"{max(elements_in, elements_out)} elements"
+        self._calls.setdefault(rank, Call(int(match[1]), op, size))
 
     def _take_trace(self, match: re.Match[bytes], start: bytes) -> None:
         rank = _rank(start)
         stack = [Frame(name.decode(), file.decode(), int(line)) for name, file, line in _FRAME.findall(match[1])]
         if rank is not None:
             self._sites.setdefault(rank, frames.own_site(stack))
+
+    def _take_unnumbered(self, match: re.Match[bytes], start: bytes) -> None:
+        """Count a timeout whose line has no sequence number as a wait in the group's first call."""
+        prefixes = _PREFIX.findall(start)
+        rank = int(prefixes[-1] if prefixes else match[1])
+        self._counts[rank].setdefault(match[2].decode(errors="replace"), (1, 0))
 
     def read(self, data: bytes) -> None:
         for match, start in self._matches(_COUNTS, data):
@@ -84,28 +95,29 @@ class Lines:
         for match, start in self._matches(_TRACE, data):
             self._take_trace(match, start)
         for match, start in self._matches(_UNNUMBERED, data):
-            title = recording.group_title("nccl", match[2].decode(errors="replace"))
-            prefixes = _PREFIX.findall(start)
-            self._counts[int(prefixes[-1] if prefixes else match[1])].setdefault(title, (1, 0))
-        # One in each piece is enough, as a flood of NCCL's lines repeats it.
+            self._take_unnumbered(match, start)
+        # One match in each piece is enough, as a flood of NCCL's lines repeats the size.
         size = _SIZE.search(data)
         self.size = min(max(self.size, int(size[1]) if size else 0), MOST_RANKS)
         self._highest = max([self._highest, *map(int, _LISTED.findall(data))])
 
     @property
     def least_size(self) -> int:
-        """The job has at least this many ranks."""
-        return min(max(self.size, max([self._highest, *self._counts, *self._calls]) + 1), MOST_RANKS)
+        """The least number of ranks that the job can have."""
+        highest_rank = max([self._highest, *self._counts, *self._calls])
+        return min(max(self.size, highest_rank + 1), MOST_RANKS)
 
     def _groups(self, rank: int) -> Groups:
         call = self._calls.get(rank)
         counts = self._counts.get(rank, {})
         if call and not counts:  # the line of a timeout does not name its group
-            counts = {DEFAULT: (call.number, call.number - 1)}
+            counts = {recording.DEFAULT_GROUP: (call.number, call.number - 1)}
         groups = {}
-        for title, (queued, done) in counts.items():
-            calls = [call._replace(site=self._sites.get(rank))] if call and done < call.number <= queued else []
-            groups[title] = GroupProgress(None, "", queued, queued, done, None, calls)
+        for name, (queued, done) in counts.items():
+            progress = GroupProgress(None, entered=queued, queued=queued, done=done)
+            if call and done < call.number <= queued:
+                progress = progress._replace(calls=[call._replace(site=self._sites.get(rank))])
+            groups[recording.group_title("nccl", name)] = recording.with_kind(progress, "nccl", name)
         return groups
 
     def progress(self) -> dict[int, Groups]:
@@ -114,12 +126,14 @@ class Lines:
             return {}
         # Of a group that no line names, only ranks at one number are known to belong together.
         unnamed = {call.number for rank, call in self._calls.items() if rank not in self._counts}
-        ranks = set(self._counts) | (set(self._calls) if len(unnamed) == 1 else set())
+        ranks = set(self._counts)
+        if len(unnamed) == 1:
+            ranks.update(self._calls)
         return {rank: self._groups(rank) for rank in sorted(ranks)}
 
 
 def _coalesced(elements_in: int, elements_out: int) -> str:
-    """The kind of a batch of calls, where its sizes show it. Any other may be a batch of messages."""
+    """Return the kind of a batch of calls, where its sizes show it. Any other batch may be one of messages."""
     smaller, larger = sorted((elements_in, elements_out))
     if not smaller or smaller == larger or larger % smaller:
         return "coalesced"

@@ -15,8 +15,8 @@ from stackproof_suites.attach import evidence, jobs, nccl, sighting
 from stackproof_suites.attach.jobs import Process, Refusal
 from stackproof_suites.attach.ranks import Rank, ranks_among
 from stackproof_suites.attach.sighting import Sighting
-from stackproof_suites.attach.spy import Dump, Spy
 from stackproof_suites.evidence import places
+from stackproof_suites.evidence.spy import Dump, Spy
 from stackproof_suites.harness import relay
 from stackproof_suites.protocol import Evidence, Observed, ProcessState, to_json
 from stackproof_suites.system import procs
@@ -62,14 +62,14 @@ class Reader:
         return ranks_among(processes, self._dumps)
 
     def _only_job(self, slurm_job: Optional[str]) -> List[Rank]:
-        found = [ranks for ranks in map(self._ranks_among, jobs.on_this_machine(slurm_job)) if ranks]
-        if len(found) > 1:
-            listed = ", ".join(jobs.describe(ranks[0].process) for ranks in found)
+        running = [ranks for ranks in map(self._ranks_among, jobs.on_this_machine(slurm_job)) if ranks]
+        if len(running) > 1:
+            listed = ", ".join(jobs.describe(ranks[0].process) for ranks in running)
             raise Refusal(f"Several jobs run there: {listed}. Name one with --container, or attach on that machine.")
-        return found[0] if found else []
+        return running[0] if running else []
 
     def find(self, pid: Optional[int], slurm_job: Optional[str]) -> Found:
-        """The job of this process, or else the only one here. Raises Refusal."""
+        """Find the job of this process, or else the only job here. Raise Refusal if it cannot be read."""
         self._ranks = self._ranks_among(jobs.processes_of(pid)) if pid else self._only_job(slurm_job)
         processes = [rank.process for rank in self._ranks]
         # The launcher prints to the same file as its ranks, and may have secrets of its own.
@@ -95,17 +95,18 @@ class Reader:
         return self._seen
 
     def evidence(self, first_rank: int) -> Evidence:
-        """`first_rank` is added to each rank's number."""
+        """Take the evidence of the ranks that were looked at, with `first_rank` added to each rank's number."""
         ranks = [rank._replace(place=rank.place._replace(rank=rank.number + first_rank)) for rank in self._ranks]
+        snapshots = []
+        workers = []
         with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
             recordings = threads.map(nccl.recording_of, ranks)
             self._dump([worker.pid for rank in ranks for worker in rank.workers])
-            taken = [
-                evidence.of_rank(rank, self._dumps[rank.pid], seen.native, recording)
-                for rank, seen, recording in zip(ranks, self._seen, recordings)
-            ]
-        workers = [evidence.of_worker(each, rank, self._dumps[each.pid]) for rank in ranks for each in rank.workers]
-        return evidence.collect(ranks, taken, workers)
+            for rank, seen, recording in zip(ranks, self._seen, recordings):
+                snapshots.append(evidence.rank_snapshot(rank, self._dumps[rank.pid], seen.native, recording))
+        for rank in ranks:
+            workers += [evidence.worker_snapshot(worker, rank, self._dumps[worker.pid]) for worker in rank.workers]
+        return evidence.collect(ranks, snapshots, workers)
 
     def ras(self) -> Optional[str]:
         return nccl.ras_status(self._ranks)
@@ -120,9 +121,10 @@ def serve(folder: str) -> int:
             line = sys.stdin.buffer.readline()
             if not line:
                 break
-            asked = json.loads(line.decode())
+            request = json.loads(line.decode())
+            step = getattr(reader, request["kind"])
             try:
-                relay.tell_host("answer", value=to_json(getattr(reader, asked["kind"])(*asked["arguments"])))
+                relay.tell_host("answer", value=to_json(step(*request["arguments"])))
             except Refusal as refusal:
                 relay.tell_host("refusal", value=str(refusal))
     finally:

@@ -2,25 +2,20 @@
 
 import collections
 import os
-import re
 import signal
 import time
-from typing import Deque, Optional
+from typing import Deque, Dict, Optional
 
-from stackproof_suites.protocol import Outcome, PlacedSlot, ProcessState, RankSnapshot
+from stackproof_suites.evidence import snapshot, watchdog
+from stackproof_suites.protocol import GroupKind, GroupProgress, Outcome, PlacedSlot, ProcessState, RankSnapshot
 from stackproof_suites.system import events, procs
 
 KEPT_LINES = 500
 MESSAGE_CHARACTERS = 2000
-# After such a line torch aborts on purpose: that is its way to raise on NCCL.
-NCCL_FAILURE = re.compile(
-    r"Watchdog caught collective operation timeout|Operation timed out after|Aborting process on rank"
-    r"|watchdog got stuck for|NCCL error|nccl(?:Remote|System|Internal|UnhandledCuda)Error"
-)
 
 
 def stem(folder: str, index: int) -> str:
-    """What the names of a rank's files begin with."""
+    """Return what the names of a rank's files begin with."""
     return os.path.join(folder, f"slot-{index}")
 
 
@@ -46,8 +41,8 @@ class RankProcess:
         return self.child or self.history.pid
 
     @property
-    def counts(self) -> bool:
-        """False for a rank that the check itself kills, stalls or parks, which says nothing about the stack."""
+    def is_judged(self) -> bool:
+        """Whether the rank's fate says anything of the stack. It does not if the check kills, stalls or parks it."""
         return not self.history.excused
 
     @property
@@ -61,20 +56,20 @@ class RankProcess:
         return self.child is None and self.pid is not None and procs.state(self.pid) is ProcessState.GONE
 
     def update(self) -> bool:
-        """Catch up with the rank. True if it made progress."""
+        """Catch up with the rank, and tell whether it made progress."""
         progressed = False
         if self.ended_t is None and self._has_ended():
             self.ended_t = time.monotonic()
             progressed = True
         for line in self._log.last_lines():
             self.log.append(line)
-            if self.slot.device == "cuda" and not self._nccl_error and NCCL_FAILURE.search(line):
+            if self.slot.device == "cuda" and not self._nccl_error and watchdog.reports_a_failure(line):
                 self._nccl_error = events.Error(time.monotonic(), line.strip())
                 progressed = True  # the abort follows after torch's own delay
         return self.history.update() or progressed
 
     def outcome(self) -> Outcome:
-        if not self.counts:
+        if not self.is_judged:
             return Outcome.OK
         if self.ended_t is None:
             return Outcome.HANG
@@ -108,24 +103,27 @@ class RankProcess:
         if not self.failed:
             return None
         # After a fatal signal the last lines are faulthandler's dump.
-        said = [line.strip() for line in self.log if "what():" in line or line.startswith("Fatal Python error")]
-        said += list(self.log)[-1:]
-        return ": ".join([self._how_it_ended(), *said[:1]])[:MESSAGE_CHARACTERS]
+        reasons = [line.strip() for line in self.log if "what():" in line or line.startswith("Fatal Python error")]
+        reasons += list(self.log)[-1:]
+        return ": ".join([self._how_it_ended(), *reasons[:1]])[:MESSAGE_CHARACTERS]
+
+    def _groups(self) -> Dict[str, GroupProgress]:
+        kinds = {}
+        for start, event in enumerate(self.history.said("joined")):
+            kinds[event["group"]] = GroupKind.DEFAULT if start == 0 else GroupKind.RESTARTED
+        groups = self.history.groups
+        return {title: group._replace(kind=kinds.get(title, GroupKind.OTHER)) for title, group in groups.items()}
 
     def snapshot(self, began_t: float) -> RankSnapshot:
-        """What can be told of the rank without disturbing it, but for its logs."""
+        """Return what can be told of the rank without disturbing it, except for its logs."""
         history = self.history
         pid = self.pid if self.ended_t is None else None
-        return RankSnapshot(
+        return snapshot.begin(pid, self.outcome(), history.phase)._replace(
             rank=self.slot.rank,
             world=self.slot.world,
             job=self.slot.job,
             node=self.slot.host,
-            outcome=self.outcome(),
-            phase=history.phase,
-            state=procs.state(pid),
-            wchan=procs.read(pid, "wchan") if pid else "",
-            groups=dict(history.groups),
+            groups=self._groups(),
             timeline=history.timeline(began_t),
             finished=history.finished,
             excused=history.excused,

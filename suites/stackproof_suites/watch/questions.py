@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from typing import Callable, List, NamedTuple, Optional, Sequence
+from typing import Callable, List, NamedTuple, Optional, Sequence, Set
 
 from stackproof_suites.evidence import counts, flight_recorder, nodes, recording, snapshot, source
 from stackproof_suites.protocol import (
     Evidence,
+    GroupKind,
     GroupProgress,
     Observed,
     Phase,
@@ -39,14 +40,13 @@ class Answer(NamedTuple):
     evidence: Evidence
     queues_calls: bool  # a call of its backend returns before it is done
     observed: Observed
-    output: str = ""  # its end
+    output: str = ""  # the end of the job's output there
     training: Training = Training()
     refusal: Optional[Refusal] = None
 
     def shifted(self, seconds: float) -> "Answer":
-        """With its times on another clock."""
-        ranks = [rank._replace(failed_t=rank.failed_t and rank.failed_t + seconds) for rank in self.evidence.ranks]
-        return self._replace(evidence=self.evidence._replace(ranks=ranks))
+        """Return the answer with its times on another node's clock."""
+        return self._replace(evidence=nodes.shifted(self.evidence, seconds))
 
 
 def _targets(processes: List[Process]) -> List[snapshot.Target]:
@@ -58,7 +58,7 @@ def _awake(processes: List[Process]) -> List[Process]:
 
 
 def _ask_for_recorders(ranks: List[Process]) -> None:
-    """A thread of each rank answers the .ask file, so this needs no signal."""
+    """Ask for the flight recorders through a file that a thread of each rank answers, which needs no signal."""
     able = [process for process in _awake(ranks) if process.is_working and not process.history.error]
     for process in able:
         with contextlib.suppress(FileNotFoundError):
@@ -77,43 +77,51 @@ def _ask_for_stacks(processes: List[Process]) -> None:
     snapshot.ask(_targets(able), STACK_SIGNAL, ".stack")
 
 
-def _with_every_group(rank: RankSnapshot, ranks: List[RankSnapshot]) -> counts.Groups:
-    """Its groups, with those in which only others have made a call."""
-    groups = {
-        name: GroupProgress(group.members)
-        for other in ranks
-        for name, group in other.groups.items()
-        if rank.rank in (group.members or ())
-    }
+def _unpaired_channels(ranks: List[RankSnapshot]) -> Set[str]:
+    """Return the channels whose counts mean nothing, because their receiver also takes messages from any rank."""
+    titles: Set[str] = set()
+    for receiver in ranks:
+        if receiver.rank is not None and recording.FROM_ANY_RANK in receiver.groups:
+            titles.update(recording.channel_title(sender.rank or 0, receiver.rank) for sender in ranks)
+    return titles
+
+
+def _with_every_group(rank: RankSnapshot, ranks: List[RankSnapshot], left_out: Set[str]) -> counts.Groups:
+    """Return a rank's groups, with those in which only other ranks have made a call."""
+    groups = {}
+    for other in ranks:
+        for title, group in other.groups.items():
+            if rank.rank in (group.members or ()):
+                groups[title] = GroupProgress(group.members, kind=group.kind)
     groups.update(rank.groups)
-    # A receive from any rank may have taken any of these messages.
-    takers = [other.rank for other in ranks if recording.FROM_ANY_RANK in other.groups and other.rank is not None]
-    unpaired = {recording.channel_title(other.rank or 0, taker) for other in ranks for taker in takers}
-    return {name: group for name, group in groups.items() if name not in unpaired}
+    return {title: group for title, group in groups.items() if title not in left_out}
 
 
-def _left_unmatched(name: str, own: GroupProgress, ranks: List[RankSnapshot]) -> bool:
-    """Whether another rank has made another call at the same number. Where calls are only queued, both return."""
-    peers = [rank.groups[name] for rank in ranks if name in rank.groups]
-    return any(peer.entered == own.entered and (peer.op, peer.site) != (own.op, own.site) for peer in peers)
+def _is_unmatched(title: str, group: GroupProgress, ranks: List[RankSnapshot]) -> bool:
+    """Tell whether another rank has made another call at the same number. Where calls are queued, both return."""
+    peers = [rank.groups[title] for rank in ranks if title in rank.groups]
+    return any(peer.entered == group.entered and (peer.op, peer.site) != (group.op, group.site) for peer in peers)
 
 
-def _with_true_counts(ranks: List[RankSnapshot], asynchronous: bool) -> List[RankSnapshot]:
+def _with_true_counts(ranks: List[RankSnapshot], queues_calls: bool) -> List[RankSnapshot]:
+    """Return the ranks with no call counted as done that has only returned."""
+    unpaired = _unpaired_channels(ranks)
+    groups_by_rank = counts.clamped([_with_every_group(rank, ranks, unpaired) for rank in ranks])
     corrected = []
-    for rank, groups in zip(ranks, counts.clamped([_with_every_group(rank, ranks) for rank in ranks])):
-        # A flight recorder knows whether such a call has finished.
-        if asynchronous and rank.state is not ProcessState.GONE and not rank.flight_recorder:
-            for name, own in groups.items():
-                if not recording.is_channel(name) and _left_unmatched(name, own, ranks):
-                    groups[name] = own._replace(done=min(own.done, own.entered - 1))
+    for rank, groups in zip(ranks, groups_by_rank):
+        # A flight recorder knows whether a queued call has finished.
+        if queues_calls and rank.state is not ProcessState.GONE and not rank.flight_recorder:
+            for title, group in groups.items():
+                if group.kind is not GroupKind.CHANNEL and _is_unmatched(title, group, ranks):
+                    groups[title] = group._replace(done=min(group.done, group.entered - 1))
         corrected.append(rank._replace(groups=groups))
     return corrected
 
 
 def _used_nccl(processes: List[Process], ranks: List[RankSnapshot]) -> bool:
-    """A job that has NCCL may still send only CPU tensors, which its flight recorder shows."""
+    """Tell whether the job used NCCL. A job that has NCCL may send only CPU tensors, which its recorder shows."""
     if any(rank.flight_recorder for rank in ranks):
-        return any(name.startswith("NCCL") for rank in ranks for name in rank.recorded or ())
+        return any(group.on_nccl for rank in ranks for group in (rank.recorded or {}).values())
     return any("nccl" in process.backends for process in processes)
 
 
@@ -123,24 +131,28 @@ def _snapshots(job: Job, processes: List[Process]) -> List[RankSnapshot]:
 
 
 def _answered(processes: List[Process], before: List[RankSnapshot]) -> List[RankSnapshot]:
-    return [snapshot.with_answers(each, process.pid, process.stem) for each, process in zip(before, processes)]
+    return [
+        snapshot.with_answers(undisturbed, process.pid, process.stem) for undisturbed, process in zip(before, processes)
+    ]
 
 
-def _of_others(job: Job, ranks: List[Process], taken: List[RankSnapshot]) -> List[RankSnapshot]:
-    """The job's other processes, first the children of the ranks that wait for a loader."""
-    loading = [process for process, rank in zip(ranks, taken) if snapshot.waits_for_loader(rank)]
+def _other_processes(job: Job, ranks: List[Process], rank_snapshots: List[RankSnapshot]) -> List[RankSnapshot]:
+    """Return snapshots of the processes that are no ranks, first those below a rank that waits for a loader."""
+    loading = {process for process, rank in zip(ranks, rank_snapshots) if snapshot.waits_for_loader(rank)}
     others = [process for process in job.alive() if process not in ranks]
-    others = sorted(others, key=lambda process: not set(loading) & set(job.ancestors(process)))[:MOST_OTHERS]
+    others.sort(key=lambda process: loading.isdisjoint(job.ancestors(process)))
+    others = others[:MOST_OTHERS]
     before = _snapshots(job, others)
     _ask_for_stacks(others)
-    found = []
-    for process, each in zip(others, _answered(others, before)):
-        owner = next((above.rank for above in job.ancestors(process) if above in ranks), None)
-        found.append(each._replace(of_rank=owner, threads=""))
-    return found
+    snapshots = []
+    for process, answered in zip(others, _answered(others, before)):
+        ranks_above = [ancestor.rank for ancestor in job.ancestors(process) if ancestor in ranks]
+        snapshots.append(answered._replace(of_rank=ranks_above[0] if ranks_above else None, threads=""))
+    return snapshots
 
 
 def ask(job: Job, depth: Depth, py_spy: str, beat: Callable[[], None]) -> Answer:
+    """Ask this node's part of a job, as deeply as `depth` says."""
     processes = job.ranks()
     before = _snapshots(job, processes)
     others = []
@@ -148,28 +160,28 @@ def ask(job: Job, depth: Depth, py_spy: str, beat: Callable[[], None]) -> Answer
         _ask_for_recorders(processes)
     if depth in (Depth.STACKS, Depth.NATIVE):
         _ask_for_stacks(processes)
-        others = _of_others(job, processes, _answered(processes, before))
+        others = _other_processes(job, processes, _answered(processes, before))
     if depth is Depth.NATIVE:
         snapshot.dump_native(_targets([process for process in processes if process.alive]), py_spy, beat)
     ranks = _answered(processes, before)
     lines = source.lines_of([*ranks, *others])
-    found = Evidence(ranks=ranks, processes=others, used_nccl=_used_nccl(processes, ranks), source=lines)
+    node_evidence = Evidence(ranks=ranks, processes=others, used_nccl=_used_nccl(processes, ranks), source=lines)
     queues_calls = any(backend != "gloo" for process in processes for backend in process.backends)
-    return Answer(found, queues_calls, job.observed())
+    return Answer(node_evidence, queues_calls, job.observed())
 
 
 def evidence(answers: Sequence[Answer]) -> Evidence:
-    """Of the whole job. A rank's counts are corrected by those of the ranks on every node."""
-    merged = nodes.merged([each.evidence for each in answers])
-    ranks = _with_true_counts(merged.ranks, any(each.queues_calls for each in answers))
+    """Return the whole job's evidence. A rank's counts are corrected by those of the ranks on every node."""
+    merged = nodes.merged([answer.evidence for answer in answers])
+    ranks = _with_true_counts(merged.ranks, any(answer.queues_calls for answer in answers))
     return merged._replace(ranks=snapshot.thinned(ranks) if len(answers) > 1 else ranks)
 
 
 def output(answers: Sequence[Answer]) -> str:
-    return nodes.endings([each.output for each in answers])
+    return nodes.endings([answer.output for answer in answers])
 
 
 def ranks_wait(answers: Sequence[Answer]) -> bool:
-    """Whether a rank was known to be blocked by the others."""
+    """Tell whether a rank was known to be blocked by the others."""
     ranks = evidence(answers).ranks
     return counts.any_unfinished(ranks) or any(rank.phase is Phase.RENDEZVOUS for rank in ranks)
