@@ -1,24 +1,25 @@
-"""The rank statistics against SciPy, the order of turns, and a short run of the simulation in `nox -s benchmark`."""
+"""The rank statistics, the order of turns, and a short run of the simulation in `nox -s benchmark`."""
 
 import collections
 import random
 
 import pytest
-import scipy.stats
 
 from benchmark import simulation
 from stackproof.judge import compare, rates, stats
 from stackproof.planning import plan
 
 
-@pytest.mark.parametrize(("n", "m"), [(1, 1), (4, 4), (6, 9), (26, 26), (60, 70)])
-def test_p_values_are_scipys(n, m):
-    rng = random.Random(n)
-    first, second = [rng.gauss(0, 1) for _ in range(n)], [rng.gauss(0.5, 1) for _ in range(m)]
-    method = "exact" if n * m <= stats.EXACT_UP_TO else "asymptotic"
-    shift = stats.shift(first, second)
-    for ours, side in ((shift.p_larger, "greater"), (shift.p_smaller, "less")):
-        assert ours == pytest.approx(scipy.stats.mannwhitneyu(second, first, alternative=side, method=method).pvalue)
+def test_small_samples_get_exact_p_values():
+    shift = stats.shift([1, 2, 4], [3, 5, 6])  # 2 of the 20 orders are at least this extreme
+    assert (shift.p_larger, shift.p_smaller, shift.p_least) == (0.1, 0.95, 0.05)
+    assert stats.shift([1, 2, 3], [3, 5, 6]).p_larger == 0.1  # a tie counts as the wrong order
+
+
+def test_large_samples_are_tested_too():
+    shift = stats.shift(range(60), [value + 20.5 for value in range(70)])
+    assert shift.p_least < shift.p_larger < 1e-6
+    assert shift.low < shift.estimate == 25.5 < shift.high
 
 
 def test_the_interval_covers_the_true_shift_under_skewed_noise():
@@ -35,7 +36,7 @@ def test_ties_are_no_finding_and_two_modes_are_flagged():
 
 
 def test_the_shares_of_the_false_alarm_rate_add_up_to_one_percent():
-    assert sum(compare.LOOK_ALPHAS) + compare.CONFIRMATION_ALPHA == pytest.approx(0.01)
+    assert sum(compare.PLANNED_ALPHAS) + compare.CONFIRMATION_ALPHA == pytest.approx(0.01)
 
 
 def test_the_primary_family_is_capped_and_keeps_the_essentials():
@@ -56,9 +57,9 @@ def test_turns_are_balanced(count):
     assert orders[1] == orders[0][::-1]
 
 
-@pytest.mark.parametrize(("k", "n"), [(1, 2), (3, 30), (30, 30), (1000, 20000)])
-def test_failure_intervals_are_clopper_pearsons(k, n):
-    assert rates.interval(k, n) == pytest.approx(tuple(scipy.stats.binomtest(k, n).proportion_ci()))
+def test_the_interval_of_a_rate_is_one_sided_only_when_nothing_failed():
+    assert rates.interval(0, 30) == pytest.approx((0, 1 - 0.05 ** (1 / 30)))
+    assert rates.interval(30, 30) == pytest.approx((0.025 ** (1 / 30), 1))
 
 
 def test_a_table_that_lands_exactly_on_a_level_reaches_it():
@@ -66,8 +67,8 @@ def test_a_table_that_lands_exactly_on_a_level_reaches_it():
     assert rates.p_more(2, 2, 0, 3) == rates.SUSPECT_P
 
 
-@pytest.mark.parametrize("count", [6, 9, 40])
-def test_the_interval_of_a_median_is_scipys_and_takes_six_values(count):
-    values = list(range(count))
-    assert stats.median_interval(values) == tuple(scipy.stats.quantile_test(values).confidence_interval())
+def test_the_interval_of_a_median_takes_six_values():
+    values = [90, 80, 70, 60, 50, 40, 30, 20, 10]
+    assert stats.median_interval(values) == (20, 80)
+    assert stats.median_interval(values[:6]) == (40, 90)
     assert stats.median_interval(values[:5]) is None

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ PLANNED_ALPHA = 0.002
 CONFIRMATION_ALPHA = 0.008
 SUSPECT_P = 0.1
 FEW_TRIALS = 10
-CACHED_TABLES = 1 << 16  # the scheduler asks about the same few counts after every round
 
 
 class Severity(enum.IntEnum):
@@ -44,28 +42,25 @@ def counts(trials: Sequence[Trial]) -> dict[Outcome, int]:
     return {outcome: seen[outcome] for outcome in Outcome}
 
 
-@functools.lru_cache(maxsize=CACHED_TABLES)
+@functools.lru_cache(maxsize=stats.CACHED_RESULTS)
 def interval(k: int, n: int) -> tuple[float, float]:
-    """The Clopper-Pearson interval at 95%; one-sided when nothing failed."""
-    from scipy.special import betaincinv  # slow to import, though far less so than scipy.stats
+    """Return the Clopper-Pearson interval of k failures in n trials. It is one-sided when nothing failed."""
+    from scipy.stats import binomtest  # slow to import
 
-    if k == 0:
-        return 0.0, float(betaincinv(1, n, 0.95))
-    high = 1.0 if k == n else float(betaincinv(k + 1, n - k, 0.975))
-    return float(betaincinv(k, n - k + 1, 0.025)), high
+    test = binomtest(k, n, alternative="two-sided" if k else "less")
+    low, high = test.proportion_ci(stats.CONFIDENCE)
+    return float(low), float(high)
 
 
-@functools.lru_cache(maxsize=CACHED_TABLES)
+@functools.lru_cache(maxsize=stats.CACHED_RESULTS)
 def p_more(k: int, n: int, other_k: int, other_n: int) -> float:
-    """Fisher's exact test, one-sided: k of n is a higher rate than the other."""
+    """Return the one-sided p-value of Fisher's exact test that k of n is a higher rate than the other."""
     if k == 0:
         return 1.0
-    # By its definition, as importing scipy.stats takes longer than all the rest of a small report.
-    failed = k + other_k
-    ways = sum(math.comb(n, ours) * math.comb(other_n, failed - ours) for ours in range(k, min(n, failed) + 1))
-    p = ways / math.comb(n + other_n, failed)
-    # Small tables land exactly on a level, as 3 of 3 against 0 of 3 does on 0.05. The last bits must not decide.
-    return float(f"{p:.12g}")
+    from scipy.stats import fisher_exact  # slow to import
+
+    table = [[k, n - k], [other_k, other_n - other_k]]
+    return stats.rounded_p(fisher_exact(table, alternative="greater").pvalue)
 
 
 @dataclass(frozen=True)

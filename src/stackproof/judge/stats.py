@@ -1,8 +1,10 @@
-"""Rank statistics for two samples. They assume nothing about the shape of the noise."""
+"""Rank statistics for two samples. They assume nothing about the shape of the noise.
+
+scipy.stats is slow to import, so it is imported only where a test is made.
+"""
 
 import bisect
 import functools
-import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -10,22 +12,38 @@ from dataclasses import dataclass
 
 CONFIDENCE = 0.95
 EXACT_UP_TO = 2500  # pairs; beyond this the normal approximation errs on the safe side in the tails
+LEAST_FOR_A_MEDIAN = 6  # fewer values give a median no interval at that confidence
+CACHED_RESULTS = 1 << 16  # the scheduler asks for the same tests after every round
+
+
+def rounded_p(p: float) -> float:
+    """Drop a p-value's last bits, which must not decide: 3 of 3 against 0 of 3 lands exactly on the level 0.05."""
+    return float(f"{p:.12g}")
+
+
+@functools.lru_cache(maxsize=CACHED_RESULTS)
+def _mann_whitney_p(first_size: int, second_size: int, u: int) -> float:
+    """Return the one-sided p-value of two samples in which the first is the larger in only `u` pairs.
+
+    The scheduler compares thousands of samples after each round, but a p-value depends on these three numbers alone.
+    So SciPy is asked once, about made-up samples that have these sizes and this statistic, and no ties.
+    """
+    from scipy.stats import mannwhitneyu
+
+    second = list(range(second_size))
+    first = []
+    for index in range(first_size):
+        wins = min(max(u - index * second_size, 0), second_size)
+        first.append(wins - (index + 1) / (first_size + 1))  # just above that many of `second`
+    method = "exact" if first_size * second_size <= EXACT_UP_TO else "asymptotic"
+    return rounded_p(mannwhitneyu(first, second, alternative="less", method=method).pvalue)
 
 
 @functools.cache
-def _cumulative(n: int, m: int) -> list[float]:
-    """P(U <= u) for the Mann-Whitney statistic. SciPy's is too slow to call a million times in a simulation."""
-    if n * m > EXACT_UP_TO:
-        normal = statistics.NormalDist(n * m / 2, math.sqrt(n * m * (n + m + 1) / 12))
-        return [normal.cdf(u + 0.5) for u in range(n * m + 1)]
-    counts = [1] + [0] * (n * m)  # the coefficients of the Gaussian binomial (n + m choose n)
-    for i in range(1, n + 1):
-        for u in range(n * m, m + i - 1, -1):
-            counts[u] -= counts[u - m - i]
-        for u in range(i, n * m + 1):
-            counts[u] += counts[u - i]
-    total = math.comb(n + m, n)
-    return [count / total for count in itertools.accumulate(counts)]
+def _differences_outside(first_size: int, second_size: int) -> int:
+    """Return how far from either end of the ordered differences a shift's interval ends, or 0 if there is none."""
+    p_of = functools.partial(_mann_whitney_p, first_size, second_size)
+    return bisect.bisect_right(range(first_size * second_size // 2), (1 - CONFIDENCE) / 2, key=p_of)
 
 
 @dataclass(frozen=True)
@@ -43,43 +61,50 @@ class Shift:
 def shift(first: Sequence[float], second: Sequence[float]) -> Shift:
     """Compare two samples by the Mann-Whitney test."""
     differences = sorted(b - a for a in first for b in second)
-    cumulative = _cumulative(*sorted((len(first), len(second))))
     pairs = len(differences)
-    outside = bisect.bisect_right(cumulative, (1 - CONFIDENCE) / 2)
+    sizes = (len(first), len(second))
+    outside = _differences_outside(*sizes)
+    # Ties count against a finding in either direction.
+    not_larger = bisect.bisect_right(differences, 0)
+    not_smaller = pairs - bisect.bisect_left(differences, 0)
     return Shift(
         estimate=(differences[pairs // 2] + differences[(pairs - 1) // 2]) / 2,
         low=differences[outside - 1] if outside else -math.inf,
         high=differences[-outside] if outside else math.inf,
-        # Ties count against a finding.
-        p_larger=cumulative[bisect.bisect_right(differences, 0)],
-        p_smaller=cumulative[pairs - bisect.bisect_left(differences, 0)],
-        p_least=cumulative[0],
+        p_larger=_mann_whitney_p(*sizes, not_larger),
+        p_smaller=_mann_whitney_p(*sizes, not_smaller),
+        p_least=_mann_whitney_p(*sizes, 0),
     )
 
 
 def least_launches(alpha: float) -> int:
-    """The fewest on each side with which a rank test, or Fisher's, can be significant at `alpha`."""
-    return next(count for count in itertools.count(1) if 1 / math.comb(2 * count, count) <= alpha)
+    """Return the fewest launches a side with which a rank test, or Fisher's, can be significant at `alpha`."""
+    count = 1
+    while 1 / math.comb(2 * count, count) > alpha:
+        count += 1
+    return count
 
 
 @functools.cache
-def _median_rank(count: int) -> int:
-    """How far from either end of `count` ordered values their median's interval ends, or 0 if there is none."""
-    from scipy.special import bdtr  # slow to import
+def _median_interval_indexes(count: int) -> tuple[int, int]:
+    """Return where the interval of the median begins and ends among `count` ordered values."""
+    from scipy.stats import quantile_test
 
-    tails = bdtr(range(count // 2), count, 0.5)
-    return int(sum(tails <= (1 - CONFIDENCE) / 2))
+    low, high = quantile_test(list(range(count))).confidence_interval(CONFIDENCE)
+    return int(low), int(high)
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """The interval of the median, from the order of the values alone. It takes six of them."""
-    rank = _median_rank(len(values))
+    """Return the interval of the median, from the order of the values alone, or None if they are too few."""
+    if len(values) < LEAST_FOR_A_MEDIAN:
+        return None
+    low, high = _median_interval_indexes(len(values))
     ordered = sorted(values)
-    return (ordered[rank - 1], ordered[-rank]) if rank else None
+    return ordered[low], ordered[high]
 
 
 def spread(values: Sequence[float]) -> float:
-    """The standard deviation, or 0 for a single value."""
+    """Return the standard deviation, or 0 for a single value."""
     if len(values) < 2:
         return 0.0
     # statistics.stdev works in exact fractions, which a large report would wait for.
@@ -87,7 +112,7 @@ def spread(values: Sequence[float]) -> float:
 
 
 def has_two_modes(values: Sequence[float], least_gap: float) -> bool:
-    """Two groups, each a quarter of the values or more, much further apart than either is wide."""
+    """Tell whether the values form two groups, each a quarter or more, much further apart than either is wide."""
     ordered = sorted(values)
     fewest = max(math.ceil(len(values) / 4), 2)
     for cut in range(fewest, len(ordered) - fewest + 1):
