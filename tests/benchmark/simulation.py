@@ -62,7 +62,7 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
         times = {size: usual + time for size, time in times.items()}
         if (stack, series) == ("a", SLOWED):
             times = {size: time + math.log(slowdown) * (size in sizes) for size, time in times.items()}
-        return Launch(times, step.look, step.confirming)
+        return Launch(times, step.extension, step.confirmation)
 
     def add_rounds(step):
         stacks = [stack for stack in STACKS if stack in step.stacks]
@@ -82,11 +82,11 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
     checks, comparisons = frozenset(series.check for series in measured()), []
     add_rounds(sequential.Step(checks, frozenset(STACKS), rounds))
     confirm()
-    for look in range(1, len(sequential.ADDED_ROUNDS) + 1):
-        if step := sequential.next_look(comparisons, checks, look, lambda stack: STACKS[0]):
+    for extension in range(1, len(sequential.EXTENSION_ROUNDS) + 1):
+        if step := sequential.extension(comparisons, checks, extension, lambda stack: STACKS[0]):
             add_rounds(step)
             confirm()
-    return [(each.stack, each.series, each.range, each.sizes) for each in comparisons if each.change == "worse"]
+    return [(comparison.stack, comparison.series, comparison.range, comparison.sizes) for comparison in comparisons if comparison.change == "worse"]
 
 
 def found(worse):

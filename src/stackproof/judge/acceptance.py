@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from stackproof.config import Acceptance
 from stackproof.judge.enums import Verdict
-from stackproof.store import StackEntry
+from stackproof.store import Run, StackEntry
 
 # Whoever accepted a hang has not accepted wrong data, or a stack that does not start.
 DEFAULT_VERDICTS = (Verdict.HANGS, Verdict.REGRESSES)
@@ -41,19 +41,23 @@ def _covers_the_kind(rule: Acceptance, finding: Finding) -> bool:
     return bool(names_a_failure) or not finding.timed or finding.kind == SLOWDOWN
 
 
-def may_cover(rule: Acceptance, stack: StackEntry, check: str, verdict: str) -> bool:
-    """All that can be said while a run goes on, before a finding's kind, size and cause are known."""
+def _in_scope(rule: Acceptance, stack: StackEntry, check: str, verdict: str) -> bool:
     verdicts = (rule.verdict,) if rule.verdict else DEFAULT_VERDICTS
     return verdict in verdicts and _matches(rule.check, check) and _matches(rule.stack, stack.name, stack.spec)
 
 
+def may_be_accepted(run: Run, stack: str, check: str, verdict: Verdict) -> bool:
+    """Tell whether a rule may cover a finding, while the run goes on and its kind, size and cause are unknown."""
+    return any(_in_scope(rule, run.entries[stack], check, verdict) for rule in run.manifest.accepted)
+
+
 def _covers(rule: Acceptance, finding: Finding) -> bool:
-    in_scope = may_cover(rule, finding.stack, finding.check, finding.verdict)
+    in_scope = _in_scope(rule, finding.stack, finding.check, finding.verdict)
     return in_scope and rule.cause in (None, finding.cause) and _covers_the_kind(rule, finding)
 
 
 def covering(rules: Sequence[Acceptance], finding: Finding) -> list[Acceptance]:
-    """The rules that match a finding, whether or not they have expired."""
+    """Return the rules that match a finding, whether or not they have expired."""
     return [rule for rule in rules if _covers(rule, finding)]
 
 

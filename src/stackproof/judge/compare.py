@@ -1,6 +1,16 @@
-"""Compares each candidate's times with the baseline's. docs/method.md gives the reasoning."""
+"""Compares each candidate's times with the baseline's. docs/method.md gives the reasoning.
+
+A check is launched in planned rounds. An *extension* adds planned rounds to a comparison that is still open.
+A *confirmation* is a set of fresh rounds that retests a slowdown. `compare` judges them in this order:
+
+1. Every comparison is measured on its planned launches.
+2. Those of the primary family are tested, and may be found worse or better at once.
+3. One that only looks worse is a suspect, and each confirmation judges it on fresh launches alone.
+4. Where no suspicion is left, all launches together may rule a slowdown out.
+"""
 
 import bisect
+import enum
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,8 +25,9 @@ from stackproof.store import Traits
 from stackproof_suites.protocol import Timing
 
 PRIMARY_LIMIT = 50
-# The run's 1% chance of a false alarm, shared between the looks at the primary family and the confirmation.
-LOOK_ALPHAS = (0.004, 0.0015, 0.0015, 0.0015)
+# The run's 1% chance of a false alarm, shared between the tests of the primary family and the confirmations.
+# The family is tested after the first rounds, and again after each extension.
+PLANNED_ALPHAS = (0.004, 0.0015, 0.0015, 0.0015)
 CONFIRMATION_ALPHA = 0.0015
 # How unlikely by chance a slowdown must be to look worse: in the primary family, outside it, and after fresh rounds.
 PRIMARY_SUSPECT_P = 0.05
@@ -44,17 +55,16 @@ class Series(NamedTuple):
     check: str
     ranks: int
     dtype: str | None
-    mode: str
+    mode: str | measures.Measure  # a workload has a measure in place of a mode
     nodes: int = 1
+
+    @property
+    def measure(self) -> measures.Measure | None:
+        return self.mode if isinstance(self.mode, measures.Measure) else None
 
     @property
     def is_startup(self) -> bool:
         return self.mode in ("forked", "cold")
-
-    @property
-    def measure(self) -> measures.Measure | None:
-        """Which figure of a workload it is, if it is one."""
-        return measures.BY_TEXT.get(self.mode)
 
 
 @dataclass(frozen=True)
@@ -62,38 +72,86 @@ class Launch:
     """One fresh launch: the unit of every comparison."""
 
     log_times: Mapping[int, float]  # by message size; 0 where there is none
-    look: int = 0
-    confirming: bool = False
+    extension: int = 0  # the number of the extension that added it, if any did
+    confirmation: int | None = None  # the number of its confirmation; None for a planned launch
 
 
 Sides = tuple[list[float], list[float]]  # the baseline's log times, and the candidate's
 Launches = Mapping[str, Mapping[Series, Sequence[Launch]]]  # by stack
 
 
+class Role(enum.Enum):
+    """The part that a comparison plays in the verdict. It is given by what was measured, never by the result."""
+
+    PRIMARY = enum.auto()  # its planned launches can show a slowdown, and must rule one out
+    OVERFLOW = enum.auto()  # the primary family was full. It must still rule a slowdown out
+    SCREENED = enum.auto()  # it matters only if it looks worse
+
+
+class Basis(enum.Enum):
+    """The launches by which a comparison is judged."""
+
+    PLANNED = enum.auto()
+    FRESH = enum.auto()  # those of the confirmations since it became a suspect
+    ALL = enum.auto()
+
+
 class Comparison(NamedTuple):
     """A candidate's times against its baseline's, over a range of sizes.
 
-    A tuple, because the scheduler makes thousands of them after every round.
+    It is a tuple because the scheduler makes thousands of comparisons after every round.
     """
 
+    # What was measured.
     stack: str
     series: Series
     range: SizeRange
     sizes: tuple[int, ...]
-    planned: Sides
-    batches: Mapping[int, Sides]  # the launches of each confirmation of its check, by that confirmation's number
-    look: int  # how many times rounds were added
     limit: float  # the log of the smallest ratio that counts
-    judged: Sides  # the launches that `shift` rests on
-    shift: stats.Shift
+    planned: Sides
+    extensions: int  # how many are among the planned launches
+    by_confirmation: Mapping[int, Sides]  # the launches of each confirmation of its check, by number
+    # How it is judged.
+    basis: Basis
+    judged: Sides  # the launches of that basis
+    shift: stats.Shift  # between those launches
     change: Change
-    primary: bool = False  # it was chosen beforehand to decide the verdict
-    suspect: bool = False  # it looked worse, and is to be judged by fresh launches
-    open: bool = False  # a slowdown that counts is neither shown nor ruled out
-    looks_worse: bool = False
-    fresh: Sides = ([], [])  # since it became a suspect
-    confirmations: int = 0
-    retested: bool = False  # `judged` is those fresh launches
+    role: Role = Role.SCREENED
+    suspect: bool = False  # it was chosen for confirmation, now or earlier
+    retests: tuple[int, ...] = ()  # the confirmations that it has had as a suspect
+    voided: Change | None = None  # the change that it showed, if the control has made that unreliable
+
+    @property
+    def primary(self) -> bool:
+        return self.role is Role.PRIMARY
+
+    @property
+    def retested(self) -> bool:
+        return self.basis is Basis.FRESH
+
+    @property
+    def looks_worse(self) -> bool:
+        """Tell whether the candidate seems to be slower, though that is not shown."""
+        if self.voided:
+            return self.voided is Change.WORSE
+        if self.shift.estimate <= self.limit or self.change is Change.WORSE:
+            return False
+        if self.basis is Basis.PLANNED:
+            return _planned_launches_look_worse(self)
+        return self.basis is Basis.FRESH and self.shift.p_larger <= RETESTED_P
+
+    @property
+    def open(self) -> bool:
+        """Tell whether a slowdown that matters to the verdict is neither shown nor ruled out."""
+        if self.voided:
+            return True
+        if self.change in (Change.WORSE, Change.BETTER):
+            return False
+        if self.suspect and self.looks_worse:
+            return True
+        if self.basis is Basis.FRESH:
+            return self.shift.estimate > self.limit
+        return self.role is not Role.SCREENED and self.shift.high >= self.limit
 
     @property
     def before(self) -> list[float]:
@@ -104,15 +162,20 @@ class Comparison(NamedTuple):
         return self.judged[1]
 
     @property
+    def fresh(self) -> Sides:
+        """Return the launches since it became a suspect."""
+        return _pooled([self.by_confirmation[number] for number in self.retests])
+
+    @property
     def every_launch(self) -> Sides:
-        return _pooled(self.planned, *self.batches.values())
+        return _pooled([self.planned, *self.by_confirmation.values()])
 
     @property
     def stack_and_check(self) -> tuple[str, str]:
         return self.stack, self.series.check
 
     def flags(self, threshold: float) -> list[Noise]:
-        """What makes its launches hard to read."""
+        """Return what makes its launches hard to read."""
         if any(stats.has_two_modes(side, math.log1p(threshold)) for side in self.judged):
             return [Noise.TWO_MODES]
         calm, rough = sorted(map(stats.spread, self.judged))
@@ -121,194 +184,248 @@ class Comparison(NamedTuple):
         return []
 
 
-def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[SizeRange, tuple[int, ...]]]:
-    for place, name in enumerate(RANGES):
-        inside = tuple(size for size in sizes if bisect.bisect_right(RANGE_EDGES[device], size) == place)
-        if inside:
-            yield name, inside
-        if len(inside) > 1:  # an average over the range could hide a cliff at one size
-            for size in inside:
-                yield SizeRange.ONE_SIZE, (size,)
-
-
-def _limit(before: Sequence[float], ratio: float, floor: float) -> float:
-    """The log of the smallest ratio that passes both this ratio and this difference in time."""
-    return max(math.log(ratio), math.log1p(floor / math.exp(statistics.median(before))))
-
-
-def _mean_times(sides: Sequence[Sequence[Launch]], sizes: Sequence[int]) -> Sides:
-    """Each launch's mean log time over these sizes."""
-    before, after = ([sum(each.log_times[size] for size in sizes) / len(sizes) for each in side] for side in sides)
+def _pooled(parts: Sequence[Sides]) -> Sides:
+    before: list[float] = []
+    after: list[float] = []
+    for part in parts:
+        before += part[0]
+        after += part[1]
     return before, after
 
 
-def _by_interval(shift: stats.Shift, limit: float) -> Change:
-    return Change.SAME if -limit < shift.low and shift.high < limit else Change.INCONCLUSIVE
+def _limit_with_floor(before: Sequence[float], ratio: float, floor: float) -> float:
+    """Return the log of the smallest ratio that passes both this ratio and this difference in time."""
+    usual_time = math.exp(statistics.median(before))
+    return max(math.log(ratio), math.log1p(floor / usual_time))
 
 
-def _of_series(
-    stack: str, series: Series, sides: Sequence[Sequence[Launch]], by_size: bool, device: str, threshold: float
-) -> Iterator[Comparison]:
-    """The comparisons of one series, judged by their intervals alone."""
-    planned = [[launch for launch in side if not launch.confirming] for side in sides]
-    if not all(planned):
-        return
-    batches = {
-        number: [[launch for launch in side if launch.confirming and launch.look == number] for side in sides]
-        for number in sorted({launch.look for launch in sides[1] if launch.confirming})
-    }
-    sizes = sorted(set.intersection(*(set(launch.log_times) for side in sides for launch in side)))
-    if not sizes:
-        return
-    look = max(launch.look for launch in planned[1])
-    ranges = _ranges(sizes, device) if by_size else [(SizeRange.WHOLE, tuple(sizes))]
-    for name, inside in ranges:
-        times = _mean_times(planned, inside)
-        fresh = {number: _mean_times(batch, inside) for number, batch in batches.items() if all(batch)}
-        limit = math.log1p(threshold)
-        if series.is_startup:
-            limit = _limit(times[0], 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
-        elif by_size:
-            limit = _limit(times[0], 1 + threshold, LATENCY_FLOOR_US)
-        elif series.measure:
-            limit = measures.limit(series.measure, threshold, math.exp(statistics.median(times[0])))
-        shift = stats.shift(*times)
-        change = _by_interval(shift, limit)
-        yield Comparison(stack, series, name, inside, times, fresh, look, limit, times, shift, change)
-
-
-def preference(series: Series) -> tuple[object, ...]:
-    """The series that stands for a check is the least by this: the widest, in fp32 and in the first mode."""
-    mode = MODES.index(series.mode) if series.mode in MODES else 0
-    return (-series.nodes, -series.ranks, series.dtype != "float32", mode, series.dtype or "", str(series))
-
-
-def _eligible(comparisons: Sequence[Comparison], traits: Mapping[str, Traits]) -> list[int]:
-    """The places of those that may decide a verdict, the essential first: each benchmark's ranges, and the start-up.
-
-    They are chosen by what was measured, and never by how it came out.
-    """
-    leading: dict[str, Series] = {}
-    every = sorted({each.series for each in comparisons}, key=preference)
-    for series in every:
-        alike = (other.measure for other in every if other.check == series.check)
-        screened = series.measure and series.measure is not measures.speed_among(alike)
-        if is_time_critical(traits[series.check]) and not screened:
-            leading.setdefault(series.check, series)
-
-    def priority(place: int) -> tuple[bool, str]:
-        check = comparisons[place].series.check
-        return not traits[check].essential, check
-
-    places = [
-        place
-        for place, each in enumerate(comparisons)
-        if each.range is not SizeRange.ONE_SIZE and leading.get(each.series.check) == each.series
-    ]
-    return sorted(places, key=priority)
-
-
-def _looks_worse(each: Comparison) -> bool:
-    shift = each.shift
-    if shift.estimate <= each.limit or each.change is Change.WORSE:
-        return False
-    if shift.p_larger <= (PRIMARY_SUSPECT_P if each.primary else SUSPECT_P):
+def _planned_launches_look_worse(comparison: Comparison) -> bool:
+    """Tell whether a slowdown that is past its limit is unlikely enough by chance to be followed up."""
+    shift = comparison.shift
+    suspect_p = PRIMARY_SUSPECT_P if comparison.primary else SUSPECT_P
+    if shift.p_larger <= suspect_p:
         return True
     if shift.p_larger > shift.p_least:  # some launch was no slower
         return False
-    if each.series.is_startup:
-        return shift.estimate > _limit(each.before, FEW_ROUNDS_START_RATIO, START_FLOOR_S["cuda"])
-    if each.primary:
+    # Every launch was slower, but they are too few to reach that level. So the size of the slowdown decides.
+    if comparison.series.is_startup:
+        return shift.estimate > _limit_with_floor(comparison.before, FEW_ROUNDS_START_RATIO, START_FLOOR_S["cuda"])
+    if comparison.primary:
         return shift.estimate > math.log(FEW_ROUNDS_PRIMARY_RATIO)
     return shift.p_least <= PRIMARY_SUSPECT_P and shift.estimate > math.log(FEW_ROUNDS_RATIO)
 
 
-def _as_primary(each: Comparison, family_size: int) -> Comparison:
-    shift = each.shift
-    alpha = LOOK_ALPHAS[min(each.look, len(LOOK_ALPHAS) - 1)] / family_size
-    if shift.p_larger <= alpha and shift.estimate > each.limit:
-        return each._replace(primary=True, change=Change.WORSE)
-    if shift.p_smaller <= alpha and shift.estimate < -each.limit:
-        return each._replace(primary=True, change=Change.BETTER)
-    return each._replace(primary=True, open=shift.high >= each.limit)
+def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[SizeRange, tuple[int, ...]]]:
+    """Yield each range with its sizes, and then those sizes singly, as an average could hide a cliff at one."""
+    for index, size_range in enumerate(RANGES):
+        inside = tuple(size for size in sizes if bisect.bisect_right(RANGE_EDGES[device], size) == index)
+        if inside:
+            yield size_range, inside
+        if len(inside) > 1:
+            for size in inside:
+                yield SizeRange.ONE_SIZE, (size,)
 
 
-def _by_planned_launches(
-    comparisons: Sequence[Comparison], eligible: Sequence[int], least_family: int
-) -> list[Comparison]:
-    """Test the primary family, and screen every comparison for a slowdown."""
-    judged = list(comparisons)
-    primary = eligible[:PRIMARY_LIMIT]
-    for place in primary:
-        judged[place] = _as_primary(judged[place], max(len(primary), least_family))
-    for place in eligible[PRIMARY_LIMIT:]:  # with many stacks these are only screened, which must not make them a pass
-        each = judged[place]
-        judged[place] = each._replace(open=each.shift.high >= each.limit)
-    return [each._replace(looks_worse=True) if _looks_worse(each) else each for each in judged]
+def _limit(series: Series, before: Sequence[float], by_size: bool, device: str, threshold: float) -> float:
+    """Return the log of the smallest ratio that counts as a slowdown of these times."""
+    if series.is_startup:
+        return _limit_with_floor(before, 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
+    if by_size:
+        return _limit_with_floor(before, 1 + threshold, LATENCY_FLOOR_US)
+    if series.measure:
+        return measures.limit(series.measure, threshold, math.exp(statistics.median(before)))
+    return math.log1p(threshold)
 
 
-def found_worse(comparisons: Sequence[Comparison]) -> set[tuple[str, str]]:
-    """The stacks and checks in which a slowdown is shown."""
-    return {each.stack_and_check for each in comparisons if each.change is Change.WORSE}
+def _mean_times(launches: Sequence[Launch], sizes: Sequence[int]) -> list[float]:
+    """Return each launch's mean log time over these sizes."""
+    return [sum(launch.log_times[size] for size in sizes) / len(sizes) for launch in launches]
 
 
-def _suspect_places(comparisons: Sequence[Comparison]) -> list[int]:
-    found = found_worse(comparisons)
-    looking = {
-        place: each for place, each in enumerate(comparisons) if each.looks_worse and each.stack_and_check not in found
+def _grouped(launches: Sequence[Launch]) -> dict[int | None, list[Launch]]:
+    """Group launches by the number of their confirmation. The planned launches are under None."""
+    groups: dict[int | None, list[Launch]] = {}
+    for launch in launches:
+        groups.setdefault(launch.confirmation, []).append(launch)
+    return groups
+
+
+def _change_by_interval(shift: stats.Shift, limit: float) -> Change:
+    within_limit = -limit < shift.low and shift.high < limit
+    return Change.SAME if within_limit else Change.INCONCLUSIVE
+
+
+def _measure_series(
+    stack: str,
+    series: Series,
+    baseline: Sequence[Launch],
+    candidate: Sequence[Launch],
+    by_size: bool,
+    device: str,
+    threshold: float,
+) -> Iterator[Comparison]:
+    """Yield the comparisons of one series, judged only by the intervals of their planned launches."""
+    before, after = _grouped(baseline), _grouped(candidate)
+    if None not in before or None not in after:
+        return
+    common_sizes = sorted(set.intersection(*(set(launch.log_times) for launch in (*baseline, *candidate))))
+    if not common_sizes:
+        return
+    confirmations = sorted(number for number in after if number is not None and number in before)
+    extensions = max(launch.extension for launch in after[None])
+
+    def times(confirmation: int | None, sizes: Sequence[int]) -> Sides:
+        return _mean_times(before[confirmation], sizes), _mean_times(after[confirmation], sizes)
+
+    ranges = _ranges(common_sizes, device) if by_size else [(SizeRange.WHOLE, tuple(common_sizes))]
+    for size_range, sizes in ranges:
+        planned = times(None, sizes)
+        limit = _limit(series, planned[0], by_size, device, threshold)
+        shift = stats.shift(*planned)
+        yield Comparison(
+            stack,
+            series,
+            size_range,
+            sizes,
+            limit,
+            planned,
+            extensions,
+            by_confirmation={number: times(number, sizes) for number in confirmations},
+            basis=Basis.PLANNED,
+            judged=planned,
+            shift=shift,
+            change=_change_by_interval(shift, limit),
+        )
+
+
+def preference(series: Series) -> tuple[object, ...]:
+    """Return a key by which the series that stands for a check sorts first: the widest, in fp32 and the first mode."""
+    mode_index = MODES.index(series.mode) if series.mode in MODES else 0
+    not_fp32 = series.dtype != "float32"
+    return -series.nodes, -series.ranks, not_fp32, mode_index, series.dtype or "", series.check, series.mode
+
+
+def _leading_series(comparisons: Sequence[Comparison], traits: Mapping[str, Traits]) -> set[Series]:
+    """Return the one series that stands for each check whose time decides a verdict."""
+    by_check: dict[str, set[Series]] = {}
+    for comparison in comparisons:
+        by_check.setdefault(comparison.series.check, set()).add(comparison.series)
+    leading = set()
+    for check, of_check in by_check.items():
+        speed = measures.speed_among(series.measure for series in of_check)
+        able = [series for series in of_check if series.measure in (None, speed)]  # a workload goes by its speed
+        if able and is_time_critical(traits[check]):
+            leading.add(min(able, key=preference))
+    return leading
+
+
+def _as_primary(comparison: Comparison, family_size: int) -> Comparison:
+    """Make a comparison primary, and test it on its planned launches."""
+    shift = comparison.shift
+    alpha = PLANNED_ALPHAS[min(comparison.extensions, len(PLANNED_ALPHAS) - 1)] / family_size
+    change = comparison.change
+    if shift.p_larger <= alpha and shift.estimate > comparison.limit:
+        change = Change.WORSE
+    elif shift.p_smaller <= alpha and shift.estimate < -comparison.limit:
+        change = Change.BETTER
+    return comparison._replace(role=Role.PRIMARY, change=change)
+
+
+def _test_primary_family(comparisons: list[Comparison], traits: Mapping[str, Traits], least_family: int) -> None:
+    """Choose the family from the whole ranges of the leading series, essential checks first, and test it in place."""
+    leading = _leading_series(comparisons, traits)
+
+    def priority(index: int) -> tuple[bool, str]:
+        check = comparisons[index].series.check
+        return not traits[check].essential, check
+
+    eligible = [
+        index
+        for index, comparison in enumerate(comparisons)
+        if comparison.range is not SizeRange.ONE_SIZE and comparison.series in leading
+    ]
+    eligible.sort(key=priority)
+    family = eligible[:PRIMARY_LIMIT]
+    for index in family:
+        comparisons[index] = _as_primary(comparisons[index], max(len(family), least_family))
+    for index in eligible[PRIMARY_LIMIT:]:
+        comparisons[index] = comparisons[index]._replace(role=Role.OVERFLOW)
+
+
+def shown_worse(comparisons: Sequence[Comparison]) -> set[tuple[str, str]]:
+    """Return the stacks and checks in which a slowdown is shown."""
+    return {comparison.stack_and_check for comparison in comparisons if comparison.change is Change.WORSE}
+
+
+def _suspects_by_index(comparisons: Sequence[Comparison]) -> dict[int, Comparison]:
+    decided = shown_worse(comparisons)
+    looking_worse = {
+        index: comparison
+        for index, comparison in enumerate(comparisons)
+        if comparison.looks_worse and comparison.stack_and_check not in decided
     }
-    led = {each.stack_and_check for each in looking.values() if each.primary}
-    return [place for place, each in looking.items() if each.primary or each.stack_and_check not in led]
+    with_a_primary = {comparison.stack_and_check for comparison in looking_worse.values() if comparison.primary}
+    return {
+        index: comparison
+        for index, comparison in looking_worse.items()
+        if comparison.primary or comparison.stack_and_check not in with_a_primary
+    }
 
 
 def suspects(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    """What is to be confirmed. Where a whole range looks worse, its single sizes and other modes wait."""
-    return [comparisons[place] for place in _suspect_places(comparisons)]
+    """Return what is to be confirmed. Where a primary range looks worse, the check's other comparisons wait."""
+    return list(_suspects_by_index(comparisons).values())
 
 
-def confirmation_alpha(batch: int, total: float = CONFIRMATION_ALPHA) -> float:
-    """The shares of the first, second and later confirmations add up to 1, so a later one never undoes an earlier."""
-    return total / (batch * (batch + 1))
+def confirmation_numbers(comparisons: Sequence[Comparison]) -> list[int]:
+    """Return the numbers of the confirmations that have been run, in order."""
+    numbers: set[int] = set()
+    for comparison in comparisons:
+        numbers.update(comparison.by_confirmation)
+    return sorted(numbers)
 
 
-def _pooled(*parts: Sides) -> Sides:
-    return [time for part in parts for time in part[0]], [time for part in parts for time in part[1]]
+def confirmation_alpha(number: int, total: float = CONFIRMATION_ALPHA) -> float:
+    """Return one confirmation's part of `total`. The parts add up to it, so a later one never undoes an earlier."""
+    return total / (number * (number + 1))
 
 
-def _retested(each: Comparison, batch: int, alpha: float) -> Comparison:
+def _judged_on(comparison: Comparison, basis: Basis, launches: Sides) -> Comparison:
+    shift = stats.shift(*launches)
+    change = _change_by_interval(shift, comparison.limit)
+    return comparison._replace(basis=basis, judged=launches, shift=shift, change=change)
+
+
+def _retested(suspect: Comparison, confirmation: int, alpha: float) -> Comparison:
     """Judge a suspect by its fresh launches alone, as the first ones were picked for looking bad."""
-    fresh = _pooled(each.fresh, each.batches[batch])
-    each = each._replace(suspect=True, open=True, confirmations=each.confirmations + 1, fresh=fresh)
+    suspect = suspect._replace(suspect=True, retests=(*suspect.retests, confirmation))
+    fresh = suspect.fresh
     if min(map(len, fresh)) < LEAST_FRESH:
-        return each
-    shift = stats.shift(*fresh)
-    each = each._replace(judged=fresh, shift=shift, retested=True)
-    slower = shift.estimate > each.limit
-    if slower and shift.p_larger <= alpha:
-        return each._replace(change=Change.WORSE, open=False, looks_worse=False)
-    looks_worse = slower and shift.p_larger <= RETESTED_P
-    return each._replace(change=_by_interval(shift, each.limit), open=slower, looks_worse=looks_worse)
+        return suspect
+    suspect = _judged_on(suspect, Basis.FRESH, fresh)
+    if suspect.shift.estimate > suspect.limit and suspect.shift.p_larger <= alpha:
+        return suspect._replace(change=Change.WORSE)
+    return suspect
 
 
-def _by_confirmations(comparisons: Sequence[Comparison], total_alpha: float) -> list[Comparison]:
-    """Retest the suspects with each batch of fresh launches in turn."""
-    judged = list(comparisons)
-    for batch in sorted({number for each in comparisons for number in each.batches}):
-        tested = [place for place in _suspect_places(judged) if batch in judged[place].batches]
-        for place in tested:
-            judged[place] = _retested(judged[place], batch, confirmation_alpha(batch, total_alpha) / len(tested))
-    return judged
+def _retest_suspects(comparisons: list[Comparison], total_alpha: float) -> None:
+    """Retest the suspects in place, with each confirmation in turn."""
+    for number in confirmation_numbers(comparisons):
+        waiting = _suspects_by_index(comparisons)
+        rerun = {index: suspect for index, suspect in waiting.items() if number in suspect.by_confirmation}
+        for index, suspect in rerun.items():
+            comparisons[index] = _retested(suspect, number, confirmation_alpha(number, total_alpha) / len(rerun))
 
 
-def _by_all_launches(each: Comparison) -> Comparison:
-    """To rule a slowdown out, every launch counts: one that was picked for looking bad only makes that harder."""
-    in_doubt = each.open or each.suspect
-    if not each.batches or not in_doubt or each.change is Change.WORSE or each.looks_worse:
-        return each
-    pooled = each.every_launch
-    shift = stats.shift(*pooled)
-    change = _by_interval(shift, each.limit)
-    return each._replace(judged=pooled, shift=shift, retested=False, change=change, open=shift.high >= each.limit)
+def _with_all_launches(comparison: Comparison) -> Comparison:
+    """Let every launch help to rule a slowdown out. One that was picked for looking bad only makes that harder."""
+    if comparison.role is Role.SCREENED or not comparison.by_confirmation:
+        return comparison
+    if comparison.change is Change.WORSE or comparison.looks_worse:
+        return comparison
+    if comparison.open or comparison.suspect:
+        return _judged_on(comparison, Basis.ALL, comparison.every_launch)
+    return comparison
 
 
 def compare(
@@ -324,20 +441,17 @@ def compare(
 
     `least_family` corrects as if the primary family had that many members already.
     """
-    measured: list[Comparison] = []
+    comparisons: list[Comparison] = []
     for stack, by_series in launches.items():
         if stack == baselines[stack]:
             continue
-        for series, after in by_series.items():
-            before = launches[baselines[stack]].get(series, ())
+        for series, candidate in by_series.items():
+            baseline = launches[baselines[stack]].get(series, ())
             by_size = traits[series.check].timing is Timing.BY_SIZE
-            measured += _of_series(stack, series, (before, after), by_size, device, threshold)
-    eligible = _eligible(measured, traits)
-    judged = _by_confirmations(
-        _by_planned_launches(measured, eligible, least_family), total_confirmation_alpha or CONFIRMATION_ALPHA
-    )
-    for place in eligible:
-        judged[place] = _by_all_launches(judged[place])
-    for place in _suspect_places(judged):
-        judged[place] = judged[place]._replace(suspect=True, open=True)
-    return judged
+            comparisons += _measure_series(stack, series, baseline, candidate, by_size, device, threshold)
+    _test_primary_family(comparisons, traits, least_family)
+    _retest_suspects(comparisons, total_confirmation_alpha or CONFIRMATION_ALPHA)
+    comparisons = [_with_all_launches(comparison) for comparison in comparisons]
+    for index, suspect in _suspects_by_index(comparisons).items():
+        comparisons[index] = suspect._replace(suspect=True)
+    return comparisons

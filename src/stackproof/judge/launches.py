@@ -58,7 +58,7 @@ def _times(manifest: Manifest, trial: Trial) -> Iterator[tuple[Series, int, floa
     timing = traits.of(manifest, trial.check).timing
     if timing is Timing.JOB:
         for measure, figure in job_figures(manifest, trial).items():
-            yield Series(trial.check, trial.ranks, None, measure.value), 0, figure
+            yield Series(trial.check, trial.ranks, None, measure), 0, figure
     # A workload has the GPU to itself, even where the ranks of our own checks must share it.
     if timing is Timing.REFERENCE or manifest.shared_gpu:
         return
@@ -80,7 +80,9 @@ def _launches(manifest: Manifest, trials: Sequence[Trial]) -> dict[Series, list[
     launches: dict[Series, list[Launch]] = defaultdict(list)
     for (series, _, look, confirming), by_size in turns.items():
         log_times = {size: math.log(max(statistics.median(times), 1e-9)) for size, times in by_size.items()}
-        launches[series].append(Launch(log_times, look, confirming))
+        # A trial's `look` is the number of its confirmation if it has one, and otherwise that of its extension.
+        launch = Launch(log_times, confirmation=look) if confirming else Launch(log_times, extension=look)
+        launches[series].append(launch)
     return launches
 
 

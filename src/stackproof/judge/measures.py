@@ -39,7 +39,6 @@ class Measure(enum.StrEnum):
         return self in (Measure.GPU_MEMORY, Measure.HOST_MEMORY)
 
 
-BY_TEXT = {measure.value: measure for measure in Measure}
 _SPEEDS = {
     Source.OPTIMIZER: Measure.OPTIMIZER_STEP,
     Source.BACKWARD: Measure.BACKWARD_PASS,

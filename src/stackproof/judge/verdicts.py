@@ -176,7 +176,7 @@ def _as_trusted(run: Run, each: Comparison, control_shifts: Mapping[str, float])
         return each
     if each.shift.low > control_shifts[check] + each.limit:
         return each
-    return each._replace(change=Change.INCONCLUSIVE, open=True, looks_worse=each.change is Change.WORSE)
+    return each._replace(change=Change.INCONCLUSIVE, voided=each.change)
 
 
 def _by_own_trials(run: Run, entry: StackEntry, comparisons: Sequence[Comparison]) -> StackResult:

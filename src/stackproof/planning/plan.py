@@ -1,5 +1,6 @@
-"""Which checks share a launch, what a round of each costs, and how many rounds are needed and wanted."""
+"""Which checks share a launch, what a round of each costs, how many rounds are wanted, and in which order they run."""
 
+import enum
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ NEEDED_ROUNDS = 8  # of a benchmark; the profile may want more
 MOST_ROUNDS = 30
 BRIEF_ROUNDS = 10
 MOST_PER_ROUND = 50
+# For the time that is held back: confirming a hazard takes about this many trials, each of which may be a hang.
+CONFIRMATION_LAUNCHES = 12
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Item:
     per_round: int = 1
     needed: int = 1  # the rounds that a verdict needs
     rounds: int = 0  # run so far
-    looks: int = 0  # how often rounds were added to settle its timings
+    additions: int = 0  # how often rounds were added to settle it: extensions, or confirmations of its memory
     measured_s: float | None = None  # of one round, per stack
 
     @property
@@ -239,34 +242,101 @@ def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
     return min((item for item in items if item.rounds < item.wanted_rounds), key=urgency, default=None)
 
 
-def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: float) -> list[Item]:
-    """The items with the rounds that a run would give them, if the estimates held and nothing looked worse."""
+class Stage(enum.Enum):
+    """The stages of a run, in their order: first what the verdict needs, then breadth and starts.
+
+    The run and its forecast both go through these, and take each one's work from `goals` and `reserved_s`.
+    """
+
+    WORKLOADS = enum.auto()  # before all else, so that a command which cannot count stops the run at once
+    QUICK_ONCE = enum.auto()
+    QUICK_ROUNDS = enum.auto()
+    OTHERS_ONCE = enum.auto()
+    TIMINGS = enum.auto()
+    REPEATS = enum.auto()  # a hazard may harm a GPU, so whatever is sure to fit runs before the hazards
+    HAZARDS = enum.auto()
+    LAST_TIMINGS = enum.auto()  # with the time that the hazards did not need
+    LAST_REPEATS = enum.auto()
+
+
+def goals(stage: Stage, items: Sequence[Item], settings: Settings) -> dict[Item, int]:
+    """Return the items that a stage works on, in order, each with the rounds that it should have afterwards."""
+    must_be_ok = [item for item in items if item.check.must_be_ok]
+    quick = [item for item in must_be_ok if item.check.in_quick]
+    match stage:
+        case Stage.WORKLOADS:
+            return {item: 1 for item in must_be_ok if item.check.is_workload}
+        case Stage.QUICK_ONCE:
+            return dict.fromkeys(quick, 1)
+        case Stage.QUICK_ROUNDS:  # the all-reduce's rounds come first, as each of them is a start too
+            return {item: item.needed if item.fixed else min(item.needed, NEEDED_ROUNDS) for item in reversed(quick)}
+        case Stage.OTHERS_ONCE:
+            return {item: item.needed if item.fixed else 1 for item in must_be_ok if item not in quick}
+        case Stage.TIMINGS | Stage.LAST_TIMINGS:
+            return {item: item.needed for item in must_be_ok if item.needed > 1 and item.rounds}
+        case Stage.REPEATS:
+            return {item: item.wanted_rounds for item in must_be_ok}
+        case Stage.HAZARDS:
+            least = 1 if settings.gpus else 2  # on CPU the trials overlap, so two take little longer than one
+            return {item: max(item.needed, min(item.wanted, least)) for item in hazards_among(items)}
+        case Stage.LAST_REPEATS:
+            return {item: item.wanted_rounds for item in items}
+
+
+def hazards_among(items: Sequence[Item]) -> list[Item]:
+    return [item for item in items if not item.check.must_be_ok]
+
+
+def hazard_confirmation_s(hazards: Sequence[Item], settings: Settings, pace: Pace) -> float:
+    """Return the time to hold back so that any one of these hazards can be confirmed."""
+    return CONFIRMATION_LAUNCHES * max((round_s(item, settings, pace) for item in hazards), default=0)
+
+
+def reserved_s(stage: Stage, items: Sequence[Item], settings: Settings, pace: Pace, stacks: int) -> float:
+    """Return the time per stack that a stage must leave for the hazards."""
+    hazards = hazards_among(items)
+    if stage is Stage.TIMINGS:
+        needed_s = sum(round_s(item, settings, pace) * item.needed for item in hazards)
+        # At the end, all stacks wait for the last launch.
+        longest_s = max((launch_s(item.checks, settings, pace) for item in hazards), default=0)
+        return needed_s + longest_s / stacks
+    if stage is Stage.REPEATS:
+        wanted_s = sum(round_s(item, settings, pace) * item.wanted for item in hazards)
+        return wanted_s + hazard_confirmation_s(hazards, settings, pace)
+    return 0.0
+
+
+def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: float, stacks: int = 2) -> list[Item]:
+    """Return the items with the rounds that a run would give them, if the estimates held and nothing looked worse."""
     items = make(checks, settings)
     costs = {item: round_s(item, settings, pace) for item in items}
     left_s = budget_s
 
-    def bring_to(item: Item, rounds: int) -> None:
+    def bring_to(item: Item, rounds: int, keeping_s: float) -> None:
         nonlocal left_s
         owed = item.fixed or (item.promised and not settings.budget)
-        while item.rounds < rounds and (owed or costs[item] <= left_s):
+        while item.rounds < rounds and (owed or costs[item] + keeping_s <= left_s):
             item.rounds += 1
             left_s -= costs[item]
 
-    essential = [item for item in items if item.check.in_quick]
-    for item in essential:
-        bring_to(item, 1)
-    for item in essential:
-        bring_to(item, min(item.needed, NEEDED_ROUNDS))
-    for item in items:
-        bring_to(item, 1)
-    for item in items:
-        bring_to(item, item.needed)
-    while True:
-        starts = sum(item.trials for item in items if is_a_start(item.check))
-        repeat = next_repeat((item for item in items if costs[item] <= left_s), starts)
-        if not repeat:
-            return items
-        bring_to(repeat, repeat.rounds + 1)
+    def repeat(repeatable: Iterable[Item], keeping_s: float) -> None:
+        while True:
+            starts = sum(item.trials for item in items if is_a_start(item.check))
+            affordable = [item for item in repeatable if costs[item] + keeping_s <= left_s]
+            chosen = next_repeat(affordable, starts)
+            if not chosen:
+                return
+            bring_to(chosen, chosen.rounds + 1, keeping_s)
+
+    for stage in Stage:
+        rounds_by_item = goals(stage, items, settings)
+        keeping_s = reserved_s(stage, items, settings, pace, stacks)
+        if stage in (Stage.REPEATS, Stage.LAST_REPEATS):
+            repeat(rounds_by_item, keeping_s)
+        else:
+            for item, rounds in rounds_by_item.items():
+                bring_to(item, rounds, keeping_s)
+    return items
 
 
 def turns(count: int, round_number: int) -> list[int]:

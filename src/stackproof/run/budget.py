@@ -10,7 +10,7 @@ SAFETY = 1.2
 
 
 class Budget:
-    """All figures are per stack. The user's --budget is a limit, and a profile's own time only an aim."""
+    """The time that each stack has. The user's --budget is a limit, and a profile's own time only an aim."""
 
     def __init__(self, settings: Settings, runners: Sequence[StackRunner], began: float) -> None:
         self._settings = settings
@@ -19,8 +19,8 @@ class Budget:
 
     @property
     def spent_s(self) -> float:
-        """One stack's hangs are left out, or the others' checks would be cut for them. So is waiting for a cluster."""
-        left_out_s = sum(runner.hung_s + runner.supervisor.queued_s for runner in self._runners)
+        """Return the time spent, without waits for a cluster or hangs, for which no stack's checks should be cut."""
+        left_out_s = sum(runner.hangs.total_s + runner.supervisor.queued_s for runner in self._runners)
         return (time.monotonic() - self._began - left_out_s) / len(self._runners)
 
     @property
@@ -28,11 +28,11 @@ class Budget:
         return self._settings.budget_s - self.spent_s
 
     def allows(self, cost_s: float, promised: bool = False, reserved_s: float = 0.0) -> bool:
-        """What a promise needs may run over the aim. Anything else must also leave `reserved_s`."""
+        """Tell whether this cost fits, with `reserved_s` to spare. What is promised may run over a profile's aim."""
         if promised and not self._settings.budget:
             return True
         return SAFETY * (cost_s + reserved_s) <= self.left_s
 
     def allows_first(self, cost_s: float, promised: bool, reserved_s: float = 0.0) -> bool:
-        """The cost of a first trial is a guess, on which no promise should be broken."""
+        """Tell whether a first trial fits. Its cost is a guess, on which no promise should be broken."""
         return self.allows(cost_s / 2 if promised else cost_s, promised, reserved_s)

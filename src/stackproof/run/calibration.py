@@ -12,7 +12,9 @@ from stackproof.errors import BrokenStack, Halted
 from stackproof.planning import deadlines
 from stackproof.planning.plan import Pace
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.stack_runner import StackRunner, request_for, wait_for
+from stackproof.run.stack_runner import StackRunner
+from stackproof.run.requests import request_for
+from stackproof.run.stack_runner import wait_for
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
 from stackproof.store import NodeFacts, Note, StackFacts
@@ -42,7 +44,7 @@ BEFORE_THE_ROUNDS = Tags(round=-1)
 
 
 def check_swap(stack: Stack, observed: Observed) -> None:
-    """Raises BrokenStack if the NCCL that was swapped into a stack is not the one that it loads."""
+    """Raise BrokenStack if the NCCL that was swapped into a stack is not the one that it loads."""
     swap = catalog.resolve(stack).swap if stack.kind == "built" else stack.nccl
     if swap and observed.nccl_linkage != "dynamic":
         raise BrokenStack(f"NCCL is linked statically into this torch, so {swap} cannot be swapped in")
@@ -58,7 +60,7 @@ def _node_facts(observed: Observed) -> NodeFacts:
 
 def _require_gpus(ready: Ready, by_node: Mapping[str, Ready], settings: Settings) -> None:
     wanted = len(settings.gpus)
-    short = [name for name, each in by_node.items() if each.features.gpus < wanted]
+    short = [name for name, answer in by_node.items() if answer.features.gpus < wanted]
     if short:
         raise Halted(f"Node {', '.join(short)} has fewer GPUs than the {wanted} of the first node")
     if ready.features.gpus != wanted:
@@ -71,16 +73,16 @@ def _require_gpus(ready: Ready, by_node: Mapping[str, Ready], settings: Settings
 def admit(runner: StackRunner, stack: Stack, settings: Settings, writer: RunWriter) -> None:
     """Wait for the supervisor's probe, and skip the checks that the stack cannot run."""
     answers = runner.supervisor.wait_until_ready()
-    by_node = {node.name: each for node, each in zip(runner.supervisor.nodes, answers, strict=False)}
-    ready = answers[0]._replace(can_fork=all(each.can_fork for each in answers))
-    nodes = {name: _node_facts(each.observed) for name, each in by_node.items()}
+    by_node = {node.name: answer for node, answer in zip(runner.supervisor.nodes, answers, strict=False)}
+    ready = answers[0]._replace(can_fork=all(answer.can_fork for answer in answers))
+    nodes = {name: _node_facts(answer.observed) for name, answer in by_node.items()}
     writer.add(StackFacts(stack=runner.name, observed=ready.observed, nodes=nodes))
     prepared = writer.run.facts[runner.name].prepared
     if ready.packages and not (prepared and prepared.packages):
         writer.add(StackFacts(stack=runner.name, packages=ready.packages))
     check_swap(stack, ready.observed)
     _require_gpus(ready, by_node, settings)
-    runner.pace = Pace(0, ready.import_s, ready.can_fork)
+    runner.learn_import(ready.import_s, ready.can_fork)
     if not ready.can_fork:
         text = f"Importing {runner.name} starts CUDA, so its trials, and all timed start-ups, use fresh interpreters."
         writer.add(Note(text=text))
@@ -98,11 +100,11 @@ def _skip_the_unsupported(runner: StackRunner, features: Features, settings: Set
         if reason := registry.why_not(check, features, ranks_per_node):
             runner.skip(check.name, SkipCause.UNSUPPORTED, reason)
     if settings.shared_gpu and (reason := registry.why_not_share(features)):
-        runner.stopped = (SkipCause.UNSUPPORTED, f"needs a GPU per rank, as {reason}")
+        runner.stop_running_checks(SkipCause.UNSUPPORTED, f"needs a GPU per rank, as {reason}")
 
 
-def _first_start(runner: StackRunner, settings: Settings, writer: RunWriter) -> LaunchResult:
-    """Start until it works or hangs. Raises BrokenStack if every try ends in an error."""
+def first_start(runner: StackRunner, settings: Settings, writer: RunWriter) -> LaunchResult:
+    """Start until it works or hangs, and return that launch. Raise BrokenStack if every try ends in an error."""
     request = request_for([registry.plain_start()], settings, BEFORE_THE_ROUNDS)
     for _ in range(ATTEMPTS):
         (launch,) = wait_for([runner.submit_unjudged(request)])
@@ -121,21 +123,11 @@ def _first_start(runner: StackRunner, settings: Settings, writer: RunWriter) -> 
     raise BrokenStack(f"a plain start fails in {failure.phase}: {failure.message}")
 
 
-def calibrate(runner: StackRunner, settings: Settings, writer: RunWriter) -> None:
-    """Derive the stack's deadlines and its pace from one start, which is not timed against anything."""
-    launch = _first_start(runner, settings, writer)
-    runner.healthy = not launch.failures
-    runner.has_hung = launch.hung
-    phases_s = {} if launch.hung else dict(launch.phases_s)
-    runner.deadlines_s = deadlines.derive(settings.device, phases_s, runner.pace.import_s)
-    writer.add(StackFacts(stack=runner.name, deadlines_s=runner.deadlines_s))
-    import_s = phases_s.pop(Phase.IMPORT, 0.0)
-    context_s = import_s if runner.pace.can_fork else 0.0  # a forked rank has nothing to import
-    runner.pace = replace(runner.pace, start_s=context_s + sum(phases_s.values()), context_s=context_s)
+
 
 
 def _bytes_per_s(results: Sequence[TrialResult]) -> float | None:
-    """That of the slowest collective, each at the largest size that it reached."""
+    """Return the bandwidth of the slowest collective, each at the largest size that it reached."""
     rates = []
     for result in results:
         if result.samples:
@@ -146,7 +138,7 @@ def _bytes_per_s(results: Sequence[TrialResult]) -> float | None:
 
 
 def _logged_checks(runner: StackRunner, settings: Settings) -> list[Check]:
-    """The chosen sweeps. If only nccl-tests' are chosen, our own leading one stands in."""
+    """Return the chosen sweeps. If only those of nccl-tests are chosen, our own leading sweep stands in."""
     runnable = [check for check in settings.checks if runner.can_run(check)]
     sweeps = [check for check in runnable if check.timing is Timing.BY_SIZE]
     if not sweeps and any(check.timing is Timing.REFERENCE for check in runnable):
@@ -170,7 +162,7 @@ def log_nccl_choices(runner: StackRunner, settings: Settings, writer: RunWriter)
     choices = nccl_log.choices(launch.nccl_log)
     choices.causes = [cause.as_log_cause() for cause in causes_in([launch.nccl_log])]
     writer.add(StackFacts(stack=runner.name, nccl_choices=choices))
-    runner.pace = replace(runner.pace, bytes_per_s=_bytes_per_s(launch.trials))
+    runner.learn_bandwidth(_bytes_per_s(launch.trials))
     for result in launch.trials:
         if result.failure:
             runner.record(launch, result._replace(samples=[]))
@@ -186,7 +178,8 @@ def cap_sizes(runners: Sequence[StackRunner], settings: Settings, writer: RunWri
     if settings.sizes or not rates:
         return
     fits = int(min(rates) * settings.profile.call_limit_s)
-    largest = max(1 << max(fits.bit_length() - 1, 0), LEAST_CAP_BYTES)
+    power_of_two = 1 << max(fits.bit_length() - 1, 0)
+    largest = max(power_of_two, LEAST_CAP_BYTES)
     if largest < settings.sweeps(registry.leading_sweep())[0].sizes[-1]:
         settings.largest_bytes = largest
         text = (

@@ -18,7 +18,9 @@ from stackproof.judge.verdicts import StackResult
 from stackproof.planning.settings import MIB, Settings
 from stackproof.report.words import causes
 from stackproof.run.pair_tests import PairTester, one_all_reduce
-from stackproof.run.stack_runner import Request, StackRunner, request_for
+from stackproof.run.requests import Request
+from stackproof.run.stack_runner import StackRunner
+from stackproof.run.requests import request_for
 from stackproof.store import Attempt, Note, SettingChange, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system import redact

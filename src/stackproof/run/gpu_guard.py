@@ -9,7 +9,10 @@ from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import Halted, HarnessFault
 from stackproof.planning.settings import Settings
-from stackproof.run.stack_runner import StackRunner, new_results, only_these, request_for
+from stackproof.run.stack_runner import StackRunner
+from stackproof.run.stack_runner import new_results
+from stackproof.run.requests import only_these
+from stackproof.run.requests import request_for
 from stackproof_suites.api import registry
 from stackproof_suites.evidence import failure_order
 from stackproof_suites.protocol import Failure

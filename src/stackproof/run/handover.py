@@ -6,7 +6,8 @@ from dataclasses import replace
 from stackproof.diagnose.blame import blame
 from stackproof.errors import HarnessFault
 from stackproof.planning.settings import Settings
-from stackproof.run.stack_runner import StackRunner, request_for
+from stackproof.run.stack_runner import StackRunner
+from stackproof.run.requests import request_for
 from stackproof.store import Rollback, SkipCause, Trial
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api.registry import Check
@@ -14,10 +15,12 @@ from stackproof_suites.protocol import Outcome, Written
 
 
 class Handover:
+    """The exchange of files between the stacks of one run."""
     def __init__(self, runners: Sequence[StackRunner], settings: Settings, writer: RunWriter) -> None:
         self._runners = {runner.name: runner for runner in runners}
         self._settings = settings
         self._writer = writer
+        self._asked: set[tuple[str, str]] = set()  # the stacks and checks whose files have been asked for
 
     def _unjudged(self, runner: StackRunner, check: Check, handed: list[Written]) -> Trial | None:
         params = self._settings.params()._replace(handed={check.name: handed})
@@ -28,13 +31,16 @@ class Handover:
             return None
 
     def _written_by(self, runner: StackRunner | None, check: Check) -> list[Written]:
-        """The run does not store the files, so after a resume a stack writes them again."""
+        """Return a stack's files. The run does not store them, so after a resume the stack writes them again, once."""
         if not runner:
             return []
         run = self._writer.run
-        if check.name not in runner.written and run.resumed and run.of(runner.name, check.name) and not runner.stopped:
+        first_asked = (runner.name, check.name) not in self._asked
+        self._asked.add((runner.name, check.name))
+        lost = run.resumed and run.of(runner.name, check.name) and not runner.written_in(check.name)
+        if lost and first_asked and not runner.stopped:
             self._unjudged(runner, check, [])
-        return runner.written.setdefault(check.name, [])
+        return runner.written_in(check.name)
 
     def _baseline_of(self, runner: StackRunner) -> StackRunner | None:
         return self._runners.get(self._writer.run.baseline_of(runner.name))
@@ -48,32 +54,36 @@ class Handover:
             if len(self._writer.run.entries) == 1:
                 runner.skip(check.name, SkipCause.UNSUPPORTED, "needs a second stack, to read what the first wrote")
             elif runner is not baseline:
-                runner.handed[check.name] = self._written_by(baseline, check)
-                if not runner.handed[check.name]:
+                written = self._written_by(baseline, check)
+                runner.hand(check.name, written)
+                if not written:
                     runner.skip(check.name, SkipCause.UNSUPPORTED, "the baseline wrote nothing for it to read")
 
     def lacking_rollbacks(self, checks: Sequence[Check]) -> list[tuple[StackRunner, Check]]:
-        """The candidates whose files the baseline has not yet tried to read."""
+        """Return the candidates and checks whose files the baseline has not yet tried to read."""
         run = self._writer.run
-        return [
-            (runner, check)
-            for runner in self._runners.values()
-            for check in checks
-            if check.hands_over
-            and run.of(runner.name, check.name)
-            and run.baseline_of(runner.name) != runner.name
-            and not run.entries[runner.name].control
-            and (runner.name, check.name) not in run.rollbacks
-        ]
+        lacking = []
+        for name, runner in self._runners.items():
+            if run.baseline_of(name) == name or run.entries[name].control:
+                continue
+            for check in checks:
+                if check.hands_over and run.of(name, check.name) and (name, check.name) not in run.rollbacks:
+                    lacking.append((runner, check))
+        return lacking
 
     def roll_back(self, candidate: StackRunner, check: Check) -> None:
-        """In a launch of its own, so that however it ends, nothing is held against the baseline."""
+        """Have the baseline read a candidate's files, in a launch whose outcome is not held against the baseline."""
         baseline = self._baseline_of(candidate)
         written = self._written_by(candidate, check)
         if not (written and baseline and baseline.can_run(check)):
             return
-        if trial := self._unjudged(baseline, check, written):
+        trial = self._unjudged(baseline, check, written)
+        if not trial:
+            return
+        if trial.outcome is Outcome.OK:
             problem = None
-            if trial.outcome is not Outcome.OK:
-                problem = blame(trial).text if trial.wrong else trial.message or f"it ends in a {trial.outcome}"
-            self._writer.add(Rollback(stack=candidate.name, check=check.name, problem=problem))
+        elif trial.wrong:
+            problem = blame(trial).text
+        else:
+            problem = trial.message or f"it ends in a {trial.outcome}"
+        self._writer.add(Rollback(stack=candidate.name, check=check.name, problem=problem))

@@ -1,12 +1,14 @@
 """One whole run: prepare the stacks, start them, run the schedule, and leave nothing behind."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from stackproof.accelerators.nvidia import Gpu
 from stackproof.diagnose.nodes import SURVEY
 from stackproof.errors import BrokenStack, HarnessFault
+from stackproof.judge import traits
 from stackproof.judge.verdicts import judge
 from stackproof.planning.settings import Settings
 from stackproof.run import calibration
@@ -27,82 +29,108 @@ from stackproof.system.progress import Progress
 
 
 class Matrix:
+    """A run of the checks on several stacks."""
+
     def __init__(
         self, stacks: Sequence[Stack], preparer: Preparer, settings: Settings, writer: RunWriter, progress: Progress
     ) -> None:
         self._stacks = {stack.name: stack for stack in stacks}
         self._preparer = preparer
         self._runtime = preparer.runtime
-        self._settings = replace(settings)  # its sizes may be capped for this run
+        self._settings = replace(settings)  # a copy, as its sizes may be capped for this run
         self._writer = writer
         self._progress = progress
-        self._runners: list[StackRunner] = []
+        self._guard: GpuGuard | None = None
         self._prepared: dict[str, Prepared] = {}
-        self._admitted: dict[str, StackRunner] = {}  # also those whose first start then failed
+        self._runners: list[StackRunner] = []  # of the stacks that have not dropped out
+        self._admitted: dict[str, StackRunner] = {}  # of those that imported torch, even if their first start failed
+
+    def run(self, allow_busy: bool) -> None:
+        """Prepare and start the stacks, run the checks, then experiment. `allow_busy` leaves GPU memory unwatched."""
+        with recording_the_end(self._writer):
+            cleanup = ExitStack()
+            try:
+                self._run(cleanup, allow_busy)
+            finally:
+                with interrupts.deferred():
+                    self._progress.doing("stopping")
+                    cleanup.close()
+
+    def _run(self, cleanup: ExitStack, allow_busy: bool) -> None:
+        for stack in self._stacks.values():
+            with self._dropping_on_failure(stack.name):
+                self._prepare(stack, cleanup)
+        if self._settings.gpus:
+            self._guard = GpuGuard(self._settings, self._runners, allow_busy, self._note)
+        began = time.monotonic()
+        self._bring_up()
+        self._survey_the_nodes()
+        if self._runners:
+            calibration.cap_sizes(self._runners, self._settings, self._writer)
+            Schedule(self._runners, self._settings, self._writer, self._progress, began).run()
+        if self._settings.experiment_budget_s:
+            self._experiment()
 
     @contextmanager
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
-        """A stack that cannot be built or started drops out, and the others go on."""
+        """Drop a stack that cannot be built or started, so that the others go on."""
         try:
             yield
-            return
         except BrokenStack as error:
             self._writer.add(StackFacts(stack=name, broken=str(error)))
             self._progress.say(f"  {name} is broken: {error}", "red")
+            self._drop(name)
         except HarnessFault as fault:
             self._writer.add(Fault(stack=name, reason=str(fault)))
             self._progress.say(f"  {name} could not be run: {fault}", "yellow")
-        for runner in [runner for runner in self._runners if runner.name == name]:
-            self._runners.remove(runner)
-            runner.supervisor.stop()
+            self._drop(name)
+
+    def _drop(self, name: str) -> None:
+        for runner in list(self._runners):
+            if runner.name == name:
+                self._runners.remove(runner)  # in place, as the guard holds this list too
+                runner.supervisor.stop()
+
+    def _note(self, text: str) -> None:
+        self._writer.add(Note(text=text))
+        self._progress.say(text, "yellow")
+
+    def _prove_gpus(self, culprit: StackRunner, check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
+        if self._guard:
+            yield from self._guard.prove(culprit, check, gpus)
 
     def _prepare(self, stack: Stack, cleanup: ExitStack) -> None:
-        run = self._writer.run
-        # Broken before the run was resumed. One that got as far as its first start still has experiments to come.
-        starts = [check for check, traits in run.manifest.traits.items() if traits.plain_start]
-        if run.facts[stack.name].broken and not any(run.of(stack.name, check) for check in starts):
+        """Build or pull a stack, and give it a runner."""
+        if self._was_given_up(stack):
             return
-        for line in run.manifest.doctor:
-            if stack.kind == "image" and (line.stack, line.check, line.status) == (stack.name, "driver", "failure"):
-                raise BrokenStack(f"{line.text} {line.fix}")  # which spares its pull
+        self._refuse_an_unfit_driver(stack)
         self._prepared[stack.name] = self._preparer.prepare_and_record(stack, self._writer)
-        runner = self._runner(stack)
+        runner = self._new_runner(stack)
         cleanup.callback(self._close, stack.name, runner.supervisor)
         self._runners.append(runner)
 
-    def _runner(self, stack: Stack) -> StackRunner:
+    def _was_given_up(self, stack: Stack) -> bool:
+        """Tell whether a stack broke before the run was resumed. If it reached a start, experiments are to come."""
+        run = self._writer.run
+        start = traits.plain_start(run.manifest)
+        reached_a_start = bool(start and run.of(stack.name, start))
+        return bool(run.facts[stack.name].broken) and not reached_a_start
+
+    def _refuse_an_unfit_driver(self, stack: Stack) -> None:
+        """Raise BrokenStack if the doctor found that the driver cannot run this image, which spares its pull."""
+        if stack.kind != "image":
+            return
+        for line in self._writer.run.manifest.doctor:
+            if line.stack == stack.name and line.check == "driver" and line.status == "failure":
+                raise BrokenStack(f"{line.text} {line.fix}")
+
+    def _new_runner(self, stack: Stack) -> StackRunner:
         settings = self._settings
+        prepared = self._prepared[stack.name]
         trains = any(check.trains for check in settings.checks)
-        supervisor = SupervisorClient(self._runtime, stack, self._prepared[stack.name], settings.gpus, trains=trains)
-        workloads = WorkloadLauncher(self._runtime, stack, self._prepared[stack.name], settings, self._writer)
-        return StackRunner(stack.name, stack.env, supervisor, workloads, settings, self._writer)
-
-    @contextmanager
-    def _variant(self, name: str, change: SettingChange | None) -> Iterator[StackRunner]:
-        """A new supervisor for a stack, since torch and NCCL read some variables on import."""
-        stack = self._stacks[name]
-        change = change or SettingChange()
-        runner = self._runner(replace(stack, env=stack.env | change.env, shm_size=change.shm_size))
-        runner.prove_gpus = self._admitted[name].prove_gpus
-        runner.handed = self._admitted[name].handed
-        # A stack that never started well has no deadlines of its own, so the most patient stack's apply.
-        own = [self._admitted[name].deadlines_s, *(other.deadlines_s for other in self._runners)]
-        runner.deadlines_s = {phase: max(limits[phase] for limits in own) for phase in runner.deadlines_s}
-        try:
-            runner.supervisor.start()
-            runner.supervisor.wait_until_ready()
-            yield runner
-        finally:
-            runner.supervisor.stop()
-
-    def _experiment(self) -> None:
-        larger_shm = f"{max(8 * units.parse_bytes(self._runtime.config.container.shm_size) // units.GIB, 8)}G"
-        healthy = [runner for runner in self._runners if runner.healthy and not runner.stopped]
-        for stack in judge(self._writer.run).stacks:
-            if stack.name in self._admitted and not stack.entry.control:
-                contained = self._runtime.in_container(self._stacks[stack.name])
-                experimenter = Experimenter(stack, self._variant, self._settings, self._writer, self._progress)
-                experimenter.run(larger_shm if contained else None, healthy)
+        supervisor = SupervisorClient(self._runtime, stack, prepared, settings.gpus, trains=trains)
+        workloads = WorkloadLauncher(self._runtime, stack, prepared, settings, self._writer)
+        return StackRunner(stack.name, stack.env, supervisor, workloads, self._prove_gpus, settings, self._writer)
 
     def _close(self, name: str, supervisor: SupervisorClient) -> None:
         with self._dropping_on_failure(name):
@@ -110,7 +138,26 @@ class Matrix:
         if supervisor.output.strip():
             self._writer.log(name, "supervisor", supervisor.output)
 
-    def _start(self, runner: StackRunner) -> None:
+    def _bring_up(self) -> None:
+        """Take each stack through its first start. They import torch side by side where they can."""
+        if self._runtime.one_stack_at_a_time:
+            self._on_each_stack(self._start_supervisor, self._admit, self._first_start)
+            return
+        if any(gpu.exclusive for gpu in self._settings.gpus):  # a probe opens every GPU, and these take one process
+            self._on_each_stack(self._start_supervisor, self._admit)
+        else:
+            self._on_each_stack(self._start_supervisor)
+            self._on_each_stack(self._admit)
+        self._on_each_stack(self._first_start)
+
+    def _on_each_stack(self, *steps: Callable[[StackRunner], None]) -> None:
+        """Take one stack through all these steps, and then the next."""
+        for runner in list(self._runners):
+            with self._dropping_on_failure(runner.name):
+                for step in steps:
+                    step(runner)
+
+    def _start_supervisor(self, runner: StackRunner) -> None:
         self._progress.doing(f"starting {runner.name}")
         runner.supervisor.start()
         if started := runner.supervisor.started:
@@ -124,69 +171,47 @@ class Matrix:
                 self._writer.add(Note(text=text))
         self._admitted[runner.name] = runner
 
-    def _start_and_admit(self, runner: StackRunner) -> None:
-        self._start(runner)
-        self._admit(runner)
-
     def _first_start(self, runner: StackRunner) -> None:
-        if reason := self._writer.run.facts[runner.name].broken:
+        if reason := self._writer.run.facts[runner.name].broken:  # before the run was resumed
             raise BrokenStack(reason)
         if not runner.stopped:
             self._progress.doing(f"first start of {runner.name}")
-            calibration.calibrate(runner, self._settings, self._writer)
+            runner.learn_first_start(calibration.first_start(runner, self._settings, self._writer))
         if self._settings.gpus and runner.healthy:
             calibration.log_nccl_choices(runner, self._settings, self._writer)
 
-    def _bring_up(self) -> None:
-        """The stacks import torch side by side, unless only one can run at a time."""
-        # Each stack's probe opens every GPU, so where a GPU takes one process at a time the stacks start in turn.
-        in_turn = any(gpu.exclusive for gpu in self._settings.gpus)
-        starting = [self._start_and_admit] if in_turn else [self._start, self._admit]
-        steps = (*starting, self._first_start)
-        order = [(step, runner) for step in steps for runner in self._runners]
-        if self._runtime.one_stack_at_a_time:
-            order = [(step, runner) for runner in self._runners for step in steps]
-        for step, runner in order:
-            if runner in self._runners:
-                with self._dropping_on_failure(runner.name):
-                    step(runner)
-
     def _survey_the_nodes(self) -> None:
+        """Test pairs of nodes, with a healthy stack if there is one."""
         able = [runner for runner in self._runners if not runner.stopped]
-        if self._settings.nodes > 2 and able and not any(check == SURVEY for _, check in self._writer.run.pairs):
-            self._progress.doing("testing pairs of nodes")
-            runner = max(able, key=lambda runner: runner.healthy)
-            with self._dropping_on_failure(runner.name):
-                PairTester(runner, self._settings, self._writer, self._settings.budget_s / 2).survey()
+        already_surveyed = any(check == SURVEY for _, check in self._writer.run.pairs)
+        if self._settings.nodes <= 2 or not able or already_surveyed:
+            return
+        self._progress.doing("testing pairs of nodes")
+        runner = max(able, key=lambda runner: runner.healthy)
+        with self._dropping_on_failure(runner.name):
+            PairTester(runner, self._settings, self._writer, self._settings.budget_s / 2).survey()
 
-    def _note(self, text: str) -> None:
-        self._writer.add(Note(text=text))
-        self._progress.say(text, "yellow")
+    def _experiment(self) -> None:
+        shm_bytes = units.parse_bytes(self._runtime.config.container.shm_size)
+        larger_shm = f"{max(8 * shm_bytes // units.GIB, 8)}G"
+        healthy = [runner for runner in self._runners if runner.healthy and not runner.stopped]
+        for stack in judge(self._writer.run).stacks:
+            if stack.name not in self._admitted or stack.entry.control:
+                continue
+            in_container = self._runtime.in_container(self._stacks[stack.name])
+            experimenter = Experimenter(stack, self._variant, self._settings, self._writer, self._progress)
+            experimenter.run(larger_shm if in_container else None, healthy)
 
-    def _run(self, cleanup: ExitStack, allow_busy: bool) -> None:
-        for stack in self._stacks.values():
-            with self._dropping_on_failure(stack.name):
-                self._prepare(stack, cleanup)
-        if self._settings.gpus:
-            guard = GpuGuard(self._settings, self._runners, allow_busy, self._note)
-            for runner in self._runners:
-                runner.prove_gpus = guard.prove
-        began = time.monotonic()
-        self._bring_up()
-        self._survey_the_nodes()
-        if self._runners:
-            calibration.cap_sizes(self._runners, self._settings, self._writer)
-            Schedule(self._runners, self._settings, self._writer, self._progress, began).run()
-        if self._settings.experiment_budget_s:
-            self._experiment()
-
-    def run(self, allow_busy: bool) -> None:
-        """Prepare and start the stacks, run the checks, then experiment. `allow_busy` leaves GPU memory unwatched."""
-        with recording_the_end(self._writer):
-            cleanup = ExitStack()
-            try:
-                self._run(cleanup, allow_busy)
-            finally:
-                with interrupts.deferred():
-                    self._progress.doing("stopping")
-                    cleanup.close()
+    @contextmanager
+    def _variant(self, name: str, change: SettingChange | None) -> Iterator[StackRunner]:
+        """Start a stack anew with one setting changed, since torch and NCCL read some variables on import."""
+        stack = self._stacks[name]
+        change = change or SettingChange()
+        runner = self._new_runner(replace(stack, env=stack.env | change.env, shm_size=change.shm_size))
+        runner.stand_in_for(self._admitted[name], self._runners)
+        try:
+            runner.supervisor.start()
+            runner.supervisor.wait_until_ready()
+            yield runner
+        finally:
+            runner.supervisor.stop()

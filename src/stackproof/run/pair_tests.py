@@ -10,7 +10,9 @@ from stackproof.judge import launches
 from stackproof.judge.checks import CheckResult
 from stackproof.planning import plan
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.stack_runner import Request, StackRunner, only_these
+from stackproof.run.requests import Request
+from stackproof.run.stack_runner import StackRunner
+from stackproof.run.requests import only_these
 from stackproof.store import Pair
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api import registry

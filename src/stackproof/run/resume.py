@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stackproof.errors import UsageError
-from stackproof.run.stack_runner import Request
+from stackproof.run.requests import Request
 from stackproof.stacks import spec
 from stackproof.stacks.select import Selection, in_own_image
 from stackproof.store import Manifest, Run, Trial

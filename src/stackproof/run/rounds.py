@@ -10,7 +10,9 @@ from stackproof.planning.settings import Settings, ladder
 from stackproof.run import resume
 from stackproof.run.budget import Budget
 from stackproof.run.handover import Handover
-from stackproof.run.stack_runner import Request, StackRunner, request_for
+from stackproof.run.requests import Request
+from stackproof.run.stack_runner import StackRunner
+from stackproof.run.requests import request_for
 from stackproof.store.writer import RunWriter
 from stackproof.system.progress import Progress
 from stackproof_suites.protocol import Tags, Timing
@@ -20,7 +22,7 @@ UNTIMED_LANES = 3
 
 
 def _in_turn(runners: Sequence[StackRunner], item: Item, round_number: int) -> list[StackRunner]:
-    """Where the order decides nothing, a stack that must be started again for its turn comes last."""
+    """Return the stacks in this round's order. Where that decides nothing, one that must be restarted comes last."""
     order = [runners[place] for place in plan.turns(len(runners), round_number)]
     if any(check.timing is not Timing.NONE or check.hands_over for check in item.checks):
         return order
@@ -28,6 +30,7 @@ def _in_turn(runners: Sequence[StackRunner], item: Item, round_number: int) -> l
 
 
 class Rounds:
+    """The rounds of the checks that must be ok, and the pace that they have shown."""
     def __init__(
         self, runners: Sequence[StackRunner], settings: Settings, writer: RunWriter, progress: Progress, budget: Budget
     ) -> None:
@@ -44,11 +47,11 @@ class Rounds:
 
     @property
     def starts(self) -> int:
-        """Those of the stack that has had the most, as one that stopped early will get no more."""
+        """Return the starts of the stack that has had the most, as a stack that stopped early will get no more."""
         return max(len(self._run.starts[runner.name]) for runner in self._runners)
 
     def next(self, item: Item) -> None:
-        """The next of the rounds that the profile or the user wants."""
+        """Run the next of the rounds that the profile or the user wants."""
         numbers = range(item.trials, min(item.trials + item.per_round, item.wanted))
         before_s = self._budget.spent_s
         tags = Tags(round=item.rounds)
@@ -58,9 +61,10 @@ class Rounds:
             self._learn(item, self._budget.spent_s - before_s)
 
     def added(self, item: Item, step: Step, number: int) -> None:
-        """One of the rounds that settle a comparison, on just the checks and stacks that it concerns."""
+        """Run one of the rounds that settle a comparison, on just the checks and stacks that it concerns."""
         runners = [runner for runner in self._runners if runner.name in step.stacks]
-        tags = Tags(number, step.look, step.confirming)
+        # The field `look` holds the number of either kind of step, and `confirming` tells which.
+        tags = Tags(number, look=step.confirmation or step.extension, confirming=step.confirmation is not None)
         self._round(item, step.checks, runners, range(1), tags)
 
     def try_rollbacks(self, item: Item) -> None:
@@ -84,14 +88,18 @@ class Rounds:
             self.pace = replace(self.pace, import_s=max(seconds - self.pace.start_s, self.pace.import_s))
 
     def _startup_ranks(self, item: Item, numbers: range, tags: Tags) -> list[int]:
-        """How many ranks each of these trials has."""
+        """Return how many ranks each of these trials of the plain start has."""
         most = self._settings.ranks
         counts = ladder(2, most, 2)
-        if len(numbers) > 1 and not self._settings.gpus:  # the first is the timed one, and the others overlap
+        if len(numbers) > 1 and not self._settings.gpus:  # the first is the timed trial, and the others overlap
             return [most, *(counts[(number - 1) % len(counts)] for number in numbers[1:])]
-        # Only a start on all ranks counts towards the pooled rate, so a smaller one must wait until there are enough.
+        # Only a start on all ranks counts towards the pooled rate, so smaller starts wait until there are enough.
         may_be_smaller = not tags.look and (item.fixed or self.starts >= plan.ENOUGH_STARTS)
-        return [counts[number // 4 % len(counts)] if may_be_smaller and number % 4 == 3 else most for number in numbers]
+        ranks = []
+        for number in numbers:
+            every_fourth = number % 4 == 3
+            ranks.append(counts[number // 4 % len(counts)] if may_be_smaller and every_fourth else most)
+        return ranks
 
     def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Tags) -> list[Request]:
         settings = self._settings
@@ -108,7 +116,7 @@ class Rounds:
     def _round(
         self, item: Item, names: Collection[str], runners: Sequence[StackRunner], numbers: range, tags: Tags
     ) -> bool:
-        """Returns whether it was a whole round on all ranks, and so shows what the next will cost."""
+        """Run a round. Tell whether it was whole and on all ranks, and so shows what the next will cost."""
         title = item.check.name if len(item.checks) == 1 else f"{item.check.group}/ ({len(names)} checks)"
         wanted = self._requests(item, names, numbers, tags)
         whole = not item.check.plain_start or wanted[0].ranks == self._settings.ranks

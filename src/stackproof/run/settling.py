@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from stackproof.judge import compare, launches, memory, sequential
+from stackproof.judge import acceptance, compare, launches, memory, sequential
+from stackproof.judge.enums import Verdict
 from stackproof.judge.compare import Comparison
 from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
@@ -19,6 +20,7 @@ MOST_MEMORY_ROUNDS = 4  # that are added to settle a rise
 
 
 class Settler:
+    """The extensions and confirmations of one run's timings and memory readings."""
     def __init__(
         self,
         items: Sequence[Item],
@@ -50,20 +52,21 @@ class Settler:
         return sequential.confirmation(self._compare(), item.names, self._run.baseline_of)
 
     def all_are_slower(self) -> bool:
-        """Whether a slowdown has already settled the verdict on every candidate."""
-        found = compare.found_worse(self._compare())
-        candidates = [runner for runner in self._runners if self._run.baseline_of(runner.name) != runner.name]
-        return bool(candidates) and all(
-            any(stack == runner.name and not runner.accepts(check, "regresses") for stack, check in found)
-            for runner in candidates
-        )
+        """Tell whether a slowdown has already settled the verdict on every candidate."""
+        run = self._run
+        settled = set()
+        for stack, check in compare.shown_worse(self._compare()):
+            if not acceptance.may_be_accepted(run, stack, check, Verdict.REGRESSES):
+                settled.add(stack)
+        candidates = {runner.name for runner in self._runners if run.baseline_of(runner.name) != runner.name}
+        return bool(candidates) and candidates <= settled
 
     def _affords(self, item: Item) -> bool:
-        """More trials must never hide a slowdown that fewer find, so a count that the user gave leaves room too."""
+        """Tell whether a round can be added. A count that the user gave allows it, so as never to hide a slowdown."""
         return item.fixed or self._budget.allows(self._rounds.cost_s(item) / item.per_round, item.promised)
 
     def _looking_heavier(self, item: Item) -> set[str]:
-        """The stacks on which this item seems to take more memory, with their baselines."""
+        """Return the stacks on which this item seems to take more memory, with their baselines."""
         stacks = set()
         for runner in self._runners:
             if any(memory.unsettled(memory.uses(self._run, runner.name, name)) for name in item.names):
@@ -71,42 +74,51 @@ class Settler:
         return stacks
 
     def _confirm_memory(self, item: Item) -> None:
-        while item.looks < MOST_MEMORY_ROUNDS and (stacks := self._looking_heavier(item)) and self._affords(item):
-            item.looks += 1
-            step = sequential.Step(frozenset(item.names), frozenset(stacks), 1, item.looks, confirming=True)
-            self._rounds.added(item, step, item.looks)
+        while item.additions < MOST_MEMORY_ROUNDS:
+            stacks = self._looking_heavier(item)
+            if not stacks or not self._affords(item):
+                return
+            item.additions += 1
+            step = sequential.Step(frozenset(item.names), frozenset(stacks), rounds=1, confirmation=item.additions)
+            self._rounds.added(item, step, item.additions)
 
     def confirm(self, item: Item) -> None:
         """If this item looks worse on some stack, settle that now: by its own rounds, and then by fresh ones."""
         if item.check.takes_readings:
             self._confirm_memory(item)
-        for _ in range(CONFIRMATIONS_AT_ONCE if self._decides(item) else 0):
+        if not self._decides(item):
+            return
+        for _ in range(CONFIRMATIONS_AT_ONCE):
             step = self._confirmation(item)
             if step and item.check.runs_in_rounds and item.rounds < item.needed:
                 while item.rounds < item.needed and self._affords(item):
                     self._rounds.next(item)
                 step = self._confirmation(item)
-            if not step:
+            if not step or not self._run_confirmation(item, step):
                 return
-            for number in range(step.rounds):
-                if not self._affords(item):
-                    return
-                if number == compare.LEAST_FRESH and not sequential.looks_worse(self._compare(), step):
-                    break
-                self._rounds.added(item, step, number)
 
-    def narrow(self, item: Item, reserved_s: float) -> None:
+    def _run_confirmation(self, item: Item, step: sequential.Step) -> bool:
+        """Run fresh rounds until they are enough or have cleared the suspects. Tell whether the budget lasted."""
+        for number in range(step.rounds):
+            if not self._affords(item):
+                return False
+            if number == compare.LEAST_FRESH and not sequential.may_end_in_a_finding(self._compare(), step):
+                break
+            self._rounds.added(item, step, number)
+        return True
+
+    def extend(self, item: Item, reserved_s: float) -> None:
         """Add rounds while a slowdown is neither shown nor ruled out. A count that the user gave stands."""
         if item.fixed or item.rounds < item.needed or not self._decides(item):
             return
-        while step := sequential.next_look(self._compare(), item.names, item.looks + 1, self._run.baseline_of):
+        while step := sequential.extension(self._compare(), item.names, item.additions + 1, self._run.baseline_of):
             cost_s = step.rounds * self._rounds.cost_s(item) / item.per_round
-            # Without one such look, chance alone would leave a good stack undecided too often.
-            promised = item.promised and step.look == 1 and not self.all_are_slower()
+            # Without one extension, chance alone would leave a good stack undecided too often.
+            promised = item.promised and step.extension == 1 and not self.all_are_slower()
             if cost_s > self._spare_s or not self._budget.allows(cost_s, promised, reserved_s):
                 return
             self._spare_s -= cost_s
-            item.looks = step.look
+            item.additions = step.extension
             for number in range(step.rounds):
                 self._rounds.added(item, step, number)
             self.confirm(item)
