@@ -39,12 +39,13 @@ def spending():
             for gpus in GPUS:
                 for start_s in STARTS_S:
                     runs = list(pool.map(functools.partial(_spend, profile, gpus, start_s), range(SPENDING_RUNS)))
-                    starts, cut, share, _ = map(statistics.median, zip(*runs, strict=True))
+                    starts, cut, share, promised_cut = zip(*runs, strict=True)
+                    starts, cut, share = map(statistics.median, (starts, cut, share))
                     yield Figure(
                         f"{profile} on {gpus} virtual GPUs at {start_s} s a start",
                         f"{starts} starts, {cut} checks cut, {share:.0%} of the budget",
                         "no promised check cut",
-                        not any(run[-1] for run in runs),
+                        not any(promised_cut),
                     )
 
 

@@ -36,19 +36,19 @@ NOISES = {
 
 @functools.cache
 def measured():
-    """The sizes of every series that the standard profile compares."""
+    """Return the sizes of every series that the standard profile compares."""
     settings = Settings(select_checks([]), [Gpu(i, "", "", "", 0, 0) for i in range(8)], [8], "standard")
     starts = [check for check in settings.checks if check.timing is Timing.START]
     series = {Series(check.name, 8, None, "forked"): [0] for check in starts}
     steps = [check for check in settings.checks if check.timing is Timing.WHOLE]
     series.update({Series(check.name, 8, "float32", "pipelined"): [1] for check in steps})
     for check, sweeps in settings.params().sweeps.items():
-        series.update({Series(check, 8, s.dtype, mode): s.sizes for s in sweeps for mode in s.modes})
+        series.update({Series(check, 8, sweep.dtype, mode): sweep.sizes for sweep in sweeps for mode in sweep.modes})
     return series
 
 
 def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(32 << 20, 1 << 40)):
-    """The comparisons that come out worse. Stack `a` is slowed at `sizes` of the fp32 all-reduce."""
+    """Return the comparisons that come out worse. Stack `a` is slowed at `sizes` of the fp32 all-reduce."""
     rng = random.Random(f"{seed}/{noise}/{sd}")
     launches = {stack: collections.defaultdict(list) for stack in STACKS}
     clock = [0]
@@ -86,7 +86,11 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
         if step := sequential.extension(comparisons, checks, extension, lambda stack: STACKS[0]):
             add_rounds(step)
             confirm()
-    return [(comparison.stack, comparison.series, comparison.range, comparison.sizes) for comparison in comparisons if comparison.change == "worse"]
+    return [
+        (comparison.stack, comparison.series, comparison.range, comparison.sizes)
+        for comparison in comparisons
+        if comparison.change == "worse"
+    ]
 
 
 def found(worse):

@@ -25,19 +25,19 @@ class Stop:
 
 
 def _respelt(stack: Stack) -> Stack:
-    """With a spec that says what it now is."""
+    """Return the stack with a spec that says what it now is."""
     return replace(stack, label=None, spec=written(stack))
 
 
 def as_observed(stack: Stack, observed: Observed | None) -> Stack:
-    """An image with the CUDA and the NCCL that a run has found in it, so that its NCCL can be changed alone."""
+    """Add to an image the CUDA and the NCCL that a run found in it, so that its NCCL can be changed alone."""
     if stack.kind != "image" or not observed or observed.nccl_linkage != "dynamic":
         return stack
     return replace(stack, cuda=observed.cuda, found_nccl=observed.nccl_loaded)
 
 
 def value(stack: Stack, component: str) -> str | None:
-    """A stack's release of a component, where it is known."""
+    """Return a stack's release of a component, where it is known."""
     if component == "env":
         return " ".join(f"{name}={text}" for name, text in sorted(stack.env.items()))
     if component == "packages":
@@ -53,28 +53,28 @@ def value(stack: Stack, component: str) -> str | None:
 
 
 def differing(good: Stack, bad: Stack) -> list[str]:
-    """The components in which two stacks differ, the cheapest to change first."""
+    """Return the components in which two stacks differ, the cheapest to change first."""
     same_origin = (good.kind, good.ref, good.dockerfile) == (bad.kind, bad.ref, bad.dockerfile)
     if not same_origin and not (value(good, "ngc") and value(bad, "ngc")):
         raise UsageError(
             f"Nothing lies between {good.name} and {bad.name}. Give two torch= stacks, two ngc: stacks, or one "
             "stack with two values of nccl= or two sets of env. variables; `matrix` compares any two."
         )
-    found = [component for component in ORDER if value(good, component) != value(bad, component)]
-    if not found:
+    components = [component for component in ORDER if value(good, component) != value(bad, component)]
+    if not components:
         raise UsageError(f"{good.name} and {bad.name} are the same stack. Give two that differ.")
-    return found
+    return components
 
 
 def changed(stack: Stack, component: str, release: str) -> Stack:
-    """`stack` with another release of one component."""
+    """Return `stack` with another release of one component."""
     if component == "ngc":
         return _respelt(replace(stack, ref=re.sub(r":\d\d\.\d\d", f":{release}", stack.ref)))
     return _respelt(replace(stack, **{component: release}))  # type: ignore[arg-type]
 
 
 def borrowing(stack: Stack, component: str, other: Stack) -> Stack | None:
-    """`stack` with one component of `other`, where that can be asked for."""
+    """Return `stack` with one component of `other`, where that can be asked for."""
     if component == "env":
         return _respelt(replace(stack, env=other.env))
     if component == "packages":
@@ -93,7 +93,7 @@ def _releases(stack: Stack, component: str) -> Iterable[str]:
         return catalog.nccl_for(build.cuda)
     if component == "cuda":
         releases = [release for release in catalog.catalog().torch if build.torch in release.versions]
-        return [each.cuda for release in releases for each in release.builds if each.cuda]
+        return [variant.cuda for release in releases for variant in release.builds if variant.cuda]
     return catalog.torch_versions() if component == "torch" else [f"3.{minor}" for minor in range(6, 30)]
 
 
@@ -111,13 +111,17 @@ def _variables(good: Stack, bad: Stack) -> list[Stop]:
 
 
 def line(good: Stack, bad: Stack, component: str) -> list[Stop]:
-    """From the good stack to the bad one, which may be the older."""
+    """Return the stops from the good stack to the bad one, which may be the older."""
     if component == "env":
         return _variables(good, bad)
     first, last = (value(stack, component) or "default" for stack in (good, bad))
     inside: list[str] = []
     if component != "packages" and first[0].isdigit() and last[0].isdigit():
         low, high = sorted(map(Version, (first, last)))
-        inside = [each for each in _releases(bad, component) if low < Version(each) < high]
+        inside = [release for release in _releases(bad, component) if low < Version(release) < high]
         inside.sort(key=Version, reverse=Version(first) > Version(last))
-    return [Stop(first, good), *(Stop(each, changed(bad, component, each)) for each in inside), Stop(last, bad)]
+    return [
+        Stop(first, good),
+        *(Stop(release, changed(bad, component, release)) for release in inside),
+        Stop(last, bad),
+    ]

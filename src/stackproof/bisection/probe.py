@@ -31,7 +31,7 @@ FIRST_TRIALS = 30
 Runner = Callable[[list[Stack], Settings, bool], Judgement]  # the stacks, and whether they are throwaways
 
 
-class Kind(enum.StrEnum):
+class SymptomKind(enum.StrEnum):
     """The way in which the bad stack is bad."""
 
     BROKEN = "broken"
@@ -46,16 +46,16 @@ class Kind(enum.StrEnum):
 class Symptom:
     """What a release must show to count as bad."""
 
-    kind: Kind
+    kind: SymptomKind
     text: str
     check: CheckResult | None = None  # on the bad stack, unless that is broken
 
     @property
     def comparative(self) -> bool:
-        """It shows only beside the good stack."""
+        """Tell whether the symptom shows only beside the good stack."""
         if self.check and self.check.needs_baseline:
             return True
-        return self.kind in (Kind.FAILS_MORE_OFTEN, Kind.SLOWER, Kind.HEAVIER)
+        return self.kind in (SymptomKind.FAILS_MORE_OFTEN, SymptomKind.SLOWER, SymptomKind.HEAVIER)
 
 
 def _first_reason(stack: StackResult) -> str:
@@ -67,49 +67,58 @@ def _tally(result: CheckResult) -> str:
 
 
 def _trials_to_meet(result: CheckResult) -> int:
-    """Trials enough for the low end of the bad stack's rate, so that a flaky release is not called good by luck."""
+    """Return enough trials for the low end of the bad stack's rate, so that luck calls no flaky release good."""
     low = rates.interval(result.failed, len(result.trials))[0]
     trials = math.ceil(math.log(MISS_CHANCE) / math.log1p(-low))
     return min(max(trials, LEAST_TRIALS), MOST_TRIALS)
 
 
 def _starts_alike(stack: StackResult, known: CheckResult | None) -> bool:
-    """Whether a broken stack fails its start as the bad stack fails its check, which is still the same symptom."""
+    """Tell whether a broken stack fails its start as the bad stack fails its check, which is the same symptom."""
     start = next((result for result in stack.checks.values() if result.traits.plain_start), None)
     if not (start and start.example and known and known.example):
         return False
-    ways = {(t.outcome, t.phase, re.sub(r"\d+", "", t.message or "")) for t in (start.example, known.example)}
+    ways = {
+        (trial.outcome, trial.phase, re.sub(r"\d+", "", trial.message or ""))
+        for trial in (start.example, known.example)
+    }
     return len(ways) == 1
 
 
 def _symptom(good: StackResult, bad: StackResult) -> Symptom | None:
     if bad.verdict is Verdict.BROKEN:
-        return Symptom(Kind.BROKEN, _first_reason(bad))
+        return Symptom(SymptomKind.BROKEN, _first_reason(bad))
     for result in bad.failing_checks:
         if result.lost or (result.gaps.lost and not result.example):
-            return Symptom(Kind.MISSING, _first_reason(bad), result)
+            return Symptom(SymptomKind.MISSING, _first_reason(bad), result)
         if result.example and not result.hazard and not good.checks[result.check].failed:
-            return Symptom(Kind.FAILS, _tally(result), result)
+            return Symptom(SymptomKind.FAILS, _tally(result), result)
         if result.heavier:
-            return Symptom(Kind.HEAVIER, _first_reason(bad), result)
+            return Symptom(SymptomKind.HEAVIER, _first_reason(bad), result)
         if result.change is Change.WORSE:
-            return Symptom(Kind.FAILS_MORE_OFTEN if result.example else Kind.SLOWER, _first_reason(bad), result)
+            return Symptom(
+                SymptomKind.FAILS_MORE_OFTEN if result.example else SymptomKind.SLOWER, _first_reason(bad), result
+            )
     return None
 
 
-def _by_speed(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
-    """For a release that is not shown to be slower. Noise may still rule out a slowdown like the bad stack's."""
+def _answer_by_speed(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
+    """Judge a release that is not shown to be slower. It is good if a slowdown like the bad stack's is ruled out."""
     if not known.slower:  # the bad stack's NCCL fell back to sockets
         return "good", "its NCCL does not fall back to sockets"
-    worst = max(known.slower, key=lambda each: each.shift.estimate)
-    alike = [each for each in result.comparisons if (each.series, each.sizes) == (worst.series, worst.sizes)]
+    worst = max(known.slower, key=lambda comparison: comparison.shift.estimate)
+    alike = [
+        comparison
+        for comparison in result.comparisons
+        if (comparison.series, comparison.sizes) == (worst.series, worst.sizes)
+    ]
     if alike and alike[0].shift.high < worst.shift.estimate and not alike[0].looks_worse:
         return "good", f"{result.check} is not as slow as on the bad stack"
     return "skipped", f"{result.check} is too noisy to tell"
 
 
-def _by_memory(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
-    """By the figures in which the bad stack is worse, as a release may differ in others too."""
+def _answer_by_memory(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
+    """Judge a release by the figures in which the bad stack is worse, as it may differ in others too."""
     subjects = {use.subject for use in known.heavier}
     alike = [use for use in result.memory if use.subject in subjects and use.theirs]
     if worse := [use for use in alike if use.change is Change.WORSE]:
@@ -119,41 +128,45 @@ def _by_memory(result: CheckResult, known: CheckResult) -> tuple[Answer, str]:
     return "good", f"{result.check} takes no more than on the good stack"
 
 
-def _by_trials(kind: Kind, stack: StackResult, known: CheckResult) -> tuple[Answer, str]:
+def _answer_by_trials(kind: SymptomKind, stack: StackResult, known: CheckResult) -> tuple[Answer, str]:
     result = stack.checks[known.check]
-    if kind is Kind.MISSING:
+    if kind is SymptomKind.MISSING:
         lost = [part for part in result.gaps.lost if part in known.gaps.lost]
         return ("bad", f"{result.check} lacks {phrases.listed(lost)}") if lost else ("good", _tally(result))
-    if kind is Kind.FAILS:
+    if kind is SymptomKind.FAILS:
         if result.doubts and not result.failed and known.needs_baseline:
             return "skipped", reasons.fact(result.doubts[0])
-        return "bad" if result.failed else "good", _tally(result)
-    if kind is Kind.HEAVIER:
-        return _by_memory(result, known)
+        if result.failed:
+            return "bad", _tally(result)
+        return "good", _tally(result)
+    if kind is SymptomKind.HEAVIER:
+        return _answer_by_memory(result, known)
     if result.change is Change.WORSE:
         return "bad", _first_reason(stack)
-    if kind is Kind.FAILS_MORE_OFTEN:
-        return "skipped" if result.change is Change.INCONCLUSIVE else "good", _tally(result)
-    return _by_speed(result, known)
+    if kind is SymptomKind.FAILS_MORE_OFTEN:
+        answer: Answer = "skipped" if result.change is Change.INCONCLUSIVE else "good"
+        return answer, _tally(result)
+    return _answer_by_speed(result, known)
 
 
 def _answer(symptom: Symptom, judgement: Judgement) -> tuple[Answer, str]:
-    """Whether the last stack of a run has the symptom, and the reason."""
+    """Say whether the last stack of a run has the symptom, and why."""
     stack = judgement.stacks[-1]
     if stack.verdict is Verdict.BROKEN:
         built = judgement.run.facts[stack.name].prepared
-        same = symptom.kind is Kind.BROKEN or _starts_alike(stack, symptom.check)
-        return "bad" if built and same else "skipped", _first_reason(stack)
+        same = symptom.kind is SymptomKind.BROKEN or _starts_alike(stack, symptom.check)
+        answer: Answer = "bad" if built and same else "skipped"
+        return answer, _first_reason(stack)
     if not symptom.check:
         return ("skipped", _first_reason(stack)) if stack.verdict is Verdict.INCOMPLETE else ("good", "it starts")
     result = stack.checks.get(symptom.check.check)
     if not result:
         return "skipped", "the check could not be run"
-    if symptom.kind is Kind.MISSING and result.skip_cause == SkipCause.MISSING:
+    if symptom.kind is SymptomKind.MISSING and result.skip_cause == SkipCause.MISSING:
         return "bad", f"{result.check}: {checks.skip_reason(result)}"
     if result.skipped or judgement.run.faults:
         return "skipped", checks.skip_reason(result) or "the check could not be run"
-    return _by_trials(symptom.kind, stack, symptom.check)
+    return _answer_by_trials(symptom.kind, stack, symptom.check)
 
 
 class BisectStep(BaseModel):
@@ -229,16 +242,16 @@ class Prober:
         return as_observed(self._good, facts[before.name].observed), as_observed(bad, facts[after.name].observed)
 
     def _settings_for(self, symptom: Symptom) -> Settings:
-        """The least that must be run to tell whether a release has the symptom."""
+        """Return the least that must be run to tell whether a release has the symptom."""
         settings = self._settings
         result = symptom.check
         if not result:
             starts = [check for check in settings.checks if check.plain_start]
             return replace(settings, checks=starts or settings.checks[:1], trials=1)
         checks = [check for check in settings.checks if check.name == result.check]
-        if symptom.kind in (Kind.SLOWER, Kind.HEAVIER, Kind.MISSING):
+        if symptom.kind in (SymptomKind.SLOWER, SymptomKind.HEAVIER, SymptomKind.MISSING):
             return replace(settings, checks=checks)
-        wanted = _trials_to_meet(result) if symptom.kind is Kind.FAILS else len(result.trials)
+        wanted = _trials_to_meet(result) if symptom.kind is SymptomKind.FAILS else len(result.trials)
         return replace(settings, checks=checks or settings.checks, trials=max(wanted, settings.trials or 0))
 
     def __call__(self, stack: Stack) -> Answer:

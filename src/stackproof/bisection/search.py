@@ -34,62 +34,62 @@ class Found:
     contradictions: list[str] = field(default_factory=list)
 
 
-def _isolate(good: Stack, bad: Stack, probe: Probe, found: Found) -> tuple[Stack, Stack]:
-    """Change one component at a time, and note the answers in `found`. Returns the two ends for the search."""
+def _isolate(good: Stack, bad: Stack, probe: Probe, result: Found) -> tuple[Stack, Stack]:
+    """Change one component at a time, and note the answers in `result`. Return the two ends for the search."""
     *others, last = lines.differing(good, bad)
     for component in others:
         forward = lines.borrowing(good, component, bad)
         answer = probe(forward) if forward else "skipped"
         if forward and answer == "bad":
-            found.component = component
+            result.component = component
             return good, forward
         if answer == "skipped" and (backward := lines.borrowing(bad, component, good)):
             answer = probe(backward)
             if answer == "good":
-                found.component = component
+                result.component = component
                 return backward, bad
         if answer == "skipped":
-            found.untested.append(component)
+            result.untested.append(component)
         else:
-            found.cleared.append(component)
+            result.cleared.append(component)
     # A release of torch or of NGC brings its own other components, so it cannot be changed alone.
     alone = None if last in ("torch", "ngc") or not others else lines.borrowing(good, last, bad)
     if alone and probe(alone) != "bad":
-        found.cleared.append(last)
+        result.cleared.append(last)
         return good, bad
-    found.component = last
+    result.component = last
     return good, alone or bad
 
 
 def _next_place(answers: dict[int, Answer], low: int, high: int) -> int | None:
-    """Of the places between two that have not been tried, the nearest to the middle."""
+    """Return the untried place between two others that is nearest to the middle."""
     untried = [place for place in range(low + 1, high) if place not in answers]
     return min(untried, key=lambda place: abs(2 * place - low - high), default=None)
 
 
 def _contradictions(stops: list[Stop], answers: dict[int, Answer], low: int, high: int, probe: Probe) -> list[str]:
-    """Halving can never contradict itself, so one more release is tried in the widest gap on each side."""
+    """Try one more release in the widest gap on each side, since halving can never contradict itself."""
     gaps = list(itertools.pairwise(sorted(answers)))
     before = [gap for gap in gaps if gap[1] <= low]
     after = [gap for gap in gaps if gap[0] >= high]
-    found = []
+    contradictions = []
     for unexpected, side in (("bad", before), ("good", after)):
         if not side:
             continue
         widest = max(side, key=lambda gap: gap[1] - gap[0])
         place = _next_place(answers, *widest)
         if place is not None and probe(stops[place].stack) == unexpected:
-            found.append(f"{stops[place].release} is {unexpected}")
-    return found
+            contradictions.append(f"{stops[place].release} is {unexpected}")
+    return contradictions
 
 
 def search(good: Stack, bad: Stack, probe: Probe) -> Found:
     """Find the component that makes the difference, and then its first bad release."""
-    found = Found()
-    good, bad = _isolate(good, bad, probe, found)
-    if not found.component:
-        return found
-    stops = lines.line(good, bad, found.component)
+    result = Found()
+    good, bad = _isolate(good, bad, probe, result)
+    if not result.component:
+        return result
+    stops = lines.line(good, bad, result.component)
     low = 0
     high = len(stops) - 1
     answers: dict[int, Answer] = {low: "good", high: "bad"}
@@ -99,31 +99,31 @@ def search(good: Stack, bad: Stack, probe: Probe) -> Found:
             low = place
         elif answers[place] == "bad":
             high = place
-    found.last_good = stops[low]
-    found.first_bad = stops[high]
-    found.skipped = [stop.release for stop in stops[low + 1 : high]]
-    found.contradictions = _contradictions(stops, answers, low, high, probe)
-    return found
+    result.last_good = stops[low]
+    result.first_bad = stops[high]
+    result.skipped = [stop.release for stop in stops[low + 1 : high]]
+    result.contradictions = _contradictions(stops, answers, low, high, probe)
+    return result
 
 
-def conclusion(found: Found) -> list[str]:
-    """The result in sentences."""
-    if not (found.component and found.first_bad and found.last_good):
+def conclusion(result: Found) -> list[str]:
+    """Return the result in sentences."""
+    if not (result.component and result.first_bad and result.last_good):
         return ["No component is responsible alone: it takes several of the differences together."]
-    said = [
-        f"{TITLES.get(found.component)} is responsible: "
-        f"{found.first_bad.release} is bad, and {found.last_good.release} is good."
+    sentences = [
+        f"{TITLES.get(result.component)} is responsible: "
+        f"{result.first_bad.release} is bad, and {result.last_good.release} is good."
     ]
-    if found.component == "env":
-        said = [f"A variable is responsible: the stack turns bad with {found.first_bad.release}."]
-    if found.skipped:
-        said.append(f"Between them, {', '.join(found.skipped)} gave no answer, so the change may be there.")
-    if found.contradictions:
-        said.append(
-            f"The results are not monotonic: {' and '.join(found.contradictions)}. This is one boundary of several."
+    if result.component == "env":
+        sentences = [f"A variable is responsible: the stack turns bad with {result.first_bad.release}."]
+    if result.skipped:
+        sentences.append(f"Between them, {', '.join(result.skipped)} gave no answer, so the change may be there.")
+    if result.contradictions:
+        sentences.append(
+            f"The results are not monotonic: {' and '.join(result.contradictions)}. This is one boundary of several."
         )
-    if found.cleared:
-        said.append(f"Changed alone, these made no difference: {', '.join(found.cleared)}.")
-    if found.untested:
-        said.append(f"These could not be changed alone, and may share the blame: {', '.join(found.untested)}.")
-    return said
+    if result.cleared:
+        sentences.append(f"Changed alone, these made no difference: {', '.join(result.cleared)}.")
+    if result.untested:
+        sentences.append(f"These could not be changed alone, and may share the blame: {', '.join(result.untested)}.")
+    return sentences

@@ -33,7 +33,7 @@ class CheckResult:
     stack_broken: bool = False
     lost: bool = False  # the baseline has this collective or feature, and this stack has not
     gaps: evidence.Gaps = field(default_factory=evidence.Gaps)  # in what it showed, beside the baseline
-    looks_worse: bool = False  # a hazard that is not shown to be
+    looks_worse: bool = False  # a hazard seems worse than on the baseline, but is not shown to be
     severity: Severity = Severity.NONE  # of the hazard outcome that is worse than on the baseline
     comparisons: Sequence[Comparison] = ()
     memory: Sequence[Use] = ()
@@ -77,12 +77,12 @@ class CheckResult:
 
     @property
     def hazardous(self) -> bool:
-        """It ends in a way that would hurt a real job. For a mistake, a prompt error does not."""
+        """Tell whether it ends in a way that would hurt a real job. For a mistake, a prompt error does not."""
         return self.worst in (Outcome.HANG, Outcome.WRONG) or (self.traits.should_work and bool(self.failed))
 
     @property
     def needs_baseline(self) -> bool:
-        """Its failure is a finding only beside the baseline: on its files, as a worse hazard, or in the user's job."""
+        """Tell whether its failure is a finding only beside the baseline, as a worse hazard is."""
         if self.traits.hands_over or self.gaps.lost:
             return True
         if self.hazard:
@@ -91,11 +91,11 @@ class CheckResult:
 
     @property
     def slower(self) -> list[Comparison]:
-        return [each for each in self.comparisons if each.change is Change.WORSE]
+        return [comparison for comparison in self.comparisons if comparison.change is Change.WORSE]
 
     @property
     def heavier(self) -> list[Use]:
-        """Where it takes or leaks more than the baseline."""
+        """Return where the stack takes or leaks more than the baseline."""
         return [use for use in self.memory if use.gates and use.change is Change.WORSE]
 
     @property
@@ -104,12 +104,12 @@ class CheckResult:
 
     @property
     def slower_in_time(self) -> list[Comparison]:
-        """Without a workload's memory."""
-        return [each for each in self.slower if not (each.series.measure and each.series.measure.is_memory)]
+        """Return the comparisons in which the stack is slower, without those of a workload's memory."""
+        return [comparison for comparison in self.slower if not comparison.series.is_memory]
 
     @property
     def phase(self) -> Phase | None:
-        """Where its worst outcome came most often."""
+        """Return the phase in which its worst outcome came most often."""
         seen = Counter(trial.phase for trial in self.trials if trial.outcome == self.worst and trial.phase)
         return Phase(seen.most_common(1)[0][0]) if seen else None
 
@@ -119,44 +119,49 @@ class CheckResult:
 
     @property
     def failed_after_s(self) -> float | None:
-        """The median over the trials with the worst outcome."""
-        seconds = [t.failed_after_s for t in self.trials if t.outcome == self.worst and t.failed_after_s is not None]
+        """Return the median time to failure of the trials with the worst outcome."""
+        worst = [trial for trial in self.trials if trial.outcome == self.worst]
+        seconds = [trial.failed_after_s for trial in worst if trial.failed_after_s is not None]
         return round(statistics.median(seconds), 3) if seconds else None
 
     @property
     def phases_s(self) -> dict[Phase, float]:
-        """Medians over the healthy trials on the most ranks."""
+        """Return each phase's median time over the healthy trials on the most ranks."""
         most = max((trial.ranks for trial in self.trials), default=0)
         timed = [trial.phases_s for trial in self.trials if trial.timed and trial.ranks == most]
         if not timed:
             return {}
-        return {phase: round(statistics.median(each.get(phase, 0) for each in timed), 6) for phase in Phase}
+        return {phase: round(statistics.median(seconds.get(phase, 0) for seconds in timed), 6) for phase in Phase}
 
 
 def _change_in_time(comparisons: Sequence[Comparison]) -> Change:
-    gated = {each.change for each in comparisons if each.primary or each.suspect or each.open}
-    if Change.WORSE in gated:
+    deciding = [comparison for comparison in comparisons if comparison.primary or comparison.suspect or comparison.open]
+    changes = {comparison.change for comparison in deciding}
+    if Change.WORSE in changes:
         return Change.WORSE
-    if Change.BETTER in gated and not any(each.open for each in comparisons):
+    if Change.BETTER in changes and not any(comparison.open for comparison in deciding):
         return Change.BETTER
-    return Change.INCONCLUSIVE if Change.INCONCLUSIVE in gated else Change.SAME
+    return Change.INCONCLUSIVE if Change.INCONCLUSIVE in changes else Change.SAME
 
 
 def _change_in_memory(uses: Sequence[Use]) -> Change:
-    seen = {use.change for use in uses if use.gates}
-    ranked = (Change.WORSE, Change.INCONCLUSIVE, Change.BETTER, Change.SAME)
-    return next((change for change in ranked if change in seen), Change.INCONCLUSIVE)
+    changes = {use.change for use in uses if use.gates}
+    for change in (Change.WORSE, Change.INCONCLUSIVE, Change.BETTER, Change.SAME):
+        if change in changes:
+            return change
+    return Change.INCONCLUSIVE
 
 
 def _change(result: CheckResult, baseline: Sequence[Trial], by_rate: RateChange) -> Change:
-    """Of a check that must be ok, by its outcomes and then by its times."""
+    """Compare a check that must be ok with the baseline's, by its outcomes and then by its figures."""
     if result.failed:
         # One failure is a finding. It is no change only if the baseline fails as badly.
         as_bad = any(rates.SEVERITY[trial.outcome] >= rates.SEVERITY[result.worst] for trial in baseline)
         return by_rate.change if as_bad else Change.WORSE
     if result.gaps.lost:
         return Change.WORSE
-    if (result.doubts or result.gaps.unseen) and not (result.slower or result.heavier):
+    shows_too_little = result.doubts or result.gaps.unseen
+    if shows_too_little and not (result.slower or result.heavier):
         return Change.INCONCLUSIVE
     if result.memory:
         return _change_in_memory(result.memory)
@@ -169,7 +174,7 @@ def _change(result: CheckResult, baseline: Sequence[Trial], by_rate: RateChange)
 
 
 def _fallback(run: Run, stack: str, check: str) -> str | None:
-    """A fallback to sockets is the whole stack's, so it is held against its first benchmark alone."""
+    """Return the evidence of a fallback to sockets. It is the whole stack's, so only its first benchmark gets it."""
     for name in run.manifest.checks:
         if traits.is_benchmark(traits.of(run.manifest, name)) and run.of(stack, name):
             return stack_diff.socket_fallback(run, stack) if name == check else None
@@ -201,10 +206,17 @@ def _without_trials(run: Run, stack: str, check: str) -> CheckResult:
 
 
 def _blame(example: Trial | None, declared: Traits, defect: Defect | None) -> Blame:
-    """No rank and no transport is to blame for a known defect, but its wrong values are still worth telling."""
+    """Find whom to blame. No rank or transport is for a known defect, but its wrong values are still worth telling."""
     if not example or (defect and not example.wrong):
         return Blame()
     return blame(example, sees_ranks=declared.timing is not Timing.REFERENCE)
+
+
+def _example(failed: Sequence[Trial], recoveries: int) -> Trial | None:
+    """Return the trial that stands for a check's failures: the first with the worst outcome, as a rule."""
+    if 0 < recoveries < len(failed):  # a watched job got over its earlier stalls, and not over the last
+        return failed[-1]
+    return max(failed, key=lambda trial: OUTCOMES.index(trial.outcome), default=None)
 
 
 def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparison]) -> CheckResult:
@@ -212,13 +224,11 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
     trials = run.of(stack, check)
     if not trials:
         return _without_trials(run, stack, check)
-    worst = max(trials, key=lambda trial: OUTCOMES.index(trial.outcome))
     declared = traits.of(run.manifest, check)
-    example = None if worst.outcome == Outcome.OK else worst
     recoveries = run.recoveries.get(stack, [])
     failed = [trial for trial in trials if trial.outcome != Outcome.OK]
-    if len(failed) > len(recoveries) > 0:  # what the job did not get over comes first
-        example = failed[-1]
+    example = _example(failed, len(recoveries))
+    always_recovered = 0 < len(failed) <= len(recoveries)
     defect = defects.of_trials(run, trials)
     result = CheckResult(
         stack,
@@ -233,7 +243,7 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
         defect=defect,
         shared=shared.is_shared(run, stack, check),
         blame=_blame(example, declared, defect),
-        recovered_after_s=max(each.after_s for each in recoveries) if len(recoveries) >= len(failed) > 0 else None,
+        recovered_after_s=max(recovery.after_s for recovery in recoveries) if always_recovered else None,
         bad_nodes=nodes.blamed(run, stack, check),
         rollback=run.rollbacks.get((stack, check)),
         doubts=workloads.doubts(run, stack, check),

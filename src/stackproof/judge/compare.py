@@ -63,6 +63,10 @@ class Series(NamedTuple):
         return self.mode if isinstance(self.mode, measures.Measure) else None
 
     @property
+    def is_memory(self) -> bool:
+        return self.measure is not None and self.measure.is_memory
+
+    @property
     def is_startup(self) -> bool:
         return self.mode in ("forked", "cold")
 

@@ -28,7 +28,7 @@ class Gaps:
 
 
 def _figures(run: Run, trial: Trial) -> Iterator[str]:
-    """A name for each figure of a trial that the judge compares."""
+    """Yield a name for each figure of a trial that the judge compares."""
     # The largest size is set by the bandwidth that each run measures.
     with_sizes = not run.manifest.compared and traits.of(run.manifest, trial.check).timing is Timing.BY_SIZE
     timed = {(sample.dtype, sample.mode, sample.bytes) for sample in trial.samples}
@@ -38,40 +38,47 @@ def _figures(run: Run, trial: Trial) -> Iterator[str]:
     for readings in trial.readings:
         yield f"{readings.resource} of {readings.what}"
     if trial.check in run.manifest.workloads:
-        yield from (each for each in launches.job_figures(run.manifest, trial) if each not in _NOT_ALWAYS_THERE)
+        yield from (
+            measure for measure in launches.job_figures(run.manifest, trial) if measure not in _NOT_ALWAYS_THERE
+        )
     if losses := trial.training.losses:
         yield f"loss of each {UNITS[losses.source]}"
 
 
-def _lacking(run: Run, ours: Sequence[Trial], theirs: Sequence[Trial], of: Callable[[Trial], list[str]]) -> list[str]:
-    """What each of the baseline's trials has, and one of ours has not."""
-    others = [set(of(trial)) for trial in theirs[1:]]
-    required = [part for part in of(theirs[0]) if all(part in other for other in others)]
-    own = [set(of(trial)) for trial in ours]
-    if traits.source(run.manifest).imported:  # the launches in a log need not be alike
-        own = [set().union(*own)]
-    return [part for part in required if any(part not in each for each in own)]
+def _lacking(
+    run: Run, ours: Sequence[Trial], theirs: Sequence[Trial], parts_of: Callable[[Trial], list[str]]
+) -> list[str]:
+    """Return the parts that every trial of the baseline has, and some trial of ours has not."""
+    on_baseline = set.intersection(*(set(parts_of(trial)) for trial in theirs))
+    by_trial = [set(parts_of(trial)) for trial in ours]
+    # The launches in a log need not be alike, so there a part counts if any launch has it.
+    imported = traits.source(run.manifest).imported
+    present = set.union(*by_trial) if imported else set.intersection(*by_trial)
+    return [part for part in parts_of(theirs[0]) if part in on_baseline and part not in present]
 
 
 def _by_shape(run: Run, stack: str, check: str) -> dict[tuple[int, int], list[Trial]]:
-    """Healthy trials by their ranks and nodes, since what a check can show depends on those. A job chooses its own."""
-    found = defaultdict(list)
+    """Group healthy trials by their ranks and nodes, since what a check can show depends on those."""
+    is_workload = check in run.manifest.workloads  # a workload chooses its own shape
+    by_shape = defaultdict(list)
     for trial in run.of(stack, check):
         if trial.outcome is Outcome.OK:
-            found[(0, 0) if check in run.manifest.workloads else (trial.ranks, trial.nodes)].append(trial)
-    return found
+            shape = (0, 0) if is_workload else (trial.ranks, trial.nodes)
+            by_shape[shape].append(trial)
+    return by_shape
 
 
-def _in_trials(run: Run, stack: str, check: str) -> Gaps:
-    own = _by_shape(run, stack, check)
+def _gaps_in_trials(run: Run, stack: str, check: str) -> Gaps:
+    ours_by_shape = _by_shape(run, stack, check)
     # A failure is a reason of its own, and two runs may have been made with other --ranks.
     healthy = all(trial.outcome is Outcome.OK for trial in run.of(stack, check))
     needs_each_shape = healthy and traits.is_benchmark(traits.of(run.manifest, check)) and not run.manifest.compared
     lost, unseen = [], []
     for shape, theirs in _by_shape(run, run.baseline_of(stack), check).items():
-        ours = own.get(shape)
+        ours = ours_by_shape.get(shape)
         if not ours:
-            unseen += [f"time on {shape[0]} ranks"] if needs_each_shape else []
+            if needs_each_shape:
+                unseen.append(f"time on {shape[0]} ranks")
             continue
         unseen += _lacking(run, ours, theirs, lambda trial: list(_figures(run, trial)))
         parts = _lacking(run, ours, theirs, lambda trial: trial.shown or [])
@@ -90,7 +97,7 @@ def gaps(run: Run, stack: str, check: str) -> Gaps:
         return Gaps()
     if run.of(stack, check):
         # A hazard ends where its mistake strikes, and is compared by its outcomes.
-        return _in_trials(run, stack, check) if declared.must_be_ok else Gaps()
+        return _gaps_in_trials(run, stack, check) if declared.must_be_ok else Gaps()
     skip = run.skips.get((stack, check))
     explained = skip and (skip.cut or skip.cause in (SkipCause.MISSING, SkipCause.PROFILE))
     return Gaps(not_run=not explained)

@@ -53,19 +53,19 @@ class Experiment:
 
     @property
     def gain(self) -> stats.Shift | None:
-        """How much longer the unchanged stack takes."""
+        """Return how much longer the unchanged stack takes."""
         sides = (_log_times(self.changed), _log_times(self.unchanged))
         return stats.shift(*sides) if all(sides) else None
 
     @property
     def time_ratio(self) -> float | None:
-        """The time with the setting, over the time without."""
+        """Return the time with the setting, over the time without."""
         gain = self.gain
         return math.exp(-gain.estimate) if gain else None
 
     @property
     def promising(self) -> bool:
-        """The setting seems to help, significantly or not."""
+        """Tell whether the setting seems to help, significantly or not."""
         if self.failed or not self.changed:
             return False
         if self.cures == "speed":
@@ -75,7 +75,7 @@ class Experiment:
 
     @property
     def verified(self) -> bool:
-        """The setting helps significantly."""
+        """Tell whether the setting helps significantly."""
         if not self.promising:
             return False
         if self.cures == "speed":
@@ -94,7 +94,7 @@ class Experiment:
         return ExperimentResult.DID_NOT_RECUR
 
     def _bandwidth(self, side: str) -> float | None:
-        figures = [each.busbw_gb_s for each in self.costs if each.side == side and each.busbw_gb_s]
+        figures = [attempt.busbw_gb_s for attempt in self.costs if attempt.side == side and attempt.busbw_gb_s]
         return statistics.median(figures) if figures else None
 
     @property
@@ -102,8 +102,8 @@ class Experiment:
         ours = self._bandwidth("changed")
         if not ours:
             return None
-        size = next(each.bytes for each in self.costs if each.bytes)
-        launches = sum(each.side == "changed" for each in self.costs)
+        size = next(attempt.bytes for attempt in self.costs if attempt.bytes)
+        launches = sum(attempt.side == "changed" for attempt in self.costs)
         rounded = float(f"{ours:.4g}")
         for side in ("unchanged", "baseline"):
             if theirs := self._bandwidth(side):
@@ -124,7 +124,7 @@ def _experiment(attempts: Sequence[Attempt], threshold: float) -> Experiment:
 
 
 def of(run: Run, stack: str, check: str) -> list[Experiment]:
-    """One experiment for each setting that was tried on this check, in the order of trying."""
+    """Return one experiment for each setting that was tried on this check, in the order of trying."""
     by_setting: dict[str, list[Attempt]] = defaultdict(list)
     for attempt in run.attempts.get((stack, check), []):
         by_setting[attempt.change.label].append(attempt)

@@ -33,8 +33,8 @@ def _reproduce(run: Run, result: CheckResult) -> str | None:
     return commands.rerun(run, [result.stack], [result.check], max(trials, LEAST_TRIALS))
 
 
-def _by_cure(cure: Experiment, suspected: Sequence[Diagnosis], wrong: bool) -> Diagnosis | None:
-    """A verified cure confirms a cause that was suspected, or else suggests one."""
+def _cause_by_cure(cure: Experiment, suspected: Sequence[Diagnosis], wrong: bool) -> Diagnosis | None:
+    """Return the suspected cause that a verified cure confirms, or else the one cause that it suggests."""
     if suspected and suspected[0].definite:
         return None
     if wrong and cure.change.key == "NCCL_PROTO":
@@ -44,14 +44,14 @@ def _by_cure(cure: Experiment, suspected: Sequence[Diagnosis], wrong: bool) -> D
         for name, cause in catalogue().causes.items()
         if cure.change.key in (cause.cured_by_speed if cure.cures == "speed" else cause.cured_by)
     ]
-    for each in suspected:
-        if each.id in fitting:
-            return Diagnosis(each.id, True, each.evidence)
+    for diagnosis in suspected:
+        if diagnosis.id in fitting:
+            return Diagnosis(diagnosis.id, True, diagnosis.evidence)
     return Diagnosis(fitting[0]) if len(fitting) == 1 else None
 
 
-def _by_matrix(run: Run, result: CheckResult, pointer: Pointer | None) -> list[Diagnosis]:
-    """The cause that the other stacks suggest."""
+def _causes_by_matrix(run: Run, result: CheckResult, pointer: Pointer | None) -> list[Diagnosis]:
+    """Return the cause that the other stacks suggest, if they suggest any."""
     if not pointer:
         return []
     if pointer.at == "torch":
@@ -85,26 +85,27 @@ def _pointer(run: Run, result: CheckResult, slower: Sequence[str]) -> Pointer | 
 
 
 def _suspected(run: Run, result: CheckResult) -> list[Diagnosis]:
-    """The causes that the check's own evidence supports."""
+    """Return the causes that the check's own evidence supports."""
     if result.example:
         return failure.candidates(result.example, result.blame)
-    sizes = [size for each in result.slower for size in each.sizes]
+    sizes = [size for comparison in result.slower for size in comparison.sizes]
     cause = stack_diff.of_slowdown(run, result.stack, sizes, result.traits.own_job)
     return [cause] if cause.known else []
 
 
-def _of_stack(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation:
+def _explain_by_stack(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation:
     baseline = run.baseline_of(result.stack)
     suspected = _suspected(run, result)
     pointer = _pointer(run, result, slower)
     tried = experiments.of(run, result.stack, result.check)
-    cure = next((each for each in tried if each.verified), None)
-    cured = _by_cure(cure, suspected, result.worst == Outcome.WRONG) if cure else None
+    cure = next((experiment for experiment in tried if experiment.verified), None)
+    cured = _cause_by_cure(cure, suspected, result.worst == Outcome.WRONG) if cure else None
     causes = [cured] if cured else []
+    causes += [*suspected, *_causes_by_matrix(run, result, pointer)]
     compared = result.stack != baseline and (not result.hazard or result.change is Change.WORSE)
     watched = result.traits.own_job and not traits.source(run.manifest).attached
     return Explanation(
-        [replace(each, watched=watched) for each in (*causes, *suspected, *_by_matrix(run, result, pointer))],
+        [replace(cause, watched=watched) for cause in causes],
         _reproduce(run, result),
         pointer=pointer,
         shown_by=cure if cured else None,
@@ -114,7 +115,7 @@ def _of_stack(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanati
     )
 
 
-def _of_bad_nodes(run: Run, result: CheckResult) -> Explanation:
+def _explain_by_nodes(run: Run, result: CheckResult) -> Explanation:
     return Explanation(
         failure.candidates(result.example, result.blame) if result.example else (),
         _reproduce(run, result),
@@ -124,8 +125,8 @@ def _of_bad_nodes(run: Run, result: CheckResult) -> Explanation:
     )
 
 
-def of_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation | None:
-    """None if nothing went wrong. `slower` names the stacks on which this check is slower than on the baseline."""
+def explain_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation | None:
+    """Explain what went wrong in a check, if anything did. `slower` names the stacks on which it is slower."""
     if result.lost or ((result.heavier or result.gaps.lost) and not result.example):
         differences = stack_diff.differences(run, run.baseline_of(result.stack), result.stack)
         return Explanation((), _reproduce(run, result), differences=differences)
@@ -133,12 +134,12 @@ def of_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanatio
         return None
     if result.defect:
         cause = Diagnosis("known-defect", True, (result.defect.upstream,) if result.defect.upstream else ())
-        return replace(_of_stack(run, result, slower), causes=[cause], pointer=None, shown_by=None)
-    return _of_bad_nodes(run, result) if result.bad_nodes else _of_stack(run, result, slower)
+        return replace(_explain_by_stack(run, result, slower), causes=[cause], pointer=None, shown_by=None)
+    return _explain_by_nodes(run, result) if result.bad_nodes else _explain_by_stack(run, result, slower)
 
 
-def of_broken(run: Run, stack: str, results: Sequence[CheckResult]) -> Explanation:
-    """Why a stack does not start: by its first start if it came that far, and else by its error."""
+def explain_broken(run: Run, stack: str, results: Sequence[CheckResult]) -> Explanation:
+    """Explain why a stack does not start: by its first start if it came that far, and else by its error."""
     for result in results:
         if result.traits.plain_start and result.explanation:
             return result.explanation

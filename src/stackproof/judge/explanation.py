@@ -28,7 +28,8 @@ class Explanation:
 
     @property
     def remedy(self) -> Experiment | None:
-        """The first setting that is verified to help, or else the first that seems to."""
-        verified = [each for each in self.experiments if each.verified]
-        promising = [each for each in self.experiments if each.promising]
-        return next(iter(verified + promising), None)
+        """Return the first setting that is verified to help, or else the first that seems to."""
+        verified = [experiment for experiment in self.experiments if experiment.verified]
+        promising = [experiment for experiment in self.experiments if experiment.promising]
+        best = verified or promising
+        return best[0] if best else None

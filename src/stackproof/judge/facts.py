@@ -1,4 +1,4 @@
-"""Each kind of fact that can keep a stack from passing. report/wording.py has a sentence for each."""
+"""Each kind of fact that can keep a stack from passing. report/words/reasons.py has a sentence for each."""
 
 import enum
 from collections.abc import Sequence

@@ -23,12 +23,12 @@ class Point(NamedTuple):
 
     @property
     def bus_factor(self) -> float:
-        """Bus bandwidth over algorithm bandwidth."""
+        """Return the ratio of bus bandwidth to algorithm bandwidth."""
         return self.ranks[0].bus_factor
 
 
 def points(trial: Trial) -> Iterator[Point]:
-    """What a trial measured at each size, type and mode."""
+    """Yield what a trial measured at each size, type and mode."""
     by_size: dict[tuple[str, str, int], list[Sample]] = defaultdict(list)
     for sample in trial.samples:
         by_size[sample.dtype, sample.mode, sample.bytes].append(sample)
@@ -39,22 +39,22 @@ def points(trial: Trial) -> Iterator[Point]:
 
 
 def startup_s(trial: Trial) -> float:
-    """From init to the end of teardown."""
+    """Return the time from init to the end of teardown."""
     return sum(seconds for phase, seconds in trial.phases_s.items() if phase != Phase.IMPORT)
 
 
 def start_series(trial: Trial) -> Series:
-    """Forked and cold starts are never pooled."""
+    """Return the series of a trial's start. Forked and cold starts are never pooled."""
     return Series(trial.check, trial.ranks, None, "forked" if trial.launcher == "fork" else "cold", trial.nodes)
 
 
 def job_figures(manifest: Manifest, trial: Trial) -> dict[measures.Measure, float]:
-    """What one launch of a workload measured."""
+    """Return what one launch of a workload measured."""
     return measures.figures(trial.training, manifest.workloads[trial.check])
 
 
 def _times(manifest: Manifest, trial: Trial) -> Iterator[tuple[Series, int, float]]:
-    """Each time of a trial that is compared, with its series and its size. A workload's memory is compared so too."""
+    """Yield each time of a trial that is compared, with its series and its size. A workload's memory counts too."""
     timing = traits.of(manifest, trial.check).timing
     if timing is Timing.JOB:
         for measure, figure in job_figures(manifest, trial).items():
@@ -101,12 +101,12 @@ class Timings:
                 continue
             self._read[stack, check] = len(trials)
             healthy = [trial for trial in trials if trial.outcome == Outcome.OK]
-            if found := _launches(self._run.manifest, healthy):
-                self._launches[stack].update(found)
+            if by_series := _launches(self._run.manifest, healthy):
+                self._launches[stack].update(by_series)
                 self._compared.clear()
 
     def comparisons(self, least_family: int = 0) -> list[Comparison]:
-        """`least_family` corrects as if the primary family had that many members already."""
+        """Compare the times so far. `least_family` corrects as if the primary family had that many members."""
         manifest = self._run.manifest
         self._read_new_trials()
         if least_family not in self._compared:
@@ -125,5 +125,5 @@ class Timings:
 
 
 def comparisons(run: Run) -> list[Comparison]:
-    """Every comparison of times in a run as it stands."""
+    """Return every comparison of times in a run as it stands."""
     return Timings(run).comparisons()

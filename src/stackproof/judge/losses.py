@@ -27,17 +27,17 @@ def tolerance(entry: WorkloadEntry) -> float:
 
 
 def of(trials: Sequence[Trial]) -> list[Losses]:
-    """Those of the launches in which any was seen."""
+    """Return the losses of the launches in which any was seen."""
     return [trial.training.losses for trial in trials if trial.training.losses]
 
 
 def severity(losses: Losses) -> int:
-    """0 if all are finite, 1 if the loss recovered, and 2 if it did not."""
+    """Return 0 if all losses are finite, 1 if the loss recovered, and 2 if it did not."""
     return 1 + losses.not_finite.lasts if losses.not_finite else 0
 
 
 def where(losses: Losses) -> str:
-    """Where a loss is first not finite, in words."""
+    """Say where a loss is first not finite."""
     assert losses.not_finite
     near_the_end = losses.not_finite.number > losses.seen - step_log.LASTING
     recovery = "" if losses.not_finite.lasts or near_the_end else ", and recovers"
@@ -50,7 +50,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def coarser(curve: Curve, stride: int) -> list[float | None]:
-    """The means over this many values each, which is a multiple of the curve's own stride."""
+    """Return the curve's means over `stride` values each, which must be a multiple of its own stride."""
     width = stride // curve.stride
     return [_mean(curve.means[start : start + width]) for start in range(0, len(curve.means) - width + 1, width)]
 
@@ -62,7 +62,7 @@ class _Window(NamedTuple):
 
 
 def _noise(rows: Sequence[Sequence[float | None]], start: int, end: int) -> float:
-    """The deviation of one point. Second differences take out the trend, and their median any spike."""
+    """Estimate the deviation of one point. Second differences take out the trend, and their median any spike."""
     margin = max(NOISE_POINTS - (end - start), 0) // 2
     bends = []
     for row in rows:
@@ -73,60 +73,69 @@ def _noise(rows: Sequence[Sequence[float | None]], start: int, end: int) -> floa
 
 
 def _without_strays(means: Sequence[float]) -> list[float]:
-    """One launch of the baseline's that diverged must not excuse all of the candidate's."""
+    """Drop the means far from the rest, so that one diverged launch of the baseline excuses no candidate."""
     middle = statistics.median_low(means)
     usual = statistics.median(abs(mean - middle) for mean in means)
     return [mean for mean in means if abs(mean - middle) <= max(ALONE * usual, abs(middle))]
 
 
-def _windows(ours: Losses, theirs: Sequence[Losses], with_strays: bool) -> Iterator[_Window]:
-    """Over the steps that all of these launches reached, but for one of the baseline's that gave up early."""
-    theirs = [each for each in theirs if 2 * each.seen >= statistics.median(other.seen for other in theirs)]
-    curves = [each.curve for each in (ours, *theirs) if each.source is ours.source]
+def _aligned_curves(ours: Losses, theirs: Sequence[Losses]) -> list[list[float | None]]:
+    """Return our curve and then the baseline's, at one stride. A launch that gave up early is left out."""
+    complete = [launch for launch in theirs if 2 * launch.seen >= statistics.median(other.seen for other in theirs)]
+    curves = [launch.curve for launch in (ours, *complete) if launch.source is ours.source]
     stride = max(curve.stride for curve in curves)
-    own, *others = (coarser(curve, stride) for curve in curves)
-    length = min(map(len, (own, *others)))
+    return [coarser(curve, stride) for curve in curves]
+
+
+def _windows(ours: Losses, theirs: Sequence[Losses], with_strays: bool) -> Iterator[_Window]:
+    """Compare a launch with the baseline's in windows, over the steps that all of them reached."""
+    our_row, *their_rows = _aligned_curves(ours, theirs)
+    length = min(len(row) for row in (our_row, *their_rows))
     if not length:
         return
+    highest = max((abs(value) for row in their_rows for value in row if value is not None), default=0.0)
+    least_scale = LEAST_SCALE * min(highest, 1)
     count = min(WINDOWS, length)
-    highest = max((abs(value) for row in others for value in row if value is not None), default=0.0)
     edges = [length * window // count for window in range(count + 1)]
-    # The whole second half shows a lasting drift through more noise.
-    for start, end in [*itertools.pairwise(edges), (length // 2, length)]:
-        mean = _mean(own[start:end])
-        known = [each for row in others if (each := _mean(row[start:end])) is not None]
-        if mean is None or not known:
+    second_half = (length // 2, length)  # it shows a lasting drift through more noise
+    for start, end in [*itertools.pairwise(edges), second_half]:
+        our_mean = _mean(our_row[start:end])
+        means = [_mean(row[start:end]) for row in their_rows]
+        known = [mean for mean in means if mean is not None]
+        if our_mean is None or not known:
             continue
-        known = known if with_strays else _without_strays(known)
+        if not with_strays:
+            known = _without_strays(known)
+        outside = max(our_mean - max(known), min(known) - our_mean, 0.0)
         spread = (max(known) - min(known)) * max(ENOUGH_LAUNCHES / len(known), 1)
-        # Of the difference of two means. More launches do not lower it, since with a seed they have the same batches.
-        error = _noise(others, start, end) * math.sqrt(2 / (end - start))
-        scale = max(*map(abs, known), LEAST_SCALE * min(highest, 1)) or abs(mean)  # any loss is 100% away from one of 0
-        yield _Window(max(mean - max(known), min(known) - mean, 0.0), max(spread, NOISE_ERRORS * error), scale)
+        # The error of a difference of two means. More launches do not lower it, as with a seed they share batches.
+        error = _noise(their_rows, start, end) * math.sqrt(2 / (end - start))
+        scale = max(*map(abs, known), least_scale) or abs(our_mean)  # any loss is 100% away from a loss of 0
+        yield _Window(outside, max(spread, NOISE_ERRORS * error), scale)
 
 
 def drift(ours: Losses, theirs: Sequence[Losses], margin: float = 1) -> float | None:
-    """The furthest that a launch lies outside the range of the baseline's launches, as a share of their loss there.
+    """Return how far at most a launch lies outside the range of the baseline's, as a share of their loss there.
 
     A window counts only if it lies further out than `margin` times their spread and its own noise.
     """
     windows = _windows(ours, theirs, with_strays=margin > 1)
-    shares = [each.outside / each.scale if each.outside > margin * each.usual else 0.0 for each in windows]
+    shares = [window.outside / window.scale if window.outside > margin * window.usual else 0.0 for window in windows]
     return max(shares, default=None)
 
 
 def _baseline_trials(run: Run, stack: str, check: str) -> list[Trial]:
-    """One that failed early would cut the comparison short."""
+    """Return the baseline's healthy trials if it has any, as a failed trial would cut the comparison short."""
     baseline = run.baseline_of(stack)
     trials = [] if stack == baseline else run.of(baseline, check)
     return [trial for trial in trials if trial.outcome is Outcome.OK] or trials
 
 
 def typical_drift(run: Run, stack: str, check: str) -> float | None:
-    """The median over a stack's launches, so that one launch of a job without a seed decides nothing."""
+    """Return the median drift of a stack's launches, so that one launch of a job without a seed decides nothing."""
     theirs = of(_baseline_trials(run, stack, check))
     drifts = [drift(ours, theirs) for ours in of(run.of(stack, check))]
-    known = [each for each in drifts if each is not None]
+    known = [share for share in drifts if share is not None]
     return statistics.median_low(known) if known else None
 
 
@@ -134,27 +143,34 @@ def _not_finite(ours: Losses | None, theirs: Sequence[Losses]) -> str | None:
     if not (ours and ours.not_finite and theirs):
         return None
     # Under --for a faster stack gets further, to steps of which the baseline shows nothing.
-    if ours.not_finite.number > max(each.seen for each in theirs) or severity(ours) <= max(map(severity, theirs)):
+    if ours.not_finite.number > max(launch.seen for launch in theirs):
         return None
-    return f"the loss is {where(ours)}, and the baseline's {'recovers' if any(map(severity, theirs)) else 'is finite'}"
+    worst_on_baseline = max(map(severity, theirs))
+    if severity(ours) <= worst_on_baseline:
+        return None
+    return f"the loss is {where(ours)}, and the baseline's {'recovers' if worst_on_baseline else 'is finite'}"
 
 
 def _not_finite_unprinted(trial: Trial, baseline: Sequence[Trial]) -> str | None:
-    """A job may log a NaN as 0. But the hooks may see a scaled loss, which overflows now and then."""
+    """Say where the hooks saw a loss that is not finite, since a job may log a NaN as 0."""
     ours = trial.training.hook_losses
-    if not (ours and ours.not_finite and (ours.not_finite.lasts or ours.not_finite.value == "NaN")):
+    if not (ours and ours.not_finite):
         return None
-    return _not_finite(ours, [each.training.hook_losses for each in baseline if each.training.hook_losses])
+    if not ours.not_finite.lasts and ours.not_finite.value != "NaN":  # a scaled loss overflows now and then
+        return None
+    return _not_finite(ours, [other.training.hook_losses for other in baseline if other.training.hook_losses])
 
 
 def why_wrong(run: Run, trial: Trial, typical: float | None) -> str | None:
-    """`typical` is the drift of its stack's launches, or None to judge this one alone."""
+    """Say why a launch's loss is wrong, if it is. `typical` is its stack's drift, or None to judge it alone."""
     baseline = _baseline_trials(run, trial.stack, trial.check)
     ours, theirs = trial.training.losses, of(baseline)
     if why := _not_finite(ours, theirs) or _not_finite_unprinted(trial, baseline):
         return why
     most = tolerance(run.manifest.workloads[trial.check])
-    share = drift(ours, theirs, ALONE if typical is not None and typical <= most else 1) if ours else None
+    stack_is_within = typical is not None and typical <= most
+    margin = ALONE if stack_is_within else 1
+    share = drift(ours, theirs, margin) if ours else None
     if share is not None and share > most:
         return f"the loss drifts {share * 100:.3g}% from the baseline's, past the tolerance of {most * 100:g}%"
     return None

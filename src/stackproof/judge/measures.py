@@ -57,14 +57,14 @@ _FLOORS = {
 
 
 def limit(measure: Measure, threshold: float, baseline: float) -> float:
-    """The log of the smallest ratio that counts, where the baseline has this figure."""
+    """Return the log of the smallest ratio that counts, where the baseline has this figure."""
     share, amount = _FLOORS.get(measure, (0.0, 0.0))
     return math.log1p(max(threshold, share, amount / baseline))
 
 
-def speed_among(found: Iterable[Measure | None]) -> Measure | None:
-    """The one that stands for a job's speed. Its wall time does only if it has no steps."""
-    speeds = [measure for measure in found if measure and measure.is_speed]
+def speed_among(present: Iterable[Measure | None]) -> Measure | None:
+    """Return the measure that stands for a job's speed. Its wall time does only if it has no steps."""
+    speeds = [measure for measure in present if measure and measure.is_speed]
     return min(speeds, key=list(Measure).index, default=None)
 
 
@@ -75,14 +75,14 @@ def _after_warm_up(curve: Curve, seen: int, warmup_steps: int | None) -> list[fl
 
 
 def step_s(steps: Steps, warmup_steps: int | None) -> float | None:
-    """The mean after the warm-up, pauses and all. None if too few steps are left."""
+    """Return the mean step time after the warm-up, pauses included, or None if too few steps are left."""
     timed = _after_warm_up(steps.seconds, steps.seen, warmup_steps)
     least = 1 if steps.source is Source.THROUGHPUT else LEAST_TIMED  # a rate is a mean already
     return statistics.fmean(timed) if len(timed) >= least else None
 
 
 def _between_lines_s(steps: Steps, warmup_steps: int | None) -> float | None:
-    """A job's own figures leave out its pauses, as for an evaluation or a checkpoint."""
+    """Return the mean time between printed steps. Unlike the printed times, it includes a job's pauses."""
     if not steps.between_lines or steps.source is not Source.OUTPUT:
         return None
     timed = _after_warm_up(steps.between_lines, steps.seen, warmup_steps)
@@ -102,17 +102,17 @@ def _ending_s(training: Training, steps: Steps) -> float | None:
 
 
 def figures(training: Training, entry: WorkloadEntry) -> dict[Measure, float]:
-    """Those that the launch has, in seconds and bytes."""
-    found: dict[Measure, float | None] = {}
+    """Return the figures that a launch has, in seconds and bytes."""
+    measured: dict[Measure, float | None] = {}
     steps = training.steps
     if steps:
-        found[_SPEEDS[steps.source]] = step_s(steps, entry.warmup_steps)
-        found[Measure.BETWEEN_LINES] = _between_lines_s(steps, entry.warmup_steps)
-        found[Measure.FIRST_STEP] = steps.first_s
-        found[Measure.ENDING] = _ending_s(training, steps)
+        measured[_SPEEDS[steps.source]] = step_s(steps, entry.warmup_steps)
+        measured[Measure.BETWEEN_LINES] = _between_lines_s(steps, entry.warmup_steps)
+        measured[Measure.FIRST_STEP] = steps.first_s
+        measured[Measure.ENDING] = _ending_s(training, steps)
     is_inference = steps.source is Source.THROUGHPUT if steps else not entry.wants_steps
     if is_inference and not training.trained:
-        found[Measure.WALL_TIME] = training.wall_s
-    found[Measure.GPU_MEMORY] = training.gpu_bytes
-    found[Measure.HOST_MEMORY] = training.host_bytes
-    return {measure: figure for measure, figure in found.items() if figure and figure > 0}
+        measured[Measure.WALL_TIME] = training.wall_s
+    measured[Measure.GPU_MEMORY] = training.gpu_bytes
+    measured[Measure.HOST_MEMORY] = training.host_bytes
+    return {measure: figure for measure, figure in measured.items() if figure and figure > 0}

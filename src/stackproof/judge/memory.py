@@ -26,13 +26,15 @@ TOTAL = "all steps together"
 
 
 class Subject(NamedTuple):
+    """One thing that takes or leaks a resource."""
+
     what: str
     resource: Resource
     per: Per
 
     @property
     def is_step(self) -> bool:
-        """A part of a footprint."""
+        """Tell whether it is one part of a footprint."""
         return self.per is Per.ONCE and self.what != TOTAL
 
 
@@ -61,17 +63,17 @@ class Use:
 
     @property
     def gates(self) -> bool:
-        """Memory may only move from one step to another, so the steps explain a footprint and its total decides."""
+        """Tell whether it can be a finding. Memory may move between steps, so only a footprint's total can."""
         return not self.subject.is_step
 
     @property
     def looks_worse(self) -> bool:
-        """It is past the floor, but in too few launches or not in enough of them."""
+        """Tell whether it is past the floor, but in too few launches or not in enough of them."""
         return self.gates and self.change is Change.INCONCLUSIVE
 
     @property
     def notable(self) -> bool:
-        """A footprint, or a leak that is more than noise."""
+        """Tell whether it is a footprint, or a leak that is more than noise."""
         return self.subject.per is Per.ONCE or self.amount > self.floor
 
 
@@ -83,12 +85,17 @@ def _floor(run: Run, subject: Subject) -> float:
 
 
 def _launches(run: Run, stack: str, check: str) -> list[dict[Subject, Readings]]:
-    healthy = [trial for trial in run.of(stack, check) if trial.outcome is Outcome.OK]
-    return [{Subject(each.what, each.resource, each.per): each for each in trial.readings} for trial in healthy]
+    launches = []
+    for trial in run.of(stack, check):
+        if trial.outcome is Outcome.OK:
+            launches.append(
+                {Subject(readings.what, readings.resource, readings.per): readings for readings in trial.readings}
+            )
+    return launches
 
 
 def _amounts(launches: Sequence[dict[Subject, Readings]], summed: Collection[Subject]) -> Amounts:
-    """Of each subject, and for each resource the total of the steps in `summed`. There, what a step frees counts."""
+    """Return each subject's amounts, and each resource's total over `summed`, less what those steps free."""
     amounts: Amounts = defaultdict(list)
     for launch in launches:
         totals: dict[Subject, float] = defaultdict(float)
@@ -118,33 +125,37 @@ def _change(subject: Subject, floor: float, ours: Sequence[float], theirs: Seque
     return Change.WORSE if shown else Change.INCONCLUSIVE
 
 
-def _with_steps(use: Use, found: Sequence[Use]) -> Use:
-    if use.subject.what != TOTAL:
-        return use
-    steps = [each for each in found if each.subject.is_step and each.subject.resource is use.subject.resource]
-    return replace(use, steps=steps)
+def _with_steps(total: Use, all_uses: Sequence[Use]) -> Use:
+    if total.subject.what != TOTAL:
+        return total
+    steps = [use for use in all_uses if use.subject.is_step and use.subject.resource is total.subject.resource]
+    return replace(total, steps=steps)
 
 
 def uses(run: Run, stack: str, check: str) -> list[Use]:
-    """None for a check that takes no readings."""
-    own = _launches(run, stack, check)
-    if not any(own):
+    """Return what a stack takes and leaks in a check. The list is empty for a check that takes no readings."""
+    our_launches = _launches(run, stack, check)
+    if not any(our_launches):
         return []
     is_baseline = stack == run.baseline_of(stack)
-    other = [] if is_baseline else _launches(run, run.baseline_of(stack), check)
+    their_launches = [] if is_baseline else _launches(run, run.baseline_of(stack), check)
     # Only the steps that both took, so that the totals are of like things.
-    summed = {step for step in own[0] if step.is_step and all(step in launch for launch in (*own, *other))}
-    theirs = _amounts(other, summed)
-    found = []
-    for subject, ours in _amounts(own, summed).items():
+    summed = {
+        step
+        for step in our_launches[0]
+        if step.is_step and all(step in launch for launch in (*our_launches, *their_launches))
+    }
+    theirs = _amounts(their_launches, summed)
+    all_uses = []
+    for subject, ours in _amounts(our_launches, summed).items():
         floor = _floor(run, subject)
         change = Change.BASELINE if is_baseline else _change(subject, floor, ours, theirs[subject])
-        found.append(Use(check, subject, ours, theirs[subject], floor, change))
-    return [_with_steps(use, found) for use in found]
+        all_uses.append(Use(check, subject, ours, theirs[subject], floor, change))
+    return [_with_steps(use, all_uses) for use in all_uses]
 
 
-def unsettled(found: Sequence[Use]) -> list[Use]:
-    """What looks worse in one check, unless the check already has a finding."""
-    if any(use.gates and use.change is Change.WORSE for use in found):
+def unsettled(all_uses: Sequence[Use]) -> list[Use]:
+    """Return what looks worse in one check, unless the check already has a finding."""
+    if any(use.gates and use.change is Change.WORSE for use in all_uses):
         return []
-    return [use for use in found if use.looks_worse]
+    return [use for use in all_uses if use.looks_worse]

@@ -69,7 +69,7 @@ class RateChange:
 
     change: Change
     severity: Severity = Severity.NONE  # of the worst outcome that is more frequent
-    looks_worse: bool = False  # but is not shown to be
+    looks_worse: bool = False  # the candidate seems worse, but is not shown to be
 
 
 Table = tuple[int, int, int, int]  # k of n on the candidate, and on the baseline
@@ -80,7 +80,7 @@ def _at_least(trials: Sequence[Trial], level: Severity) -> int:
 
 
 def _tables(ours: Sequence[Trial], theirs: Sequence[Trial], levels: Sequence[Severity]) -> dict[Table, Severity]:
-    """How often each side was at least this bad. Levels that nothing reached, or that count alike, are one test."""
+    """Count how often each side was at least this bad. Levels that count alike are one test."""
     tables: dict[Table, Severity] = {}
     for level in levels:
         our_count = _at_least(ours, level)
@@ -91,7 +91,7 @@ def _tables(ours: Sequence[Trial], theirs: Sequence[Trial], levels: Sequence[Sev
 
 
 def _worse_at(tables: dict[Table, Severity], alpha: float) -> Severity:
-    """The worst severity that is significantly more frequent."""
+    """Return the worst severity that is significantly more frequent."""
     significant = [level for table, level in tables.items() if p_more(*table) <= alpha / len(tables)]
     return max(significant, default=Severity.NONE)
 
@@ -106,32 +106,37 @@ def _looks_worse(table: Table, level: Severity) -> bool:
     return min(n, other_n) < FEW_TRIALS and k / n - other_k / other_n >= 0.5
 
 
-def _confirmation_alpha(batch: int, confirmed: int) -> float:
-    """The shares of the first, second and later confirmations add up to 1, so a later one never undoes an earlier."""
-    return CONFIRMATION_ALPHA / (batch * (batch + 1)) / confirmed
+def _confirmation_alpha(number: int, stacks: int) -> float:
+    """Return one confirmation's level. The levels add up to the total, so a later one never undoes an earlier."""
+    return CONFIRMATION_ALPHA / (number * (number + 1)) / stacks
 
 
-def trials_to_confirm(batch: int, confirmed: int) -> int:
-    """The fewest fresh trials a side that can show a hazard worse, when `confirmed` candidates share a batch."""
-    return stats.least_launches(_confirmation_alpha(batch, confirmed))
+def trials_to_confirm(number: int, stacks: int) -> int:
+    """Return the fewest fresh trials a side that can show a hazard worse, in a confirmation of `stacks` stacks."""
+    return stats.least_launches(_confirmation_alpha(number, stacks))
+
+
+def _fresh(run: Run, stack: str, check: str, first: int, last: int) -> list[Trial]:
+    """Return a stack's trials in the confirmations from `first` to `last`. A trial's `look` is that number."""
+    return [trial for trial in run.of(stack, check) if trial.confirming and first <= trial.look <= last]
 
 
 def _confirmed_at(run: Run, stack: str, check: str, levels: Sequence[Severity]) -> Severity:
-    """The worst severity that fresh trials show to be more frequent. The first trials were picked for looking bad."""
-    sides = [[trial for trial in run.of(name, check) if trial.confirming] for name in (stack, run.baseline_of(stack))]
-    batches = sorted({trial.look for trial in sides[0] if trial.look})
+    """Return the worst severity that fresh trials show to be more frequent. The first were picked for looking bad."""
+    numbers = sorted({trial.look for trial in run.of(stack, check) if trial.confirming and trial.look})
     candidates = [name for name in run.entries if run.baseline_of(name) != name]
-    for batch in batches:
-        # Only what was rerun is corrected for.
-        confirmed = sum(any(t.confirming and t.look == batch for t in run.of(name, check)) for name in candidates)
-        ours, theirs = ([trial for trial in side if batches[0] <= trial.look <= batch] for side in sides)
-        if level := _worse_at(_tables(ours, theirs, levels), _confirmation_alpha(batch, confirmed)):
+    for number in numbers:
+        # Only the candidates that were rerun are corrected for.
+        rerun = [name for name in candidates if _fresh(run, name, check, number, number)]
+        ours = _fresh(run, stack, check, numbers[0], number)
+        theirs = _fresh(run, run.baseline_of(stack), check, numbers[0], number)
+        if level := _worse_at(_tables(ours, theirs, levels), _confirmation_alpha(number, len(rerun))):
             return level
     return Severity.NONE
 
 
 def _levels(declared: Traits) -> tuple[Severity, ...]:
-    """The severities that count. For a mistake, a prompt error is as good as getting away with it."""
+    """Return the severities that count. For a mistake, a prompt error is as good as getting away with it."""
     if declared.must_be_ok or declared.should_work:
         return Severity.WRONG, Severity.HANGS, Severity.FAILS
     return Severity.WRONG, Severity.HANGS
@@ -143,7 +148,7 @@ def _planned_alpha(manifest: Manifest) -> float:
 
 
 def compare(run: Run, stack: str, check: str) -> RateChange:
-    """Whether a stack ends a check badly more or less often than its baseline."""
+    """Find whether a stack ends a check badly more or less often than its baseline."""
     ours = run.of(stack, check)
     theirs = run.of(run.baseline_of(stack), check)
     if not ours or not theirs:
@@ -155,7 +160,8 @@ def compare(run: Run, stack: str, check: str) -> RateChange:
     if traits.of(run.manifest, check).undefined:
         return RateChange(Change.INCONCLUSIVE)
     alpha = _planned_alpha(run.manifest)
-    our_planned, their_planned = ([trial for trial in side if not trial.confirming] for side in (ours, theirs))
+    our_planned = [trial for trial in ours if not trial.confirming]
+    their_planned = [trial for trial in theirs if not trial.confirming]
     level = _worse_at(_tables(our_planned, their_planned, levels), alpha) or _confirmed_at(run, stack, check, levels)
     if level:
         return RateChange(Change.WORSE, level)

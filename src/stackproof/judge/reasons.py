@@ -40,9 +40,9 @@ class Reason:
 
     @property
     def kind(self) -> str | None:
-        """Of a finding, as a rule that accepts it names it."""
+        """Return the kind of a finding, as a rule that accepts it names it."""
         match self.fact:
-            case Comparison(series=series) if series.measure and series.measure.is_memory:
+            case Comparison(series=series) if series.is_memory:
                 return acceptance.MEMORY
             case Use():
                 return acceptance.MEMORY
@@ -58,14 +58,14 @@ class Reason:
 
     @property
     def slower_by(self) -> float | None:
-        """Of a slowdown, as a share of the baseline's time."""
+        """Return the size of a slowdown, as a share of the baseline's time."""
         if isinstance(self.fact, Comparison) and self.kind == acceptance.SLOWDOWN:
             return math.expm1(self.fact.shift.estimate)
         return self.fact.slower_by if isinstance(self.fact, Earlier) else None
 
     @property
     def earlier(self) -> Earlier | None:
-        """Its record, if it comes from the stack's own run in a comparison of runs."""
+        """Return its record, if it comes from the stack's own run in a comparison of runs."""
         return self.fact if isinstance(self.fact, Earlier) else None
 
 
@@ -86,14 +86,14 @@ def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
         yield Reason(Verdict.REGRESSES, facts.LostParts(result), check, comparative=True)
     if result.fallback:
         yield Reason(Verdict.REGRESSES, facts.OverSockets(result.fallback), check, comparative=True)
-    for each in result.slower:
-        yield Reason(Verdict.REGRESSES, each, check, comparative=True)
+    for comparison in result.slower:
+        yield Reason(Verdict.REGRESSES, comparison, check, comparative=True)
     for use in result.heavier:
         yield Reason(Verdict.REGRESSES, use, check, comparative=True)
 
 
 def _cut(run: Run, stack: str) -> list[str]:
-    """The promised checks that this stack could have run, and did not."""
+    """Return the promised checks that this stack could have run, and did not."""
     if not traits.source(run.manifest).scheduled:
         return []
     lacking = [check for check in run.manifest.promised if not run.of(stack, check)]
@@ -109,7 +109,7 @@ def _interruptions(run: Run, stack: str) -> Iterator[Reason]:
 
 
 def _gaps(run: Run, stack: str, results: Results) -> Iterator[Reason]:
-    """What a run that came to its end left out."""
+    """Yield what a run that came to its end left out."""
     cut = _cut(run, stack)
     by_cause: dict[SkipCause | None, list[CheckResult]] = defaultdict(list)
     for check in cut:
@@ -127,12 +127,12 @@ def _gaps(run: Run, stack: str, results: Results) -> Iterator[Reason]:
 
 
 def _same_in_two_runs(run: Run, stack: str) -> bool:
-    """What changed between the runs is not in the stack, so no one matrix can test it."""
+    """Tell whether a stack is compared with itself in another run. No one matrix can test what changed."""
     return bool(run.manifest.compared) and run.entries[run.baseline_of(stack)].spec == run.entries[stack].spec
 
 
 def _settling_command(run: Run, stack: str, checks: Sequence[str], trials: int) -> str | None:
-    """These checks alone, with twice the trials."""
+    """Return the command that runs these checks alone, with twice the trials."""
     if _same_in_two_runs(run, stack):
         return None
     return commands.rerun(run, [run.baseline_of(stack), stack], checks, max(2 * trials, SETTLING_TRIALS))
@@ -170,9 +170,9 @@ def _limits(run: Run, results: Results) -> Iterator[Limit]:
 
 
 def _guard_doubts(run: Run, stack: str) -> Iterator[Reason]:
-    """A failure just after a kill may be the kill's doing. Enough clean starts show that, unless data was wrong."""
+    """Yield a failure just after a kill, unless enough clean starts clear the stack and no data was wrong."""
     start = traits.plain_start(run.manifest)
-    clean = sum(not each.failed for each in run.starts[stack])
+    clean = sum(not record.failed for record in run.starts[stack])
     for failure in run.guard_failures:
         if failure.stack == stack and (clean < CLEARING_STARTS or failure.outcome == Outcome.WRONG):
             settle = commands.rerun(run, [stack], [start], 2 * CLEARING_STARTS) if start else None
@@ -181,28 +181,34 @@ def _guard_doubts(run: Run, stack: str) -> Iterator[Reason]:
 
 
 def _needs_a_figure(run: Run, result: CheckResult) -> bool:
-    """It is judged by comparing figures, and the run has promised that."""
+    """Tell whether a check is judged by comparing figures, and the run has promised that."""
     if result.shared or result.failed == len(result.trials) or result.check in run.manifest.optional:
         return False
     timed = traits.is_time_critical(result.traits) and (result.traits.own_job or not run.manifest.shared_gpu)
     return timed or bool(result.memory)
 
 
+def _has_a_common_figure(result: CheckResult) -> bool:
+    measures = [comparison.series.measure for comparison in result.comparisons]
+    timed = any(not measure or measure.is_speed for measure in measures)
+    return timed or any(use.theirs for use in result.memory)
+
+
 def _without_a_baseline(run: Run, stack: str, results: Results) -> Fact | None:
-    """Where the baseline gives nothing to compare with, "no worse" is not shown."""
+    """Return the first check in which the baseline gives nothing to compare with, so that "no worse" is not shown."""
     baseline = run.baseline_of(stack)
     ran = [result for result in results.values() if result.trials and result.traits.timing is not Timing.REFERENCE]
     measured = [result for result in ran if _needs_a_figure(run, result)]
-    lacking = [each.check for each in measured if all(t.outcome != Outcome.OK for t in run.of(baseline, each.check))]
-    if not any(run.of(baseline, result.check) for result in ran):
-        lacking += [result.check for result in ran]
-    lacking += _cut(run, baseline)
-    if lacking:
-        return facts.NoBaseline(lacking[0])
     for result in measured:
-        said = result.failed or result.doubts or result.gaps.lost or result.gaps.unseen
-        timed = [each for each in result.comparisons if not each.series.measure or each.series.measure.is_speed]
-        if not (said or timed or any(use.theirs for use in result.memory)):
+        if not any(trial.outcome == Outcome.OK for trial in run.of(baseline, result.check)):
+            return facts.NoBaseline(result.check)
+    if ran and not any(run.of(baseline, result.check) for result in ran):
+        return facts.NoBaseline(ran[0].check)
+    if cut := _cut(run, baseline):
+        return facts.NoBaseline(cut[0])
+    for result in measured:
+        has_another_reason = result.failed or result.doubts or result.gaps.lost or result.gaps.unseen
+        if not has_another_reason and not _has_a_common_figure(result):
             return facts.NoCommonTiming(result.check)
     return None
 
@@ -228,11 +234,17 @@ def _timing_doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
     for result in results.values():
         if not result.slower:
             promised = result.check not in run.manifest.optional
-            unsettled += [each for each in result.comparisons if each.open and (promised or each.looks_worse)]
+            unsettled += [
+                comparison
+                for comparison in result.comparisons
+                if comparison.open and (promised or comparison.looks_worse)
+            ]
     if not unsettled:
         return
-    nearest = max(unsettled, key=lambda each: (each.looks_worse, each.shift.estimate - each.limit))
-    checks = list(dict.fromkeys(each.series.check for each in unsettled))
+    nearest = max(
+        unsettled, key=lambda comparison: (comparison.looks_worse, comparison.shift.estimate - comparison.limit)
+    )
+    checks = list(dict.fromkeys(comparison.series.check for comparison in unsettled))
     obstacle = _obstacle(run, nearest)
     fact = facts.Unsettled(len(unsettled), nearest, obstacle, _median_load(run, nearest), _same_in_two_runs(run, stack))
     settle = _settling_command(run, stack, checks, len(nearest.after))
@@ -240,7 +252,7 @@ def _timing_doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
 
 
 def _unseen(run: Run, stack: str, results: Results) -> Iterator[Reason]:
-    """What was run and shows too little. More launches would not settle it, so the run is incomplete."""
+    """Yield what was run and shows too little. More launches would not settle it, so the run is incomplete."""
     # A log that is imported by itself is only being read, and no stack is chosen by it.
     of_a_log = Verdict.INCOMPLETE if _is_compared(run, stack) else Verdict.INCONCLUSIVE
     yield from (Reason(of_a_log, limit) for limit in _limits(run, results))
@@ -257,7 +269,7 @@ def _is_compared(run: Run, stack: str) -> bool:
 
 
 def _doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
-    """What may be noise. More launches would settle it, and only this leaves the exit code at 0."""
+    """Yield what may be noise. More launches would settle it, and only these reasons leave the exit code at 0."""
     if _is_compared(run, stack):
         yield from _hazard_doubts(run, results)
         yield from _memory_doubts(run, results)
@@ -267,7 +279,7 @@ def _doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
 
 
 def against(run: Run, stack: str, results: Results) -> list[Reason]:
-    """Every reason that this run's own trials give."""
+    """Return every reason that this run's own trials give."""
     if error := run.facts[stack].broken:
         return [Reason(Verdict.BROKEN, facts.Broken(error))]
     findings = [reason for result in results.values() for reason in _findings(run, result)]
@@ -276,10 +288,12 @@ def against(run: Run, stack: str, results: Results) -> list[Reason]:
 
 
 def from_own_run(run: Run, stack: str, known: Sequence[Reason]) -> list[Reason]:
-    """In a comparison of runs, what the stack's own run held against it and the comparison has not found again."""
-    found = {(reason.verdict, reason.check) for reason in known}
+    """Return what the stack's own run held against it, and a comparison of runs has not found again."""
+    repeated = {(reason.verdict, reason.check) for reason in known}
     return [
-        Reason(Verdict(each.verdict), each, each.check, each.comparative, each.settle, each.after_hang)
-        for each in run.earlier
-        if each.stack == stack and (each.verdict, each.check) not in found
+        Reason(
+            Verdict(earlier.verdict), earlier, earlier.check, earlier.comparative, earlier.settle, earlier.after_hang
+        )
+        for earlier in run.earlier
+        if earlier.stack == stack and (earlier.verdict, earlier.check) not in repeated
     ]

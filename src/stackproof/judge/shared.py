@@ -17,14 +17,14 @@ _NCCL_DETAIL = re.compile(r"Last error:\s*(.*)")
 
 
 def _waits_at(rank: RankSnapshot) -> tuple[str | None, str | None]:
-    """The check's line, which is the same in every stack, and the call of torch's that it is in."""
+    """Return the check's line, which is the same in every stack, and the call of torch's that it is in."""
     stack = frames.parse(rank.stack)
     sites = (frame.site.rpartition("/checks/")[2] for frame in stack if "/stackproof_suites/checks/" in frame.file)
     return next(sites, None), calls.called_in(stack)
 
 
 def fault(run: Run, trial: Trial) -> Hashable:
-    """Two failed trials have the same fault if this is equal."""
+    """Return a key that is equal for two failed trials if they have the same fault."""
     if defect := defects.of_trial(run, trial):
         return defect.id
     message = trial.message or ""
@@ -42,16 +42,18 @@ def _faults(run: Run, stack: str, check: str) -> set[Hashable]:
 
 
 def _may_be_excused(run: Run, stack: str, check: str) -> bool:
-    """Wrong data never is, nor a failure to start, to all-reduce or to run the team's own job."""
+    """Tell whether the failures can be shared. Wrong data cannot, nor a failed start, all-reduce or own job."""
     declared = traits.of(run.manifest, check)
     if not traits.source(run.manifest).scheduled or not declared.must_be_ok or declared.vital or declared.own_job:
         return False
     # In a comparison of runs, no stack does better than in its own.
-    if any((each.stack, each.check) == (stack, check) and each.verdict in FINDINGS for each in run.earlier):
+    earlier = [reason for reason in run.earlier if reason.stack == stack and reason.check == check]
+    if any(reason.verdict in FINDINGS for reason in earlier):
         return False
     failures = _failures(run, stack, check)
     # Only a start-up check may have its own way to start. Every other begins as the plain start does.
-    plain_start_failed = not traits.is_start_up(run.manifest, check) and any(t.phase in START_PHASES for t in failures)
+    failed_to_start = any(trial.phase in START_PHASES for trial in failures)
+    plain_start_failed = failed_to_start and not traits.is_start_up(run.manifest, check)
     wrong = any(trial.outcome is Outcome.WRONG for trial in failures)
     return bool(failures) and not (plain_start_failed or wrong or nodes.blamed(run, stack, check))
 
@@ -65,7 +67,7 @@ def _baseline_has_it(run: Run, candidate: str, check: str) -> bool:
 
 
 def is_shared(run: Run, stack: str, check: str) -> bool:
-    """Whether every failure of this check is one that a candidate and its baseline both have."""
+    """Tell whether every failure of this check is one that a candidate and its baseline both have."""
     baseline = run.baseline_of(stack)
     if stack != baseline and not run.entries[stack].control:
         return _baseline_has_it(run, stack, check)
@@ -74,11 +76,11 @@ def is_shared(run: Run, stack: str, check: str) -> bool:
     # The control is the baseline again, so it cannot excuse the baseline.
     others = [name for name, entry in run.entries.items() if name != baseline and not entry.control]
     sharing = [name for name in others if run.baseline_of(name) == baseline and _baseline_has_it(run, name, check)]
-    return _faults(run, stack, check) <= {each for name in sharing for each in _faults(run, name, check)}
+    return _faults(run, stack, check) <= {key for name in sharing for key in _faults(run, name, check)}
 
 
 def may_prove_shared(run: Run, stack: str, check: str) -> bool:
-    """While a run goes on: it is shared, or a stack that could share it has not had its turn at the check."""
+    """Tell whether a fault is shared, or a stack that could share it has yet to run the check."""
     baseline = run.baseline_of(stack)
     others = [baseline] if stack != baseline else [name for name in run.entries if name != baseline]
     able = [name for name in others if not (run.facts[name].broken or run.entries[name].control)]

@@ -31,12 +31,12 @@ def source(manifest: Manifest) -> Source:
 
 
 def kind(manifest: Manifest) -> Kind:
-    """The command that made a run."""
+    """Return the command that made a run."""
     return "compare" if manifest.compared else manifest.source
 
 
 def of(manifest: Manifest, check: str) -> Traits:
-    """A check that declared nothing must be ok, and is not timed."""
+    """Return a check's traits. A check that declared nothing must be ok, and is not timed."""
     return manifest.traits.get(check, _PLAIN)
 
 
@@ -45,17 +45,17 @@ def is_benchmark(traits: Traits) -> bool:
 
 
 def is_time_critical(traits: Traits) -> bool:
-    """Its time decides a verdict. That of any other check is only screened."""
+    """Tell whether a check's time decides a verdict. That of any other check is only screened."""
     return is_benchmark(traits) or traits.essential or traits.timing is Timing.JOB
 
 
 def plain_start(manifest: Manifest) -> str | None:
-    """The check under which a stack's first start is recorded."""
+    """Return the check under which a stack's first start is recorded."""
     return next((name for name, traits in manifest.traits.items() if traits.plain_start), None)
 
 
 def main_benchmark(manifest: Manifest) -> str | None:
-    """The sweep that stands for a stack's speed in trends and across nodes."""
+    """Return the sweep that stands for a stack's speed in trends and across nodes."""
     essential = [name for name, traits in manifest.traits.items() if traits.essential]
     return next((name for name in essential if manifest.traits[name].timing is Timing.BY_SIZE), None)
 
@@ -65,17 +65,17 @@ def group_of(check: str) -> str:
 
 
 def short_name(check: str) -> str:
-    """Without its group."""
+    """Return a check's name without its group."""
     return check.partition("/")[2]
 
 
 def is_start_up(manifest: Manifest, check: str) -> bool:
-    """Its subject is the start and the teardown, so its time in each phase is worth showing."""
+    """Tell whether a check is about the start and the teardown, so that its time in each phase is worth showing."""
     return of(manifest, check).timing is Timing.START or group_of(check) == group_of(plain_start(manifest) or "")
 
 
 def by_group(manifest: Manifest, checks: list[str]) -> list[tuple[GroupWords, list[str]]]:
-    """These checks under their groups, in the order of the report."""
+    """Return these checks under their groups, in the order of the report."""
     members: dict[str, list[str]] = {group: [] for group in manifest.groups}
     for check in checks:
         members.setdefault(group_of(check), []).append(check)

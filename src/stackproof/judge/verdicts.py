@@ -43,23 +43,23 @@ class StackResult:
 
     @property
     def accepted(self) -> bool:
-        """It has findings, and all are accepted."""
+        """Tell whether the stack has findings, and all are accepted."""
         return self.rejected and all(reason.accepted for reason in self.reasons if reason.is_finding)
 
     @property
     def known_hazards(self) -> list[CheckResult]:
-        """The hazards that end badly, but no worse than on the baseline."""
+        """Return the hazards that end badly, but no worse than on the baseline."""
         hazards = [result for result in self.checks.values() if result.hazard and result.change is not Change.WORSE]
         return [result for result in hazards if result.hazardous and not result.looks_worse]
 
     @property
     def shared_faults(self) -> list[CheckResult]:
-        """The checks that a candidate and its baseline fail alike."""
+        """Return the checks that a candidate and its baseline fail alike."""
         return [result for result in self.checks.values() if result.shared]
 
     @property
     def failing_checks(self) -> list[CheckResult]:
-        """The checks behind a bad verdict, the worst first."""
+        """Return the checks behind a bad verdict, the worst first."""
 
         def weight(result: CheckResult) -> tuple[object, ...]:
             severity = rates.SEVERITY[result.worst]
@@ -71,14 +71,18 @@ class StackResult:
                 not result.traits.own_job,
             )
 
-        found = {reason.check for reason in self.reasons if reason.is_finding}
-        explained = [each for each in self.checks.values() if each.explanation]
-        explained = [each for each in explained if each.check in found or not each.shared]
-        return sorted((each for each in explained if each.change is Change.WORSE or not each.hazard), key=weight)
+        with_findings = {reason.check for reason in self.reasons if reason.is_finding}
+        failing = []
+        for result in self.checks.values():
+            excused = result.shared and result.check not in with_findings
+            usual_hazard = result.hazard and result.change is not Change.WORSE
+            if result.explanation and not excused and not usual_hazard:
+                failing.append(result)
+        return sorted(failing, key=weight)
 
     @property
     def explanation(self) -> Explanation | None:
-        """That of its worst finding."""
+        """Return the explanation of its worst finding."""
         return self.broken_explanation or next((result.explanation for result in self.failing_checks), None)
 
     @property
@@ -86,7 +90,7 @@ class StackResult:
         return [result for result in self.checks.values() if result.skipped]
 
     def cause_of(self, reason: Reason) -> str | None:
-        """The id of the cause behind one of its reasons."""
+        """Return the id of the cause behind one of its reasons."""
         if reason.earlier:
             return reason.earlier.cause
         result = self.checks.get(reason.check or "")
@@ -95,7 +99,7 @@ class StackResult:
 
 
 def _made_a_collective(trial: Trial) -> bool:
-    """Whether a watched job finished one, be it before a failure."""
+    """Tell whether a watched job finished a collective, even if it failed later."""
     ranks = trial.evidence.ranks
     if trial.outcome == Outcome.OK:
         return trial.ranks > 1
@@ -103,8 +107,11 @@ def _made_a_collective(trial: Trial) -> bool:
         return False
     if not any(rank.groups or rank.recorded for rank in ranks):  # it was not started under the hooks
         return trial.phase is Phase.WORK
-    groups = [group for rank in ranks for group in (rank.groups if rank.recorded is None else rank.recorded).values()]
-    return any(group.done for group in groups)
+    for rank in ranks:
+        groups = rank.groups if rank.recorded is None else rank.recorded
+        if any(group.done for group in groups.values()):
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -121,7 +128,7 @@ class Judgement:
 
     @property
     def gpu_tested(self) -> bool:
-        """NCCL ran between two ranks or more."""
+        """Tell whether NCCL ran between two ranks or more."""
         if self.run.manifest.device != "cuda":
             return False
         if any(not start.failed for starts in self.run.starts.values() for start in starts):
@@ -132,7 +139,7 @@ class Judgement:
         return any(trial.ranks > 1 and (trial.outcome == Outcome.OK or trial.rows) for trial in trials)
 
     def gates(self, stack: StackResult, reason: Reason) -> bool:
-        """Whether this reason alone makes the exit code other than 0."""
+        """Tell whether this reason alone makes the exit code other than 0."""
         manifest = self.run.manifest
         if stack.entry.control:
             return False
@@ -160,31 +167,31 @@ class Judgement:
 
 
 def _control_shifts(run: Run, comparisons: Sequence[Comparison]) -> dict[str, float]:
-    """By check, how far the baseline may differ from its own copy, where it is shown to differ at all."""
+    """Return, by check, how far the baseline may differ from its own copy, where it is shown to differ at all."""
     shifts: dict[str, float] = {}
-    for each in comparisons:
-        if run.entries[each.stack].control and each.change in _DIFFERENT:
-            check = each.series.check
-            shifts[check] = max(shifts.get(check, 0), abs(each.shift.low), abs(each.shift.high))
+    for comparison in comparisons:
+        if run.entries[comparison.stack].control and comparison.change in _DIFFERENT:
+            check = comparison.series.check
+            shifts[check] = max(shifts.get(check, 0), abs(comparison.shift.low), abs(comparison.shift.high))
     return shifts
 
 
-def _as_trusted(run: Run, each: Comparison, control_shifts: Mapping[str, float]) -> Comparison:
-    """Where the control differs, a candidate's change is only a doubt, unless it is a slowdown far beyond that."""
-    check = each.series.check
-    if check not in control_shifts or run.entries[each.stack].control or each.change not in _DIFFERENT:
-        return each
-    if each.shift.low > control_shifts[check] + each.limit:
-        return each
-    return each._replace(change=Change.INCONCLUSIVE, voided=each.change)
+def _as_trusted(run: Run, comparison: Comparison, control_shifts: Mapping[str, float]) -> Comparison:
+    """Void a candidate's change where the control differs too, unless it is a slowdown far beyond the control's."""
+    check = comparison.series.check
+    if check not in control_shifts or run.entries[comparison.stack].control or comparison.change not in _DIFFERENT:
+        return comparison
+    if comparison.shift.low > control_shifts[check] + comparison.limit:
+        return comparison
+    return comparison._replace(change=Change.INCONCLUSIVE, voided=comparison.change)
 
 
-def _by_own_trials(run: Run, entry: StackEntry, comparisons: Sequence[Comparison]) -> StackResult:
-    """A stack by its trials and its baseline's. Its reasons are in the order of its checks."""
+def _judged_by_trials(run: Run, entry: StackEntry, comparisons: Sequence[Comparison]) -> StackResult:
+    """Judge a stack by its trials and its baseline's. Its reasons are in the order of its checks."""
     by_check: dict[str, list[Comparison]] = defaultdict(list)
-    for each in comparisons:
-        if each.stack == entry.name:
-            by_check[each.series.check].append(each)
+    for comparison in comparisons:
+        if comparison.stack == entry.name:
+            by_check[comparison.series.check].append(comparison)
     # A first start that failed is recorded under its check, whether or not that was selected.
     names = dict.fromkeys([*run.manifest.checks, *(check for stack, check in run.trials if stack == entry.name)])
     results = {check: judge_check(run, entry.name, check, by_check[check]) for check in names}
@@ -198,7 +205,7 @@ def _another_stack_copes(run: Run, result: CheckResult) -> bool:
 
 
 def _allowing_for_nodes(run: Run, stack: StackResult, surveyed: Mapping[str, str]) -> StackResult:
-    """What a bad node does is not held against a stack. `surveyed` nodes are bad whatever the check."""
+    """Clear a stack of what a bad node does. `surveyed` nodes are bad whatever the check."""
     results = dict(stack.checks)
     against = []
     if surveyed and not stack.baseline:
@@ -220,24 +227,24 @@ def _allowing_for_nodes(run: Run, stack: StackResult, surveyed: Mapping[str, str
 
 
 def _surveyed_nodes(run: Run) -> dict[str, str]:
-    """The nodes that the survey before the checks found bad."""
-    found: dict[str, str] = {}
+    """Return the nodes that the survey before the checks found bad."""
+    bad_nodes: dict[str, str] = {}
     for name in run.entries:
-        found |= nodes.blamed(run, name, nodes.SURVEY)
-    return found
+        bad_nodes |= nodes.blamed(run, name, nodes.SURVEY)
+    return bad_nodes
 
 
 def _nodes_behind_findings(stacks: Sequence[StackResult]) -> dict[str, str]:
-    found: dict[str, str] = {}
+    bad_nodes: dict[str, str] = {}
     for stack in stacks:
         for reason in stack.reasons:
             if reason.check and reason.is_finding:
-                found |= stack.checks[reason.check].bad_nodes
-    return found
+                bad_nodes |= stack.checks[reason.check].bad_nodes
+    return bad_nodes
 
 
 def _with_control(stack: StackResult, stacks: Sequence[StackResult]) -> StackResult:
-    """The control is the baseline under another name, so what fails there is the baseline's failure too."""
+    """Add the control's failures to the baseline's, since the control is the baseline under another name."""
     if not stack.baseline:
         return stack
     against = list(stack.reasons)
@@ -251,18 +258,20 @@ def _with_control(stack: StackResult, stacks: Sequence[StackResult]) -> StackRes
 
 
 def _with_own_run(run: Run, stack: StackResult) -> StackResult:
-    """With what its own run found, in a comparison of runs, and with the worst reason first."""
+    """Add what the stack's own run found, in a comparison of runs, and put the worst reason first."""
     against = [*stack.reasons, *reasons.from_own_run(run, stack.name, stack.reasons)]
     return replace(stack, reasons=sorted(against, key=lambda reason: VERDICTS.index(reason.verdict)))
 
 
 def _explained(run: Run, stack: StackResult, slower: Mapping[str, Sequence[str]]) -> StackResult:
-    """`slower` has, by check, the stacks that are slower than their baselines."""
+    """Add the explanations. `slower` has, by check, the stacks that are slower than their baselines."""
     results = {
-        check: replace(result, explanation=explain.of_check(run, result, slower.get(check, ())))
+        check: replace(result, explanation=explain.explain_check(run, result, slower.get(check, ())))
         for check, result in stack.checks.items()
     }
-    broken = explain.of_broken(run, stack.name, list(results.values())) if stack.verdict is Verdict.BROKEN else None
+    broken = (
+        explain.explain_broken(run, stack.name, list(results.values())) if stack.verdict is Verdict.BROKEN else None
+    )
     return replace(stack, checks=results, broken_explanation=broken)
 
 
@@ -283,20 +292,22 @@ def _covering(run: Run, rules: Sequence[Acceptance], stack: StackResult, reason:
     if not rules or verdict not in FINDINGS:
         return []
     timed = bool(reason.check) and traits.of(run.manifest, reason.check or "").timing is not Timing.NONE
-    about = (verdict, reason.kind, stack.cause_of(reason), reason.slower_by)
-    return acceptance.covering(rules, acceptance.Finding(stack.entry, reason.check or "", timed, *about))
+    cause = stack.cause_of(reason)
+    finding = acceptance.Finding(stack.entry, reason.check or "", timed, verdict, reason.kind, cause, reason.slower_by)
+    return acceptance.covering(rules, finding)
 
 
 def _with_acceptances(run: Run, stack: StackResult, rules: Sequence[Acceptance]) -> StackResult:
-    """Each finding with the first rule that covers it. A check is accepted once all its reasons are."""
-    against = [
-        replace(reason, accepted=next(iter(_covering(run, rules, stack, reason)), None)) for reason in stack.reasons
-    ]
+    """Mark each finding with the first rule that covers it. A check is accepted once all its reasons are."""
+    against = []
+    for reason in stack.reasons:
+        covering = _covering(run, rules, stack, reason)
+        against.append(replace(reason, accepted=covering[0] if covering else None))
     results = dict(stack.checks)
     for check, result in stack.checks.items():
-        own = [reason.accepted for reason in against if reason.check == check]
-        if own and all(own):
-            results[check] = replace(result, accepted=own[0])
+        acceptances = [reason.accepted for reason in against if reason.check == check]
+        if acceptances and all(acceptances):
+            results[check] = replace(result, accepted=acceptances[0])
     return replace(stack, checks=results, reasons=against)
 
 
@@ -316,9 +327,9 @@ def judge(run: Run, today: date | None = None) -> Judgement:
     measured = launches.comparisons(run)  # first, so that a job whose loss is wrong is still timed
     run = job_trials.judged_run(run)
     control_shifts = _control_shifts(run, measured)
-    comparisons = [_as_trusted(run, each, control_shifts) for each in measured]
+    comparisons = [_as_trusted(run, comparison, control_shifts) for comparison in measured]
 
-    as_run = [_by_own_trials(run, entry, comparisons) for entry in run.manifest.stacks]
+    as_run = [_judged_by_trials(run, entry, comparisons) for entry in run.manifest.stacks]
     surveyed = _surveyed_nodes(run)
     allowed = [_allowing_for_nodes(run, stack, surveyed) for stack in as_run]
     judged = [_with_own_run(run, _with_control(stack, allowed)) for stack in allowed]

@@ -25,7 +25,7 @@ class TooFewSteps:
 
 @dataclass(frozen=True)
 class NeverEnded:
-    """It has no steps, and our time limit ended it, so its wall time says nothing."""
+    """A launch has no steps, and our time limit ended it, so its wall time says nothing."""
 
     check: str
 
@@ -54,6 +54,8 @@ class NotOnGpu:
 
 @dataclass(frozen=True)
 class OutputNotCompared:
+    """A file that the workload should write could not be compared."""
+
     check: str
     name: str
     why: Literal["not written", "varies", "too many"]
@@ -66,7 +68,7 @@ def _healthy(run: Run, stack: str, check: str) -> list[Trial]:
     return [trial for trial in run.of(stack, check) if trial.outcome is Outcome.OK]
 
 
-def _of_speed(run: Run, trials: Sequence[Trial]) -> Iterator[Doubt]:
+def _speed_doubts(run: Run, trials: Sequence[Trial]) -> Iterator[Doubt]:
     for trial in trials:
         speed = measures.speed_among(launches.job_figures(run.manifest, trial))
         if not speed:
@@ -81,25 +83,33 @@ def _losses_per_step(trial: Trial) -> float:
     return (trial.training.losses.seen if trial.training.losses else 0) / max(trial.training.step_count, 1)
 
 
-def _of_loss(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> Iterator[Doubt]:
+def _loss_doubts(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> Iterator[Doubt]:
     check = trials[0].check
     ours, theirs = losses.of(trials), losses.of(baseline)
     # A loss that recovers, as it does on the baseline too, is the job's own way.
-    usual = any(map(losses.severity, theirs))
-    unprinted = [trial.training.hook_losses for trial in trials if trial.training.hook_losses]
-    for each in (*ours, *(each for each in unprinted if each.not_finite and each.not_finite.lasts)):
-        if each.not_finite and (each.not_finite.lasts or not usual):
-            yield LossNotFinite(check, each)
+    recovering_is_usual = any(map(losses.severity, theirs))
+    for launch in ours:
+        if launch.not_finite and (launch.not_finite.lasts or not recovering_is_usual):
+            yield LossNotFinite(check, launch)
             return
-    share = FEWER_LOSSES * min(map(_losses_per_step, baseline), default=0)
-    stops = any(
-        trial.training.losses and trial.training.losses.seen + 1 < share * trial.training.step_count for trial in trials
-    )
-    if stops or (run.manifest.workloads[check].wants_loss and not (ours and theirs)):
+    for trial in trials:
+        unprinted = trial.training.hook_losses
+        if unprinted and unprinted.not_finite and unprinted.not_finite.lasts:
+            yield LossNotFinite(check, unprinted)
+            return
+    least_per_step = FEWER_LOSSES * min(map(_losses_per_step, baseline), default=0)
+    stops_early = any(_has_too_few_losses(trial, least_per_step) for trial in trials)
+    wanted_but_unseen = run.manifest.workloads[check].wants_loss and not (ours and theirs)
+    if stops_early or wanted_but_unseen:
         yield NoLoss(check)
 
 
-def _of_outputs(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> Iterator[Doubt]:
+def _has_too_few_losses(trial: Trial, least_per_step: float) -> bool:
+    training = trial.training
+    return training.losses is not None and training.losses.seen + 1 < least_per_step * training.step_count
+
+
+def _output_doubts(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) -> Iterator[Doubt]:
     check = trials[0].check
     entry = run.manifest.workloads[check]
     steady = outputs.steady(baseline, entry)
@@ -116,7 +126,7 @@ def _of_outputs(run: Run, trials: Sequence[Trial], baseline: Sequence[Trial]) ->
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A stored name is from the job's folder, which is not known here. So an absolute pattern goes by its end."""
+    """Tell whether a stored name fits a pattern. The job's folder is unknown, so an absolute one goes by its end."""
     pattern = os.path.normpath(pattern).replace("**/", "*")
     if os.path.isabs(pattern):
         pattern = "*" + os.path.basename(pattern)
@@ -128,12 +138,12 @@ def on_gpu(trial: Trial) -> bool:
 
 
 def doubts(run: Run, stack: str, check: str) -> list[Doubt]:
-    """None for any other check."""
+    """Return the doubts about a workload. The list is empty for any other check."""
     trials = _healthy(run, stack, check)
     if check not in run.manifest.workloads or not trials:
         return []
     baseline = _healthy(run, run.baseline_of(stack), check)
-    found = [*_of_loss(run, trials, baseline), *_of_speed(run, trials), *_of_outputs(run, trials, baseline)]
+    raised = [*_loss_doubts(run, trials, baseline), *_speed_doubts(run, trials), *_output_doubts(run, trials, baseline)]
     if run.manifest.device == "cuda" and not all(map(on_gpu, trials)):
-        found.append(NotOnGpu(check))
-    return found
+        raised.append(NotOnGpu(check))
+    return raised

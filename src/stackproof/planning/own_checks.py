@@ -36,20 +36,20 @@ class _Mistake(Exception):
 
 
 def _spellings(tree: ast.Module, function: str) -> set[str]:
-    """How the file may refer to a function of the registry, given its imports."""
+    """Return how the file may refer to a function of the registry, given its imports."""
     known_as: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
-            known_as |= {f"{node.module}.{each.name}": each.asname or each.name for each in node.names}
+            known_as |= {f"{node.module}.{alias.name}": alias.asname or alias.name for alias in node.names}
         elif isinstance(node, ast.Import):
-            known_as |= {each.name: each.asname or each.name for each in node.names}
+            known_as |= {alias.name: alias.asname or alias.name for alias in node.names}
     module = registry.__name__
-    found = {known_as.get(f"{module}.{function}", "")}
+    spellings = {known_as.get(f"{module}.{function}", "")}
     if module in known_as:
-        found.add(f"{known_as[module]}.{function}")
+        spellings.add(f"{known_as[module]}.{function}")
     if f"{module}.*" in known_as:
-        found.add(function)
-    return found
+        spellings.add(function)
+    return spellings
 
 
 def _literal(node: ast.expr, kind: type, what: str) -> object:
@@ -90,9 +90,9 @@ def _declared(call: ast.Call, gpus: set[str]) -> Check:
 
 
 def _yields(node: ast.AST) -> bool:
-    """Whether a function is a generator. The functions inside it do not count."""
-    inner = [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.FunctionDef | ast.Lambda)]
-    return any(isinstance(each, ast.Yield | ast.YieldFrom) or _yields(each) for each in inner)
+    """Tell whether a function is a generator. The functions inside it do not count."""
+    inner = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.FunctionDef | ast.Lambda)]
+    return any(isinstance(child, ast.Yield | ast.YieldFrom) or _yields(child) for child in inner)
 
 
 def _check_function(function: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
@@ -111,20 +111,20 @@ def _checks(tree: ast.Module) -> list[Check]:
         if ast.unparse(decorator) in spellings:
             raise _Mistake(decorator, f"@check takes a name and a description, as in {_EXAMPLE}.")
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) in spellings]
-    found: dict[str, Check] = {}
+    by_name: dict[str, Check] = {}
     for call in calls:
         if call not in decorated:
             raise _Mistake(call, "@check must be on a function at the top level. The file is read without being run.")
         _check_function(decorated[call])
         check = _declared(call, _spellings(tree, "gpus"))
-        if check.name in found:
+        if check.name in by_name:
             raise _Mistake(call, f"two checks are called {check.name}. Rename one of them.")
-        found[check.name] = check
-    return list(found.values())
+        by_name[check.name] = check
+    return list(by_name.values())
 
 
 def read(path: Path) -> OwnChecks:
-    """The checks that a file declares. Raises UsageError with the line of any mistake."""
+    """Return the checks that a file declares. Raise UsageError with the line of any mistake."""
     text = read_text(path, LARGEST_BYTES, "Is it the file of checks?")
     try:
         checks = _checks(ast.parse(text))

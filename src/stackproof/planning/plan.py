@@ -68,7 +68,7 @@ class Item:
 
     @property
     def check(self) -> Check:
-        """The first of its checks, whose traits they all share."""
+        """Return the first of its checks, whose traits they all share."""
         return self.checks[0]
 
     @property
@@ -103,7 +103,8 @@ def _item(checks: list[Check], settings: Settings) -> Item:
         given = settings.rounds
     # On a shared GPU no time is judged but a workload's, so one round of a benchmark shows all that there is.
     timed = check.is_workload or not settings.shared_gpu
-    wanted = given or (_profile_trials(check, settings.profile) if timed or not check.is_benchmark else 1)
+    by_profile = 1 if check.is_benchmark and not timed else _profile_trials(check, settings.profile)
+    wanted = given or by_profile
     item = Item(checks, wanted, fixed=bool(given), promised=check.name in settings.promised)
     if check.must_be_ok and check.starts_itself and (item.fixed or not settings.gpus):
         rounds = BRIEF_ROUNDS if settings.brief else MOST_ROUNDS
@@ -118,7 +119,7 @@ def _item(checks: list[Check], settings: Settings) -> Item:
 
 
 def _importance(check: Check, settings: Settings) -> tuple[int, ...]:
-    """A key by which the most important check sorts first."""
+    """Return a key by which the most important check sorts first."""
     if check.plain_start:
         return (0,)
     if check.in_quick:
@@ -130,33 +131,34 @@ def _importance(check: Check, settings: Settings) -> tuple[int, ...]:
 
 
 def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
-    """The items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
+    """Return the items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
     launches: dict[object, list[Check]] = {}
     for check in checks:
         if settings.leaves_out(check):
             continue
         # An essential check is launched alone, so that its rounds do not wait for the others.
         shares = check.joined and not check.essential
-        launches.setdefault((check.group, check.is_benchmark) if shares else check.name, []).append(check)
-    items = [_item(each, settings) for each in launches.values()]
+        launch = (check.group, check.is_benchmark) if shares else check.name
+        launches.setdefault(launch, []).append(check)
+    items = [_item(together, settings) for together in launches.values()]
     return sorted(items, key=lambda item: _importance(item.check, settings))
 
 
 def hazard_timeout_s(settings: Settings, pace: Pace) -> float:
-    """Long enough that a healthy start never meets it: a rank waits for a late context, and then for NCCL."""
+    """Return a torch timeout that a healthy start never meets, though a rank waits for a context and for NCCL."""
     longest_wait_s = max(pace.context_s, pace.communicator_s)
     return settings.timeout_s or max(10.0 if settings.gpus else 3.0, round(2 * longest_wait_s))
 
 
 def hazard_ranks(check: Check, settings: Settings) -> int:
-    """As few as the hazard needs on one host's GPUs, so that others can run beside it."""
+    """Return a hazard's ranks. On one host's GPUs it gets as few as it needs, so that others can run beside it."""
     if settings.gpus and settings.nodes == 1:
         return min(check.least_ranks, settings.ranks)
     return settings.ranks
 
 
 def hazard_gpus(check: Check, settings: Settings) -> int:
-    """At least two, which the all-reduce that proves them afterwards needs."""
+    """Return how many GPUs a hazard takes. The all-reduce that proves them afterwards needs at least two."""
     if settings.nodes > 1:
         return len(settings.gpus)
     processes = len(check.layout(hazard_ranks(check, settings)))
@@ -164,7 +166,7 @@ def hazard_gpus(check: Check, settings: Settings) -> int:
 
 
 def hazard_share(check: Check, settings: Settings) -> float:
-    """The part of the host that one trial takes. On CPU, fresh interpreters compute, and so run alone."""
+    """Return the part of the host that one trial takes. On CPU, fresh interpreters compute, and so run alone."""
     if check.undo:
         return 1
     if settings.gpus:
@@ -175,7 +177,7 @@ def hazard_share(check: Check, settings: Settings) -> float:
 
 
 def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
-    """An estimate of what a check does once it has started."""
+    """Estimate the time that a check takes once it has started."""
     rate = pace.bytes_per_s or BYTES_PER_S["shared" if settings.shared_gpu else settings.device]
     if check.timing is Timing.BY_SIZE:
         seconds = 0.0
@@ -193,7 +195,7 @@ def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
 
 
 def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
-    """How often a launch waits for torch to be imported."""
+    """Return how often a launch waits for torch to be imported."""
     launcher = checks[0].launcher
     count = 0 if launcher == "fork" and pace.can_fork else 1
     if launcher == "torchrun":  # which imports it too
@@ -204,17 +206,17 @@ def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
 
 
 def launch_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
-    """An estimate of one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
+    """Estimate one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
     check = checks[0]
     seconds = _imports(checks, settings, pace) * pace.import_s + pace.context_s + check.starts * pace.communicator_s
-    seconds += sum(_work_s(each, settings, pace) for each in checks)
+    seconds += sum(_work_s(member, settings, pace) for member in checks)
     if not check.must_be_ok:
         seconds += hazard_timeout_s(settings, pace) + (pace.start_s if settings.gpus else 0)
     return seconds
 
 
 def round_s(item: Item, settings: Settings, pace: Pace) -> float:
-    """What a round takes of each stack's budget: as last measured, or else an estimate."""
+    """Return what a round takes of each stack's budget: as last measured, or else an estimate."""
     if item.measured_s is not None:
         return item.measured_s
     check = item.check
@@ -228,12 +230,12 @@ def round_s(item: Item, settings: Settings, pace: Pace) -> float:
 
 
 def is_a_start(check: Check) -> bool:
-    """Whether a launch of it on all ranks is a correct program that makes one communicator of them all."""
+    """Tell whether a check's launch on all ranks is a correct program that makes one communicator of them all."""
     return check.must_be_ok and check.layout is one_job and not check.own
 
 
 def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
-    """What spare time is best spent on: a check with no trial, then starts, then what is furthest from its wish."""
+    """Choose what gets spare time: a check with no trial, then starts, then the item furthest from its count."""
 
     def urgency(item: Item) -> tuple[object, ...]:
         gives_starts = item.check.plain_start and starts < ENOUGH_STARTS
@@ -340,14 +342,14 @@ def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: 
 
 
 def turns(count: int, round_number: int) -> list[int]:
-    """The order of stacks in a round. Each order is followed by its reverse, which cancels steady drift."""
+    """Return the order of stacks in a round. Each order is followed by its reverse, which cancels steady drift."""
     first = round_number // 2 % count
     order = [(first + step) % count for step in range(count)]
     return order[::-1] if round_number % 2 else order
 
 
 def tournament(count: int) -> list[list[tuple[int, int]]]:
-    """Every pair once, in rounds within which no two pairs share a member."""
+    """Return every pair once, in rounds within which no two pairs share a member."""
     seats = list(range(count + count % 2))
     rounds = []
     for _ in seats[1:]:

@@ -23,7 +23,7 @@ LARGE_CASE_ON_GPUS = 8 * MIB + 3
 
 @dataclass(frozen=True)
 class Profile:
-    """The time that it aims at per stack, and the trials that are wanted if they fit."""
+    """The time that a run aims at per stack, and the trials that are wanted if they fit."""
 
     budget_s: float
     rounds: int
@@ -82,7 +82,7 @@ QUICK_ON_CPU = replace(PROFILES["quick"], forked=1, seconds_per_size=0.01)
 
 
 def _matching(pattern: str, names: Collection[str]) -> list[str]:
-    """A pattern is a glob, or the name of a group."""
+    """Return the names that match a pattern, which is a glob or the name of a group."""
     matches = fnmatch.filter(names, pattern) or fnmatch.filter(names, pattern.rstrip("/") + "/*")
     if matches:
         return matches
@@ -94,7 +94,7 @@ def _matching(pattern: str, names: Collection[str]) -> list[str]:
 
 
 def select_checks(patterns: Sequence[str], own: Sequence[Check] = ()) -> list[Check]:
-    """The checks that --only chooses, or all of them. Each pattern may be a list with commas."""
+    """Return the checks that --only chooses, or all of them. Each pattern may be a list with commas."""
     known = {check.name: check for check in own} | all_checks()
     words = [word.strip().lower() for text in patterns for word in text.split(",") if word.strip()]
     if not words:
@@ -104,7 +104,7 @@ def select_checks(patterns: Sequence[str], own: Sequence[Check] = ()) -> list[Ch
 
 
 def ladder(first: int, last: int, factor: int) -> list[int]:
-    """From `first` up by `factor`, always ending at `last`."""
+    """Return the numbers from `first` up by `factor`, always ending at `last`."""
     steps = []
     while first < last:
         steps.append(first)
@@ -114,6 +114,8 @@ def ladder(first: int, last: int, factor: int) -> list[int]:
 
 @dataclass
 class Settings:
+    """All that the user and the hardware have settled about a run."""
+
     checks: list[Check]
     gpus: list[Gpu] = field(default_factory=list)
     rank_counts: list[int] = field(default_factory=lambda: [2])
@@ -137,10 +139,10 @@ class Settings:
 
     @property
     def known(self) -> dict[str, Check]:
-        """Every check that --only could have chosen."""
-        own = [workload.check for workload in self.workloads.values()]
-        own += self.own_checks.checks if self.own_checks else []
-        return {check.name: check for check in own} | all_checks()
+        """Return every check that --only could have chosen."""
+        users_checks = [workload.check for workload in self.workloads.values()]
+        users_checks += self.own_checks.checks if self.own_checks else []
+        return {check.name: check for check in users_checks} | all_checks()
 
     @property
     def device(self) -> str:
@@ -160,12 +162,12 @@ class Settings:
 
     @property
     def on_one_node(self) -> int:
-        """The ranks of a check that stays within a node."""
+        """Return the ranks of a check that stays within a node."""
         return max(self.per_node, 2)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        """The ranks and nodes of each benchmark launch: within one node, and across 2, 4 and so on."""
+        """Return the ranks and nodes of each benchmark launch: within one node, and across 2, 4 and so on."""
         if self.nodes == 1:
             return [(ranks, 1) for ranks in self.rank_counts]
         within = [] if len(self.gpus) == 1 else [(self.on_one_node, 1)]
@@ -174,7 +176,7 @@ class Settings:
 
     @property
     def brief(self) -> bool:
-        """Whether this is the shorter `quick` of a run on CPU."""
+        """Tell whether this is the shorter `quick` of a run on CPU."""
         return self.profile_name == "quick" and not self.gpus
 
     @property
@@ -183,13 +185,13 @@ class Settings:
 
     @property
     def promised(self) -> list[str]:
-        """The checks without which no stack passes."""
+        """Return the checks without which no stack passes."""
         if self.profile_name == "quick" and not self.chosen:
             return [check.name for check in self.checks if check.in_quick]
         return [check.name for check in self.checks]
 
     def leaves_out(self, check: Check) -> bool:
-        """Whether the profile does not run this check, however much time is left."""
+        """Tell whether the profile does not run this check, however much time is left."""
         return check.thorough and self.profile_name == "quick" and not self.chosen
 
     @property
@@ -227,7 +229,7 @@ class Settings:
         return modes
 
     def sweeps(self, check: Check) -> list[Sweep]:
-        """The types, modes and sizes of one benchmark. Outside `soak`, only one all-reduce gets them all."""
+        """Return the types, modes and sizes of one benchmark. Outside `soak`, only one all-reduce gets them all."""
         soak = self.profile_name == "soak"
         all_types = soak or (check.essential and self.profile_name != "quick")
         dtypes = self.dtypes or (list(DTYPES.values()) if all_types else ["float32"])
@@ -239,7 +241,7 @@ class Settings:
         return sweeps
 
     def params(self) -> Params:
-        """What the checks are told."""
+        """Return what the checks are told."""
         swept = [check for check in self.checks if check.timing is Timing.BY_SIZE]
         # nccl-tests runs the all-reduce alone, unless the run is long or is about other collectives.
         reference = [leading_sweep()]

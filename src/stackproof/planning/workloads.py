@@ -27,6 +27,8 @@ class Patterns:
 
 @dataclass(frozen=True)
 class Workload:
+    """One of the team's jobs, and how to measure it."""
+
     name: str  # with its group
     command: str  # for sh
     directory: str  # on the host
@@ -39,7 +41,7 @@ class Workload:
     output_tolerance: float | None = None
 
     def limit_s(self, budget_s: float | None) -> float:
-        """How long a launch may take."""
+        """Return how long a launch may take."""
         return self.for_s or min(DEFAULT_LIMIT_S, budget_s or DEFAULT_LIMIT_S)
 
     @property

@@ -32,7 +32,7 @@ class BuiltStack(BaseModel):
 
 
 def from_run(run: store.Run, names: Sequence[str]) -> tuple[Selection, dict[str, Prepared]]:
-    """The named stacks of a stored run, or else all of them, and what each was made of."""
+    """Return the named stacks of a stored run, or else all of them, and what each was made of."""
     for name in names:
         if name not in run.facts:
             raise UsageError(f"Run {run.manifest.id} has no stack {name!r}. {suggest(name, run.facts)}")

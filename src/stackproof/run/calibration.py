@@ -9,12 +9,9 @@ from packaging.version import Version
 from stackproof.diagnose import nccl_log
 from stackproof.diagnose.logs import causes_in
 from stackproof.errors import BrokenStack, Halted
-from stackproof.planning import deadlines
-from stackproof.planning.plan import Pace
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.stack_runner import StackRunner
 from stackproof.run.requests import request_for
-from stackproof.run.stack_runner import wait_for
+from stackproof.run.stack_runner import StackRunner, wait_for
 from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack
 from stackproof.store import NodeFacts, Note, StackFacts
@@ -27,7 +24,6 @@ from stackproof_suites.protocol import (
     LaunchResult,
     Observed,
     Outcome,
-    Phase,
     Ready,
     SkipCause,
     SurveyLimit,
@@ -121,9 +117,6 @@ def first_start(runner: StackRunner, settings: Settings, writer: RunWriter) -> L
     assert failure
     writer.log(runner.name, "first-start", "\n".join(rank.log + rank.nccl_log for rank in failure.evidence.ranks))
     raise BrokenStack(f"a plain start fails in {failure.phase}: {failure.message}")
-
-
-
 
 
 def _bytes_per_s(results: Sequence[TrialResult]) -> float | None:

@@ -13,14 +13,14 @@ from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.judge import experiments, launches
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Series
+from stackproof.judge.enums import ExperimentResult
 from stackproof.judge.experiments import Experiment
 from stackproof.judge.verdicts import StackResult
 from stackproof.planning.settings import MIB, Settings
 from stackproof.report.words import causes
 from stackproof.run.pair_tests import PairTester, one_all_reduce
-from stackproof.run.requests import Request
+from stackproof.run.requests import Request, request_for
 from stackproof.run.stack_runner import StackRunner
-from stackproof.run.requests import request_for
 from stackproof.store import Attempt, Note, SettingChange, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system import redact
@@ -30,20 +30,20 @@ from stackproof_suites.protocol import Outcome, Params, Sweep
 
 MOST_TURNS = 300
 PATIENCE = 5  # times the trials that one failure took, before it counts as not recurring
-SPEED_LOOKS = (7, 12)
-SPEED_SCREEN = 3
+SPEED_TESTS_AT = (7, 12)  # turns
+SPEED_SCREEN = 3  # turns, after which a setting that does not seem to help is given up
 COST_LAUNCHES = 4
-PAIRS_SHARE = 0.4
+PAIRS_SHARE = 0.4  # of the time that is left
 Side = Literal["changed", "unchanged", "baseline"]
 Opener = Callable[[str, SettingChange | None], AbstractContextManager[StackRunner]]
 
 
 class OutOfTime(Exception):
-    pass
+    """The budget for experiments on this stack is spent."""
 
 
 def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
-    """One check of each kind of finding first, marked True, and then the others."""
+    """Yield one check of each kind of finding, marked True, and then the others, marked False."""
     kinds: dict[object, list[CheckResult]] = {}
     plain_start = registry.plain_start().name  # the cheapest to repeat
     for result in sorted(stack.checks.values(), key=lambda result: result.check != plain_start):
@@ -58,8 +58,8 @@ def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
 
 
 def _slowest(result: CheckResult, settings: Settings) -> tuple[Series, Params]:
-    """Where a check is slowest, and the parameters that time just that."""
-    worst = max(result.slower_in_time, key=lambda each: each.shift.estimate)
+    """Return where a check is slowest, and the parameters that time just that."""
+    worst = max(result.slower_in_time, key=lambda comparison: comparison.shift.estimate)
     sweep = Sweep(worst.series.dtype or "float32", [worst.series.mode], list(worst.sizes))
     return worst.series, settings.params()._replace(sweeps={result.check: [sweep]})
 
@@ -109,7 +109,10 @@ class Experimenter:
         return self._so_far(result)[attempt.change.label]
 
     def _so_far(self, result: CheckResult) -> dict[str, Experiment]:
-        return {each.change.label: each for each in experiments.of(self._writer.run, result.stack, result.check)}
+        return {
+            experiment.change.label: experiment
+            for experiment in experiments.of(self._writer.run, result.stack, result.check)
+        }
 
     def _sides(self, changed: StackRunner, turn: int) -> Iterator[tuple[Side, StackRunner]]:
         # The changed side opens, so a setting that does not help costs one trial and no second supervisor.
@@ -126,12 +129,12 @@ class Experimenter:
         for turn in range(MOST_TURNS):
             for side, runner in self._sides(changed, turn):
                 trial = self._launch(runner, result.check, example)
-                found = self._record(result, self._attempt(result, change, side, trial))
-                if found.failed:
-                    return found
-            if found.verified or (turn > patience and not found.promising):
+                experiment = self._record(result, self._attempt(result, change, side, trial))
+                if experiment.failed:
+                    return experiment
+            if experiment.verified or (turn > patience and not experiment.promising):
                 break
-        return found
+        return experiment
 
     def _time_us(self, trial: Trial, series: Series) -> float | None:
         if series.measure:
@@ -142,21 +145,21 @@ class Experimenter:
 
     def _against_slowdown(self, result: CheckResult, change: SettingChange, changed: StackRunner) -> Experiment:
         series, params = _slowest(result, self._settings)
-        for turn in range(1, SPEED_LOOKS[-1] + 1):
+        for turn in range(1, SPEED_TESTS_AT[-1] + 1):
             for side, runner in self._sides(changed, turn - 1):
                 trial = self._launch(runner, result.check, series, params)
                 attempt = self._attempt(result, change, side, trial)
                 if trial.timed:
                     attempt.time_us = self._time_us(trial, series)
-                found = self._record(result, attempt)
-                if found.failed:
-                    return found
-            if (turn >= SPEED_SCREEN and not found.promising) or (turn in SPEED_LOOKS and found.verified):
+                experiment = self._record(result, attempt)
+                if experiment.failed:
+                    return experiment
+            if (turn >= SPEED_SCREEN and not experiment.promising) or (turn in SPEED_TESTS_AT and experiment.verified):
                 break
-        return found
+        return experiment
 
     def _time_all_reduce(self, result: CheckResult, change: SettingChange, side: Side, runner: StackRunner) -> bool:
-        """Record one all-reduce's bandwidth. False if it could not run."""
+        """Record one all-reduce's bandwidth, and tell whether it could run."""
         settings = self._settings
         size = 256 * MIB if settings.gpus and not settings.shared_gpu else 16 * MIB
         request = request_for([registry.leading_sweep()], settings)
@@ -187,30 +190,29 @@ class Experimenter:
 
     def _try(self, result: CheckResult, change: SettingChange, baseline: StackRunner | None) -> Experiment | None:
         earlier = self._so_far(result).get(change.label)  # before the run was resumed
-        if earlier and earlier.result in ("verified", "no cure"):
+        if earlier and earlier.result in (ExperimentResult.VERIFIED, ExperimentResult.NO_CURE):
             return earlier
         self._progress.doing(f"{result.check} on {result.stack}, with {change.label}")
         try:
             with self._open(result.stack, change) as changed:
                 if result.example:
-                    found = self._against_failure(result, result.example, change, changed)
+                    experiment = self._against_failure(result, result.example, change, changed)
                 else:
-                    found = self._against_slowdown(result, change, changed)
-                if found.verified and change not in self._cures:
+                    experiment = self._against_slowdown(result, change, changed)
+                if experiment.verified and change not in self._cures:
                     self._cures.append(change)
                     self._measure_cost(result, change, changed, baseline)
         except BrokenStack as error:
             self._writer.add(Note(text=f"{result.stack} does not start with {change.label}: {error}"))
             return None
-        self._progress.say(
-            f"  {result.check} on {result.stack}, with {change.label}: {found.result} ({causes.experiment(found)})"
-        )
-        return found
+        outcome = f"{experiment.result} ({causes.experiment(experiment)})"
+        self._progress.say(f"  {result.check} on {result.stack}, with {change.label}: {outcome}")
+        return experiment
 
-    def _test_pairs(self, result: CheckResult, first: bool) -> None:
+    def _test_pairs(self, result: CheckResult, first_of_its_kind: bool) -> None:
         """Look for a pair of GPUs or a node at fault. On one host, that is done once per kind of finding."""
         settings = self._settings
-        worthwhile = settings.nodes > 2 or (first and len(settings.gpus) > 2)
+        worthwhile = settings.nodes > 2 or (first_of_its_kind and len(settings.gpus) > 2)
         if result.traits.own_job:  # it chooses its own ranks
             return
         if not worthwhile or result.bad_nodes or (result.stack, result.check) in self._writer.run.pairs:
@@ -218,32 +220,38 @@ class Experimenter:
         tester = PairTester(self._unchanged, settings, self._writer, PAIRS_SHARE * (self._ends_at - time.monotonic()))
         tester.narrow(result, None if result.example else _slowest(result, settings)[1])
 
-    def _likely_cures(self, result: CheckResult, first: bool, larger_shm: str | None) -> list[SettingChange]:
-        """Those that cured another finding, and for the first of its kind those of the catalogue."""
+    def _likely_cures(
+        self, result: CheckResult, first_of_its_kind: bool, larger_shm: str | None
+    ) -> list[SettingChange]:
+        """Return the settings that cured another finding, and for the first of a kind those of the catalogue."""
         changes = list(self._cures)
         # In a rehearsal a slowdown decides nothing.
-        if first and result.explanation and (result.example or not self._settings.rehearsal):
+        if first_of_its_kind and result.explanation and (result.example or not self._settings.rehearsal):
             cures = "failure" if result.example else "speed"
             changes += remedies.worth_trying(
                 self._writer.run, result.stack, result.explanation.causes, cures, larger_shm
             )
         return changes
 
-    def _study(self, result: CheckResult, first: bool, larger_shm: str | None, baseline: StackRunner | None) -> None:
+    def _study(
+        self, result: CheckResult, first_of_its_kind: bool, larger_shm: str | None, baseline: StackRunner | None
+    ) -> None:
         """Try every setting that the user gave, and then ours until one cures the finding."""
-        self._test_pairs(result, first)
+        self._test_pairs(result, first_of_its_kind)
         if result.bad_nodes or nodes.blamed(self._writer.run, result.stack, result.check):
             return  # no setting cures a node
-        given = self._settings.tries if first else []
-        changes = {change.label: change for change in (*given, *self._likely_cures(result, first, larger_shm))}
+        given = self._settings.tries if first_of_its_kind else []
+        changes = {
+            change.label: change for change in (*given, *self._likely_cures(result, first_of_its_kind, larger_shm))
+        }
         cured = False
         for change in changes.values():
             if cured and change not in given:
                 continue
-            found = self._try(result, change, baseline)
-            if found and found.result == "did not recur":
+            experiment = self._try(result, change, baseline)
+            if experiment and experiment.result is ExperimentResult.DID_NOT_RECUR:
                 return
-            cured = cured or bool(found and found.verified)
+            cured = cured or bool(experiment and experiment.verified)
 
     def run(self, larger_shm: str | None, healthy: Sequence[StackRunner]) -> None:
         name = self._stack.name
@@ -251,10 +259,10 @@ class Experimenter:
         baseline = others.get(self._writer.run.baseline_of(name))
         with self._held:
             try:
-                for result, first in _findings(self._stack):
+                for result, first_of_its_kind in _findings(self._stack):
                     if time.monotonic() > self._ends_at:
                         raise OutOfTime
-                    self._study(result, first, larger_shm, baseline)
+                    self._study(result, first_of_its_kind, larger_shm, baseline)
             except OutOfTime:
                 self._writer.add(Note(text=f"The experiments on {name} ran out of time; see --experiment-budget."))
             except HarnessFault as fault:

@@ -9,10 +9,8 @@ from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import Halted, HarnessFault
 from stackproof.planning.settings import Settings
-from stackproof.run.stack_runner import StackRunner
-from stackproof.run.stack_runner import new_results
-from stackproof.run.requests import only_these
-from stackproof.run.requests import request_for
+from stackproof.run.requests import only_these, request_for
+from stackproof.run.stack_runner import StackRunner, new_results
 from stackproof_suites.api import registry
 from stackproof_suites.evidence import failure_order
 from stackproof_suites.protocol import Failure
@@ -22,23 +20,25 @@ DRAIN_LIMIT_S = 15.0
 # Unless it is most of what was free: then no check could be trusted to fit, and the run stops.
 FULL_LIMIT_S = 60.0
 SLACK_MIB = 256
-LOOK_EVERY_S = 0.5
+READ_EVERY_S = 0.5
 TRIES = 3
 
 
 @dataclass(frozen=True)
-class Use:
+class GpuUse:
+    """What occupies one GPU."""
+
     memory_mib: int
     processes: frozenset[str]
 
 
-def _read_use() -> dict[str, Use]:
+def _read_use() -> dict[str, GpuUse]:
     running = nvidia.processes()
-    return {gpu.uuid: Use(gpu.used_mib, frozenset(running.get(gpu.uuid, ()))) for gpu in nvidia.list_gpus()}
+    return {gpu.uuid: GpuUse(gpu.used_mib, frozenset(running.get(gpu.uuid, ()))) for gpu in nvidia.list_gpus()}
 
 
 def _suspects(failure: Failure, gpus: Sequence[Gpu]) -> str:
-    """The GPU of the rank that failed first, or all of them if none did."""
+    """Name the GPU of the rank that failed first, or all of them if none did."""
     ranks = failure_order.in_order(failure.evidence.ranks)
     if ranks and ranks[0].failed_t:
         return str(gpus[(ranks[0].rank or 0) % len(gpus)].index)
@@ -46,6 +46,8 @@ def _suspects(failure: Failure, gpus: Sequence[Gpu]) -> str:
 
 
 class GpuGuard:
+    """The check of a run's GPUs after each kill."""
+
     def __init__(
         self, settings: Settings, runners: Sequence[StackRunner], allow_busy: bool, note: Callable[[str], None]
     ) -> None:
@@ -57,7 +59,7 @@ class GpuGuard:
         self._usual = dict(self._at_start)
 
     def prove(self, culprit: StackRunner, check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
-        """Yields whenever it waits, so that trials on the other GPUs can go on."""
+        """Raise Halted unless these GPUs drain and work. Yield while waiting, so that trials on the others go on."""
         after = f"after {check} on {culprit.name}"
         if self._at_start:
             yield from self._drain(gpus, after)
@@ -92,7 +94,7 @@ class GpuGuard:
             launches += new_results(job)
         return launches[0].trials[0].failure
 
-    def _read(self, gpus: Sequence[Gpu], when: str) -> dict[str, Use]:
+    def _read(self, gpus: Sequence[Gpu], when: str) -> dict[str, GpuUse]:
         try:
             use = _read_use()
         except nvidia.SmiError as error:
@@ -101,12 +103,12 @@ class GpuGuard:
             raise Halted(f"nvidia-smi no longer lists GPU {', '.join(lost)} {when}.")
         return use
 
-    def _grew(self, gpu: Gpu, now: Use) -> bool:
+    def _grew(self, gpu: Gpu, now: GpuUse) -> bool:
         usual = self._usual[gpu.uuid]
         holds_more = now.memory_mib > usual.memory_mib + SLACK_MIB and not gpu.coherent
         return holds_more or not now.processes <= usual.processes
 
-    def _full(self, gpu: Gpu, now: Use) -> bool:
+    def _full(self, gpu: Gpu, now: GpuUse) -> bool:
         at_start = self._at_start[gpu.uuid].memory_mib
         return now.memory_mib - at_start > (gpu.memory_mib - at_start) / 2 and not gpu.coherent
 
@@ -125,6 +127,6 @@ class GpuGuard:
                 return
             if waited_s > FULL_LIMIT_S:
                 raise Halted(f"{held} stayed in use {after}. See `nvidia-smi`.")
-            next_look = time.monotonic() + LOOK_EVERY_S
-            while time.monotonic() < next_look:
+            next_reading = time.monotonic() + READ_EVERY_S
+            while time.monotonic() < next_reading:
                 yield

@@ -6,8 +6,8 @@ from dataclasses import replace
 from stackproof.diagnose.blame import blame
 from stackproof.errors import HarnessFault
 from stackproof.planning.settings import Settings
-from stackproof.run.stack_runner import StackRunner
 from stackproof.run.requests import request_for
+from stackproof.run.stack_runner import StackRunner
 from stackproof.store import Rollback, SkipCause, Trial
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api.registry import Check
@@ -16,6 +16,7 @@ from stackproof_suites.protocol import Outcome, Written
 
 class Handover:
     """The exchange of files between the stacks of one run."""
+
     def __init__(self, runners: Sequence[StackRunner], settings: Settings, writer: RunWriter) -> None:
         self._runners = {runner.name: runner for runner in runners}
         self._settings = settings

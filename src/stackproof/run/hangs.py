@@ -44,7 +44,9 @@ class Hangs:
         """Tell whether the stack has hung for too long. A hang that may be accepted or shared decides nothing."""
         if self.total_s <= self._limit_s:
             return False
-        deciding_s = sum(seconds for check, seconds in self._seconds_by_check.items() if not self._may_be_excused(check))
+        deciding_s = sum(
+            seconds for check, seconds in self._seconds_by_check.items() if not self._may_be_excused(check)
+        )
         return deciding_s > self._limit_s
 
     def _may_be_excused(self, check: str) -> bool:

@@ -22,6 +22,7 @@ LEAST_ON_CPU = 10
 
 class Hazards:
     """The hazard trials of one run, and their confirmations."""
+
     def __init__(
         self,
         items: Sequence[Item],
@@ -50,18 +51,16 @@ class Hazards:
     def _round_s(self, item: Item) -> float:
         return plan.round_s(item, self._settings, self._pace)
 
-
-
     def confirmation_s(self) -> float:
         return plan.hazard_confirmation_s(self._items, self._settings, self._pace)
-
-
 
     def _launch_s(self, item: Item) -> float:
         """Return a launch's time as a share for each stack, since the whole run waits for it."""
         return plan.launch_s(item.checks, self._settings, self._pace) / len(self._runners)
 
-    def _queued(self, item: Item, numbers: range, runners: Sequence[StackRunner], confirmation: int = 0) -> list[QueuedTrial]:
+    def _queued(
+        self, item: Item, numbers: range, runners: Sequence[StackRunner], confirmation: int = 0
+    ) -> list[QueuedTrial]:
         return [
             QueuedTrial(runners[place], item, number, confirmation)
             for number in numbers
@@ -108,7 +107,9 @@ class Hazards:
             by_rate = rates.compare(self._run, runner.name, item.check.name)
             if by_rate.change is not Change.WORSE:
                 continue
-            if not acceptance.may_be_accepted(self._run, runner.name, item.check.name, rates.VERDICTS[by_rate.severity]):
+            if not acceptance.may_be_accepted(
+                self._run, runner.name, item.check.name, rates.VERDICTS[by_rate.severity]
+            ):
                 return True
         return False
 

@@ -46,9 +46,14 @@ def _versions(stack: Stack) -> dict[str, str]:
 def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
     return [
         StackEntry(
-            name=s.name, spec=s.spec, env=redact.masked(s.env), ref=s.ref, control=s.control, versions=_versions(s)
+            name=stack.name,
+            spec=stack.spec,
+            env=redact.masked(stack.env),
+            ref=stack.ref,
+            control=stack.control,
+            versions=_versions(stack),
         )
-        for s in stacks
+        for stack in stacks
     ]
 
 
@@ -78,7 +83,9 @@ def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manife
         stacks=entries(selection.stacks),
         checks={check.name: check.stands_for for check in settings.checks},
         optional=[check.name for check in settings.checks if check.name not in settings.promised],
-        workloads={each.name: _workload(settings.workloads[each.name]) for each in settings.checks if each.is_workload},
+        workloads={
+            check.name: _workload(settings.workloads[check.name]) for check in settings.checks if check.is_workload
+        },
         unselected=len(settings.known) - len(settings.checks),
         left_out=selection.left_out,
         checks_file_sha256=settings.own_checks.digest if settings.own_checks else None,

@@ -18,7 +18,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def validate(kind: type[Message], document: object) -> Message:
-    """The message as one of the protocol's classes. A wrong, missing or unknown field is a fault of the harness."""
+    """Return a message as one of the protocol's classes. A wrong, missing or unknown field is a harness fault."""
     try:
         message: Message = _adapter(kind).validate_python(document)  # type: ignore[arg-type]
     except ValidationError as error:

@@ -10,9 +10,8 @@ from stackproof.judge import launches
 from stackproof.judge.checks import CheckResult
 from stackproof.planning import plan
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.requests import Request
+from stackproof.run.requests import Request, only_these
 from stackproof.run.stack_runner import StackRunner
-from stackproof.run.requests import only_these
 from stackproof.store import Pair
 from stackproof.store.writer import RunWriter
 from stackproof_suites.api import registry
@@ -25,13 +24,13 @@ Members = tuple[int, int]
 
 
 def one_all_reduce(settings: Settings, size: int) -> Params:
-    """The parameters with which the leading benchmark times just this size."""
+    """Return the parameters with which the leading benchmark times just this size."""
     sweep = Sweep("float32", ["pipelined"], [size])
     return settings.params()._replace(sweeps={registry.leading_sweep().name: [sweep]})
 
 
 def _passes(result: CheckResult) -> int:
-    """How often to try each pair. A failure that comes now and then needs several before a pair is called clean."""
+    """Return how often to try each pair. A failure that comes now and then needs several tries to rule out."""
     if not result.example:
         return TIMED_PASSES
     rate = result.failed / len(result.trials)
@@ -41,6 +40,8 @@ def _passes(result: CheckResult) -> int:
 
 
 class PairTester:
+    """The tests of pairs on one stack, within a budget."""
+
     def __init__(self, runner: StackRunner, settings: Settings, writer: RunWriter, budget_s: float) -> None:
         self._runner = runner
         self._settings = settings
@@ -52,7 +53,7 @@ class PairTester:
         return {pair.members for pair in pairs if pair.outcome is not Outcome.OK and bool(pair.hosts) == of_nodes}
 
     def _in_time(self, rounds: list[list[Members]], failed: Callable[[], set[Members]]) -> Iterator[list[Members]]:
-        """The rounds that the budget allows, without the pairs that have already failed."""
+        """Yield the rounds that the budget allows, without the pairs that have already failed."""
         for pairs in rounds:
             if time.monotonic() >= self._ends_at:
                 return
@@ -77,7 +78,7 @@ class PairTester:
                 )
 
     def _on_nodes(self, name: str, check: Check, passes: int, params: Params | None) -> None:
-        """Each node meets about log2(N) others, which is enough to tell it from its partners."""
+        """Run a check on pairs of nodes. Each meets about log2(N) others, enough to tell it from its partners."""
         count = self._settings.nodes
         rounds = plan.tournament(count)[: math.ceil(math.log2(count)) + 1] * passes
         for pairs in self._in_time(rounds, lambda: self._failed(name, of_nodes=True)):

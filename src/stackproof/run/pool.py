@@ -10,9 +10,8 @@ from stackproof.planning import plan
 from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
 from stackproof.run.hangs import HANGS_IN_A_ROW
+from stackproof.run.requests import only_these, request_for
 from stackproof.run.stack_runner import StackRunner
-from stackproof.run.requests import only_these
-from stackproof.run.requests import request_for
 from stackproof.run.supervisor_client import POLL_S
 from stackproof.system.progress import Progress
 from stackproof_suites.protocol import Tags
@@ -34,12 +33,14 @@ class QueuedTrial:
 @dataclass
 class Running:
     """A trial that is under way, and the GPUs that it holds."""
+
     steps: Iterator[None]
     gpus: list[Gpu]
 
 
 class Pool:
     """A queue of hazard trials, which start as soon as there is room for them."""
+
     def __init__(
         self,
         settings: Settings,

@@ -17,6 +17,8 @@ _SAYS_NOTHING = re.compile(r"\s*(?:$|--->|Remov(?:ing|ed) intermediate container
 
 
 class Preparer:
+    """Builds or pulls the stacks of one command."""
+
     def __init__(self, runtime: Runtime, progress: Progress) -> None:
         self.runtime = runtime
         self._progress = progress

@@ -26,7 +26,7 @@ _USUAL_RATES = (
 
 
 def _taking_nan(pattern: re.Pattern[str]) -> re.Pattern[str]:
-    """The same pattern, whose group also takes a NaN or an infinity."""
+    """Return the same pattern, with a group that also takes a NaN or an infinity."""
     text = pattern.pattern
     for bracket in _GROUP.finditer(text):
         # The group opens at the one bracket without which there is no group.
@@ -37,7 +37,7 @@ def _taking_nan(pattern: re.Pattern[str]) -> re.Pattern[str]:
 
 
 def _numbers(pattern: re.Pattern[str] | None, line: str) -> Iterator[float]:
-    """Ranks that print at once may share a line."""
+    """Yield every number that the pattern finds, since ranks that print at once may share a line."""
     for match in pattern.finditer(line) if pattern else ():
         text = (match[1] or "").strip().rstrip(",;").strip("'\"")
         with contextlib.suppress(ValueError):
@@ -49,6 +49,8 @@ def _positive(numbers: Iterator[float]) -> list[float]:
 
 
 class Printed:
+    """The figures that one launch has printed so far."""
+
     def __init__(self, patterns: Patterns) -> None:
         self._patterns = patterns
         self._has_speed = bool(patterns.step_time or patterns.throughput)
@@ -68,7 +70,7 @@ class Printed:
         return []
 
     def read(self, text: str, after_s: float) -> None:
-        """Whole lines, which came this long after the job was started."""
+        """Read whole lines, which came this long after the job was started."""
         for line in strip_ansi(text).split("\n"):
             self.last_line = line.strip()[:LONGEST_QUOTE] or self.last_line
             times = self._step_times(line)
@@ -92,7 +94,7 @@ class Printed:
         )
 
     def over(self, seen: Training) -> Training:
-        """A pattern takes the place of the hooks even if it never matched, so that the report shows that."""
+        """Put the printed figures in the place of the hooks'. A pattern does so even if it never matched."""
         if self._has_speed or not seen.steps:
             seen = seen._replace(steps=self._steps())
         if self._loss:

@@ -24,7 +24,7 @@ def _words(text: str) -> list[str]:
 
 
 def _lines(workload: Workload) -> Iterator[tuple[str, str]]:
-    """The command, and the lines of the scripts that it leads to, each with its place."""
+    """Yield the command, and the lines of the scripts that it leads to, each with its place."""
     yield "the command", workload.command
     waiting = _words(workload.command)
     read: set[Path] = set()
@@ -85,7 +85,7 @@ def refuse(workload: Workload, stack: str, refusal: Refusal) -> None:
 def stop_if_it_never_starts(run: Run, check: str) -> None:
     """Raise BadWorkload if a workload has failed alike on every stack, each time before its first step."""
     by_stack = [run.of(name, check) for name in run.entries if not run.facts[name].broken]
-    trials = [trial for own in by_stack for trial in own]
+    trials = [trial for of_stack in by_stack for trial in of_stack]
     failed = [trial for trial in trials if trial.outcome in (Outcome.ERROR, Outcome.CRASH)]
     if not trials or not all(by_stack) or len(failed) < len(trials):
         return

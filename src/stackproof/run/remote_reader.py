@@ -31,7 +31,7 @@ COMMAND = ["sh", "-c", _ANY_PYTHON, "sh", *stream.python_arguments("attach")]
 
 class RemoteReader:
     def __init__(self, node: str, open_channel: Opener, cleanup: ExitStack) -> None:
-        """The channel leads to COMMAND on that node."""
+        """Send the suites to a node. The channel must lead to COMMAND there."""
         self._node = node
         self._answers: queue.SimpleQueue[Json] = queue.SimpleQueue()
         self._log = cleanup.enter_context(tempfile.NamedTemporaryFile("ab", buffering=0, prefix="stackproof-"))  # noqa: SIM115
@@ -47,8 +47,8 @@ class RemoteReader:
         while self._answers.empty() and not self._ended.is_set() and time.monotonic() < limit:
             time.sleep(0.05)
         if self._answers.empty():
-            said = " ".join(files.tail(self._log.name).split())[-400:]
-            why = said or self._pipe.channel.trouble() or "it does not answer"
+            output = " ".join(files.tail(self._log.name).split())[-400:]
+            why = output or self._pipe.channel.trouble() or "it does not answer"
             raise HarnessFault(f"{self._node} cannot be read: {why}")
         answer = self._answers.get()
         if answer["kind"] == "refusal":
@@ -59,7 +59,7 @@ class RemoteReader:
         return messages.validate(Found, self._ask("find", pid, slurm_job))
 
     def look(self, seconds: int) -> list[Sighting]:
-        return [messages.validate(Sighting, each) for each in self._ask("look", seconds, takes_s=seconds)]
+        return [messages.validate(Sighting, sighting) for sighting in self._ask("look", seconds, takes_s=seconds)]
 
     def evidence(self, first_rank: int) -> Evidence:
         return messages.validate(Evidence, self._ask("evidence", first_rank))

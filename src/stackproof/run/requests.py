@@ -38,5 +38,3 @@ def only_these(gpus: Sequence[Gpu], settings: Settings) -> dict[str, str]:
     if len(gpus) == len(settings.gpus):
         return {}
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
-
-

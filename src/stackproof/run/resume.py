@@ -14,7 +14,7 @@ from stackproof.system.redact import MASK
 
 
 def unmasked(env: dict[str, str]) -> dict[str, str]:
-    """The stored variables, with their secrets taken from the environment."""
+    """Return the stored variables, with their secrets taken from the environment."""
     for name, value in env.items():
         if MASK in value and name not in os.environ:
             raise UsageError(f"The run did not store {name}, which is a secret. Export it, and try again.")
@@ -52,19 +52,23 @@ def _in_round(trial: Trial, request: Request) -> bool:
 
 
 def remaining(run: Run, stack: str, requests: Sequence[Request]) -> list[Request]:
-    """One turn's launches, less the trials that the run already has of that turn."""
+    """Return one turn's launches, less the trials that the run already has of that turn."""
     if not run.resumed or not requests:
         return list(requests)
-    if requests[0].checks[0].is_workload:  # it has one launch a turn, on whatever ranks it likes
-        done_before = any(_in_round(trial, requests[0]) for trial in run.of(stack, requests[0].checks[0].name))
-        return [] if done_before else list(requests)
     names = {check.name for request in requests for check in request.checks}
-    done = Counter(
-        (t.check, t.ranks, t.nodes) for name in names for t in run.of(stack, name) if _in_round(t, requests[0])
-    )
+    stored = [trial for name in names for trial in run.of(stack, name) if _in_round(trial, requests[0])]
+    if requests[0].checks[0].is_workload:  # a workload has one launch a turn, on whatever ranks it likes
+        return [] if stored else list(requests)
+    done = Counter((trial.check, trial.ranks, trial.nodes) for trial in stored)
     left = []
     for request in requests:
-        keys = {check.name: (check.name, request.ranks, len(request.nodes)) for check in request.checks}
-        left.append(replace(request, checks=[check for check in request.checks if done[keys[check.name]] < 1]))
-        done.subtract(keys.values())
-    return [request for request in left if request.checks]
+        checks = []
+        for check in request.checks:
+            launch = (check.name, request.ranks, len(request.nodes))
+            if done[launch]:
+                done[launch] -= 1
+            else:
+                checks.append(check)
+        if checks:
+            left.append(replace(request, checks=checks))
+    return left

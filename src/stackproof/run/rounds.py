@@ -10,9 +10,8 @@ from stackproof.planning.settings import Settings, ladder
 from stackproof.run import resume
 from stackproof.run.budget import Budget
 from stackproof.run.handover import Handover
-from stackproof.run.requests import Request
+from stackproof.run.requests import Request, request_for
 from stackproof.run.stack_runner import StackRunner
-from stackproof.run.requests import request_for
 from stackproof.store.writer import RunWriter
 from stackproof.system.progress import Progress
 from stackproof_suites.protocol import Tags, Timing
@@ -31,6 +30,7 @@ def _in_turn(runners: Sequence[StackRunner], item: Item, round_number: int) -> l
 
 class Rounds:
     """The rounds of the checks that must be ok, and the pace that they have shown."""
+
     def __init__(
         self, runners: Sequence[StackRunner], settings: Settings, writer: RunWriter, progress: Progress, budget: Budget
     ) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from stackproof.judge import acceptance, compare, launches, memory, sequential
-from stackproof.judge.enums import Verdict
 from stackproof.judge.compare import Comparison
+from stackproof.judge.enums import Verdict
 from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
 from stackproof.run.budget import Budget
@@ -21,6 +21,7 @@ MOST_MEMORY_ROUNDS = 4  # that are added to settle a rise
 
 class Settler:
     """The extensions and confirmations of one run's timings and memory readings."""
+
     def __init__(
         self,
         items: Sequence[Item],

@@ -3,7 +3,6 @@
 import itertools
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
@@ -11,7 +10,7 @@ from typing import Final
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.diagnose import defects
 from stackproof.errors import BrokenStack, HarnessFault
-from stackproof.judge import acceptance, job_trials, shared
+from stackproof.judge import job_trials
 from stackproof.nccl_tests import text as nccl_tests_text
 from stackproof.planning import deadlines, plan
 from stackproof.planning.plan import Pace
@@ -34,7 +33,6 @@ from stackproof_suites.protocol import (
     Outcome,
     Phase,
     SkipCause,
-    Tags,
     Timing,
     TrialResult,
     Written,
@@ -330,7 +328,9 @@ class StackRunner:
         """Return the requests without the checks that the stack cannot run, or has hung in for long enough."""
         runnable = []
         for request in requests:
-            checks = [check for check in request.checks if self.can_run(check) and self.hangs.worth_repeating(check.name)]
+            checks = [
+                check for check in request.checks if self.can_run(check) and self.hangs.worth_repeating(check.name)
+            ]
             if checks:
                 runnable.append(replace(request, checks=checks))
         return runnable

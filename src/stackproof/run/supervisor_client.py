@@ -34,7 +34,7 @@ class RunningJob:
         self._heard_at = time.monotonic()
 
     def poll(self) -> list[Json]:
-        """The results that have come since the last call, not yet validated."""
+        """Return the results that have come since the last call, not yet validated."""
         supervisor = self._supervisor
         alive = supervisor.alive()  # asked first, so that its last messages are not missed
         replies = self._replies.read()
@@ -54,13 +54,15 @@ class RunningJob:
 
 
 def _describe(message: Batch | WatchJob) -> str:
-    """A job in a few words, without its variables, which may be secret."""
+    """Describe a job in a few words, without its variables, which may be secret."""
     if isinstance(message, WatchJob):
         return "the watched command"
     return ", ".join(f"{'+'.join(launch.checks)} on {launch.ranks} ranks" for launch in message.launches)
 
 
 class SupervisorClient:
+    """The supervisors of one stack, one on each node."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -125,7 +127,7 @@ class SupervisorClient:
         return bool(self.started and self.started.alive())
 
     def lost(self, text: str, kind: type[Exception] = HarnessFault) -> Exception:
-        """What to raise when a supervisor fails, which may be only a sign of worse."""
+        """Return what to raise when a supervisor fails, which may be only a sign of worse."""
         trouble = self._transport.trouble() or self._runtime.trouble(self._stack)
         return Halted(trouble) if trouble else kind(text)
 
@@ -169,7 +171,7 @@ class SupervisorClient:
             time.sleep(POLL_S * count)
 
     def wait_until_ready(self) -> list[Ready]:
-        """What each node says that the stack is. Raises BrokenStack if none can import it."""
+        """Return what each node says that the stack is. Raise BrokenStack if none can import it."""
         self._get_past_the_entrypoint()
         answers = [messages.validate(Ready, greeting) for greeting in self._greetings()]
         debug.log.debug("%s is ready", self._stack.name)
@@ -184,11 +186,11 @@ class SupervisorClient:
         )
 
     def _team(self, nodes: Sequence[int]) -> Team:
-        """What each node needs in order to find the others of a job."""
+        """Return what each node needs in order to find the others of a job."""
         if not self.nodes:
             return Team()
         leader = self.nodes[nodes[0]]
-        # Each node is sent this, and has the names of all from its setup. Again, they would grow as their square.
+        # Each node has all the names from its setup. To send them to each again would grow as their square.
         is_all = list(nodes) == list(range(len(self.nodes)))
         return Team(
             names=[] if is_all else [self.nodes[node].name for node in nodes],
@@ -199,7 +201,7 @@ class SupervisorClient:
         )
 
     def submit(self, message: Batch | WatchJob, nodes: Sequence[int] = (0,)) -> RunningJob:
-        """Each of the nodes gets the job, and the first of them answers."""
+        """Send a job to each of these nodes. The first of them answers."""
         if self.resting:
             self._wake()
         debug.log.debug("sending %s a job for nodes %s: %s", self._stack.name, list(nodes), _describe(message))
@@ -210,11 +212,11 @@ class SupervisorClient:
         return RunningJob(self, self._transport.send(jobs))
 
     def submit_watch(self, message: WatchJob) -> RunningJob:
-        """The user's command runs on every node."""
+        """Send the user's command to every node."""
         return self.submit(message, range(max(len(self.nodes), 1)))
 
     def read_output(self) -> bytes:
-        """Some of what a watched command has printed since the last call."""
+        """Return some of what a watched command has printed since the last call."""
         return self._transport.read_output()
 
     def stop(self) -> None:

@@ -39,7 +39,7 @@ class Lines:
         return lines
 
     def read(self, last: bool = False) -> Iterator[str]:
-        """What has come, for at most a second. With `last`, an unfinished line too."""
+        """Yield what has come, for at most a second. With `last`, yield an unfinished line too."""
         until = time.monotonic() + 1
         while time.monotonic() < until:
             data = self._read_output()
@@ -55,10 +55,11 @@ class Lines:
 
 
 class UserJob:
+    """One launch of the user's command in one stack. `topic` names the log that takes its output."""
+
     def __init__(
         self, runtime: Runtime, stack: Stack, prepared: Prepared, gpus: Sequence[Gpu], writer: RunWriter, topic: str
     ) -> None:
-        """`topic` names the log that takes the job's output."""
         self._runtime = runtime
         self._stack = stack
         self._prepared = prepared
@@ -69,13 +70,13 @@ class UserJob:
         self._log_offset = self.log.stat().st_size if self.log.exists() else 0
 
     def folder(self, on_host: str) -> str | None:
-        """Where the job starts. None in a container that lacks the folder, whose image may hold the job itself."""
+        """Return where the job starts, or None in a container that lacks the folder, as its image may hold the job."""
         if self._runtime.in_container(self._stack):
             return mounts.inside(self._runtime.config.container.mounts, Path(on_host))
         return on_host
 
     def variables(self, for_this_host: Variables) -> Variables:
-        """`for_this_host` apply where the job is a plain process here."""
+        """Return the job's variables. Those `for_this_host` apply only where the job is a plain process here."""
         env = {} if self._runtime.in_container(self._stack) or self._runtime.nodes else dict(for_this_host)
         if not self._stack.spec:  # the current environment, exactly as it is
             env |= {name: os.environ.get(name) for name in ("PATH", "VIRTUAL_ENV", "PYTHONHOME")}
@@ -118,7 +119,7 @@ class UserJob:
                     )
 
     def _log_causes(self) -> list[LogCause]:
-        """The evidence keeps only the end of the job's output, and the cause is often at its start."""
+        """Read the causes from the whole log. The evidence keeps only its end, and a cause is often at its start."""
         if not self.log.exists():
             return []
         reader = Reader()

@@ -23,6 +23,8 @@ CHECK = "watch/command"
 
 @dataclass(frozen=True)
 class WatchedJob:
+    """The user's command, and how to watch it."""
+
     command: list[str]
     stall_s: float
     for_s: float | None

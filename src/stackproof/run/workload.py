@@ -33,7 +33,7 @@ _LIMITS_OF_AN_OVERLAY = {
 
 
 def _shown(report: WatchReport) -> list[str]:
-    """What the launch ran on. A candidate must do so too."""
+    """Return what the launch ran on. A candidate must run on all that its baseline did."""
     seen = {
         "the stack's torch": report.training.torch,
         "a GPU": report.training.on_gpu or report.used_nccl,
@@ -44,9 +44,11 @@ def _shown(report: WatchReport) -> list[str]:
 
 
 def _hides_a_failure(training: Training) -> bool:
-    """A script may go on after a probe or an upload has failed. But here the work itself did."""
+    """Tell whether the work itself failed, and not just a probe or an upload, after which a script may go on."""
     failed = training.programs_failed
-    return bool(failed) and failed[-1] and (all(failed) or not training.steps)
+    if not failed or not failed[-1]:
+        return False
+    return all(failed) or not training.steps
 
 
 class WorkloadLauncher:
@@ -94,7 +96,7 @@ class WorkloadLauncher:
         return answers[0]
 
     def _hint(self, job: UserJob, workload: Workload, trial: Trial) -> str | None:
-        """Where the failure may be of our making."""
+        """Return advice for a failure that may be of our making."""
         for words, limit in _LIMITS_OF_AN_OVERLAY.items():
             if words in trial.evidence.launcher_log:
                 return f"Without root, an overlay cannot {limit}, or use Docker"
