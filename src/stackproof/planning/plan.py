@@ -1,5 +1,6 @@
-"""Which checks share a launch, what a round of each costs, and how many rounds are needed and wanted."""
+"""Which checks share a launch, what a round of each costs, how many rounds are wanted, and in which order they run."""
 
+import enum
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ NEEDED_ROUNDS = 8  # of a benchmark; the profile may want more
 MOST_ROUNDS = 30
 BRIEF_ROUNDS = 10
 MOST_PER_ROUND = 50
+# For the time that is held back: confirming a hazard takes about this many trials, each of which may be a hang.
+CONFIRMATION_LAUNCHES = 12
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,12 @@ class Item:
     per_round: int = 1
     needed: int = 1  # the rounds that a verdict needs
     rounds: int = 0  # run so far
-    looks: int = 0  # how often rounds were added to settle its timings
+    additions: int = 0  # how often rounds were added to settle it: extensions, or confirmations of its memory
     measured_s: float | None = None  # of one round, per stack
 
     @property
     def check(self) -> Check:
-        """The first of its checks, whose traits they all share."""
+        """Return the first of its checks, whose traits they all share."""
         return self.checks[0]
 
     @property
@@ -100,7 +103,8 @@ def _item(checks: list[Check], settings: Settings) -> Item:
         given = settings.rounds
     # On a shared GPU no time is judged but a workload's, so one round of a benchmark shows all that there is.
     timed = check.is_workload or not settings.shared_gpu
-    wanted = given or (_profile_trials(check, settings.profile) if timed or not check.is_benchmark else 1)
+    by_profile = 1 if check.is_benchmark and not timed else _profile_trials(check, settings.profile)
+    wanted = given or by_profile
     item = Item(checks, wanted, fixed=bool(given), promised=check.name in settings.promised)
     if check.must_be_ok and check.starts_itself and (item.fixed or not settings.gpus):
         rounds = BRIEF_ROUNDS if settings.brief else MOST_ROUNDS
@@ -115,7 +119,7 @@ def _item(checks: list[Check], settings: Settings) -> Item:
 
 
 def _importance(check: Check, settings: Settings) -> tuple[int, ...]:
-    """A key by which the most important check sorts first."""
+    """Return a key by which the most important check sorts first."""
     if check.plain_start:
         return (0,)
     if check.in_quick:
@@ -127,33 +131,34 @@ def _importance(check: Check, settings: Settings) -> tuple[int, ...]:
 
 
 def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
-    """The items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
+    """Return the items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
     launches: dict[object, list[Check]] = {}
     for check in checks:
         if settings.leaves_out(check):
             continue
         # An essential check is launched alone, so that its rounds do not wait for the others.
         shares = check.joined and not check.essential
-        launches.setdefault((check.group, check.is_benchmark) if shares else check.name, []).append(check)
-    items = [_item(each, settings) for each in launches.values()]
+        launch = (check.group, check.is_benchmark) if shares else check.name
+        launches.setdefault(launch, []).append(check)
+    items = [_item(together, settings) for together in launches.values()]
     return sorted(items, key=lambda item: _importance(item.check, settings))
 
 
 def hazard_timeout_s(settings: Settings, pace: Pace) -> float:
-    """Long enough that a healthy start never meets it: a rank waits for a late context, and then for NCCL."""
+    """Return a torch timeout that a healthy start never meets, though a rank waits for a context and for NCCL."""
     longest_wait_s = max(pace.context_s, pace.communicator_s)
     return settings.timeout_s or max(10.0 if settings.gpus else 3.0, round(2 * longest_wait_s))
 
 
 def hazard_ranks(check: Check, settings: Settings) -> int:
-    """As few as the hazard needs on one host's GPUs, so that others can run beside it."""
+    """Return a hazard's ranks. On one host's GPUs it gets as few as it needs, so that others can run beside it."""
     if settings.gpus and settings.nodes == 1:
         return min(check.least_ranks, settings.ranks)
     return settings.ranks
 
 
 def hazard_gpus(check: Check, settings: Settings) -> int:
-    """At least two, which the all-reduce that proves them afterwards needs."""
+    """Return how many GPUs a hazard takes. The all-reduce that proves them afterwards needs at least two."""
     if settings.nodes > 1:
         return len(settings.gpus)
     processes = len(check.layout(hazard_ranks(check, settings)))
@@ -161,7 +166,7 @@ def hazard_gpus(check: Check, settings: Settings) -> int:
 
 
 def hazard_share(check: Check, settings: Settings) -> float:
-    """The part of the host that one trial takes. On CPU, fresh interpreters compute, and so run alone."""
+    """Return the part of the host that one trial takes. On CPU, fresh interpreters compute, and so run alone."""
     if check.undo:
         return 1
     if settings.gpus:
@@ -172,7 +177,7 @@ def hazard_share(check: Check, settings: Settings) -> float:
 
 
 def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
-    """An estimate of what a check does once it has started."""
+    """Estimate the time that a check takes once it has started."""
     rate = pace.bytes_per_s or BYTES_PER_S["shared" if settings.shared_gpu else settings.device]
     if check.timing is Timing.BY_SIZE:
         seconds = 0.0
@@ -190,7 +195,7 @@ def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
 
 
 def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
-    """How often a launch waits for torch to be imported."""
+    """Return how often a launch waits for torch to be imported."""
     launcher = checks[0].launcher
     count = 0 if launcher == "fork" and pace.can_fork else 1
     if launcher == "torchrun":  # which imports it too
@@ -201,17 +206,17 @@ def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
 
 
 def launch_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
-    """An estimate of one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
+    """Estimate one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
     check = checks[0]
     seconds = _imports(checks, settings, pace) * pace.import_s + pace.context_s + check.starts * pace.communicator_s
-    seconds += sum(_work_s(each, settings, pace) for each in checks)
+    seconds += sum(_work_s(member, settings, pace) for member in checks)
     if not check.must_be_ok:
         seconds += hazard_timeout_s(settings, pace) + (pace.start_s if settings.gpus else 0)
     return seconds
 
 
 def round_s(item: Item, settings: Settings, pace: Pace) -> float:
-    """What a round takes of each stack's budget: as last measured, or else an estimate."""
+    """Return what a round takes of each stack's budget: as last measured, or else an estimate."""
     if item.measured_s is not None:
         return item.measured_s
     check = item.check
@@ -225,12 +230,12 @@ def round_s(item: Item, settings: Settings, pace: Pace) -> float:
 
 
 def is_a_start(check: Check) -> bool:
-    """Whether a launch of it on all ranks is a correct program that makes one communicator of them all."""
+    """Tell whether a check's launch on all ranks is a correct program that makes one communicator of them all."""
     return check.must_be_ok and check.layout is one_job and not check.own
 
 
 def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
-    """What spare time is best spent on: a check with no trial, then starts, then what is furthest from its wish."""
+    """Choose what gets spare time: a check with no trial, then starts, then the item furthest from its count."""
 
     def urgency(item: Item) -> tuple[object, ...]:
         gives_starts = item.check.plain_start and starts < ENOUGH_STARTS
@@ -239,45 +244,112 @@ def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
     return min((item for item in items if item.rounds < item.wanted_rounds), key=urgency, default=None)
 
 
-def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: float) -> list[Item]:
-    """The items with the rounds that a run would give them, if the estimates held and nothing looked worse."""
+class Stage(enum.Enum):
+    """The stages of a run, in their order: first what the verdict needs, then breadth and starts.
+
+    The run and its forecast both go through these, and take each one's work from `goals` and `reserved_s`.
+    """
+
+    WORKLOADS = enum.auto()  # before all else, so that a command which cannot count stops the run at once
+    QUICK_ONCE = enum.auto()
+    QUICK_ROUNDS = enum.auto()
+    OTHERS_ONCE = enum.auto()
+    TIMINGS = enum.auto()
+    REPEATS = enum.auto()  # a hazard may harm a GPU, so whatever is sure to fit runs before the hazards
+    HAZARDS = enum.auto()
+    LAST_TIMINGS = enum.auto()  # with the time that the hazards did not need
+    LAST_REPEATS = enum.auto()
+
+
+def goals(stage: Stage, items: Sequence[Item], settings: Settings) -> dict[Item, int]:
+    """Return the items that a stage works on, in order, each with the rounds that it should have afterwards."""
+    must_be_ok = [item for item in items if item.check.must_be_ok]
+    quick = [item for item in must_be_ok if item.check.in_quick]
+    match stage:
+        case Stage.WORKLOADS:
+            return {item: 1 for item in must_be_ok if item.check.is_workload}
+        case Stage.QUICK_ONCE:
+            return dict.fromkeys(quick, 1)
+        case Stage.QUICK_ROUNDS:  # the all-reduce's rounds come first, as each of them is a start too
+            return {item: item.needed if item.fixed else min(item.needed, NEEDED_ROUNDS) for item in reversed(quick)}
+        case Stage.OTHERS_ONCE:
+            return {item: item.needed if item.fixed else 1 for item in must_be_ok if item not in quick}
+        case Stage.TIMINGS | Stage.LAST_TIMINGS:
+            return {item: item.needed for item in must_be_ok if item.needed > 1 and item.rounds}
+        case Stage.REPEATS:
+            return {item: item.wanted_rounds for item in must_be_ok}
+        case Stage.HAZARDS:
+            least = 1 if settings.gpus else 2  # on CPU the trials overlap, so two take little longer than one
+            return {item: max(item.needed, min(item.wanted, least)) for item in hazards_among(items)}
+        case Stage.LAST_REPEATS:
+            return {item: item.wanted_rounds for item in items}
+
+
+def hazards_among(items: Sequence[Item]) -> list[Item]:
+    return [item for item in items if not item.check.must_be_ok]
+
+
+def hazard_confirmation_s(hazards: Sequence[Item], settings: Settings, pace: Pace) -> float:
+    """Return the time to hold back so that any one of these hazards can be confirmed."""
+    return CONFIRMATION_LAUNCHES * max((round_s(item, settings, pace) for item in hazards), default=0)
+
+
+def reserved_s(stage: Stage, items: Sequence[Item], settings: Settings, pace: Pace, stacks: int) -> float:
+    """Return the time per stack that a stage must leave for the hazards."""
+    hazards = hazards_among(items)
+    if stage is Stage.TIMINGS:
+        needed_s = sum(round_s(item, settings, pace) * item.needed for item in hazards)
+        # At the end, all stacks wait for the last launch.
+        longest_s = max((launch_s(item.checks, settings, pace) for item in hazards), default=0)
+        return needed_s + longest_s / stacks
+    if stage is Stage.REPEATS:
+        wanted_s = sum(round_s(item, settings, pace) * item.wanted for item in hazards)
+        return wanted_s + hazard_confirmation_s(hazards, settings, pace)
+    return 0.0
+
+
+def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: float, stacks: int = 2) -> list[Item]:
+    """Return the items with the rounds that a run would give them, if the estimates held and nothing looked worse."""
     items = make(checks, settings)
     costs = {item: round_s(item, settings, pace) for item in items}
     left_s = budget_s
 
-    def bring_to(item: Item, rounds: int) -> None:
+    def bring_to(item: Item, rounds: int, keeping_s: float) -> None:
         nonlocal left_s
         owed = item.fixed or (item.promised and not settings.budget)
-        while item.rounds < rounds and (owed or costs[item] <= left_s):
+        while item.rounds < rounds and (owed or costs[item] + keeping_s <= left_s):
             item.rounds += 1
             left_s -= costs[item]
 
-    essential = [item for item in items if item.check.in_quick]
-    for item in essential:
-        bring_to(item, 1)
-    for item in essential:
-        bring_to(item, min(item.needed, NEEDED_ROUNDS))
-    for item in items:
-        bring_to(item, 1)
-    for item in items:
-        bring_to(item, item.needed)
-    while True:
-        starts = sum(item.trials for item in items if is_a_start(item.check))
-        repeat = next_repeat((item for item in items if costs[item] <= left_s), starts)
-        if not repeat:
-            return items
-        bring_to(repeat, repeat.rounds + 1)
+    def repeat(repeatable: Iterable[Item], keeping_s: float) -> None:
+        while True:
+            starts = sum(item.trials for item in items if is_a_start(item.check))
+            affordable = [item for item in repeatable if costs[item] + keeping_s <= left_s]
+            chosen = next_repeat(affordable, starts)
+            if not chosen:
+                return
+            bring_to(chosen, chosen.rounds + 1, keeping_s)
+
+    for stage in Stage:
+        rounds_by_item = goals(stage, items, settings)
+        keeping_s = reserved_s(stage, items, settings, pace, stacks)
+        if stage in (Stage.REPEATS, Stage.LAST_REPEATS):
+            repeat(rounds_by_item, keeping_s)
+        else:
+            for item, rounds in rounds_by_item.items():
+                bring_to(item, rounds, keeping_s)
+    return items
 
 
 def turns(count: int, round_number: int) -> list[int]:
-    """The order of stacks in a round. Each order is followed by its reverse, which cancels steady drift."""
+    """Return the order of stacks in a round. Each order is followed by its reverse, which cancels steady drift."""
     first = round_number // 2 % count
     order = [(first + step) % count for step in range(count)]
     return order[::-1] if round_number % 2 else order
 
 
 def tournament(count: int) -> list[list[tuple[int, int]]]:
-    """Every pair once, in rounds within which no two pairs share a member."""
+    """Return every pair once, in rounds within which no two pairs share a member."""
     seats = list(range(count + count % 2))
     rounds = []
     for _ in seats[1:]:
