@@ -100,6 +100,7 @@ class Network(Word):
 
     HOST = "host"
     LOOPBACK_ONLY = "loopback only"
+    POD = "pod"
 
 
 class GroupKind(Word):

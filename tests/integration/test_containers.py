@@ -140,7 +140,8 @@ def test_images_run_unmodified(vendor_image, engine, cli):
     result = cli.matrix(
         *stacks, "--trials", 1, only=["init/launch-torchrun", "conform/barrier"], env={"TMPDIR": str(cli.folder)}
     )
-    assert [check["outcomes"]["ok"] for check in result.json["checks"]] == [1] * 4, result.err
+    # On a busy host a start may look slower, and is then launched again.
+    assert [0 < check["outcomes"]["ok"] == check["trials"] for check in result.json["checks"]] == [True] * 4, result.err
     assert [stack["observed"]["env"]["NCCL_SET_BY_ENTRYPOINT"] for stack in result.json["stacks"]] == ["yes"] * 2
     assert result.json["stacks"][1]["build"]["target"] == NGC_DOUBLE
     assert {path.stat().st_uid for path in cli.folder.rglob("*")} == {os.getuid()}

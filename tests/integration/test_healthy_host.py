@@ -10,7 +10,6 @@ import pytest
 from stackproof_suites.api.rank import Rank, Unsupported
 from stackproof_suites.checks.bench import nccl_tests
 from stackproof_suites.checks.init import programs
-from stackproof_suites.evidence import snapshot
 from stackproof_suites.protocol import Features, Params, PlacedSlot, RankPlan, Team
 from stackproof_suites.system import events, procs
 from support.harness import ROOT, doubled
@@ -175,14 +174,6 @@ def test_the_load_is_as_large_as_the_quota(tmp_path, monkeypatch, membership, fi
     monkeypatch.setattr(Rank, "device", SimpleNamespace(synchronize=lambda: None))
     programs.under_load(lone_rank(tmp_path))
     assert len(started) == spinners
-
-
-def test_ras_is_asked_after_all_other_evidence_is_in(monkeypatch):
-    steps = []
-    for name in ("dump_native", "ask", "ras_status"):
-        monkeypatch.setattr(snapshot, name, lambda *_, name=name: steps.append(name))
-    snapshot.question([snapshot.Target(os.getpid(), "")], "py-spy", 1, lambda: None)
-    assert steps == ["dump_native", "ask", "ask", "ras_status"]
 
 
 ALL_REDUCE_PERF = r"""

@@ -38,7 +38,14 @@ def rank_evidence(number, world, suspect):
         "outcome": "hang",
         "phase": "first-collective",
         "state": "running",
-        "groups": {"world": {"members": list(range(world)) if world <= 16 else None, "op": "all_reduce", **counts}},
+        "groups": {
+            "world": {
+                "kind": "default",
+                "members": list(range(world)) if world <= 16 else None,
+                "op": "all_reduce",
+                **counts,
+            }
+        },
         "node": f"node{number // 8}" if world > 8 else None,
         "timeline": {"marks": marks, "last_s": 4.5, "now_s": 35},
         "stack": ["load (/job/data.py:31)"] if stuck else ["synchronize (/env/torch/cuda/__init__.py:9)"],

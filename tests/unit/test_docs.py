@@ -216,3 +216,10 @@ def test_a_planted_broken_link_is_caught(tmp_path):
         "# The `run.json` file\n[a](#the-runjson-file) [b](page.md#gone) ![c](gone.png) [d](https://x.example)"
     )
     assert broken_links(page) == ["page.md#gone", "gone.png"]
+
+
+@pytest.mark.parametrize("release", ["release-0.1.0", "commit-b5c12d2"])
+def test_the_commands_that_an_earlier_release_documented_are_still_accepted(release):
+    block = f"```\n{read(ROOT / 'tests/data' / release / 'documented-commands.txt')}```"
+    assert len(commands_in(block)) > 15
+    assert bad_commands(block) == []

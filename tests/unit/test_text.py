@@ -19,7 +19,7 @@ def load(tmp_path, data):
     return config_file.load(tmp_path / "c.toml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_a_value_is_the_same_in_every_encoding(tmp_path, encoding):
     assert load(tmp_path, CONFIG.encode(encoding)).env == {"DATA": "/data/caf\u00e9"}
 

@@ -22,7 +22,7 @@ def _spelling(option: Any) -> str:
 
 
 class GroupedHelp(TyperCommand):
-    """A command whose help shows each metavar as it was declared, where typer would add Python's types and more brackets."""
+    """A command whose help shows each metavar as it was declared. typer would add Python's types and more brackets."""
 
     def _parameters(self, ctx: Any, kind: str) -> list[Any]:
         return [parameter for parameter in self.get_params(ctx) if parameter.param_type_name == kind]

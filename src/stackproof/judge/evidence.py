@@ -92,7 +92,7 @@ def _gaps_in_trials(run: Run, stack: str, check: str) -> Gaps:
 def gaps(run: Run, stack: str, check: str) -> Gaps:
     baseline = run.baseline_of(stack)
     declared = traits.of(run.manifest, check)
-    compared = check in run.manifest.checks and stack != baseline and not traits.source(run.manifest).own_job
+    compared = check in run.manifest.checks and stack != baseline and not traits.source(run.manifest).watched
     if not compared or not run.of(baseline, check) or declared.timing is Timing.REFERENCE:
         return Gaps()
     if run.of(stack, check):

@@ -45,10 +45,14 @@ def counts(trials: Sequence[Trial]) -> dict[Outcome, int]:
 @functools.lru_cache(maxsize=stats.CACHED_RESULTS)
 def interval(k: int, n: int) -> tuple[float, float]:
     """Return the Clopper-Pearson interval of k failures in n trials. It is one-sided when nothing failed."""
-    from scipy.stats import binomtest  # slow to import
+    # Its ends are quantiles of beta distributions. Every report needs them, and scipy.stats is slower to import.
+    from scipy.special import betaincinv
 
-    test = binomtest(k, n, alternative="two-sided" if k else "less")
-    low, high = test.proportion_ci(stats.CONFIDENCE)
+    if k == 0:
+        return 0.0, float(betaincinv(1, n, stats.CONFIDENCE))
+    tail = (1 - stats.CONFIDENCE) / 2
+    low = betaincinv(k, n - k + 1, tail)
+    high = betaincinv(k + 1, n - k, 1 - tail) if k < n else 1
     return float(low), float(high)
 
 

@@ -265,7 +265,7 @@ def _unseen(run: Run, stack: str, results: Results) -> Iterator[Reason]:
 
 
 def _is_compared(run: Run, stack: str) -> bool:
-    return stack != run.baseline_of(stack) and not traits.source(run.manifest).own_job
+    return stack != run.baseline_of(stack) and not traits.source(run.manifest).watched
 
 
 def _doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:

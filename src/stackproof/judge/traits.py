@@ -17,7 +17,7 @@ class Source:
 
     scheduled: bool  # stackproof chose the checks and ran them, so it can promise them
     imported: bool  # they were read from logs of nccl-tests, and cannot be run again
-    own_job: bool  # the user's command ran once in each stack, and nothing is compared
+    watched: bool  # the user's command ran once in each stack, and nothing is compared
     attached: bool  # it was already running, and was only looked at
 
 
@@ -25,7 +25,7 @@ def source(manifest: Manifest) -> Source:
     return Source(
         scheduled=manifest.source == "matrix",
         imported=manifest.source == "import",
-        own_job=manifest.source in ("watch", "attach"),
+        watched=manifest.source in ("watch", "attach"),
         attached=manifest.source == "attach",
     )
 

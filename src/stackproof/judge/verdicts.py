@@ -134,7 +134,7 @@ class Judgement:
         if any(not start.failed for starts in self.run.starts.values() for start in starts):
             return True
         trials = [trial for trials in self.run.trials.values() for trial in trials]
-        if traits.source(self.run.manifest).own_job:
+        if traits.source(self.run.manifest).watched:
             return any(trial.evidence.used_nccl and _made_a_collective(trial) for trial in trials)
         return any(trial.ranks > 1 and (trial.outcome == Outcome.OK or trial.rows) for trial in trials)
 

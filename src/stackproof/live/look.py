@@ -1,22 +1,19 @@
 """Looks at a running job on all its nodes at once for some seconds, and takes the evidence if it is stuck."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from stackproof.diagnose.suspects import name, say
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.live import motion
+from stackproof.system.threads import in_parallel
 from stackproof_suites.attach.jobs import Refusal
 from stackproof_suites.attach.reader import Found, FoundRank
 from stackproof_suites.attach.sighting import Sighting
 from stackproof_suites.evidence import calls, nodes, snapshot
 from stackproof_suites.protocol import PHASES, Evidence, Failure, Outcome
-
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
 
 
 class Reads(Protocol):
@@ -70,14 +67,6 @@ class Look:
     notes: list[str]
 
 
-def _at_once(items: Sequence[Item], action: Callable[[Item], Answer]) -> list[Answer]:
-    threads = ThreadPoolExecutor(len(items))
-    try:
-        return list(threads.map(action, items))
-    finally:
-        threads.shutdown(wait=False)
-
-
 def _find(target: Target) -> Part | HarnessFault:
     try:
         return Part(target, target.reader.find(target.pid, target.slurm_job))
@@ -104,7 +93,7 @@ def _numbered(parts: list[Part]) -> FoundJob:
 
 def find(targets: Sequence[Target], lost: Sequence[str] = ()) -> FoundJob:
     """Find a job's ranks on every target. `lost` has a sentence on each node that could not be reached."""
-    answers = _at_once(targets, _find)
+    answers = in_parallel(targets, _find, len(targets))
     parts = [answer for answer in answers if isinstance(answer, Part)]
     faults = [answer for answer in answers if isinstance(answer, HarnessFault)]
     with_ranks = [part for part in parts if part.found.ranks]
@@ -120,7 +109,7 @@ def find(targets: Sequence[Target], lost: Sequence[str] = ()) -> FoundJob:
     if targets[0].node:
         raise UsageError(
             f"No rank was found on {', '.join(idle)}. If the job has only just started, attach again in a moment. "
-            "Another user's processes are seen only by root."
+            "Only root sees another user's processes: with --hosts, add --sudo."
         )
     raise UsageError(
         f"Process {targets[0].pid} has no ranks: none of its processes has a rank's number or a connection to another. "
@@ -173,7 +162,7 @@ def _ras_status(job: FoundJob) -> str | None:
 
 
 def _evidence(job: FoundJob) -> Evidence:
-    evidence = nodes.merged(_at_once(job.parts, _node_evidence))
+    evidence = nodes.merged(in_parallel(job.parts, _node_evidence, len(job.parts)))
     if calls.ras_is_safe(evidence.ranks):
         evidence = evidence._replace(ras=_ras_status(job))
     if len(job.parts) > 1:
@@ -182,7 +171,7 @@ def _evidence(job: FoundJob) -> Evidence:
 
 
 def look_at(job: FoundJob, seconds: int) -> Look:
-    by_node = _at_once(job.parts, lambda part: part.target.reader.look(seconds))
+    by_node = in_parallel(job.parts, lambda part: part.target.reader.look(seconds), len(job.parts))
     seen = dict(zip(job.ranks, itertools.chain(*by_node), strict=True))
     _require_readable(job, seen)
     used_nccl = any(part.found.used_nccl for part in job.parts)

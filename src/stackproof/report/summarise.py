@@ -193,6 +193,7 @@ def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
         failure_rate=checks.failure_rate(result),
         failure_interval=_failure_interval(result),
         failed_after_s=result.failed_after_s,
+        recovered_after_s=result.recovered_after_s,
         phases_s=result.phases_s if traits.is_start_up(manifest, result.check) else {},
         notes=result.notes,
         shown=list(dict.fromkeys(part for trial in result.trials for part in trial.shown or ())),

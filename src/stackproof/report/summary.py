@@ -328,6 +328,8 @@ class Check(_Part):
     failure_interval: tuple[float, float] | None
     """At 95%."""
     failed_after_s: float | None
+    recovered_after_s: float | None = None
+    """The longest stall of a watched job that went on after each of its stalls."""
     phases_s: dict[Phase, float]
     """Medians over the healthy start-ups on the most ranks."""
     notes: list[str]

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import BrokenStack, Halted, HarnessFault
 from stackproof.run import messages
+from stackproof.runtimes.any_container import entrypoint_note
 from stackproof.runtimes.interface import Runtime, Started, StartRequest
 from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Prepared
@@ -141,10 +142,7 @@ class SupervisorClient:
             time.sleep(POLL_S * max(len(self.nodes), 1))
         if entrypoint.has_run_the_command() or self._runtime.trouble(self._stack):
             return
-        self.notes.append(
-            f"The entrypoint of {self._stack.name} did not run the command that it was given ({self.last_words()}). "
-            "It was left out, and with it whatever it sets up."
-        )
+        self.notes.append(entrypoint_note(self._stack.name, self.last_words()))
         entrypoint.skip()
         self.stop()
         self.start()

@@ -79,3 +79,12 @@ def write_script(exchange: Path) -> Callable[[], bool]:
 
 def likely_bytes(image: Stack) -> float:
     return NGC_BYTES if image.ref.startswith("nvcr.io/") else IMAGE_BYTES
+
+
+def entrypoint_note(stack_name: str, last_words: str = "") -> str:
+    """Say that an image's entrypoint was skipped. `last_words` is what the entrypoint printed."""
+    printed = f" ({last_words})" if last_words else ""
+    return (
+        f"The entrypoint of {stack_name} did not run the command that it was given{printed}. "
+        "It was left out, and with it whatever it sets up."
+    )

@@ -15,7 +15,7 @@ from stackproof.store import Json, Prepared
 from stackproof.system import locks
 from stackproof.system.progress import Progress
 from stackproof.transport.interface import Transport
-from stackproof_suites.protocol import Setup
+from stackproof_suites.protocol import Network, Setup
 
 Log = Callable[[str], None]
 IN_PLACE = "in place"  # what a run stores as the runtime of an interpreter that the user already has
@@ -79,7 +79,7 @@ class Started:
 
     transport: Transport
     alive: Callable[[], bool]
-    network: str = "host"
+    network: Network = Network.HOST
     notes: list[str] = field(default_factory=list)
     entrypoint: Entrypoint | None = None
     is_inside: Callable[[], bool] = lambda: True  # until then, what fails is the engine and not the stack

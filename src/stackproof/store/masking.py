@@ -24,14 +24,14 @@ def masked_spec(spec: str, redactor: Redactor) -> str:
         variable = _VARIABLE.fullmatch(part)
         if variable:
             assignment, name, value = variable.groups()
-            text += assignment + (MASK if is_secret(name) else redactor.text(value))
+            text += assignment + (MASK if is_secret(name, value) else redactor.text(value))
         else:
             text += masked_name(part)
     return text
 
 
 def _masked_text(redactor: Redactor, text: str, holds: Holds, variable: str | None) -> str:
-    if variable and is_secret(variable):
+    if variable and is_secret(variable, text):
         return MASK
     if holds is Holds.FREE_TEXT:
         return redactor.text(text)

@@ -2,21 +2,30 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from stackproof.errors import Halted
 
 
-def write_text(path: Path, text: str) -> None:
-    """Write a file. A failure leaves what was there before, and raises an error that names the file."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a file to write, which takes the place of `path` only if the block ends without an error."""
     part = path.with_name(f".{path.name}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         part.unlink(missing_ok=True)
-        part.write_text(text, encoding="utf-8", errors="replace")
+        yield part
         os.replace(part, path)
-    except OSError as error:
-        raise Halted(f"{path} cannot be written: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             part.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a text file. A failure leaves what was there before, and names the file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as part:
+            part.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise Halted(f"{path} cannot be written: {error.strerror}") from None

@@ -62,6 +62,11 @@ def binary_kind(head: bytes) -> str | None:
     return "a binary file"
 
 
+def _without_nuls(text: str) -> str:
+    """Drop NULs. They fill the holes that NFS leaves, and stand between the letters of UTF-16 that has no mark."""
+    return text.replace("\0", "")
+
+
 def decode(stream: io.BufferedIOBase) -> Iterator[str]:
     """Return the text of a log of any size, in chunks and without NUL characters.
 
@@ -69,8 +74,7 @@ def decode(stream: io.BufferedIOBase) -> Iterator[str]:
     """
     blocks = iter(functools.partial(stream.read, CHUNK_BYTES), b"")
     chunks, _ = webencodings.iter_decode(blocks, webencodings.UTF8)
-    # NULs fill the holes that NFS leaves, and stand between the letters of UTF-16 that has lost its mark.
-    return (chunk.replace("\0", "") for chunk in chunks)
+    return map(_without_nuls, chunks)
 
 
 def with_plain_spaces(text: str) -> str:
@@ -95,4 +99,4 @@ def read_text(path: Path, most_bytes: int, advice: str) -> str:
     match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=list(ENCODINGS), preemptive_behaviour=False).best()
     if match is None:
         raise UsageError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return with_plain_spaces(str(match))
+    return with_plain_spaces(_without_nuls(str(match)))

@@ -193,7 +193,7 @@ def answer(judgement: Judgement, rows: Sequence[Overview]) -> Answer:
     manifest = judgement.run.manifest
     if manifest.compared:
         return _answer_for_runs(judgement)
-    if traits.source(manifest).own_job:
+    if traits.source(manifest).watched:
         return _answer_for_own_job(judgement)
     stacks = [stack for stack in judgement.stacks if not stack.entry.control]
     if len(stacks) == 1:

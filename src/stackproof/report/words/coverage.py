@@ -44,7 +44,7 @@ def tested(judgement: Judgement) -> list[str]:
     where = f"on {counted(len(nodes), 'node')}" if nodes else "on this host"
     if traits.source(run.manifest).attached:
         return [f"Two looks at your own job's ranks {where}."]
-    if traits.source(run.manifest).own_job:
+    if traits.source(run.manifest).watched:
         return [f"One run of your own job in each stack, {where}."]
     lines = []
     if ran := list(dict.fromkeys(check for _, check in run.trials)):
@@ -76,7 +76,7 @@ def _hardware_not_tested(judgement: Judgement) -> Iterator[str]:
         yield "GPUs, CUDA and NCCL."
     if run.manifest.shared_gpu:
         yield "The links between GPUs, and the speed of collectives and of start-up: each rank needs a GPU of its own."
-    if traits.source(run.manifest).own_job and (unseen := _other_hosts(run)):
+    if traits.source(run.manifest).watched and (unseen := _other_hosts(run)):
         yield unseen
     elif not any(facts.observed.hosts > 1 or len(facts.nodes) > 1 for facts in run.facts.values()):
         yield "The network between nodes: everything ran on one host."
@@ -108,7 +108,7 @@ def not_tested(judgement: Judgement) -> list[str]:
     lines = list(_hardware_not_tested(judgement))
     if source.imported:
         return [*lines, "torch, start-up and hazards: these are logs of nccl-tests."]
-    if source.own_job:
+    if source.watched:
         return [*lines, "Speed, results, and hangs that come only now and then."]
     lines += _checks_not_tested(judgement)
     if judgement.run.manifest.workloads:

@@ -34,7 +34,7 @@ def shared_gpus(manifest: Manifest) -> str:
 
 def label(judgement: Judgement, stack: StackResult) -> str:
     """Return a stack's verdict as people are shown it. What was compared with nothing cannot be said to regress."""
-    compared_with_nothing = stack.baseline or traits.source(judgement.run.manifest).own_job
+    compared_with_nothing = stack.baseline or traits.source(judgement.run.manifest).watched
     if stack.verdict is Verdict.REGRESSES and compared_with_nothing and not stack.reasons[0].comparative:
         return "fails"
     return pass_label(judgement) if stack.verdict is Verdict.PASS else stack.verdict.value
@@ -54,7 +54,7 @@ def warning(manifest: Manifest) -> str | None:
             "No GPU was tested. This host has none, so this is a rehearsal on CPU with Gloo: it says nothing "
             "about NCCL or CUDA, and comparisons between stacks do not decide the exit code."
         )
-    if manifest.device == "cpu" and traits.source(manifest).own_job:
+    if manifest.device == "cpu" and traits.source(manifest).watched:
         return "No GPU was tested. The job ran on CPU, which says nothing about NCCL or CUDA."
     if manifest.device == "cpu":
         return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
@@ -67,7 +67,7 @@ def warning(manifest: Manifest) -> str | None:
 
 def failed_in_nccl(judgement: Judgement) -> bool:
     """Tell whether the user's own job used NCCL and failed. Even a first collective that fails has used the GPUs."""
-    own_job = traits.source(judgement.run.manifest).own_job
+    own_job = traits.source(judgement.run.manifest).watched
     examples = [result.example for stack in judgement.stacks for result in stack.checks.values()]
     return own_job and any(trial.evidence.used_nccl for trial in examples if trial)
 
@@ -198,7 +198,7 @@ def _doubt(judgement: Judgement, stack: StackResult) -> str:
 def _approval(judgement: Judgement, stack: StackResult) -> str:
     if traits.source(judgement.run.manifest).attached:
         return "The job is moving."
-    if traits.source(judgement.run.manifest).own_job:
+    if traits.source(judgement.run.manifest).watched:
         return f"The job ran without a stall in {stack.name}."
     shown = "" if stack.baseline else ", and nothing is worse than on the baseline"
     if stack.shared_faults:
@@ -213,7 +213,7 @@ def _approval(judgement: Judgement, stack: StackResult) -> str:
 
 def failed_job(judgement: Judgement, stack: StackResult) -> CheckResult | None:
     """Return the result of a watched job, if it failed in this stack."""
-    if not traits.source(judgement.run.manifest).own_job:
+    if not traits.source(judgement.run.manifest).watched:
         return None
     return next((result for result in stack.failing_checks if result.example), None)
 

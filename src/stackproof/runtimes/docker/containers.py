@@ -29,6 +29,7 @@ from stackproof.runtimes.interface import Started, StartRequest
 from stackproof.stacks.spec import Stack
 from stackproof.system import debug, interrupts
 from stackproof.transport.shared_folder import SharedFolder, supervise_arguments
+from stackproof_suites.protocol import Network
 from stackproof_suites.system.procs import KILL_LIMIT_S
 
 LABEL = "stackproof"
@@ -234,7 +235,7 @@ class ContainerLauncher:
         cleanup.callback(_stop, container, copier)
         dropped = container_settings.dropped(self._refused)
         notes = [f"The engine refused the container's {name} setting, so it was dropped." for name in dropped]
-        started = Started(folder, copier.is_alive, "loopback only" if network == "none" else "host", notes)
+        started = Started(folder, copier.is_alive, Network.LOOPBACK_ONLY if network == "none" else Network.HOST, notes)
         if any(container.attrs["Config"].get("Entrypoint") or ()):
             started.entrypoint = self._entrypoints.to_check(image, has_run)
         return started

@@ -1,6 +1,5 @@
 """Gets an image to other hosts: by a name of the user's, through a registry, or as a file."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from stackproof.errors import HarnessFault, UsageError
 from stackproof.runtimes.docker import images
 from stackproof.runtimes.interface import Log
 from stackproof.system import debug
+from stackproof.system.files import replacing
 from stackproof.system.redact import masked_name
 
 PLACEHOLDER = "{name}"
@@ -75,10 +75,5 @@ def export(client: docker.DockerClient, tags: Sequence[str], out: IO[bytes]) -> 
 
 
 def save(client: docker.DockerClient, tags: Sequence[str], path: Path) -> None:
-    part = path.with_name(path.name + ".part")
-    try:
-        with part.open("wb") as out:
-            export(client, tags, out)
-        os.replace(part, path)
-    finally:
-        part.unlink(missing_ok=True)
+    with replacing(path) as part, part.open("wb") as out:
+        export(client, tags, out)

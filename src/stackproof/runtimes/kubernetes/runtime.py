@@ -38,6 +38,7 @@ from stackproof.store import Json, Prepared
 from stackproof.system import locks
 from stackproof.system.progress import Progress
 from stackproof.transport.stream import LEASE_S, Stream
+from stackproof_suites.protocol import Network
 
 ROLE_ADVICE = "Check --context and --namespace, and that you have the Role in docs/kubernetes.md."
 _REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)+")
@@ -216,7 +217,7 @@ class KubernetesRuntime(Runtime):
 
         openers = [functools.partial(open_link, node) for node in held.nodes]
         stream = Stream(openers, request.setup, cleanup, held.namespace.lease_s + LEASE_S)
-        started = Started(stream, stream.alive, "host" if self._settings.host_network else "pod")
+        started = Started(stream, stream.alive, Network.HOST if self._settings.host_network else Network.POD)
         started.arrive = functools.partial(self._arrive, held, gang, image, links)
         started.entrypoint = self._entrypoints.to_check(image, lambda: any(link.was_entered for link in links.values()))
         return started

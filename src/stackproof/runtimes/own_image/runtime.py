@@ -18,6 +18,7 @@ from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared
 from stackproof.system import children, debug, own_image
 from stackproof.transport.shared_folder import SharedFolder, supervise_arguments
+from stackproof_suites.protocol import Network
 from stackproof_suites.system import network
 from stackproof_suites.system.procs import KILL_LIMIT_S
 
@@ -80,7 +81,7 @@ class OwnImageRuntime(Runtime):
             except OSError as error:
                 raise BrokenStack(f"{command[0]} cannot be run: {error.strerror}") from None
         cleanup.callback(_stop, process, folder.path)
-        reach = "loopback only" if network.interfaces() == ["lo"] else "host"
+        reach = Network.LOOPBACK_ONLY if network.interfaces() == ["lo"] else Network.HOST
         started = Started(folder, lambda: process.poll() is None, reach)
         if entrypoint:
             started.entrypoint = self._entrypoints.to_check(self.name, has_run)

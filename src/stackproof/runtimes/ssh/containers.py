@@ -9,7 +9,7 @@ from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Container
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.runtimes import container_settings
-from stackproof.runtimes.any_container import INFINIBAND, does_not_start, entrypoint_override
+from stackproof.runtimes.any_container import INFINIBAND, does_not_start, entrypoint_note, entrypoint_override
 from stackproof.runtimes.any_node import ENTERED, RUN_FIRST_LINE
 from stackproof.runtimes.ssh.host import Failed
 from stackproof.runtimes.ssh.survey import HostFacts
@@ -99,8 +99,5 @@ def notes(stack: Stack, refused: Collection[str]) -> list[str]:
     dropped = sorted(container_settings.dropped(refused))
     sentences = [f"An engine refused the container's {name} setting, so it was dropped." for name in dropped]
     if ENTRYPOINT in refused:
-        sentences.append(
-            f"The entrypoint of {stack.name} did not run the command that it was given. "
-            "It was left out, and with it whatever it sets up."
-        )
+        sentences.append(entrypoint_note(stack.name))
     return sentences

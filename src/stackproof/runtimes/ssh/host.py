@@ -4,7 +4,6 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, TypeVar
 
@@ -12,6 +11,7 @@ from stackproof.config import Ssh
 from stackproof.errors import HarnessFault, UsageError
 from stackproof.runtimes.ssh import hostfile
 from stackproof.system import debug
+from stackproof.system.threads import in_parallel
 from stackproof.transport.channel import AT_ONCE, Command
 
 NO_CONNECTION = 255  # ssh's own exit code
@@ -104,9 +104,5 @@ def require_ssh() -> None:
 
 
 def on_each(items: Iterable[Item], action: Callable[[Item], Answer]) -> list[Answer]:
-    """Run the action on all items in threads. After an error or an interrupt, items that have not begun are dropped."""
-    threads = ThreadPoolExecutor(AT_ONCE)
-    try:
-        return list(threads.map(action, items))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    """Run the action on all items, with no more ssh connections opening at once than a jump host takes."""
+    return in_parallel(items, action, AT_ONCE)
