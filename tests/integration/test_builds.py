@@ -8,6 +8,7 @@ import re
 import signal
 import threading
 import time
+import uuid
 import zipfile
 
 import pytest
@@ -88,14 +89,35 @@ def runtime(request):
             engine.images.remove(image.id)
 
 
+@pytest.fixture(scope="module")
+def quick_base(engine):
+    """A double of a base image that has the compiler and the RDMA libraries, which take a minute to install.
+
+    test_containers.py builds on the bare base, and uses them.
+    """
+    tag = f"stackproof-test/quick-base:{uuid.uuid4().hex[:8]}"
+    headers = "/usr/include/python3.11"
+    pretend = f"mkdir -p /etc/libibverbs.d {headers} && touch {headers}/Python.h && ln -s /bin/false /usr/bin/g++"
+    build_image(engine, tag, {"Dockerfile": f"FROM stackproof/base:local\nRUN {pretend}\n"})
+    yield tag
+    engine.images.remove(tag)
+
+
+@pytest.fixture
+def where(runtime, request):
+    """The options that choose the runtime."""
+    base = ["--base-image", request.getfixturevalue("quick_base")] if runtime == "docker" else []
+    return ["--runtime", runtime, *base]
+
+
 def holds(content, text):
     """In the clear, or in any of the three alignments that base64 can give it."""
     encoded = [base64.b64encode(text[start : start + 18].encode()) for start in range(3)]
     return any(secret in content for secret in (text.encode(), *encoded))
 
 
-def test_a_locked_build_has_the_packages_of_the_run_and_no_login_is_kept(cli, index, runtime, request):
-    run = cli.matrix(f"torch={index.torch}", "--runtime", runtime, only=["init/startup"], **index.options)
+def test_a_locked_build_has_the_packages_of_the_run_and_no_login_is_kept(cli, index, runtime, where, request):
+    run = cli.matrix(f"torch={index.torch}", *where, only=["init/startup"], **index.options)
     first = run.json["stacks"][0]["build"]
     assert first["packages"] == ["helper==1", f"torch=={index.torch}"]
     index.wheels |= wheel("helper", "2", {})
@@ -124,20 +146,20 @@ def test_a_version_that_the_index_lacks_is_refused_before_any_build(cli, index):
     assert not (cli.folder / "cache").exists()
 
 
-def test_a_failed_build_is_broken_with_the_installers_reason(cli, index, runtime):
-    result = cli("build", "torch=2.4.0", "--runtime", runtime, "--json", **index.options)
+def test_a_failed_build_is_broken_with_the_installers_reason(cli, index, where):
+    result = cli("build", "torch=2.4.0", *where, "--json", **index.options)
     assert result.code == 1
     assert "no version of torch==2.4.0" in result.json["stacks"][0]["broken"]
 
 
-def test_an_interrupted_build_leaves_nothing(cli, index, engine):
+def test_an_interrupted_build_leaves_nothing(cli, index, engine, quick_base):
     def present():
         """All that descends from the base has its label."""
         ours = {"all": True, "filters": {"label": cli.mark}}
         return {each.id for each in (*engine.containers.list(**ours), *engine.images.list(**ours))}
 
     tag = f"stackproof-test/base:{cli.mark}"
-    base = build_image(engine, tag, {"Dockerfile": f"FROM stackproof/base:local\nLABEL {cli.mark}=yes\n"})
+    base = build_image(engine, tag, {"Dockerfile": f"FROM {quick_base}\nLABEL {cli.mark}=yes\n"})
     try:
         index.open.clear()
         process = cli.start("build", "torch=2.4.0", "--runtime", "docker", "--base-image", tag, **index.options)
@@ -150,7 +172,7 @@ def test_an_interrupted_build_leaves_nothing(cli, index, engine):
         engine.images.remove(tag)
 
 
-def test_a_teams_packages_are_added_and_one_that_replaces_torch_is_reported(cli, index, runtime):
+def test_a_teams_packages_are_added_and_one_that_replaces_torch_is_reported(cli, index, where):
     index.wheels |= wheel("private", "1", {}) | wheel("torch", "98", TORCH)
     # Like torchvision, whose every release pins its own torch.
     index.wheels |= wheel("extra", "1", {}, f"Requires-Dist: torch=={index.torch}\n")
@@ -159,7 +181,7 @@ def test_a_teams_packages_are_added_and_one_that_replaces_torch_is_reported(cli,
     (cli.folder / name).write_bytes(content)
     (cli.folder / "team.txt").write_text(f"./{name}\nprivate @ {index.url}/files/private-1-py3-none-any.whl\n")
     stacks = (f"torch={index.torch},pip=extra,requirements=team.txt", f"torch={index.torch},pip=extra==2")
-    result = cli("build", *stacks, "--runtime", runtime, "--json", **index.options)
+    result = cli("build", *stacks, *where, "--json", **index.options)
     added, replaced = result.json["stacks"]
     assert set(added["build"]["packages"]) >= {"extra==1", "local==1", "private==1", f"torch=={index.torch}"}
     assert (result.code, bool(re.search("would replace its torch.*torch==98", replaced["broken"]))) == (1, True)
@@ -167,10 +189,10 @@ def test_a_teams_packages_are_added_and_one_that_replaces_torch_is_reported(cli,
 
 
 @pytest.mark.parametrize("runtime", ["docker"], indirect=True)
-def test_an_image_takes_packages_without_a_login_in_a_layer_or_a_credential_helper(cli, index, runtime, engine):
+def test_an_image_takes_packages_without_a_login_in_a_layer_or_a_credential_helper(cli, index, where, engine):
     (cli.folder / "config.json").write_text('{"credsStore": "no-such-helper"}')
     index.options["env"]["DOCKER_CONFIG"] = str(cli.folder)
-    below = cli("build", f"torch={index.torch}", "--json", **index.options).json["stacks"][0]["build"]["target"]
+    below = cli("build", f"torch={index.torch}", *where, "--json", **index.options).json["stacks"][0]["build"]["target"]
     tag = f"stackproof-test/team:{cli.mark}"
     build_image(engine, tag, {"Dockerfile": f"FROM {below}\nUSER nobody\n"})
     index.wheels |= wheel("private", "1", {})
@@ -184,13 +206,13 @@ def test_an_image_takes_packages_without_a_login_in_a_layer_or_a_credential_help
     assert (image.attrs["Config"]["User"], holds(kept, PASSWORD)) == ("nobody", False)
 
 
-def test_a_run_whose_stacks_are_built_asks_nothing_of_the_index(cli, index, runtime):
+def test_a_run_whose_stacks_are_built_asks_nothing_of_the_index(cli, index, runtime, where):
     index.wheels |= wheel("extra", "1", {})
     stack = f"torch={index.torch},pip=extra==1"
-    assert cli("build", stack, "--runtime", runtime, **index.options).code == 0
+    assert cli("build", stack, *where, **index.options).code == 0
     index.asked.clear()
     # The base image is not here, and its registry would be the index's server.
-    absent = ["--base-image", f"127.0.0.1:{index.server_port}/base"] if runtime == "venv" else []
+    absent = ["--base-image", f"127.0.0.1:{index.server_port}/base"] if runtime == "venv" else where
     run = cli.matrix(stack, *absent, only=["init/startup"], **index.options)
     assert (run.json["stacks"][0]["build"]["runtime"], index.asked) == (runtime, [])
 
@@ -208,11 +230,20 @@ def test_an_unpinned_package_follows_its_releases_and_stays_while_the_index_is_a
     assert installed() == ["extra==2"]
 
 
-def test_podman_builds_a_stack_and_keeps_no_login(cli, index, engine):
+def test_podman_builds_a_stack_and_keeps_no_login(cli, index, engine, quick_base):
     with engines.podman() as (env, client):
-        client.images.load(engine.images.get("stackproof/base:local").save(named=True))
+        client.images.load(engine.images.get(quick_base).save(named=True))
         index.options["env"] |= env
-        result = cli("build", f"torch={index.torch}", "--runtime", "docker", "--json", **index.options)
+        result = cli(
+            "build",
+            f"torch={index.torch}",
+            "--runtime",
+            "docker",
+            "--base-image",
+            quick_base,
+            "--json",
+            **index.options,
+        )
         assert result.code == 0, result.err
         image = client.images.get(result.json["stacks"][0]["build"]["target"])
         assert not holds(b"".join(image.save()) + json.dumps([image.history(), image.attrs]).encode(), PASSWORD)

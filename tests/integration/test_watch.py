@@ -108,6 +108,15 @@ def test_no_kill_reports_at_once_and_the_job_goes_on(cli):
     assert "went on, and ended with status 0" in result.json["notes"][0]
 
 
+def test_a_job_that_goes_on_after_a_stall_says_how_long_it_stood_still(cli):
+    gate = cli.folder / "gate"
+    script = f"until [ -e {gate} ]; do sleep 0.1; done; for n in 1 2 3 4 5 6; do echo step $n; sleep 0.3; done"
+    process = cli.start("watch", "--device", "cpu", "--json", "--stall", 2, "--no-kill", "--", "sh", "-c", script)
+    wait_until(lambda: list(cli.folder.glob("reports/*/index.html")))
+    gate.touch()
+    assert cli.finish(process).check("watch/command")["recovered_after_s"] >= 2
+
+
 def test_ranks_that_are_not_python_get_their_state_and_logs(cli):
     result = watch(cli, "--stall", 2, command=["sh", "-c", "echo begun; RANK=0 sleep 99 & RANK=1 sleep 99"])
     evidence = result.records()[0]["evidence"]
