@@ -124,9 +124,9 @@ class Setup(NamedTuple):
     """What a stack is told before anything else."""
 
     device: str  # cuda or cpu
-    nodes: List[str] = []  # their names; none on one host
+    nodes: List[str] = []  # the names of the nodes; empty on one host
     trains: bool = False  # a check will import torch's compiler
-    watch: bool = False  # it runs the user's own command, and no checks
+    watch: bool = False  # the stack runs the user's own command, and no checks
     # From the transport.
     lifeline: str = "lock"  # how it notices that the host has gone: by a lock that frees, or by its "input" closing
     private: str = ""  # the folder to remove once the host has gone
@@ -196,12 +196,12 @@ class Ready(NamedTuple):
 
 class Sweep(NamedTuple):
     dtype: str
-    modes: List[str]  # none in the survey, which times only a warm-up
+    modes: List[str]  # empty in the bandwidth probe, which times only the warm-up calls
     sizes: List[int]
 
 
-class SurveyLimit(NamedTuple):
-    """Past `from_bytes`, the survey ends before a size whose call would take longer than `call_s`."""
+class BandwidthProbeLimit(NamedTuple):
+    """Past `from_bytes`, the bandwidth probe ends before a size whose call would take over `call_s`."""
 
     from_bytes: int
     call_s: float
@@ -212,7 +212,7 @@ class Written(NamedTuple):
 
     name: str  # of their format
     files: Dict[str, str]  # in base64, by name
-    sound: List[str]  # the values in them that the writer itself reads back right
+    verified: List[str]  # the values in them that the writer itself reads back right
 
 
 class Params(NamedTuple):
@@ -222,7 +222,7 @@ class Params(NamedTuple):
     nccl_tests: Dict[str, List[int]]  # sizes, by collective
     seconds_per_size: float
     large_count: int  # the elements of a large conformance case
-    survey_limit: Optional[SurveyLimit] = None
+    probe_limit: Optional[BandwidthProbeLimit] = None
     handed: Dict[str, List[Written]] = {}  # what another stack wrote, by check
 
 
@@ -230,7 +230,7 @@ class Tags(NamedTuple):
     """A launch's place in the run. The stack only hands it back."""
 
     round: int = 0
-    look: int = 0
+    look: int = 0  # the number of its confirmation if `confirming`, or else of its extension. 0 for a planned round
     confirming: bool = False
     overlapped: bool = False
 
@@ -247,15 +247,15 @@ class LaunchRequest(NamedTuple):
 class Team(NamedTuple):
     """The nodes that run a batch together. The first leads, and answers the host."""
 
-    names: List[Optional[str]] = [None]  # from the host, none stands for all of the setup's
+    names: List[Optional[str]] = [None]  # [None] is one unnamed machine. [] from the host means all of Setup.nodes
     node: int = 0  # the receiver's place among them
     address: str = "127.0.0.1"  # the leader's
     hostname: str = "localhost"
     token: str = ""  # by which the leader knows the others
     meeting: str = ""  # where the leader says on which port it waits for them
 
-    def as_seen_from(self, exchange: str, setup: Setup) -> "Team":
-        return self._replace(names=self.names or [*setup.nodes], meeting=os.path.join(exchange, self.meeting))
+    def as_seen_from(self, exchange_folder: str, setup: Setup) -> "Team":
+        return self._replace(names=self.names or [*setup.nodes], meeting=os.path.join(exchange_folder, self.meeting))
 
 
 class SourceFile(NamedTuple):
@@ -284,7 +284,7 @@ ENDING_LINE = "stackproof is ending the job."
 class WorkloadRules(NamedTuple):
     """What sets a launch of a workload apart from a job that is only watched."""
 
-    protect: bool  # its writes to its folder and to `mounts` go to a scratch place. In a container the engine does it
+    protect: bool  # writes to the job's folder and to `mounts` go to a scratch place. In a container the engine does it
     mounts: List[str] = []
     writable: List[str] = []  # the user has allowed real writes to these
     outputs: List[str] = []  # patterns of the files to compare
@@ -328,7 +328,7 @@ class Sample(NamedTuple):
 
 
 def combine_ranks(samples: Sequence[Sample]) -> List[float]:
-    """Combine the ranks' times at one size. A lone call is over when its last rank is; nccl-tests averages a batch."""
+    """Combine the ranks' times at one size: the slowest rank in blocking mode, or else the mean, as in nccl-tests."""
     columns = zip(*[sample.times_us for sample in samples])
     if samples[0].mode == "blocking":
         return list(map(max, columns))
@@ -394,7 +394,7 @@ class Timeline(NamedTuple):
     """When a rank entered its phases and last made progress, in seconds into the trial."""
 
     marks: List[Tuple[Phase, float]]  # when the rank entered its last phases
-    last_s: float  # its last progress
+    last_s: float  # when the rank last made progress
     now_s: float
 
 
@@ -422,13 +422,13 @@ class RankSnapshot(NamedTuple):
     stack: List[FreeText] = []  # the main thread's Python frames, the innermost first
     threads: FreeText = ""
     native: List[FreeText] = []
-    flight_recorder: List[Dict[Name, FreeText]] = []  # its last entries, for people to read
-    recorded: Optional[Dict[Name, GroupProgress]] = None  # what it says of each group; None if it was not read
-    in_user_job: bool = False  # it is a process of the user's own job. Only such processes have the fields below
+    flight_recorder: List[Dict[Name, FreeText]] = []  # the recorder's last entries, for people to read
+    recorded: Optional[Dict[Name, GroupProgress]] = None  # each group's progress by the flight recorder, if read
+    in_user_job: bool = False  # only the processes of the user's own job have the fields below
     pid: Optional[int] = None
     program: FreeText = ""
-    joined: bool = False  # it got past the rendezvous
-    outlived: bool = False  # it was alive when another rank failed
+    joined: bool = False  # the rank got past the rendezvous
+    outlived: bool = False  # the rank was alive when another rank failed
     sites: List[FreeText] = []  # the lines from which it has made collectives
     of_rank: Optional[int] = None  # the rank that started it, for a process such as a loader's worker
 
@@ -495,7 +495,7 @@ class LaunchResult(NamedTuple):
     launcher: str
     seconds: float
     phases_s: Dict[Phase, float]
-    deadlines_s: Dict[Phase, float]  # they grow after a launch that was slow but not hung
+    deadlines_s: Dict[Phase, float]  # the deadlines grow after a launch that was slow but not hung
     unreached: List[str] = []
     hung: bool = False
     killed: bool = False  # some rank had to be killed
@@ -557,7 +557,7 @@ class OutputFile(NamedTuple):
 
     name: Place
     exact: Name  # a digest of all but its floating-point numbers
-    numbers: Curve = Curve([])  # its floating-point numbers
+    numbers: Curve = Curve([])  # the file's floating-point numbers
     alike: bool = False  # the numbers are of one kind, as in a tensor, so each is measured against all
 
 
@@ -573,7 +573,7 @@ class Training(NamedTuple):
     cut: bool = False  # our time limit ended it
     trained: bool = False  # the hooks saw steps, even if a pattern gives `steps`
     hook_losses: Optional[Losses] = None  # where a pattern gives `losses`
-    torch: Optional[bool] = None  # it loaded the stack's torch. None where that was not recorded
+    torch: Optional[bool] = None  # the job loaded the stack's torch. None where that was not recorded
     on_gpu: bool = False
     programs_failed: List[bool] = []  # of each Python program that it started, whatever the command's status
     outputs: List[OutputFile] = []
@@ -622,7 +622,7 @@ class Context(NamedTuple):
     scratch: str
     py_spy: str
     team: Team
-    shared: bool  # its answers are read on another host, which sees only what has been synced
+    shared: bool  # the answers are read on another host, which sees only what has been synced
 
 
 class PlacedSlot(NamedTuple):
@@ -635,7 +635,7 @@ class PlacedSlot(NamedTuple):
     gpu: int
     node: int
     host: Optional[str]
-    local: int  # its number on that node
+    local: int  # the process's number on its node
     env: Dict[str, str]
 
 

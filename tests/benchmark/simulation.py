@@ -10,7 +10,7 @@ import random
 from benchmark import Figure
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.judge import compare, sequential
-from stackproof.judge.compare import Launch, Series
+from stackproof.judge.compare import Series, TimedLaunch
 from stackproof.planning import plan
 from stackproof.planning.settings import Settings, select_checks
 from stackproof.report.words import tallies
@@ -62,7 +62,7 @@ def simulate(seed, noise="normal", sd=0.15, rounds=8, slowdown=1.0, sizes=range(
         times = {size: usual + time for size, time in times.items()}
         if (stack, series) == ("a", SLOWED):
             times = {size: time + math.log(slowdown) * (size in sizes) for size, time in times.items()}
-        return Launch(times, step.extension, step.confirmation)
+        return TimedLaunch(times, step.extension, step.confirmation)
 
     def add_rounds(step):
         stacks = [stack for stack in STACKS if stack in step.stacks]

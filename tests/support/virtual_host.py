@@ -212,7 +212,7 @@ class SupervisorClient:
         return TrialResult(check, failure, written=[Written(self._name, {}, [])])
 
     def _time(self, check, params):
-        host, limit = self._host, params.survey_limit
+        host, limit = self._host, params.probe_limit
         luck = host.rng.lognormvariate(0, host.noise) * (1 if self._cured else self._stack.slowdown.get(check, 1))
         samples, seconds = [], 0
         for sweep in params.sweeps.get(check, [Sweep("float32", ["pipelined"], [128 << 20])]):

@@ -231,10 +231,19 @@ def as_csv(header, rows, **dialect):
         as_lines([{"timestamp": 1, "message": LOOKUP, "ingestionTime": 2}] * 6),
         as_csv(["timestamp", "message"], [[1, LOOKUP]] * 6),
         "\ufeff" + as_csv(["@timestamp", "@message", "@logStream"], [[1, f'said "a"\n{LOOKUP}', "job/0"]] * 6),
+        as_csv(["time, UTC", "message"], [[1, LOOKUP]] * 6),
         as_csv(["Time", "Line", "id"], [[1, json.dumps({"log": LOOKUP}), 2]] * 6, delimiter=";"),
         f"2026-01-01T00:00:00.1Z stderr P {LOOKUP[:30]}\n2026-01-01T00:00:00.2Z stderr F {LOOKUP[30:]}\n" * 6,
     ],
-    ids=["docker", "cloudwatch", "csv", "csv with more columns", "json in csv", "kubernetes"],
+    ids=[
+        "docker",
+        "cloudwatch",
+        "csv",
+        "csv with more columns",
+        "csv with a quoted title",
+        "json in csv",
+        "kubernetes",
+    ],
 )
 def test_a_sign_at_the_end_of_a_log_shows_in_every_wrapping(tmp_path, content):
     (tmp_path / "log").write_bytes(content.encode())

@@ -14,7 +14,7 @@ def verdicts(judgement):
 def test_each_candidate_reads_the_baselines_files_and_not_anothers():
     judgement = run(Host(), Stack(), Stack(cannot_read=("a",)), Stack(cannot_read=("b",)), only=["train/*"])
     assert (verdicts(judgement), judgement.exit_code) == (["pass", "regresses", "pass"], 1)
-    assert judgement.stacks[1].explanation.reproduce.startswith("stackproof matrix image:a image:b --only train/")
+    assert "matrix image:a,name=a image:b,name=b --only train/" in judgement.stacks[1].explanation.reproduce
 
 
 def test_a_way_back_that_is_shut_is_reported_and_does_not_gate():

@@ -151,3 +151,14 @@ def test_debug_lines_are_masked(caplog):
 def test_a_base_image_needs_mmdebstrap(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "apt-get install mmdebstrap" in str(CliRunner().invoke(cli.app, ["base"]).exception)
+
+
+def test_a_second_config_is_refused_but_the_jobs_own_is_not(monkeypatch):
+    twice = CliRunner().invoke(cli.app, ["matrix", "--config", "a.toml", "--config=b.toml"])
+    assert "--config is given twice" in str(twice.exception)
+    words = ["watch", "--config", "a.toml", "--", "train", "--config", "b.toml"]
+    seen = []
+    monkeypatch.setattr("stackproof.app.watch.run", lambda stacks, command, options: seen.append(command))
+    monkeypatch.setattr("sys.argv", words)
+    CliRunner().invoke(cli.app, words)
+    assert seen == [["train", "--config", "b.toml"]]

@@ -102,7 +102,8 @@ def test_what_looks_worse_and_cannot_be_settled_names_the_command_that_settles_i
     judgement = run(Host(9, 2), Stack(), DEAF, only=TWO_HAZARDS[:1], budget=120)
     assert outcome(judgement) == (["pass", "inconclusive"], 0)
     command = judgement.stacks[1].reasons[0].settle
-    assert command == "stackproof matrix image:a image:b --only hazard/chief-only-collective --trials 12 --device cuda"
+    stacks = "image:a,name=a image:b,name=b"
+    assert command == f"stackproof matrix {stacks} --only hazard/chief-only-collective --trials 12 --device cuda"
     assert outcome(run(Host(9, 2), Stack(), DEAF, only=TWO_HAZARDS[:1], trials=12)) == (["pass", "hangs"], 1)
 
 

@@ -40,7 +40,7 @@ def test_the_shares_of_the_false_alarm_rate_add_up_to_one_percent():
 
 
 def test_the_primary_family_is_capped_and_keeps_the_essentials():
-    side = {series: [compare.Launch(dict.fromkeys(sizes, 0.0))] for series, sizes in simulation.measured().items()}
+    side = {series: [compare.TimedLaunch(dict.fromkeys(sizes, 0.0))] for series, sizes in simulation.measured().items()}
     comparisons = compare.compare(
         dict.fromkeys("abcd", side), dict.fromkeys("abcd", "a"), "cuda", 0.05, simulation.TRAITS
     )

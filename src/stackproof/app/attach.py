@@ -53,7 +53,7 @@ def _elsewhere(options: AttachOptions) -> Reach:
     config = parse.load_config(options.config, None)
     runtime_options.apply(options, "kubernetes" if options.pods else "ssh", config)
     if options.pods:
-        from stackproof.runtimes.kubernetes import reach  # its client takes a second to import
+        from stackproof.runtimes.kubernetes import reach  # the Kubernetes client takes a second to import
 
         return reach.pods(config.kubernetes, options.pods, remote_reader.COMMAND, options.container)
     if options.slurm_job:
@@ -71,7 +71,7 @@ def _find(pid: int | None, options: AttachOptions, cleanup: ExitStack) -> FoundJ
         raise UsageError("--context and --namespace are for --pods. Add that, or leave them out.")
     if not ways:
         return look.find([_here(pid, options.container)])
-    _py_spy()  # it is sent along
+    _py_spy()  # py-spy is sent along to the nodes
     stream.allow_many_channels()
     reached, lost = _elsewhere(options)
     targets = [

@@ -30,7 +30,7 @@ class Intake:
     def __init__(self) -> None:
         self.reader = Reader()
         self.dumps: dict[int, Groups] = {}  # by rank
-        self.files_read = 0  # that held something
+        self.files_read = 0  # counts only files that held something
 
     def take(self, member: Member) -> Problem | None:
         """Read a member, or say why not."""

@@ -108,7 +108,8 @@ def _masked_progress(config: Config, selection: Selection, command: Command[Work
     """Make a Progress whose redactor knows every secret of this run. The debug log gets the same redactor."""
     in_commands = [secret for section in config.workload for secret in in_line(section.command)]
     of_stacks = [stack.env for stack in selection.stacks]
-    variables = [{"index": config.torch_index or ""}, *of_stacks, *command.own_variables()]
+    index = {"index": config.torch_index or ""}  # no variable, but its URL may hold a login
+    variables = [index, *of_stacks, *command.own_variables()]
     redactor = Redactor(variables, [*in_commands, *command.own_secrets()])
     debug.mask_with(redactor)
     return Progress(redactor)

@@ -52,7 +52,7 @@ class DryRun(BaseModel):
     left_out: list[LeftOut]
     checks: list[PlannedCheck]
     workloads: list[PlannedWorkload]
-    releases: dict[str, list[str]] | None  # those that `bisect` may try, by component
+    releases: dict[str, list[str]] | None  # component -> the releases that `bisect` may try
     commands: list[str]
     manifests: list[Json]  # of the objects that would be made on Kubernetes
     estimated_disk_bytes: int

@@ -25,7 +25,7 @@ class StackStatus(BaseModel):
     name: str
     stage: Stage
     checks_begun: int
-    checks: int  # those that it is expected to run
+    checks: int  # how many checks the stack is expected to run
     trials: int
     findings: list[str]
     doubts: list[str]  # which later trials may yet settle
@@ -46,7 +46,7 @@ class Status(BaseModel):
 
 def _expected_checks(run: Run, stack: str) -> list[str]:
     def is_expected(check: str) -> bool:
-        foreseen = not run.plan or bool(run.plan.trials.get(check))
+        foreseen = not run.forecast or bool(run.forecast.trials.get(check))
         return bool(run.of(stack, check)) or (foreseen and (stack, check) not in run.skips)
 
     return [check for check in run.manifest.checks if is_expected(check)]
@@ -56,13 +56,14 @@ def _stage(run: Run, stack: StackResult) -> Stage:
     facts = run.facts[stack.name]
     if facts.broken:
         return "broken"
-    has_run = facts.network or facts.was_observed or any(result.trials for result in stack.checks.values())
+    supervisor_started = facts.network is not None  # the network is stored as soon as it does
+    has_run = supervisor_started or facts.was_observed or any(result.trials for result in stack.checks.values())
     return "started" if has_run else "not started"
 
 
 def _stack_status(run: Run, stack: StackResult) -> StackStatus:
     expected = _expected_checks(run, stack.name)
-    # While the run goes on, every timing is open for want of launches, and that is no news.
+    # The doubt about open timings names no check. Until the run ends every timing is open, so that is no news.
     doubts = [
         reason for reason in stack.reasons if reason.verdict is Verdict.INCONCLUSIVE and (reason.check or run.end)
     ]
@@ -79,7 +80,9 @@ def _stack_status(run: Run, stack: StackResult) -> StackStatus:
 
 def _against_the_plan(run: Run) -> Iterator[tuple[int, int]]:
     """Yield the trials done and foreseen, for each check of each stack that can run it."""
-    for check, foreseen in run.plan.trials.items() if run.plan else ():
+    if not run.forecast:
+        return
+    for check, foreseen in run.forecast.trials.items():
         for stack, facts in run.facts.items():
             if not facts.broken and (stack, check) not in run.skips:
                 yield min(len(run.of(stack, check)), foreseen), foreseen
@@ -106,8 +109,8 @@ def status(wanted: str | None, options: ResultsOptions) -> Status:
         kind=traits.kind(run.manifest),
         elapsed_s=run.end.seconds if run.end else round(max(until - began, 0), 1),
         quiet_s=round(max(until - written, 0), 1) if state == "running" else None,
-        expected_s=run.plan.seconds if run.plan else None,
+        expected_s=run.forecast.seconds if run.forecast else None,
         trials_done=sum(done for done, _ in counts),
-        trials_foreseen=sum(foreseen for _, foreseen in counts) if run.plan else None,
+        trials_foreseen=sum(foreseen for _, foreseen in counts) if run.forecast else None,
         stacks=[_stack_status(run, stack) for stack in judge(run).stacks],
     )

@@ -175,7 +175,7 @@ class BisectStep(BaseModel):
     stack: StackSpec
     result: Answer
     reason: FreeText
-    run: Place | None  # its folder
+    run: Place | None  # the folder of the step's run
 
 
 class Prober:

@@ -27,7 +27,7 @@ class Found:
 
     component: str | None = None  # None: no single one does it
     cleared: list[str] = field(default_factory=list)
-    untested: list[str] = field(default_factory=list)  # they could not be changed alone
+    untested: list[str] = field(default_factory=list)  # components that could not be changed alone
     last_good: Stop | None = None
     first_bad: Stop | None = None
     skipped: list[str] = field(default_factory=list)  # releases between the two that gave no answer

@@ -34,7 +34,7 @@ def _undeclared(torch: Version) -> list[str]:
     """
     if not Version("2.0") <= torch < Version("2.11"):
         return []
-    if torch.release[:2] == (2, 2):  # it also imports NumPy, and was built for NumPy 1
+    if torch.release[:2] == (2, 2):  # torch 2.2 also imports NumPy, and was built for NumPy 1
         return ["setuptools", "numpy<2"]
     return ["setuptools<70" if torch < Version("2.2") else "setuptools"]  # 2.1 imports what 70 removed
 
@@ -69,7 +69,7 @@ def _additions(stack: Stack, python: str, index: str, lock: Prepared | None) -> 
 def above_torch(
     stack: Stack, build: Resolved, torch: Layer, installed: Sequence[str], lock: Prepared | None
 ) -> list[Layer]:
-    """Return the layer of the team's packages and then the NCCL swap, which installing them would have undone."""
+    """Return the team's packages and then the NCCL swap, since installing packages would restore torch's own NCCL."""
     swap = [nccl_layer(build, torch, installed)] if build.swap else []
     return [*_additions(stack, torch.python, torch.index, lock), *swap]
 
@@ -80,8 +80,8 @@ def above_image(stack: Stack, lock: Prepared | None) -> list[Layer]:
 
 
 @contextlib.contextmanager
-def holding_torch(layer: Layer) -> Iterator[None]:
-    """Explain an install that fails because the added packages are held to the stack's torch."""
+def explaining_torch_conflicts(layer: Layer) -> Iterator[None]:
+    """Explain an install that fails because the added packages are pinned to the stack's torch."""
     try:
         yield
     except BrokenStack as error:
@@ -93,7 +93,7 @@ def holding_torch(layer: Layer) -> Iterator[None]:
 
 
 def refuse_replaced(before: Sequence[str], after: Sequence[str], swaps_nccl: bool) -> None:
-    """Raise BrokenStack if a stack's added packages brought another torch or NCCL, for it would pass as the first."""
+    """Raise BrokenStack if added packages brought another torch or NCCL, which would be reported as the original."""
 
     def refuse_change(pattern: str | re.Pattern[str], fix: str) -> None:
         old = [package for package in before if re.match(pattern, package)]

@@ -36,7 +36,7 @@ class Requirements:
     public: dict[str, list[str]] = field(default_factory=lambda: {WANTED: [], CONSTRAINTS: []})
     private: dict[str, list[str]] = field(default_factory=lambda: {WANTED: [], CONSTRAINTS: []})  # never in a layer
     archives: dict[str, Path] = field(default_factory=dict)  # by their names
-    options: dict[str, list[str]] = field(default_factory=dict)  # those of pip's that the files give, with their values
+    options: dict[str, list[str]] = field(default_factory=dict)  # pip's option -> its values in the files
     newest: list[str] = field(default_factory=list)  # today's releases of the packages that are not pinned
 
     def identity(self) -> list[object]:
@@ -94,7 +94,7 @@ class _Reader:
             return self._archive(local["path"], folder, where) + local[2].replace(";", " ;")
         try:
             if "://" not in line:
-                Requirement(line.partition(" --")[0].strip())  # its hashes may follow
+                Requirement(line.partition(" --")[0].strip())  # hashes may follow the requirement
         except InvalidRequirement:
             raise UsageError(
                 f"{where} has {masked_name(line)[:100]!r}, which is not a requirement. "

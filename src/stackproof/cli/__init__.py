@@ -5,6 +5,7 @@ Commands import what does the work only when they run, so that --help answers at
 
 import contextlib
 import gc
+import itertools
 import sys
 import traceback
 from collections.abc import Callable
@@ -59,6 +60,15 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
 _INTERRUPTED = 130  # what typer makes of Ctrl-C
 
 
+class _Command(GroupedHelp):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a second config, which would silently take the place of the first."""
+        own_words = itertools.takewhile(lambda word: word != "--", args)
+        if sum(word.partition("=")[0] == "--config" for word in own_words) > 1:
+            raise UsageError("--config is given twice, and a command reads one config. Put all settings in one file.")
+        return super().parse_args(ctx, args)
+
+
 def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  stackproof {line}" for line in lines)
 
@@ -74,7 +84,7 @@ app = typer.Typer(
 )
 for _name, (_command, *_arguments) in COMMANDS.items():
     _epilog = _examples(*(f"{_name} {words}" for words in _arguments))
-    app.command(_name, cls=GroupedHelp, epilog=_epilog)(options.expanded(_command))
+    app.command(_name, cls=_Command, epilog=_epilog)(options.expanded(_command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -105,13 +115,13 @@ def _fail(text: str, code: int) -> None:
     sys.exit(code)
 
 
-def main(first: Callable[[], None] = lambda: None) -> None:
+def main(before_parsing: Callable[[], None] = lambda: None) -> None:
     streams.take_over()
     interrupts.treat_termination_as_interrupt()
     # A run is millions of small objects that all stay. At the default of 700, reading one is mostly collecting.
     gc.set_threshold(100_000)
     try:
-        first()
+        before_parsing()
         app(prog_name="stackproof")
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:

@@ -31,7 +31,7 @@ def _check_lines(document: DryRun, settings: Settings) -> list[str]:
             f"or to the limit of {units.show_seconds(DEFAULT_LIMIT_S)} that --for changes"
         )
         if workload.for_s:
-            length = f"for {units.show_seconds(workload.for_s)}"
+            length = f"for at most {units.show_seconds(workload.for_s)}"
         lines += ["", f"Each launch of {workload.check} runs {length}:", f"  {workload.command}"]
     return lines
 

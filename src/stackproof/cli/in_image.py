@@ -45,4 +45,4 @@ def main() -> None:
         _run_in_the_stack(sys.argv[1:])
     else:
         sys.argv[1:] = arguments
-        cli.main(first=container.prepare)
+        cli.main(before_parsing=container.prepare)

@@ -101,33 +101,98 @@ def _by_signals(ranks: Ranks, picture: Picture) -> Blame | None:
     return None
 
 
+# Ranks that failed.
+
+
+def _did_not_die_first(rank: RankSnapshot) -> bool:
+    return rank.state is not ProcessState.GONE or rank.finished or rank.outlived
+
+
+def _explains_the_failures(wait_blame: Blame, ranks: Ranks) -> bool:
+    """Tell whether the failed ranks are victims: of a mismatch, or of a wait for a rank that lived on."""
+    if wait_blame.kind in (BlameKind.DIFFERENT_CALLS, BlameKind.DIFFERENT_PLACES, BlameKind.LEFT):
+        return True
+    suspects = [rank for rank in ranks if rank.rank in wait_blame.ranks]
+    return any(map(_did_not_die_first, suspects))
+
+
+def _by_common_error(ranks: Ranks, picture: Picture) -> Blame | None:
+    """Blame no rank if all raised the same error of their own, whatever calls they left unfinished."""
+    if len(ranks) < 2 or not all(map(failure_order.raised_its_own_error, ranks)):
+        return None
+    first_lines = {(rank.message or "").partition("\n")[0] for rank in ranks}
+    if len(first_lines) > 1:
+        return None
+    who = "every rank" if len(ranks) >= _world_size(ranks) else name(_numbers(ranks))
+    error = first_lines.pop()[:QUOTED_CHARACTERS]
+    return _led_by_lines(Blame((), f"{who} raised the same error: {error}"), ranks, picture)
+
+
+def _caused_the_rest(first: RankSnapshot, later: Ranks, picture: Picture) -> bool:
+    """Tell whether the first rank to fail is a suspect. Among ranks that all wait, the order is often chance."""
+    if not later or first.died_silently:
+        return True
+    if failure_order.raised_its_own_error(first) and all(map(failure_order.lost_a_peer, later)):
+        return True
+    was_in_a_collective = any(first.rank in wait.inside for wait in waits.waits_of(picture))
+    return not was_in_a_collective and first.phase is not Phase.RENDEZVOUS
+
+
+def _by_first_failure(ranks: Ranks, wait_blame: Blame | None, picture: Picture) -> Blame:
+    first, *later = failure_order.in_order([rank for rank in ranks if rank.failed_t])
+    message = (first.message or first.outcome).splitlines()[0][:QUOTED_CHARACTERS]
+    failure = f"rank {first.rank} failed first: {message}"
+    if _caused_the_rest(first, later, picture):
+        return Blame(_numbers([first]), joined(_still_waiting(picture), failure))
+    if wait_blame and not wait_blame.ranks:
+        return Blame((), joined(wait_blame.text, failure))
+    return Blame((), joined(_still_waiting(picture), failure))
+
+
+def _by_failures(ranks: Ranks, wait_blame: Blame | None, picture: Picture) -> Blame | None:
+    if not any(rank.failed_t for rank in ranks):
+        return None
+    if wait_blame and _explains_the_failures(wait_blame, ranks):
+        return wait_blame
+    if blamed := _by_common_error(ranks, picture):
+        return blamed
+    # The failed ranks may have given up on a rank that still hangs in its own code.
+    if any(rank.outcome is Outcome.HANG and stacks.outside_torch(rank) for rank in ranks):
+        return _by_phases(ranks, picture)
+    return _by_first_failure(ranks, wait_blame, picture)
+
+
 # Ranks that wait in collectives. Each source of evidence gives its own picture of them.
 
 
-def _overrules(later: Blame, earlier: Blame, picture: Picture) -> bool:
-    """Tell whether a less telling source says more this time. `picture` is that of the later source."""
-    if earlier.kind is BlameKind.UNSEEN:
-        return bool(later.ranks)
+def _should_replace(best: Blame, challenger: Blame, picture: Picture) -> bool:
+    """Tell whether a less reliable source gives the better blame. `picture` is the challenger's."""
+    # The best source could only say that the culprit is among ranks that it does not see, and this one names a rank.
+    if best.kind is BlameKind.UNSEEN:
+        return bool(challenger.ranks)
 
+    # The hooks do not see what DDP sends from C++, so a rank that seems to have skipped a call may be in such a call.
     ranks = picture.ranks.values()
     if any(rank.in_user_job for rank in ranks):
-        # The hooks do not see what DDP sends from C++, so a rank that seems absent may be in such a call.
         has_recorder = any(rank.flight_recorder for rank in ranks)
-        return not has_recorder and earlier.kind is BlameKind.ABSENT and later.kind is BlameKind.DIFFERENT_PLACES
+        return not has_recorder and best.kind is BlameKind.ABSENT and challenger.kind is BlameKind.DIFFERENT_PLACES
 
     # Where both agree, a check's own counts read better: they have the check's names for its calls and groups.
     is_from_own_counts = {group.source for group in picture.groups} == {Source.HOOKS}
-    agrees = later.kind is earlier.kind and later.ranks == earlier.ranks
+    agrees = challenger.kind is best.kind and challenger.ranks == best.ranks
     return is_from_own_counts and agrees
 
 
 def _by_waits(ranks: Ranks, evidence: Evidence) -> tuple[Blame | None, Picture]:
-    """Return what the most telling source shows, and its picture. There is no blame if no rank waits."""
+    """Return the blame of the most reliable source that gives one, and its picture.
+
+    If no rank waits there is no blame, and the picture is the last source's, which still has the ranks' stacks.
+    """
     best: Blame | None = None
     best_picture = Picture([])
     for picture in pictures(ranks, evidence):
         blamed = waits.judge(picture)
-        if best is None or (blamed and _overrules(blamed, best, picture)):
+        if best is None or (blamed and _should_replace(best, blamed, picture)):
             best = blamed
             best_picture = picture
     return best, best_picture
@@ -186,63 +251,6 @@ def _by_phases(ranks: Ranks, picture: Picture) -> Blame:
     return _led_by_lines(_stuck_in_a_phase(behind, ranks), behind, picture)
 
 
-# Ranks that failed.
-
-
-def _explains_the_failures(by_waits: Blame, ranks: Ranks) -> bool:
-    """Tell whether the failed ranks are victims: of a mismatch, or of a wait for a rank that lived on."""
-    if by_waits.kind in (BlameKind.DIFFERENT_CALLS, BlameKind.DIFFERENT_PLACES, BlameKind.LEFT):
-        return True
-    suspects = [rank for rank in ranks if rank.rank in by_waits.ranks]
-    return any(rank.state is not ProcessState.GONE or rank.finished or rank.outlived for rank in suspects)
-
-
-def _by_common_error(ranks: Ranks, picture: Picture) -> Blame | None:
-    """Blame no rank if all raised the same error of their own, whatever calls they left unfinished."""
-    if len(ranks) < 2 or not all(map(failure_order.raised_its_own_error, ranks)):
-        return None
-    first_lines = {(rank.message or "").partition("\n")[0] for rank in ranks}
-    if len(first_lines) > 1:
-        return None
-    who = "every rank" if len(ranks) >= _world_size(ranks) else name(_numbers(ranks))
-    error = first_lines.pop()[:QUOTED_CHARACTERS]
-    return _led_by_lines(Blame((), f"{who} raised the same error: {error}"), ranks, picture)
-
-
-def _caused_the_rest(first: RankSnapshot, later: Ranks, picture: Picture) -> bool:
-    """Tell whether the first rank to fail is a suspect. Among ranks that all wait, the order is often chance."""
-    if not later or first.died_silently:
-        return True
-    if failure_order.raised_its_own_error(first) and all(map(failure_order.lost_a_peer, later)):
-        return True
-    was_in_a_collective = any(first.rank in wait.inside for wait in waits.waits_of(picture))
-    return not was_in_a_collective and first.phase is not Phase.RENDEZVOUS
-
-
-def _by_first_failure(ranks: Ranks, by_waits: Blame | None, picture: Picture) -> Blame:
-    first, *later = failure_order.in_order([rank for rank in ranks if rank.failed_t])
-    message = (first.message or first.outcome).splitlines()[0][:QUOTED_CHARACTERS]
-    failure = f"rank {first.rank} failed first: {message}"
-    if _caused_the_rest(first, later, picture):
-        return Blame(_numbers([first]), joined(_still_waiting(picture), failure))
-    if by_waits and not by_waits.ranks:
-        return Blame((), joined(by_waits.text, failure))
-    return Blame((), joined(_still_waiting(picture), failure))
-
-
-def _by_failures(ranks: Ranks, by_waits: Blame | None, picture: Picture) -> Blame | None:
-    if not any(rank.failed_t for rank in ranks):
-        return None
-    if by_waits and _explains_the_failures(by_waits, ranks):
-        return by_waits
-    if blamed := _by_common_error(ranks, picture):
-        return blamed
-    # The failed ranks may have given up on a rank that still hangs in its own code.
-    if any(rank.outcome is Outcome.HANG and stacks.outside_torch(rank) for rank in ranks):
-        return _by_phases(ranks, picture)
-    return _by_first_failure(ranks, by_waits, picture)
-
-
 # What comes before and after the rules.
 
 
@@ -256,7 +264,10 @@ def _without_absurd_numbers(rank: RankSnapshot) -> RankSnapshot:
 
 
 def _failed_job(ranks: Ranks) -> Ranks:
-    """Return the ranks of the first job with a failure, or all ranks where two jobs' processes met in one world."""
+    """Return the ranks of the first job with a failure. Some checks start two jobs side by side.
+
+    If that job has fewer processes than its world size, the two jobs have mixed, and all ranks are returned.
+    """
     failed = [rank for rank in ranks if rank.outcome is not Outcome.OK]
     if not failed:
         return []
@@ -290,12 +301,12 @@ def blame(trial: Trial, sees_ranks: bool = True) -> Blame:
     ranks = _failed_job([_without_absurd_numbers(rank) for rank in trial.evidence.ranks])
     if not ranks:
         return Blame()
-    by_waits, picture = _by_waits(ranks, trial.evidence)
+    wait_blame, picture = _by_waits(ranks, trial.evidence)
     blamed = (
         _by_numbering(ranks)
         or _by_signals(ranks, picture)
-        or _by_failures(ranks, by_waits, picture)
-        or by_waits
+        or _by_failures(ranks, wait_blame, picture)
+        or wait_blame
         or _by_phases(ranks, picture)
     )
     return _with_source_text(_with_nodes(blamed, ranks), picture)

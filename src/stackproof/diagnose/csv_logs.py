@@ -13,7 +13,8 @@ _MESSAGE_COLUMNS = ("message", "@message", "textpayload", "log", "line", "_raw",
 def _message_column(header: str) -> tuple[str, int] | None:
     """Return the separator, and the index of the column with the job's own text."""
     for separator in ",;\t":
-        names = [name.strip(' "\r').lower() for name in header.split(separator)]
+        row = next(csv.reader([header.replace("\r", "")], delimiter=separator), [])
+        names = [name.strip(' "').lower() for name in row]
         known = [name for name in _MESSAGE_COLUMNS if name in names]
         if known and len(names) > 1:
             return separator, names.index(known[0])
@@ -53,5 +54,6 @@ def unwrapped(chunks: Iterator[str]) -> Iterator[str]:
     if not layout:
         return itertools.chain([first], chunks)
     separator, column = layout
-    batches = _records(itertools.chain([first[len(header) :]], chunks))
+    after_header = first[len(header) :]  # begins with the header's line end
+    batches = _records(itertools.chain([after_header], chunks))
     return ("".join(_message(record, separator, column) for record in records) for records in batches)

@@ -7,6 +7,7 @@ from stackproof.store import Algorithm, NcclChoices
 ALGORITHMS = ("TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT")
 PROTOCOLS = ("LL", "LL128", "SIMPLE")
 _CHANNEL = re.compile(r"(?:Ring|Channel) \d+(?:/\d+)? ?: .{0,60}? -> .{0,60}? via (.{1,200})")
+# As in "AllReduce: 1048576 Bytes -> Algo RING proto LL", or with a tag such as "AllGather [Symmetric]:".
 _TUNING = re.compile(r"\b(?:(\w++)(?: \[([\w ]{1,40})\])?: )?(\d{1,18}) Bytes -> (?:Algo (\w+) proto (\w+))?")
 _RANKS = re.compile(r" n[rR]anks (\d{1,7})")
 _SPLIT_BETWEEN_RANKS = ("AllGather", "ReduceScatter", "AlltoAll")
@@ -35,18 +36,19 @@ def _algorithm(line: str, ranks: int) -> Algorithm | None:
     match = _TUNING.search(line) if " Bytes -> " in line else None
     if not match:
         return None
-    collective, kind, logged, algorithm, protocol = match.groups()
-    size = int(logged)
-    # From 2.24, which no longer numbers the algorithms, the line gives one rank's share.
-    if collective in _SPLIT_BETWEEN_RANKS and not (algorithm or "").isdigit():
+    collective, tag, logged_bytes, algorithm, protocol = match.groups()
+    size = int(logged_bytes)
+    from_2_24 = not (algorithm or "").isdigit()  # earlier releases number the algorithms
+    if collective in _SPLIT_BETWEEN_RANKS and from_2_24:  # the line gives one rank's share
         size *= ranks
-    if (collective, size) in (("AllGather", _OWN_GATHER_BYTES * ranks), ("AllReduce", _OWN_REDUCE_BYTES)):
+    our_bookkeeping = (("AllGather", _OWN_GATHER_BYTES * ranks), ("AllReduce", _OWN_REDUCE_BYTES))
+    if (collective, size) in our_bookkeeping:
         return None
-    kind = kind or next((word for word in ("Symmetric", "Copy Engine") if f"[{word}]" in line), None)
+    tag = tag or next((word for word in ("Symmetric", "Copy Engine") if f"[{word}]" in line), None)
     return Algorithm(
         collective=collective,
         bytes=size,
-        algorithm=_named(algorithm, ALGORITHMS) or kind,
+        algorithm=_named(algorithm, ALGORITHMS) or tag,
         protocol=_named(protocol, PROTOCOLS),
     )
 

@@ -35,8 +35,8 @@ class Member:
 
     submitted: int = 0  # how many calls it has handed to the backend
     waits_in: int | None = None  # the number of the call that holds it up
-    calls: Mapping[int, Call] = field(default_factory=dict)  # those that are known, by their numbers
-    returned: bool = True  # its last call is queued, and has come back to the caller
+    calls: Mapping[int, Call] = field(default_factory=dict)  # number -> call, for the calls that are known
+    returned: bool = True  # the rank's last call is queued, and has come back to the caller
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Picture:
     """What one source of evidence shows of a job's process groups, with what is known of its processes."""
 
     groups: Sequence[Group]
-    ranks: Mapping[int, RankSnapshot] = field(default_factory=dict)  # their stacks and states; a log has none
+    ranks: Mapping[int, RankSnapshot] = field(default_factory=dict)  # the ranks' stacks and states; a log has none
     helpers: Sequence[RankSnapshot] = ()  # the job's other processes
     lines: Mapping[str, SourceLine] = field(default_factory=dict)
 
@@ -90,37 +90,47 @@ def _listed_members(by_rank: Mapping[int, GroupProgress]) -> list[int] | None:
 def _group(
     title: str, kind: GroupKind, source: Source, seen: dict[int, Member], members: set[int], covered: set[int]
 ) -> Group:
-    """Make a group. A member that the source covers, but that has no entry for the group, has made no call in it."""
+    """Make a group. `covered` are the ranks of which the source has any data, and `seen` those with an entry for it.
+
+    So a member that is covered but not seen has made no call in this group, and any other member is unseen.
+    """
     idle = {rank: Member() for rank in members & covered if rank not in seen}
     unseen = frozenset(members - covered - set(seen))
     return Group(title, kind, source, {**seen, **idle}, unseen)
 
 
-def _recorded_member(progress: GroupProgress, first_unfinished: int) -> Member:
+def _backend_member(progress: GroupProgress, first_unfinished: int) -> Member:
     waits_in = min(first_unfinished, progress.entered) if progress.unfinished else None
     calls = {call.number: call for call in progress.calls}
     if progress.op:
-        # RAS and a channel count calls of one kind, so their `op` also names the call in which the rank waits.
+        # RAS and send/recv channels give neither calls nor a site. They count calls of one kind, so their `op` is
+        # also the call in which the rank waits. In other sources, `op` is only the last call that was entered.
         counts_one_kind = not (progress.calls or progress.site)
         number = waits_in if waits_in and counts_one_kind else progress.entered
         calls.setdefault(number, Call(number, progress.op, "", progress.site))
     return Member(progress.entered, waits_in, calls)
 
 
-def _recorded_members(by_rank: Mapping[int, GroupProgress]) -> dict[int, Member]:
-    # A rank may be slow to mark a call as done, but all ranks have made a call that any has finished.
-    done = max(progress.done for progress in by_rank.values())
-    if any(progress.entered > done for progress in by_rank.values()):
-        by_rank = {rank: progress._replace(done=min(progress.entered, done)) for rank, progress in by_rank.items()}
-    return {rank: _recorded_member(progress, done + 1) for rank, progress in by_rank.items()}
+def _backend_members(by_rank: Mapping[int, GroupProgress]) -> dict[int, Member]:
+    """Return the members of one group, each with the call that holds it up."""
+    done_by_some_rank = max(progress.done for progress in by_rank.values())
+    # If a rank has entered a later call, the group has moved on, and a rank with a lower `done` is merely slow to
+    # count. If none has, such a rank really is still in its call, so its count must stand.
+    has_moved_on = any(progress.entered > done_by_some_rank for progress in by_rank.values())
+    members = {}
+    for rank, progress in by_rank.items():
+        done = min(progress.entered, done_by_some_rank) if has_moved_on else progress.done
+        members[rank] = _backend_member(progress._replace(done=done), first_unfinished=done_by_some_rank + 1)
+    return members
 
 
-def recorded_groups(source: Source, progress: Mapping[int, Groups], world: int) -> list[Group]:
+def groups_from_backend_counts(source: Source, progress: Mapping[int, Groups], world: int) -> list[Group]:
     """Return the groups of a source that counts what the backend was handed. `progress` has each rank it covers."""
+    # First lower the counts: a call is not done until all members have entered it.
     corrected = dict(zip(progress, counts.clamped(list(progress.values())), strict=True))
     groups = []
     for title, kind, by_rank in _by_group(corrected):
-        seen = _recorded_members(by_rank)
+        seen = _backend_members(by_rank)
         members = _listed_members(by_rank)
         if not members and kind is not GroupKind.DEFAULT:
             groups.append(Group(title, kind, source, seen, frozenset(), complete=False))
@@ -132,7 +142,8 @@ def recorded_groups(source: Source, progress: Mapping[int, Groups], world: int) 
 
 
 def _hooked_member(progress: GroupProgress, rank: RankSnapshot) -> Member:
-    # A call that blocks on the host, as Gloo's do, has been handed over although it has not returned.
+    # The hooks count a call as queued only when it returns, but a blocking call (Gloo's) is with the backend before
+    # then. So an entered call counts as submitted, unless the rank is stopped or outside torch.
     is_held_elsewhere = stacks.outside_torch(rank) or rank.state is ProcessState.STOPPED
     submitted = progress.queued if is_held_elsewhere else progress.entered
     waits = progress.unfinished and submitted == progress.entered
@@ -156,7 +167,7 @@ def _hooked_groups(ranks: Mapping[int, RankSnapshot], world: int) -> list[Group]
 
 def _recordings(ranks: Mapping[int, RankSnapshot]) -> dict[int, Groups]:
     """Return what the flight recorder of each rank says, as far as the ranks can be compared by it."""
-    has_messages = any(group.kind is GroupKind.CHANNEL for rank in ranks.values() for group in rank.groups.values())
+    uses_send_recv = any(group.kind is GroupKind.CHANNEL for rank in ranks.values() for group in rank.groups.values())
     recordings: dict[int, Groups] = {}
     for number, rank in ranks.items():
         if rank.recorded is None:
@@ -164,15 +175,16 @@ def _recordings(ranks: Mapping[int, RankSnapshot]) -> dict[int, Groups]:
         recordings[number] = {}
         for title, group in rank.recorded.items():
             # Without entries there is only a backend's count, in which some releases include each rank's sends.
-            if has_messages and not group.op:
+            has_no_entries = not group.op
+            if uses_send_recv and has_no_entries:
                 continue
-            # Not every dump lists the members of the whole world, so none does here.
+            # Only some dumps list the default group's members. Drop that list, so that all ranks' groups get one key.
             members = None if group.kind is GroupKind.DEFAULT else group.members
             recordings[number][title] = group._replace(members=members)
     return recordings
 
 
-def _with_unrecorded(recorded: list[Group], hooked: list[Group]) -> list[Group]:
+def _add_unrecorded_waits(recorded: list[Group], hooked: list[Group]) -> list[Group]:
     """Add the waits that only the hooks see: those in new_group, monitored_barrier and Gloo's messages."""
     waiting = {rank for group in recorded for rank, member in group.seen.items() if member.waits_in}
 
@@ -205,14 +217,14 @@ def _groups_from_stacks(ranks: Mapping[int, RankSnapshot], world: int) -> list[G
 def _from_each_source(ranks: Mapping[int, RankSnapshot], evidence: Evidence) -> Iterator[list[Group]]:
     world = max(max(number + 1, rank.world or 0) for number, rank in ranks.items())
     hooked = _hooked_groups(ranks, world)
-    recorded = _with_unrecorded(recorded_groups(Source.RECORDER, _recordings(ranks), world), hooked)
+    recorded = _add_unrecorded_waits(groups_from_backend_counts(Source.RECORDER, _recordings(ranks), world), hooked)
     has_recorder = any(group.source is Source.RECORDER for group in recorded)
     # Only a check's own counts say which of several starts it was.
     has_restarted = any(group.kind is GroupKind.RESTARTED for group in hooked)
     yield recorded if has_recorder and not has_restarted else []
     yield hooked
-    yield recorded_groups(Source.RAS, ras.progress(evidence.ras or "", ranks.values(), world), world)
-    yield recorded_groups(Source.WATCHDOG, watchdog.progress(evidence.launcher_log), world)
+    yield groups_from_backend_counts(Source.RAS, ras.progress(evidence.ras or "", ranks.values(), world), world)
+    yield groups_from_backend_counts(Source.WATCHDOG, watchdog.progress(evidence.launcher_log), world)
     yield _groups_from_stacks(ranks, world)
 
 

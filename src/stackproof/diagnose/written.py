@@ -6,7 +6,7 @@ from dataclasses import replace
 from stackproof.diagnose import failure, waits, watchdog
 from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.diagnose.logs import Reader
-from stackproof.diagnose.picture import Group, Picture, Source, recorded_groups
+from stackproof.diagnose.picture import Group, Picture, Source, groups_from_backend_counts
 from stackproof.diagnose.suspects import Blame, BlameKind
 from stackproof_suites.evidence.counts import Groups
 
@@ -23,11 +23,11 @@ def _blame_by_dumps(dumps: Mapping[int, Groups]) -> Blame | None:
         for group in groups.values():
             members += group.members or ()
     world = max([*dumps, *members], default=-1) + 1
-    return _judge(recorded_groups(Source.RECORDER, dumps, world), world_is_known=bool(members))
+    return _judge(groups_from_backend_counts(Source.RECORDER, dumps, world), world_is_known=bool(members))
 
 
 def _blame_by_watchdog(lines: watchdog.Lines) -> Blame | None:
-    groups = recorded_groups(Source.WATCHDOG, lines.progress(), lines.least_size)
+    groups = groups_from_backend_counts(Source.WATCHDOG, lines.progress(), lines.least_size)
     return _judge(groups, world_is_known=bool(lines.size))
 
 

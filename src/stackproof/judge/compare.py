@@ -33,12 +33,14 @@ CONFIRMATION_ALPHA = 0.0015
 PRIMARY_SUSPECT_P = 0.05
 SUSPECT_P = 0.01
 RETESTED_P = 0.1
-LEAST_FRESH = 4  # fewer fresh launches a side clear no suspect
+LEAST_FRESH = 4  # a suspect needs this many fresh launches on each side before they are judged
 # With too few rounds to reach those, only a slowdown this large, in every pair of rounds, is followed up.
 FEW_ROUNDS_PRIMARY_RATIO = 1.2
 FEW_ROUNDS_RATIO = 1.5
 FEW_ROUNDS_START_RATIO = 2.0
-# A job starts once, and its start varies far more than a collective does. So a slower one must pass both floors.
+FEW_ROUNDS_START_FLOOR_S = 1.0  # on every device
+P_OF_THREE_ROUNDS = 1 / 20  # the smallest p-value that three launches on each side can give
+# A job starts once, and its start varies far more than a collective does. So a slowdown must exceed both of these.
 START_THRESHOLD = 0.2
 START_FLOOR_S = {"cuda": 1.0, "cpu": 0.02}
 # A small call is bound by torch's own cost on the host, of which 5% is about a microsecond. No job would feel that.
@@ -72,31 +74,32 @@ class Series(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
+class TimedLaunch:
     """One fresh launch: the unit of every comparison."""
 
-    log_times: Mapping[int, float]  # by message size; 0 where there is none
-    extension: int = 0  # the number of the extension that added it, if any did
+    # Message size (0 without sizes) -> log of the time, in microseconds for sweeps and in seconds for starts.
+    log_times: Mapping[int, float]
+    extension: int = 0  # the number of the extension that added the launch, or 0
     confirmation: int | None = None  # the number of its confirmation; None for a planned launch
 
 
 Sides = tuple[list[float], list[float]]  # the baseline's log times, and the candidate's
-Launches = Mapping[str, Mapping[Series, Sequence[Launch]]]  # by stack
+Launches = Mapping[str, Mapping[Series, Sequence[TimedLaunch]]]  # by stack
 
 
 class Role(enum.Enum):
     """The part that a comparison plays in the verdict. It is given by what was measured, never by the result."""
 
-    PRIMARY = enum.auto()  # its planned launches can show a slowdown, and must rule one out
+    PRIMARY = enum.auto()  # the planned launches can show a slowdown, and must rule one out
     OVERFLOW = enum.auto()  # the primary family was full. It must still rule a slowdown out
-    SCREENED = enum.auto()  # it matters only if it looks worse
+    SCREENED = enum.auto()  # the comparison matters only if it looks worse
 
 
 class Basis(enum.Enum):
     """The launches by which a comparison is judged."""
 
     PLANNED = enum.auto()
-    FRESH = enum.auto()  # those of the confirmations since it became a suspect
+    FRESH = enum.auto()  # the launches of the confirmations since the comparison became a suspect
     ALL = enum.auto()
 
 
@@ -121,7 +124,7 @@ class Comparison(NamedTuple):
     shift: stats.Shift  # between those launches
     change: Change
     role: Role = Role.SCREENED
-    suspect: bool = False  # it was chosen for confirmation, now or earlier
+    suspect: bool = False  # the comparison was chosen for confirmation, now or earlier
     retests: tuple[int, ...] = ()  # the confirmations that it has had as a suspect
     voided: Change | None = None  # the change that it showed, if the control has made that unreliable
 
@@ -136,26 +139,32 @@ class Comparison(NamedTuple):
     @property
     def looks_worse(self) -> bool:
         """Tell whether the candidate seems to be slower, though that is not shown."""
-        if self.voided:
+        if self.voided:  # a slowdown that was shown, but that the control makes unreliable, only looks like one
             return self.voided is Change.WORSE
-        if self.shift.estimate <= self.limit or self.change is Change.WORSE:
+        too_small = self.shift.estimate <= self.limit
+        already_shown = self.change is Change.WORSE
+        if too_small or already_shown:
             return False
         if self.basis is Basis.PLANNED:
             return _planned_launches_look_worse(self)
-        return self.basis is Basis.FRESH and self.shift.p_larger <= RETESTED_P
+        if self.basis is Basis.FRESH:
+            return self.shift.p_larger <= RETESTED_P
+        return False  # all launches are pooled only once the suspicion has gone
 
     @property
     def open(self) -> bool:
         """Tell whether a slowdown that matters to the verdict is neither shown nor ruled out."""
-        if self.voided:
+        if self.voided:  # the control has made this check's timings unreliable
             return True
-        if self.change in (Change.WORSE, Change.BETTER):
+        if self.change in (Change.WORSE, Change.BETTER):  # a change is shown
             return False
-        if self.suspect and self.looks_worse:
+        if self.suspect and self.looks_worse:  # another confirmation is due
             return True
-        if self.basis is Basis.FRESH:
+        if self.basis is Basis.FRESH:  # a retest is closed once its estimate is within the limit
             return self.shift.estimate > self.limit
-        return self.role is not Role.SCREENED and self.shift.high >= self.limit
+        if self.role is Role.SCREENED:  # a screened comparison need not rule a slowdown out
+            return False
+        return self.shift.high >= self.limit  # any other is open until its whole interval is below the limit
 
     @property
     def before(self) -> list[float]:
@@ -209,14 +218,16 @@ def _planned_launches_look_worse(comparison: Comparison) -> bool:
     suspect_p = PRIMARY_SUSPECT_P if comparison.primary else SUSPECT_P
     if shift.p_larger <= suspect_p:
         return True
-    if shift.p_larger > shift.p_least:  # some launch was no slower
+    every_launch_was_slower = shift.p_larger <= shift.p_least  # the smallest p-value that these sample sizes allow
+    if not every_launch_was_slower:
         return False
-    # Every launch was slower, but they are too few to reach that level. So the size of the slowdown decides.
+    # The launches are too few to reach that level, however they fall. So the size of the slowdown decides.
     if comparison.series.is_startup:
-        return shift.estimate > _limit_with_floor(comparison.before, FEW_ROUNDS_START_RATIO, START_FLOOR_S["cuda"])
+        return shift.estimate > _limit_with_floor(comparison.before, FEW_ROUNDS_START_RATIO, FEW_ROUNDS_START_FLOOR_S)
     if comparison.primary:
         return shift.estimate > math.log(FEW_ROUNDS_PRIMARY_RATIO)
-    return shift.p_least <= PRIMARY_SUSPECT_P and shift.estimate > math.log(FEW_ROUNDS_RATIO)
+    has_three_rounds = shift.p_least <= P_OF_THREE_ROUNDS
+    return has_three_rounds and shift.estimate > math.log(FEW_ROUNDS_RATIO)
 
 
 def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[SizeRange, tuple[int, ...]]]:
@@ -241,14 +252,14 @@ def _limit(series: Series, before: Sequence[float], by_size: bool, device: str, 
     return math.log1p(threshold)
 
 
-def _mean_times(launches: Sequence[Launch], sizes: Sequence[int]) -> list[float]:
+def _mean_times(launches: Sequence[TimedLaunch], sizes: Sequence[int]) -> list[float]:
     """Return each launch's mean log time over these sizes."""
     return [sum(launch.log_times[size] for size in sizes) / len(sizes) for launch in launches]
 
 
-def _grouped(launches: Sequence[Launch]) -> dict[int | None, list[Launch]]:
+def _grouped(launches: Sequence[TimedLaunch]) -> dict[int | None, list[TimedLaunch]]:
     """Group launches by the number of their confirmation. The planned launches are under None."""
-    groups: dict[int | None, list[Launch]] = {}
+    groups: dict[int | None, list[TimedLaunch]] = {}
     for launch in launches:
         groups.setdefault(launch.confirmation, []).append(launch)
     return groups
@@ -262,8 +273,8 @@ def _change_by_interval(shift: stats.Shift, limit: float) -> Change:
 def _measure_series(
     stack: str,
     series: Series,
-    baseline: Sequence[Launch],
-    candidate: Sequence[Launch],
+    baseline: Sequence[TimedLaunch],
+    candidate: Sequence[TimedLaunch],
     by_size: bool,
     device: str,
     threshold: float,
@@ -317,13 +328,14 @@ def _leading_series(comparisons: Sequence[Comparison], traits: Mapping[str, Trai
     leading = set()
     for check, of_check in by_check.items():
         speed = measures.speed_among(series.measure for series in of_check)
-        able = [series for series in of_check if series.measure in (None, speed)]  # a workload goes by its speed
-        if able and is_time_critical(traits[check]):
-            leading.add(min(able, key=preference))
+        # A benchmark has no measure. Of a workload's measures, only its speed may lead.
+        eligible = [series for series in of_check if series.measure in (None, speed)]
+        if eligible and is_time_critical(traits[check]):
+            leading.add(min(eligible, key=preference))
     return leading
 
 
-def _as_primary(comparison: Comparison, family_size: int) -> Comparison:
+def _test_as_primary(comparison: Comparison, family_size: int) -> Comparison:
     """Make a comparison primary, and test it on its planned launches."""
     shift = comparison.shift
     alpha = PLANNED_ALPHAS[min(comparison.extensions, len(PLANNED_ALPHAS) - 1)] / family_size
@@ -351,7 +363,7 @@ def _test_primary_family(comparisons: list[Comparison], traits: Mapping[str, Tra
     eligible.sort(key=priority)
     family = eligible[:PRIMARY_LIMIT]
     for index in family:
-        comparisons[index] = _as_primary(comparisons[index], max(len(family), least_family))
+        comparisons[index] = _test_as_primary(comparisons[index], max(len(family), least_family))
     for index in eligible[PRIMARY_LIMIT:]:
         comparisons[index] = comparisons[index]._replace(role=Role.OVERFLOW)
 
@@ -390,7 +402,7 @@ def confirmation_numbers(comparisons: Sequence[Comparison]) -> list[int]:
 
 
 def confirmation_alpha(number: int, total: float = CONFIRMATION_ALPHA) -> float:
-    """Return one confirmation's part of `total`. The parts add up to it, so a later one never undoes an earlier."""
+    """Give confirmations 1, 2, 3... the parts 1/2, 1/6, 1/12... of `total`. However many run, they stay within it."""
     return total / (number * (number + 1))
 
 
@@ -421,8 +433,11 @@ def _retest_suspects(comparisons: list[Comparison], total_alpha: float) -> None:
             comparisons[index] = _retested(suspect, number, confirmation_alpha(number, total_alpha) / len(rerun))
 
 
-def _with_all_launches(comparison: Comparison) -> Comparison:
-    """Let every launch help to rule a slowdown out. One that was picked for looking bad only makes that harder."""
+def _pool_all_launches(comparison: Comparison) -> Comparison:
+    """Pool planned and fresh launches to rule a slowdown out.
+
+    That is safe: the planned launches were picked for looking slow, so they can only bias towards a slowdown.
+    """
     if comparison.role is Role.SCREENED or not comparison.by_confirmation:
         return comparison
     if comparison.change is Change.WORSE or comparison.looks_worse:
@@ -455,7 +470,8 @@ def compare(
             comparisons += _measure_series(stack, series, baseline, candidate, by_size, device, threshold)
     _test_primary_family(comparisons, traits, least_family)
     _retest_suspects(comparisons, total_confirmation_alpha or CONFIRMATION_ALPHA)
-    comparisons = [_with_all_launches(comparison) for comparison in comparisons]
-    for index, suspect in _suspects_by_index(comparisons).items():
-        comparisons[index] = suspect._replace(suspect=True)
+    comparisons = [_pool_all_launches(comparison) for comparison in comparisons]
+    # Mark the comparisons that look worse and still await a confirmation.
+    for index, awaiting in _suspects_by_index(comparisons).items():
+        comparisons[index] = awaiting._replace(suspect=True)
     return comparisons

@@ -22,7 +22,7 @@ _NOT_ALWAYS_THERE = (Measure.ENDING, Measure.BETWEEN_LINES, Measure.HOST_MEMORY)
 class Gaps:
     """What the baseline showed in one check, and a candidate did not."""
 
-    lost: Sequence[str] = ()  # it ran, and did without these. That is a regression
+    lost: Sequence[str] = ()  # what the check did without, although it ran. That is a regression
     unseen: Sequence[str] = ()  # figures that are lacking, so that nothing can be said
     not_run: bool = False  # and no other reason says why
 
@@ -84,7 +84,7 @@ def _gaps_in_trials(run: Run, stack: str, check: str) -> Gaps:
         parts = _lacking(run, ours, theirs, lambda trial: trial.shown or [])
         if all(trial.shown is not None for trial in ours):
             lost += parts
-        else:  # it ran before that was recorded
+        else:  # the trials do not say what they tried
             unseen += [f"record of {part}" for part in parts]
     return Gaps(list(dict.fromkeys(lost)), list(dict.fromkeys(unseen)))
 

@@ -18,7 +18,7 @@ from stackproof.store import Run
 from stackproof_suites.protocol import Outcome, Phase
 
 CLEAN_P = 0.05  # a stack counts as free of a failure only after enough trials to have shown it
-MISS_CHANCE = 0.05  # that the command which reproduces a failure does not meet it
+MISS_CHANCE = 0.05  # the chance that the command which reproduces a failure does not meet it
 LEAST_TRIALS = 3
 
 

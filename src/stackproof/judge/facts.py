@@ -24,6 +24,7 @@ class Failed:
     """A check that must be ok was not."""
 
     result: CheckResult
+    baseline_skip: str | None = None  # why the baseline did not run the check
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Unsettled:
     nearest: Comparison
     obstacle: Obstacle
     load: Load | None = None  # the host's median while `nearest` was timed
-    across_runs: bool = False  # it is one stack in two runs, so no one command can settle it
+    across_runs: bool = False  # the sides are one stack in two runs, so no single command can settle the doubt
 
 
 @dataclass(frozen=True)
@@ -152,8 +153,8 @@ Fact = (
     | NotRun
     | HazardWorse
     | OverSockets
-    | Comparison  # it is slower
-    | Use  # it takes more memory, or seems to
+    | Comparison  # the stack is slower
+    | Use  # the stack takes more memory, or seems to
     | Fault  # the harness failed
     | GuardFailure
     | Cut

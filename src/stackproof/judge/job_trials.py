@@ -19,7 +19,7 @@ class _Baseline:
 
     trials: Sequence[Trial]
     always_written: Sequence[str]  # the outputs of every launch that ran to its end
-    steady_outputs: dict[str, OutputFile]  # those of them that were alike each time
+    steady_outputs: dict[str, OutputFile]  # the outputs that were alike in every launch
 
 
 def _baseline(run: Run, stack: str, check: str) -> _Baseline:

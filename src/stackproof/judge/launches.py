@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stackproof.judge import compare, measures, traits
-from stackproof.judge.compare import Comparison, Launch, Series
+from stackproof.judge.compare import Comparison, Series, TimedLaunch
 from stackproof.store import Manifest, Run, Trial
 from stackproof_suites.protocol import Outcome, Phase, Sample, Timing, combine_ranks
 
@@ -71,17 +71,17 @@ def _times(manifest: Manifest, trial: Trial) -> Iterator[tuple[Series, int, floa
         yield start_series(trial), 0, startup_s(trial)
 
 
-def _launches(manifest: Manifest, trials: Sequence[Trial]) -> dict[Series, list[Launch]]:
+def _launches(manifest: Manifest, trials: Sequence[Trial]) -> dict[Series, list[TimedLaunch]]:
     # Trials of one turn follow each other closely, so together they count as one launch.
     turns: dict[tuple[Series, int, int, bool], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
         for series, size, time in _times(manifest, trial):
             turns[series, trial.round, trial.look, trial.confirming][size].append(time)
-    launches: dict[Series, list[Launch]] = defaultdict(list)
+    launches: dict[Series, list[TimedLaunch]] = defaultdict(list)
     for (series, _, look, confirming), by_size in turns.items():
         log_times = {size: math.log(max(statistics.median(times), 1e-9)) for size, times in by_size.items()}
         # A trial's `look` is the number of its confirmation if it has one, and otherwise that of its extension.
-        launch = Launch(log_times, confirmation=look) if confirming else Launch(log_times, extension=look)
+        launch = TimedLaunch(log_times, confirmation=look) if confirming else TimedLaunch(log_times, extension=look)
         launches[series].append(launch)
     return launches
 
@@ -92,7 +92,7 @@ class Timings:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._read: dict[tuple[str, str], int] = {}
-        self._launches: dict[str, dict[Series, list[Launch]]] = {name: {} for name in run.facts}
+        self._launches: dict[str, dict[Series, list[TimedLaunch]]] = {name: {} for name in run.facts}
         self._compared: dict[int, list[Comparison]] = {}
 
     def _read_new_trials(self) -> None:

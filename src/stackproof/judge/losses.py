@@ -97,7 +97,7 @@ def _windows(ours: Losses, theirs: Sequence[Losses], with_strays: bool) -> Itera
     least_scale = LEAST_SCALE * min(highest, 1)
     count = min(WINDOWS, length)
     edges = [length * window // count for window in range(count + 1)]
-    second_half = (length // 2, length)  # it shows a lasting drift through more noise
+    second_half = (length // 2, length)  # a longer window shows a lasting drift through more noise
     for start, end in [*itertools.pairwise(edges), second_half]:
         our_mean = _mean(our_row[start:end])
         means = [_mean(row[start:end]) for row in their_rows]

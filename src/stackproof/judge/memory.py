@@ -38,7 +38,7 @@ class Subject(NamedTuple):
         return self.per is Per.ONCE and self.what != TOTAL
 
 
-Amounts = dict[Subject, list[float]]  # one for each launch
+Amounts = dict[Subject, list[float]]  # subject -> its amount in each launch
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from stackproof.system.load import Load
 from stackproof_suites.protocol import Outcome, SkipCause, Timing
 
 SETTLING_TRIALS = 12  # at least; enough for any one check to be significant
-CLEARING_STARTS = 45  # they rule out a failure rate of 7%
-Results = Mapping[str, CheckResult]  # one stack's, by check
+CLEARING_STARTS = 45  # this many clean starts rule out a failure rate of 7%
+Results = Mapping[str, CheckResult]  # check -> its result on one stack
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Reason:
     verdict: Verdict
     fact: Fact
     check: str | None = None
-    comparative: bool = False  # it rests on a comparison, which decides nothing in a rehearsal
+    comparative: bool = False  # the reason rests on a comparison, so it decides nothing in a rehearsal
     settle: str | None = None  # the command that would settle a doubt
     after_hang: bool = False  # the stack's own hangs left it unfinished
-    nodes_at_fault: Sequence[str] = ()  # it would be a finding, but for these
+    nodes_at_fault: Sequence[str] = ()  # without these nodes, the reason would be a finding
     accepted: Acceptance | None = None
 
     @property
@@ -81,7 +81,9 @@ def _findings(run: Run, result: CheckResult) -> Iterator[Reason]:
     elif result.hazard and result.change is Change.WORSE:
         yield Reason(rates.VERDICTS[result.severity], _hazard_worse(run, result), check, comparative=True)
     elif result.example and not (result.hazard or result.shared):
-        yield Reason(rates.VERDICTS[rates.SEVERITY[result.worst]], facts.Failed(result), check)
+        skip = run.skips.get((run.baseline_of(result.stack), check))
+        failed = facts.Failed(result, skip.reason if skip else None)
+        yield Reason(rates.VERDICTS[rates.SEVERITY[result.worst]], failed, check)
     if result.gaps.lost:
         yield Reason(Verdict.REGRESSES, facts.LostParts(result), check, comparative=True)
     if result.fallback:

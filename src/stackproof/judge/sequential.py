@@ -19,8 +19,8 @@ class Step:
     checks: frozenset[str]
     stacks: frozenset[str]
     rounds: int
-    extension: int = 0  # its number among the extensions of these checks
-    confirmation: int | None = None  # its number among the confirmations of the run
+    extension: int = 0  # the step's number among the extensions of these checks
+    confirmation: int | None = None  # the step's number among the confirmations of the run
 
 
 def _checks(comparisons: Sequence[Comparison]) -> frozenset[str]:

@@ -16,9 +16,9 @@ class Source:
     """Where a run's trials came from."""
 
     scheduled: bool  # stackproof chose the checks and ran them, so it can promise them
-    imported: bool  # they were read from logs of nccl-tests, and cannot be run again
+    imported: bool  # the trials were read from logs of nccl-tests, and cannot be run again
     watched: bool  # the user's command ran once in each stack, and nothing is compared
-    attached: bool  # it was already running, and was only looked at
+    attached: bool  # the job was already running, and was only read
 
 
 def source(manifest: Manifest) -> Source:

@@ -61,7 +61,9 @@ class StackResult:
     def failing_checks(self) -> list[CheckResult]:
         """Return the checks behind a bad verdict, the worst first."""
 
-        def weight(result: CheckResult) -> tuple[object, ...]:
+        def sort_key(result: CheckResult) -> tuple[object, ...]:
+            # A node's faults and accepted findings come last. Among the rest, the most severe come first, and
+            # among those the plain start and then the user's own job.
             severity = rates.SEVERITY[result.worst]
             return (
                 result.node_at_fault,
@@ -78,7 +80,7 @@ class StackResult:
             usual_hazard = result.hazard and result.change is not Change.WORSE
             if result.explanation and not excused and not usual_hazard:
                 failing.append(result)
-        return sorted(failing, key=weight)
+        return sorted(failing, key=sort_key)
 
     @property
     def explanation(self) -> Explanation | None:
@@ -103,9 +105,10 @@ def _made_a_collective(trial: Trial) -> bool:
     ranks = trial.evidence.ranks
     if trial.outcome == Outcome.OK:
         return trial.ranks > 1
-    if len(ranks) < 2 and not any((rank.world or 0) > 1 for rank in ranks):
+    is_distributed = len(ranks) > 1 or any((rank.world or 0) > 1 for rank in ranks)
+    if not is_distributed:
         return False
-    if not any(rank.groups or rank.recorded for rank in ranks):  # it was not started under the hooks
+    if not any(rank.groups or rank.recorded for rank in ranks):  # the job ran without the hooks
         return trial.phase is Phase.WORK
     for rank in ranks:
         groups = rank.groups if rank.recorded is None else rank.recorded
@@ -122,7 +125,7 @@ class Judgement:
     stacks: Sequence[StackResult]
     comparisons: Sequence[Comparison]
     unreliable_checks: Sequence[str]  # the control differs from the baseline in their times
-    bad_nodes: Mapping[str, str]  # each with what it does
+    bad_nodes: Mapping[str, str]  # node -> what it does wrong
     expired_acceptances: Sequence[Acceptance]
     unused_acceptances: Sequence[Acceptance]
 
@@ -143,14 +146,19 @@ class Judgement:
         manifest = self.run.manifest
         if stack.entry.control:
             return False
+        # A stack's own unfinished tests gate even on the baseline, unless its hangs both cut them and reject it.
         if reason.verdict is Verdict.INCOMPLETE and not reason.comparative:
-            # A stack that stopped for its own hangs has its verdict, unless those were accepted.
-            return not (reason.after_hang and stack.rejected and not stack.accepted)
-        if stack.baseline and any(not (other.baseline or other.entry.control) for other in self.stacks):
+            rejected_for_good = stack.rejected and not stack.accepted
+            cut_by_its_hangs = reason.after_hang and rejected_for_good
+            return not cut_by_its_hangs
+        has_candidates = any(not other.baseline and not other.entry.control for other in self.stacks)
+        if stack.baseline and has_candidates:  # the baseline is then only the yardstick
             return False
-        if reason.accepted or (manifest.rehearsal and reason.comparative):
+        if reason.accepted:
             return False
-        return reason.verdict is not Verdict.INCONCLUSIVE or manifest.strict
+        if manifest.rehearsal and reason.comparative:  # comparisons on a CPU that nobody asked for decide nothing
+            return False
+        return manifest.strict if reason.verdict is Verdict.INCONCLUSIVE else True
 
     @property
     def exit_code(self) -> ExitCode:
@@ -161,7 +169,7 @@ class Judgement:
             return ExitCode.FINDING
         if Verdict.INCOMPLETE in gating:
             return ExitCode.UNFINISHED
-        if Verdict.INCONCLUSIVE in gating:  # it gates only under --strict
+        if Verdict.INCONCLUSIVE in gating:  # which happens only under --strict
             return ExitCode.FINDING
         return ExitCode.OK
 
@@ -176,12 +184,13 @@ def _control_shifts(run: Run, comparisons: Sequence[Comparison]) -> dict[str, fl
     return shifts
 
 
-def _as_trusted(run: Run, comparison: Comparison, control_shifts: Mapping[str, float]) -> Comparison:
+def _void_if_control_differs(run: Run, comparison: Comparison, control_shifts: Mapping[str, float]) -> Comparison:
     """Void a candidate's change where the control differs too, unless it is a slowdown far beyond the control's."""
     check = comparison.series.check
     if check not in control_shifts or run.entries[comparison.stack].control or comparison.change not in _DIFFERENT:
         return comparison
-    if comparison.shift.low > control_shifts[check] + comparison.limit:
+    slower_beyond_control = comparison.shift.low > control_shifts[check] + comparison.limit
+    if slower_beyond_control:
         return comparison
     return comparison._replace(change=Change.INCONCLUSIVE, voided=comparison.change)
 
@@ -204,29 +213,30 @@ def _another_stack_copes(run: Run, result: CheckResult) -> bool:
     return any(trials and all(trial.outcome == Outcome.OK for trial in trials) for trials in others)
 
 
-def _allowing_for_nodes(run: Run, stack: StackResult, surveyed: Mapping[str, str]) -> StackResult:
-    """Clear a stack of what a bad node does. `surveyed` nodes are bad whatever the check."""
+def _excuse_bad_nodes(run: Run, stack: StackResult, bad_in_survey: Mapping[str, str]) -> StackResult:
+    """Turn each finding that a bad node caused into a doubt. A node that failed the survey is bad in every check."""
     results = dict(stack.checks)
-    against = []
-    if surveyed and not stack.baseline:
-        against.append(Reason(Verdict.INCONCLUSIVE, facts.BadNodes(tuple(surveyed))))
+    new_reasons = []
+    if bad_in_survey and not stack.baseline:
+        new_reasons.append(Reason(Verdict.INCONCLUSIVE, facts.BadNodes(tuple(bad_in_survey))))
     for reason in stack.reasons:
         if not (reason.check and reason.is_finding):
-            against.append(reason)
+            new_reasons.append(reason)
             continue
         result = results[reason.check]
-        if reason.comparative and not result.bad_nodes:
-            result = replace(result, bad_nodes=surveyed)
-        # If another stack copes with that node, the two together are at fault, and the finding stands.
-        if result.bad_nodes and (surveyed or not _another_stack_copes(run, result)):
+        if reason.comparative and not result.bad_nodes:  # a node that failed the survey spoils every comparison
+            result = replace(result, bad_nodes=bad_in_survey)
+        # A node is at fault alone if the survey found bad nodes, or if no other stack passes this check.
+        node_at_fault = result.bad_nodes and (bad_in_survey or not _another_stack_copes(run, result))
+        if node_at_fault:
             results[reason.check] = replace(result, node_at_fault=True)
-            against.append(replace(reason, verdict=Verdict.INCONCLUSIVE, nodes_at_fault=tuple(result.bad_nodes)))
+            new_reasons.append(replace(reason, verdict=Verdict.INCONCLUSIVE, nodes_at_fault=tuple(result.bad_nodes)))
         else:
-            against.append(reason)
-    return replace(stack, checks=results, reasons=against)
+            new_reasons.append(reason)
+    return replace(stack, checks=results, reasons=new_reasons)
 
 
-def _surveyed_nodes(run: Run) -> dict[str, str]:
+def _bad_in_survey(run: Run) -> dict[str, str]:
     """Return the nodes that the survey before the checks found bad."""
     bad_nodes: dict[str, str] = {}
     for name in run.entries:
@@ -243,27 +253,30 @@ def _nodes_behind_findings(stacks: Sequence[StackResult]) -> dict[str, str]:
     return bad_nodes
 
 
-def _with_control(stack: StackResult, stacks: Sequence[StackResult]) -> StackResult:
+def _add_control_failures(stack: StackResult, stacks: Sequence[StackResult]) -> StackResult:
     """Add the control's failures to the baseline's, since the control is the baseline under another name."""
     if not stack.baseline:
         return stack
-    against = list(stack.reasons)
-    known = {(reason.verdict, reason.check) for reason in against}
+    new_reasons = list(stack.reasons)
+    known = {(reason.verdict, reason.check) for reason in new_reasons}
     for control in (other for other in stacks if other.entry.control):
         for reason in control.reasons:
             failed = reason.fact
             if isinstance(failed, facts.Failed) and reason.is_finding and (reason.verdict, reason.check) not in known:
-                against.append(replace(reason, fact=facts.FailedOnControl(failed.result)))
-    return replace(stack, reasons=against)
+                new_reasons.append(replace(reason, fact=facts.FailedOnControl(failed.result)))
+    return replace(stack, reasons=new_reasons)
 
 
-def _with_own_run(run: Run, stack: StackResult) -> StackResult:
-    """Add what the stack's own run found, in a comparison of runs, and put the worst reason first."""
-    against = [*stack.reasons, *reasons.from_own_run(run, stack.name, stack.reasons)]
-    return replace(stack, reasons=sorted(against, key=lambda reason: VERDICTS.index(reason.verdict)))
+def _add_earlier_reasons(run: Run, stack: StackResult) -> StackResult:
+    """In a comparison of runs, add what the stack's own run found."""
+    return replace(stack, reasons=[*stack.reasons, *reasons.from_own_run(run, stack.name, stack.reasons)])
 
 
-def _explained(run: Run, stack: StackResult, slower: Mapping[str, Sequence[str]]) -> StackResult:
+def _sort_worst_first(stack: StackResult) -> StackResult:
+    return replace(stack, reasons=sorted(stack.reasons, key=lambda reason: VERDICTS.index(reason.verdict)))
+
+
+def _add_explanations(run: Run, stack: StackResult, slower: Mapping[str, Sequence[str]]) -> StackResult:
     """Add the explanations. `slower` has, by check, the stacks that are slower than their baselines."""
     results = {
         check: replace(result, explanation=explain.explain_check(run, result, slower.get(check, ())))
@@ -286,7 +299,8 @@ def _slower_stacks(stacks: Sequence[StackResult]) -> dict[str, list[str]]:
 
 def _covering(run: Run, rules: Sequence[Acceptance], stack: StackResult, reason: Reason) -> list[Acceptance]:
     verdict = reason.verdict
-    if isinstance(reason.fact, facts.NotRun):  # a team may know that its new image has no mpirun
+    # A check that could not run is no finding, but a rule of the kind "missing" may accept it as if it were one.
+    if isinstance(reason.fact, facts.NotRun):
         rules = [rule for rule in rules if rule.kind == acceptance.MISSING]
         verdict = Verdict.REGRESSES
     if not rules or verdict not in FINDINGS:
@@ -297,18 +311,18 @@ def _covering(run: Run, rules: Sequence[Acceptance], stack: StackResult, reason:
     return acceptance.covering(rules, finding)
 
 
-def _with_acceptances(run: Run, stack: StackResult, rules: Sequence[Acceptance]) -> StackResult:
+def _mark_accepted(run: Run, stack: StackResult, rules: Sequence[Acceptance]) -> StackResult:
     """Mark each finding with the first rule that covers it. A check is accepted once all its reasons are."""
-    against = []
+    new_reasons = []
     for reason in stack.reasons:
         covering = _covering(run, rules, stack, reason)
-        against.append(replace(reason, accepted=covering[0] if covering else None))
+        new_reasons.append(replace(reason, accepted=covering[0] if covering else None))
     results = dict(stack.checks)
     for check, result in stack.checks.items():
-        acceptances = [reason.accepted for reason in against if reason.check == check]
+        acceptances = [reason.accepted for reason in new_reasons if reason.check == check]
         if acceptances and all(acceptances):
             results[check] = replace(result, accepted=acceptances[0])
-    return replace(stack, checks=results, reasons=against)
+    return replace(stack, checks=results, reasons=new_reasons)
 
 
 def _expired(run: Run, today: date | None) -> list[Acceptance]:
@@ -324,27 +338,30 @@ def _unused(run: Run, stacks: Sequence[StackResult]) -> list[Acceptance]:
 
 def judge(run: Run, today: date | None = None) -> Judgement:
     """Judge a run as it stands. Acceptances expire by the day of the run, unless `today` is given."""
-    measured = launches.comparisons(run)  # first, so that a job whose loss is wrong is still timed
+    # Take the timings first. The next step fails a launch whose loss is wrong, and failed launches are not timed.
+    measured = launches.comparisons(run)
     run = job_trials.judged_run(run)
     control_shifts = _control_shifts(run, measured)
-    comparisons = [_as_trusted(run, comparison, control_shifts) for comparison in measured]
+    comparisons = [_void_if_control_differs(run, comparison, control_shifts) for comparison in measured]
 
-    as_run = [_judged_by_trials(run, entry, comparisons) for entry in run.manifest.stacks]
-    surveyed = _surveyed_nodes(run)
-    allowed = [_allowing_for_nodes(run, stack, surveyed) for stack in as_run]
-    judged = [_with_own_run(run, _with_control(stack, allowed)) for stack in allowed]
+    by_trials = [_judged_by_trials(run, entry, comparisons) for entry in run.manifest.stacks]
+    bad_in_survey = _bad_in_survey(run)
+    stacks = [_excuse_bad_nodes(run, stack, bad_in_survey) for stack in by_trials]
+    stacks = [_add_control_failures(stack, stacks) for stack in stacks]
+    stacks = [_add_earlier_reasons(run, stack) for stack in stacks]
+    stacks = [_sort_worst_first(stack) for stack in stacks]  # from here on, each stack has its verdict
 
-    slower = _slower_stacks(judged)
-    explained = [_explained(run, stack, slower) for stack in judged]
+    slower = _slower_stacks(stacks)
+    stacks = [_add_explanations(run, stack, slower) for stack in stacks]
 
     expired = _expired(run, today)
     in_force = [rule for rule in run.manifest.accepted if rule not in expired]
     return Judgement(
         run,
-        stacks=[_with_acceptances(run, stack, in_force) for stack in explained],
+        stacks=[_mark_accepted(run, stack, in_force) for stack in stacks],
         comparisons=comparisons,
         unreliable_checks=sorted(control_shifts),
-        bad_nodes=surveyed | _nodes_behind_findings(as_run),
+        bad_nodes=bad_in_survey | _nodes_behind_findings(by_trials),
         expired_acceptances=expired,
-        unused_acceptances=_unused(run, explained),
+        unused_acceptances=_unused(run, stacks),
     )

@@ -37,7 +37,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     announced: bool = False  # the log has the line that nccl-tests begins with
     last_size_above: int | None = None  # by that line, only the sweep's last size is larger than this
-    file_is_cut: bool = False  # its archive ends too early
+    file_is_cut: bool = False  # the file's archive ends too early
 
     @property
     def is_clean(self) -> bool:

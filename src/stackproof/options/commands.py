@@ -97,7 +97,10 @@ class GpuOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ThresholdOptions(Options):
     threshold: Name | None = option(
-        VERDICTS, "The smallest slowdown that counts. Default: 5%.", metavar="PERCENT", reproduces=True
+        VERDICTS,
+        "The smallest slowdown that counts. Default: 5%, or what a stored run used.",
+        metavar="PERCENT",
+        reproduces=True,
     )
 
 
@@ -110,7 +113,7 @@ class JudgeOptions(ThresholdOptions):
 class LossOptions(Options):
     loss_tolerance: Name | None = option(
         JOB,
-        "How far a workload's loss may drift from the baseline's. Default: 10%.",
+        "How far a workload's loss may drift from the baseline's. Default: 10%, or what a stored run used.",
         metavar="PERCENT",
         reproduces=True,
         repeat_may_change=False,
@@ -197,7 +200,7 @@ class MatrixOptions(
     )
     rounds: int | None = option(
         BENCHMARKS,
-        "Launch the benchmarks this many times, whatever --trials says.",
+        "Launch each benchmark and each workload this many times. Default: as --trials says.",
         metavar="N",
         minimum=1,
         maximum=MOST_TRIALS,

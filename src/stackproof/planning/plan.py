@@ -58,7 +58,7 @@ class Item:
 
     checks: list[Check]
     wanted: int  # trials
-    fixed: bool  # the user gave that count, so the budget does not cut it
+    count_is_given: bool  # the user gave that count, so the budget does not cut it
     promised: bool  # no stack passes without it
     per_round: int = 1
     needed: int = 1  # the rounds that a verdict needs
@@ -105,11 +105,11 @@ def _item(checks: list[Check], settings: Settings) -> Item:
     timed = check.is_workload or not settings.shared_gpu
     by_profile = 1 if check.is_benchmark and not timed else _profile_trials(check, settings.profile)
     wanted = given or by_profile
-    item = Item(checks, wanted, fixed=bool(given), promised=check.name in settings.promised)
-    if check.must_be_ok and check.starts_itself and (item.fixed or not settings.gpus):
+    item = Item(checks, wanted, count_is_given=bool(given), promised=check.name in settings.promised)
+    if check.must_be_ok and check.starts_itself and (item.count_is_given or not settings.gpus):
         rounds = BRIEF_ROUNDS if settings.brief else MOST_ROUNDS
         item.per_round = min(max(item.wanted // rounds, 1), MOST_PER_ROUND)
-    if item.fixed:
+    if item.count_is_given:
         item.needed = item.wanted_rounds
     elif check.plain_start and timed:
         item.needed = min(item.wanted_rounds, settings.profile.timed_startups)
@@ -271,9 +271,12 @@ def goals(stage: Stage, items: Sequence[Item], settings: Settings) -> dict[Item,
         case Stage.QUICK_ONCE:
             return dict.fromkeys(quick, 1)
         case Stage.QUICK_ROUNDS:  # the all-reduce's rounds come first, as each of them is a start too
-            return {item: item.needed if item.fixed else min(item.needed, NEEDED_ROUNDS) for item in reversed(quick)}
+            return {
+                item: item.needed if item.count_is_given else min(item.needed, NEEDED_ROUNDS)
+                for item in reversed(quick)
+            }
         case Stage.OTHERS_ONCE:
-            return {item: item.needed if item.fixed else 1 for item in must_be_ok if item not in quick}
+            return {item: item.needed if item.count_is_given else 1 for item in must_be_ok if item not in quick}
         case Stage.TIMINGS | Stage.LAST_TIMINGS:
             return {item: item.needed for item in must_be_ok if item.needed > 1 and item.rounds}
         case Stage.REPEATS:
@@ -316,7 +319,7 @@ def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: 
 
     def bring_to(item: Item, rounds: int, keeping_s: float) -> None:
         nonlocal left_s
-        owed = item.fixed or (item.promised and not settings.budget)
+        owed = item.count_is_given or (item.promised and not settings.budget)
         while item.rounds < rounds and (owed or costs[item] + keeping_s <= left_s):
             item.rounds += 1
             left_s -= costs[item]

@@ -17,7 +17,7 @@ from stackproof.system.files import write_text
 
 MARK = '<meta name="generator" content="stackproof">'
 ENTRY = "entry.json"
-_OF_ANOTHER_SITE = re.compile(r"index\.\w+|_config\.yml", re.IGNORECASE)  # its front page, or Jekyll's settings
+_OF_ANOTHER_SITE = re.compile(r"index\.\w+|_config\.yml", re.IGNORECASE)  # a front page, or Jekyll's settings
 
 
 @dataclass(frozen=True)

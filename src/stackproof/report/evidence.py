@@ -28,7 +28,7 @@ class Process:
     """A process that stands for all those in the same place."""
 
     title: str
-    own_lines: list[str]  # its frames in the user's code, the innermost first, each with its source text
+    own_lines: list[str]  # the frames in the user's code, the innermost first, each with its source text
     snapshot: RankSnapshot
 
 

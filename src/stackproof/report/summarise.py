@@ -307,7 +307,7 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
         tested=coverage.tested(judgement),
         not_tested=coverage.not_tested(judgement),
         notes=caveats.notes(judgement),
-        expired_acceptances=list(map(reasons.expiry, judgement.expired_acceptances)),
+        acceptance_warnings=caveats.about_acceptances(judgement),
         doctor=[summary.DoctorLine(**asdict(line)) for line in manifest.doctor],
         left_out=[summary.LeftOut(name=name, reason=reason) for name, reason in manifest.left_out.items()],
         overview=rows,

@@ -685,7 +685,8 @@ class Summary(_Part):
     tested: list[str]
     not_tested: list[str]
     notes: list[str]
-    expired_acceptances: list[str] = []
+    acceptance_warnings: list[str] = []
+    """The rules that have expired, or that name the check of a finding and do not cover it."""
     doctor: list[DoctorLine]
     left_out: list[LeftOut]
     overview: list[Overview] = []

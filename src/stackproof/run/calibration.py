@@ -20,13 +20,13 @@ from stackproof.system import units
 from stackproof_suites.api import registry
 from stackproof_suites.api.registry import Check
 from stackproof_suites.protocol import (
+    BandwidthProbeLimit,
     Features,
     LaunchResult,
     Observed,
     Outcome,
     Ready,
     SkipCause,
-    SurveyLimit,
     Tags,
     Timing,
     TrialResult,
@@ -35,7 +35,7 @@ from stackproof_suites.protocol import (
 ATTEMPTS = 3
 # Sizes are never capped below this, where the bandwidth range begins.
 LEAST_CAP_BYTES = 32 * MIB
-SURVEY_ENV = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,TUNING"}
+BANDWIDTH_PROBE_ENV = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,BOOTSTRAP,TUNING"}
 BEFORE_THE_ROUNDS = Tags(round=-1)
 
 
@@ -125,6 +125,7 @@ def _bytes_per_s(results: Sequence[TrialResult]) -> float | None:
     for result in results:
         if result.samples:
             size = max(sample.bytes for sample in result.samples)
+            # Take the best time of the slowest rank.
             time_us = max(min(sample.times_us) for sample in result.samples if sample.bytes == size)
             rates.append(size / max(time_us, 1e-3) * 1e6)
     return min(rates, default=None)
@@ -144,11 +145,12 @@ def log_nccl_choices(runner: StackRunner, settings: Settings, writer: RunWriter)
     checks = _logged_checks(runner, settings)
     if not checks:
         return
+    # With no modes, a sweep makes only its warm-up calls.
     params = settings.params()._replace(
         sweeps={check.name: [settings.sweeps(check)[0]._replace(modes=[])] for check in checks},
-        survey_limit=None if settings.sizes else SurveyLimit(LEAST_CAP_BYTES, settings.profile.call_limit_s),
+        probe_limit=None if settings.sizes else BandwidthProbeLimit(LEAST_CAP_BYTES, settings.profile.call_limit_s),
     )
-    request = replace(request_for(checks, settings, BEFORE_THE_ROUNDS), params=params, env=SURVEY_ENV)
+    request = replace(request_for(checks, settings, BEFORE_THE_ROUNDS), params=params, env=BANDWIDTH_PROBE_ENV)
     (launch,) = wait_for([runner.submit_unjudged(request, keep_nccl_log=True)])
     runner.record_start(launch)
     writer.log(runner.name, "nccl", launch.nccl_log)
@@ -164,8 +166,8 @@ def log_nccl_choices(runner: StackRunner, settings: Settings, writer: RunWriter)
 
 def cap_sizes(runners: Sequence[StackRunner], settings: Settings, writer: RunWriter) -> None:
     """End the profile's sizes where one call would take too long on the slowest stack. --sizes is left as it is."""
-    if writer.run.plan:  # a resumed run keeps its sizes
-        settings.largest_bytes = writer.run.plan.largest_bytes
+    if writer.run.forecast:  # a resumed run keeps its sizes
+        settings.largest_bytes = writer.run.forecast.largest_bytes
         return
     rates = [runner.pace.bytes_per_s for runner in runners if runner.pace.bytes_per_s]
     if settings.sizes or not rates:

@@ -213,7 +213,7 @@ class Experimenter:
         """Look for a pair of GPUs or a node at fault. On one host, that is done once per kind of finding."""
         settings = self._settings
         worthwhile = settings.nodes > 2 or (first_of_its_kind and len(settings.gpus) > 2)
-        if result.traits.own_job:  # it chooses its own ranks
+        if result.traits.own_job:  # a workload chooses its own ranks
             return
         if not worthwhile or result.bad_nodes or (result.stack, result.check) in self._writer.run.pairs:
             return

@@ -40,7 +40,7 @@ class Hangs:
     def worth_repeating(self, check: str) -> bool:
         return check not in self._given_up and not self.always_hangs(check)
 
-    def settle_the_verdict(self) -> bool:
+    def have_taken_too_long(self) -> bool:
         """Tell whether the stack has hung for too long. A hang that may be accepted or shared decides nothing."""
         if self.total_s <= self._limit_s:
             return False

@@ -91,7 +91,7 @@ class Hazards:
         for item in self._items:
             queue = self._confirmation(item, self._suspects(item))
             cost_s = len(queue) * self._round_s(item) / len(self._runners)
-            if queue and (item.fixed or self._budget.allows(cost_s)):
+            if queue and (item.count_is_given or self._budget.allows(cost_s)):
                 self._pool.run(self._begin(queue))
 
     def _candidates(self) -> list[StackRunner]:
@@ -119,7 +119,7 @@ class Hazards:
 
     def _affords_fresh(self, item: Item) -> bool:
         promised = item.promised and self._fresh_count(item) <= PROMISED_FRESH
-        return item.fixed or self._budget.allows(self._launch_s(item), promised)
+        return item.count_is_given or self._budget.allows(self._launch_s(item), promised)
 
     def _when_done(self, item: Item) -> list[QueuedTrial]:
         undecided = [runner for runner in self._suspects(item) if not self._decided(runner)]
@@ -160,8 +160,10 @@ class Hazards:
         if done or runner.hangs.always_hangs(check.name):
             return False
         if queued.number == 0:
-            return item.fixed or self._budget.allows_first(self._launch_s(item), item.promised, self._reserved_s(item))
-        return item.fixed or self._budget.allows(2 * self._launch_s(item))  # a hang takes twice as long
+            return item.count_is_given or self._budget.allows_first(
+                self._launch_s(item), item.promised, self._reserved_s(item)
+            )
+        return item.count_is_given or self._budget.allows(2 * self._launch_s(item))  # a hang takes twice as long
 
     def _reserved_s(self, item: Item) -> float:
         """Return the time to leave, so that a hazard which was not promised raises no doubt that cannot be settled."""

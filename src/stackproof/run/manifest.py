@@ -43,18 +43,22 @@ def _versions(stack: Stack) -> dict[str, str]:
     return {key: text for key, text in versions.items() if text}
 
 
+def _entry(stack: Stack) -> StackEntry:
+    # A name that begins with the stack as it was typed is one that stackproof made up, as in "torch=2.7 #2".
+    is_chosen = not stack.control and not stack.name.startswith(stack.spec)
+    return StackEntry(
+        name=stack.name,
+        spec=stack.spec,
+        chosen_name=stack.name if is_chosen else None,
+        env=redact.masked(stack.env),
+        ref=stack.ref,
+        control=stack.control,
+        versions=_versions(stack),
+    )
+
+
 def entries(stacks: Sequence[Stack]) -> list[StackEntry]:
-    return [
-        StackEntry(
-            name=stack.name,
-            spec=stack.spec,
-            env=redact.masked(stack.env),
-            ref=stack.ref,
-            control=stack.control,
-            versions=_versions(stack),
-        )
-        for stack in stacks
-    ]
+    return list(map(_entry, stacks))
 
 
 def _workload(workload: Workload) -> WorkloadEntry:

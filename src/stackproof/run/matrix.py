@@ -110,7 +110,10 @@ class Matrix:
         self._runners.append(runner)
 
     def _was_given_up(self, stack: Stack) -> bool:
-        """Tell whether a stack broke before the run was resumed. If it reached a start, experiments are to come."""
+        """Tell whether a stack broke before the run was resumed, and need not be prepared again.
+
+        A stack that broke only in its first start is not given up, since experiments will look for its remedy.
+        """
         run = self._writer.run
         start = traits.plain_start(run.manifest)
         reached_a_start = bool(start and run.of(stack.name, start))
@@ -143,7 +146,8 @@ class Matrix:
         if self._runtime.one_stack_at_a_time:
             self._on_each_stack(self._start_supervisor, self._admit, self._first_start)
             return
-        if any(gpu.exclusive for gpu in self._settings.gpus):  # a probe opens every GPU, and these take one process
+        # Each supervisor opens every GPU as it starts, and a GPU in exclusive mode allows only one process.
+        if any(gpu.exclusive for gpu in self._settings.gpus):
             self._on_each_stack(self._start_supervisor, self._admit)
         else:
             self._on_each_stack(self._start_supervisor)

@@ -70,7 +70,9 @@ class Rounds:
     def try_rollbacks(self, item: Item) -> None:
         """Have the baseline read what each candidate wrote in these checks, while there is time."""
         for candidate, check in self._handover.lacking_rollbacks(item.checks):
-            if item.fixed or self._budget.allows(plan.launch_s([check], self._settings, self.pace), item.promised):
+            if item.count_is_given or self._budget.allows(
+                plan.launch_s([check], self._settings, self.pace), item.promised
+            ):
                 self._progress.doing(f"{check.name}, back from {candidate.name}")
                 self._handover.roll_back(candidate, check)
 
@@ -94,7 +96,7 @@ class Rounds:
         if len(numbers) > 1 and not self._settings.gpus:  # the first is the timed trial, and the others overlap
             return [most, *(counts[(number - 1) % len(counts)] for number in numbers[1:])]
         # Only a start on all ranks counts towards the pooled rate, so smaller starts wait until there are enough.
-        may_be_smaller = not tags.look and (item.fixed or self.starts >= plan.ENOUGH_STARTS)
+        may_be_smaller = not tags.look and (item.count_is_given or self.starts >= plan.ENOUGH_STARTS)
         ranks = []
         for number in numbers:
             every_fourth = number % 4 == 3

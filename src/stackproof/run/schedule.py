@@ -65,7 +65,10 @@ class Schedule:
         seconds = stacks * sum(self._rounds.cost_s(item) * item.rounds for item in items)
         self._writer.add(Forecast(trials=trials, seconds=round(seconds, 1), largest_bytes=settings.largest_bytes))
         names = " | ".join(runner.name for runner in self._runners)
-        self._progress.say(f"Running checks, about {units.show_seconds(seconds)}: {names}")
+        estimate = f"about {units.show_seconds(seconds)}"
+        if any(check.is_workload for check in self._checks):
+            estimate += ", or less if your job ends sooner"
+        self._progress.say(f"Running checks, {estimate}: {names}")
 
     def _run_stage(self, stage: Stage) -> None:
         goals = plan.goals(stage, self._items, self._settings)
@@ -88,19 +91,20 @@ class Schedule:
                 self._hazards.confirm_the_rest()
                 self._repeat(list(goals), reserved_s)
 
-    def _bring_to(self, item: Item, rounds: int, reserved_s: float = 0.0) -> None:
-        """Run an item until it has this many rounds, or the next would not leave `reserved_s` of the budget."""
-        if item.rounds >= rounds:
+    def _bring_to(self, item: Item, target_rounds: int, reserved_s: float = 0.0) -> None:
+        """Run an item until it has `target_rounds`, or the next round would not leave `reserved_s` of the budget."""
+        if item.rounds >= target_rounds:
             return
-        # Later rounds serve only to compare. So once every verdict is in, they may no longer run over the aim.
-        still_promised = item.promised and not self._settler.all_are_slower()
-        while item.rounds < rounds:
+        # A promised item may run over the aim, unless every candidate is already known to be slower.
+        may_overrun = item.promised and not self._settler.all_are_slower()
+        while item.rounds < target_rounds:
             cost_s = self._rounds.cost_s(item)
-            if item.rounds:
-                affordable = self._budget.allows(cost_s, still_promised, reserved_s)
+            has_run = item.rounds > 0
+            if has_run:
+                affordable = self._budget.allows(cost_s, may_overrun, reserved_s)
             else:
                 affordable = self._budget.allows_first(cost_s, item.promised)
-            if not (affordable or item.fixed):
+            if not (affordable or item.count_is_given):
                 return
             self._rounds.next(item)
 

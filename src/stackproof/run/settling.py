@@ -16,7 +16,7 @@ from stackproof_suites.protocol import Timing
 # Where timings on CPU are too noisy to settle anything, `quick` spends only this long per stack on trying.
 CPU_SPARE_S = 10.0
 CONFIRMATIONS_AT_ONCE = 3
-MOST_MEMORY_ROUNDS = 4  # that are added to settle a rise
+MOST_MEMORY_ROUNDS = 4  # the most rounds that are added to settle a rise in memory
 
 
 class Settler:
@@ -64,7 +64,7 @@ class Settler:
 
     def _affords(self, item: Item) -> bool:
         """Tell whether a round can be added. A count that the user gave allows it, so as never to hide a slowdown."""
-        return item.fixed or self._budget.allows(self._rounds.cost_s(item) / item.per_round, item.promised)
+        return item.count_is_given or self._budget.allows(self._rounds.cost_s(item) / item.per_round, item.promised)
 
     def _looking_heavier(self, item: Item) -> set[str]:
         """Return the stacks on which this item seems to take more memory, with their baselines."""
@@ -110,7 +110,7 @@ class Settler:
 
     def extend(self, item: Item, reserved_s: float) -> None:
         """Add rounds while a slowdown is neither shown nor ruled out. A count that the user gave stands."""
-        if item.fixed or item.rounds < item.needed or not self._decides(item):
+        if item.count_is_given or item.rounds < item.needed or not self._decides(item):
             return
         while step := sequential.extension(self._compare(), item.names, item.additions + 1, self._run.baseline_of):
             cost_s = step.rounds * self._rounds.cost_s(item) / item.per_round

@@ -89,7 +89,7 @@ class StackRunner:
         self._settings = settings
         self._writer = writer
         # Learnt from the stack's first launches.
-        self._pace = Pace(0, 0)
+        self._pace = Pace(start_s=0, import_s=0)
         self._deadlines_s = deadlines.for_first_start(settings.device)
         self._healthy = False
         # The same for all stacks of a run, so that they can be compared.
@@ -133,7 +133,7 @@ class StackRunner:
     # What it is told.
 
     def learn_import(self, import_s: float, can_fork: bool) -> None:
-        self._pace = Pace(0, import_s, can_fork)
+        self._pace = Pace(start_s=0, import_s=import_s, can_fork=can_fork)
 
     def learn_first_start(self, launch: LaunchResult) -> None:
         """Derive the stack's deadlines and its pace from its first start."""
@@ -141,8 +141,9 @@ class StackRunner:
         self._has_hung = launch.hung
         phases_s = {} if launch.hung else dict(launch.phases_s)
         self._set_deadlines(deadlines.derive(self._settings.device, phases_s, self._pace.import_s))
-        import_s = phases_s.pop(Phase.IMPORT, 0.0)
-        context_s = import_s if self._pace.can_fork else 0.0  # a forked rank has nothing to import
+        import_phase_s = phases_s.pop(Phase.IMPORT, 0.0)
+        # A forked rank already has torch, so its import phase is the making of its CUDA context.
+        context_s = import_phase_s if self._pace.can_fork else 0.0
         self._pace = replace(self._pace, start_s=context_s + sum(phases_s.values()), context_s=context_s)
 
     def learn_bandwidth(self, bytes_per_s: float | None) -> None:
@@ -158,6 +159,7 @@ class StackRunner:
 
         A stack that never started well has no deadlines of its own, so the most patient stack's apply.
         """
+        self.use_common_rules(original._hazard_timeout_s, original._fork_timed_starts)
         self._handed = original._handed
         known = [runner._deadlines_s for runner in (original, *others)]
         self._deadlines_s = {phase: max(limits[phase] for limits in known) for phase in self._deadlines_s}
@@ -295,7 +297,8 @@ class StackRunner:
         if not launch.hung:
             return
         run = self._writer.run
-        if defects.of_trials(run, run.of(self.name, check.name)):  # another wait would teach nothing
+        # The hang of a known defect is not repeated, and does not count towards stopping the stack.
+        if defects.of_trials(run, run.of(self.name, check.name)):
             self.hangs.give_up(check.name)
         else:
             self._has_hung = True
@@ -303,7 +306,7 @@ class StackRunner:
 
     def _count_hang(self, check: Check, seconds: float) -> None:
         self.hangs.add(check.name, seconds)
-        if self.hangs.settle_the_verdict():
+        if self.hangs.have_taken_too_long():
             reason = f"not run: the stack had already hung for {self.hangs.total_s:.0f} s"
             self.stop_running_checks(SkipCause.HUNG, reason)
 
@@ -336,8 +339,9 @@ class StackRunner:
         return runnable
 
     def _run_batches(self, requests: Sequence[Request], lanes: int) -> list[Request]:
-        """Run the first requests that share their nodes, in one batch a lane, and return what is left to run.
+        """Run the first requests that share their nodes, and return what is left to run.
 
+        They are split between `lanes` batches that run at the same time.
         A launch that may have harmed a GPU ends its batch, and leaves later checks and launches unreached.
         """
         on_same_nodes = list(itertools.takewhile(lambda request: request.nodes == requests[0].nodes, requests))
@@ -348,9 +352,12 @@ class StackRunner:
         for job, batch in zip(jobs, batches, strict=True):
             for request, launch in zip(batch, launches[job], strict=False):
                 unreached = [check for check in request.checks if check.name in launch.unreached]
-                left.append(replace(request, checks=unreached))
-            left += batch[len(launches[job]) :]
-        return [*left, *requests[len(on_same_nodes) :]]
+                if unreached:
+                    left.append(replace(request, checks=unreached))
+            never_launched = batch[len(launches[job]) :]
+            left += never_launched
+        on_other_nodes = requests[len(on_same_nodes) :]
+        return [*left, *on_other_nodes]
 
     def _follow(self, jobs: Sequence[RunningJob]) -> dict[RunningJob, list[LaunchResult]]:
         """Record the launches of these batches until all are over, and return them."""
@@ -374,7 +381,7 @@ class StackRunner:
         self._after_workload(trial)
 
     def _after_workload(self, trial: Trial) -> None:
-        if trial.outcome is not Outcome.OK or trial.training.cut:  # it may have been killed
+        if trial.outcome is not Outcome.OK or trial.training.cut:  # the workload may have been killed
             self.after_kill(trial.check)
 
     # Running experiments, whose trials are returned and not recorded.
@@ -419,17 +426,22 @@ class StackRunner:
         for _ in self.prove_gpus(check, self._settings.gpus):
             time.sleep(POLL_S)
 
+    def _restart_supervisor(self) -> bool:
+        """Start a new supervisor, and tell whether that worked."""
+        try:
+            self.supervisor.start()
+            self.supervisor.wait_until_ready()
+        except (BrokenStack, HarnessFault):
+            self.supervisor.stop()
+            return False
+        return True
+
     def recover(self, fault: HarnessFault, check: str) -> None:
-        """Record a failure of the harness, and go on with a new supervisor."""
+        """Record a failure of the harness, and go on with a new supervisor. A stack that had stopped stays stopped."""
         self._writer.add(Fault(stack=self.name, reason=f"during {check}, {fault}"))
         self._faults += 1
         self.supervisor.stop()
-        self.stop_running_checks(SkipCause.FAULT, "not run: the harness failed on this stack")
-        if self._faults <= FAULTS_ALLOWED:
-            try:
-                self.supervisor.start()
-                self.supervisor.wait_until_ready()
-                self._stopped = None
-            except (BrokenStack, HarnessFault):
-                self.supervisor.stop()
+        restarted = self._faults <= FAULTS_ALLOWED and self._restart_supervisor()
+        if not restarted:
+            self.stop_running_checks(SkipCause.FAULT, "not run: the harness failed on this stack")
         self.after_kill(check)

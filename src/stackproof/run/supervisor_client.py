@@ -77,7 +77,7 @@ class SupervisorClient:
         self.nodes = runtime.nodes
         self.started: Started | None = None
         self.takes_turns = runtime.one_stack_at_a_time
-        self.resting = False  # it has made way for another stack, and starts again for its next job
+        self.resting = False  # the stack has made way for another, and starts again for its next job
         self.queued_s = 0.0  # for a scheduler, and for the nodes to pull the image
         self.output = ""  # what the supervisors printed, once they are stopped
         self.notes: list[str] = []  # what the runtime had to change in order to start them
@@ -117,7 +117,7 @@ class SupervisorClient:
         try:
             self.start()
             self.wait_until_ready()
-        except BrokenStack as error:  # it has started before, so this says nothing about it
+        except BrokenStack as error:  # the stack has started before, so this is not its fault
             raise HarnessFault(f"it did not start for its next turn: {error}") from None
 
     def last_words(self) -> str:

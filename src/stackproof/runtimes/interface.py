@@ -52,7 +52,7 @@ class HardwareRequest:
     device: str = "cpu"  # as the user gave it
     allow_busy: bool = False
     seconds: float = 0  # how long the checks may take
-    same_nodes: Sequence[str] = ()  # those on which a resumed run began
+    same_nodes: Sequence[str] = ()  # the nodes on which a resumed run began
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,9 @@ def _explain(error: ValidationError) -> _Mistake:
         return _Mistake(f"{key} is a section. Write {header} on a line of its own, and its keys below.", *place)
     if key == "accept.limit":
         return _Mistake('accept.limit is a percentage in quotes. Write it like limit = "10%".', *place)
+    if key == "accept.kind":
+        advice = 'For wrong data or a wrong loss, write verdict = "wrong" in place of kind.'
+        return _Mistake(f"{key}: {problem['msg']}. {advice}", *place)
     if problem["type"] == "extra_forbidden":
         return _unknown_key(place)
     return _Mistake(f"{key}: {problem['msg']}.", *place)
@@ -111,6 +114,10 @@ def _check_acceptance(rule: Acceptance, own_check_names: list[str]) -> None:
         raise UsageError(f"accept.check {rule.check!r} matches no check. {suggest(rule.check, checks)}")
     if rule.limit and rule.kind not in (None, "slowdown"):
         raise UsageError(f"accept.limit is for a slowdown, and this rule's kind is {rule.kind}. Leave out one of them.")
+    if rule.limit and rule.verdict not in (None, "regresses"):
+        raise UsageError(
+            f"accept.limit is for a slowdown, which is never `{rule.verdict}`. Leave out limit or verdict."
+        )
     if rule.cause and rule.cause not in causes:
         raise UsageError(f"accept.cause {rule.cause!r} is no cause. {suggest(rule.cause, causes)}")
 

@@ -43,11 +43,12 @@ class Model(BaseModel):
 class StackEntry(Model):
     name: Place
     spec: StackSpec
+    chosen_name: Place | None = None  # what the user gave as name=
     env: dict[Variable, FreeText] = {}
     control: bool = False
     versions: dict[Name, Name] = {}  # as asked for, under the names that they are observed by
     ref: Place | None = None  # the image or the interpreter, as it was found
-    against: Place | None = None  # its baseline, where that is not the first stack
+    against: Place | None = None  # the stack's baseline, where that is not the first stack
 
 
 class Traits(Model):
@@ -58,7 +59,7 @@ class Traits(Model):
     undefined: bool = False  # a hazard in which no ending is worse than another
     vital: bool = False  # no stack passes that fails it, even if the baseline fails it too
     timing: Timing = Timing.NONE
-    essential: bool = False  # a run says nothing without it
+    essential: bool = False  # a stack that skips it is `incomplete`, and its time leads the primary family
     plain_start: bool = False  # a stack's first start is recorded under it
     hands_over: bool = False  # a candidate reads what the baseline wrote
     own_job: bool = False  # the user's command, whose ranks need not make the same calls
@@ -75,8 +76,8 @@ class WorkloadEntry(Model):
     command: Command
     warmup_steps: int | None = None
     loss_tolerance: float | None = None  # None: the default
-    wants_loss: bool = False  # its config asks about the loss
-    wants_steps: bool = False  # it has a pattern for them
+    wants_loss: bool = False  # the workload's config asks about the loss
+    wants_steps: bool = False  # the workload has a pattern for its steps
     outputs: list[Place] = []  # patterns of the files to compare
     output_tolerance: float | None = None
 
@@ -123,7 +124,7 @@ class Manifest(Model):
     host: Host = Host()
     stacks: list[StackEntry]  # the baseline first
     checks: dict[Name, FreeText]  # each with the failure that it stands for
-    optional: list[Name] = []  # those that the profile runs only if there is time
+    optional: list[Name] = []  # the checks that the profile runs only if there is time
     traits: dict[Name, Traits] = {}  # by check; also of the plain start, which may fail without being selected
     groups: dict[Name, GroupWords] = {}  # in the order of the report
     left_out: dict[Place, FreeText] = {}
@@ -245,7 +246,7 @@ class Trial(Model):
     ranks: int
     nodes: int = 1
     round: int = 0
-    look: int = 0  # how many times rounds had been added before this one; if confirming, that confirmation's number
+    look: int = 0  # the number of its confirmation if `confirming`, or else of its extension. 0 for a planned round
     confirming: bool = False
     launcher: Name = "fork"
     phase: Phase | None = None
@@ -254,7 +255,7 @@ class Trial(Model):
     # Factories, as pydantic would deep-copy a plain default for each of a run's many trials.
     phases_s: dict[Phase, float] = Field(default_factory=dict)
     lookup_stall: bool = False
-    overlapped: bool = False
+    overlapped: bool = False  # another launch ran at the same time
     end_unseen: bool = False  # an imported log lacks its footer, though nothing shows that its run stopped early
     load: Load | None = None  # of the host, as a timed trial on it ended
     notes: list[FreeText] = Field(default_factory=list)
@@ -368,10 +369,11 @@ class Earlier(Model):
     text: FreeText
     check: Name | None = None
     cause: Name | None = None
+    # The fields below are copies of those of judge.reasons.Reason.
     comparative: bool = False
     after_hang: bool = False
     settle: FreeText | None = None
-    of_kind: Name | None = None  # these two are what a rule that accepts it may name
+    of_kind: Name | None = None  # an acceptance rule may name this field and the next
     slower_by: float | None = None
 
 
@@ -400,7 +402,7 @@ class Fault(Model):
 class Forecast(Model):
     kind: Literal["plan"] = "plan"
     trials: dict[Name, int]  # by check, as foreseen at the start
-    seconds: float | None = None  # that all stacks' checks were expected to take
+    seconds: float | None = None  # how long all stacks' checks were expected to take
     largest_bytes: int | None = None  # where the measured bandwidth capped the sizes
 
 
@@ -426,7 +428,7 @@ def parse_line(line: bytes) -> Json:
     """Parse one line of records.jsonl. pydantic's parser takes half the time of Python's."""
     try:
         document: Json = pydantic_core.from_json(line)
-    except ValueError:  # it refuses the lone surrogates that a path which is no UTF-8 leaves
+    except ValueError:  # pydantic refuses the lone surrogates that a path which is no UTF-8 leaves
         document = json.loads(line)
     return document
 

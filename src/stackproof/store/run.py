@@ -53,7 +53,7 @@ class Run:
     recoveries: dict[str, list[Recovery]] = field(default_factory=dict)  # by stack
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    plan: Forecast | None = None
+    forecast: Forecast | None = None
     resumed: bool = False
     end: End | None = None
 
@@ -110,7 +110,9 @@ class Run:
                 self.earlier.append(record)
             case Recovery():
                 self.recoveries.setdefault(record.stack, []).append(record)
-                self._outcomes.discard((record.stack, record.check, Outcome.HANG))  # its next stall is a new one
+                self._outcomes.discard(
+                    (record.stack, record.check, Outcome.HANG)
+                )  # keep the evidence of the next stall too
             case _:
                 self._add_about_the_run(record)
 
@@ -129,7 +131,7 @@ class Run:
             case Fault():
                 self.faults.append(record)
             case Forecast():
-                self.plan = record
+                self.forecast = record
             case Resume():
                 self.resumed = True
                 self.end = None

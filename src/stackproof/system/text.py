@@ -50,7 +50,7 @@ def binary_kind(head: bytes) -> str | None:
     """Say what a file is, if its first bytes are not text. A log may have some bad bytes in it."""
     if not head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return None
-    if head[4:9] == b"\0\0\0\0{":  # its header is text, and can be very long
+    if head[4:9] == b"\0\0\0\0{":  # a safetensors header is text, and can be very long
         return "a safetensors file"
     text = head.decode(errors="replace")
     extension = file_type(head)

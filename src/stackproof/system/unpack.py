@@ -51,7 +51,7 @@ _FAULTS = (OSError, _TooLarge, *_DAMAGE)
 class Member(NamedTuple):
     name: str
     stream: io.BufferedReader  # from its first byte, and valid until the next member is asked for
-    head: bytes  # its first block, to tell what it is
+    head: bytes  # the first block of the file, which tells its type
 
 
 class Problem(NamedTuple):

@@ -29,7 +29,7 @@ class Channel(Protocol):
         """Give the program this long to end, and then let go of it."""
 
 
-Opener = Callable[[IO[bytes]], Channel]  # it is given the log, for what is printed beside the output
+Opener = Callable[[IO[bytes]], Channel]  # the argument is a log, for what is printed beside the output
 
 
 class Command:

@@ -57,9 +57,9 @@ class Check(NamedTuple):
     undefined: bool = False  # a hazard whose ending NCCL leaves open, so that no ending is worse than another
     reuses_port: bool = False  # "address in use" may be its own doing
     fails_lookups: bool = False  # a stalled name lookup may be its own doing
-    one_node: bool = False  # it is about one host, so in a run across nodes it takes the first
+    one_node: bool = False  # the check is about one host, so in a run across nodes it takes the first
     undo: Optional[Callable[[], None]] = None  # restores what it did to the node; such a trial runs alone
-    trains: bool = False  # it uses DDP, which imports torch's compiler
+    trains: bool = False  # the check uses DDP, which imports torch's compiler
     thorough: bool = False  # `quick` leaves it out, unless --only chooses it
     hands_over: bool = False  # each candidate reads what the baseline wrote, so one stack alone cannot run it
     takes_readings: bool = False  # of memory, which are compared with the baseline's

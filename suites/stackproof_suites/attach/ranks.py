@@ -17,7 +17,7 @@ _RANK_OPTION = re.compile(r"(?:^| )--(?:global[-_])?rank[= ](\d+)(?: |$)")
 class Rank(NamedTuple):
     process: Process
     place: Place
-    workers: List[Process]  # those of its DataLoaders
+    workers: List[Process]  # the worker processes of the rank's DataLoaders
     guessed: bool = False  # nothing gave its number
 
     @property

@@ -29,7 +29,7 @@ class FoundRank(NamedTuple):
     number: int
     pid: int
     guessed: bool  # nothing gave its number
-    is_global: bool  # its launcher numbered it, and so its number counts among all nodes
+    is_global: bool  # a launcher numbered the rank, so its number counts among all nodes
 
 
 class Found(NamedTuple):

@@ -101,7 +101,7 @@ def dump_native(targets: List[Target], py_spy: str, beat: Callable[[], None]) ->
 
 def _has_answered(stem: str, suffix: str) -> bool:
     answer = read(stem + suffix)
-    if suffix == ".stack":  # it is written frame by frame, and the main thread's outermost frame comes last
+    if suffix == ".stack":  # a stack is written frame by frame, and the main thread's outermost frame comes last
         return bool(_OUTERMOST.search(answer))
     return bool(answer)
 

@@ -22,7 +22,7 @@ def _sites(process: RankSnapshot) -> Set[str]:
 
 def _loops(lines: List[str]) -> List[Tuple[int, int]]:
     """Return the first and the last line of each loop."""
-    with contextlib.suppress(SyntaxError, ValueError):  # it may be written for a later Python
+    with contextlib.suppress(SyntaxError, ValueError):  # the file may be written for a later Python
         loops = [node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, (ast.For, ast.While))]
         return [(loop.lineno, max(getattr(node, "lineno", 0) for node in ast.walk(loop))) for loop in loops]
     return []

@@ -6,7 +6,7 @@ from typing import List
 
 from stackproof_suites.harness import node_links, remote_ranks
 from stackproof_suites.harness.launch import Launch
-from stackproof_suites.harness.node_links import Beat, Link
+from stackproof_suites.harness.node_links import Heartbeat, Link
 from stackproof_suites.protocol import (
     Batch,
     Context,
@@ -20,12 +20,14 @@ ATTEMPTS = 3
 BEAT_S = 5.0
 
 
-def _launch(batch: Batch, context: Context, request: LaunchRequest, links: List[Link], beat: Beat) -> LaunchResult:
+def _launch(
+    batch: Batch, context: Context, request: LaunchRequest, links: List[Link], heartbeat: Heartbeat
+) -> LaunchResult:
     """Run a launch, and run it again if the host got in the way."""
     notes: List[str] = []
     while True:
         launch = Launch(batch, context, request, links)
-        result = launch.run(beat)
+        result = launch.run(heartbeat)
         is_last_attempt = len(notes) + 1 == ATTEMPTS
         if not launch.disturbance or is_last_attempt or result.survivors:
             return result._replace(trials=[trial._replace(notes=trial.notes + notes) for trial in result.trials])
@@ -35,16 +37,16 @@ def _launch(batch: Batch, context: Context, request: LaunchRequest, links: List[
 def _lead(batch: Batch, context: Context, out: events.Writer) -> None:
     beat_t = time.monotonic()
 
-    def beat() -> None:
+    def heartbeat() -> None:
         """Tell the host that this process is alive, if it has not heard so lately."""
         nonlocal beat_t
         if time.monotonic() - beat_t > BEAT_S:
             beat_t = time.monotonic()
             out.emit("beat")
 
-    links = node_links.lead(context.team, beat) if len(context.team.names) > 1 else []
+    links = node_links.lead(context.team, heartbeat) if len(context.team.names) > 1 else []
     for request in batch.launches:
-        result = _launch(batch, context, request, links, beat)
+        result = _launch(batch, context, request, links, heartbeat)
         out.emit("launch", result=to_json(result))
         if result.may_have_harmed_gpus:
             break  # the host decides whether they are fit for more

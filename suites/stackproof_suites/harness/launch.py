@@ -9,7 +9,7 @@ from typing import Dict, List, Optional
 from stackproof_suites.evidence import snapshot
 from stackproof_suites.harness import outcome, remote_ranks
 from stackproof_suites.harness.local_ranks import LocalRanks
-from stackproof_suites.harness.node_links import Beat, Link
+from stackproof_suites.harness.node_links import Heartbeat, Link
 from stackproof_suites.harness.rank_process import RankProcess
 from stackproof_suites.protocol import (
     Batch,
@@ -33,11 +33,11 @@ POLL_S = 0.05
 
 class Launch:
     def __init__(self, batch: Batch, context: Context, request: LaunchRequest, links: List[Link]) -> None:
-        self.disturbance: Optional[str] = None  # after `run`: why its failure is the host's and not the stack's
+        self.disturbance: Optional[str] = None  # after `run`: why its failure is the machine's and not the stack's
         self._batch = batch
         self._request = request
         self._local = LocalRanks(batch, context, request)
-        self._ranks = self._local.everyone
+        self._ranks = self._local.everyone  # includes the ranks on other nodes
         self._peers = remote_ranks.Peers(links, self._local)
         self._across_nodes = bool(links)
         self._deadlines_s = dict(batch.deadlines_s)
@@ -46,7 +46,7 @@ class Launch:
         self._hung = False
         self._ports: List[int] = []
 
-    def run(self, beat: Beat) -> LaunchResult:
+    def run(self, heartbeat: Heartbeat) -> LaunchResult:
         began = time.monotonic()
         with contextlib.ExitStack() as held:
             held.callback(shutil.rmtree, self._local.folder, ignore_errors=True)
@@ -54,12 +54,12 @@ class Launch:
             try:
                 self._peers.start(self._ports)
                 self._local.start(self._ports)
-                quiet_s = self._watch(beat)
-                result = self._result(self._trials(quiet_s, beat))
+                quiet_s = self._watch(heartbeat)
+                result = self._result(self._trials(quiet_s, heartbeat))
                 self._peers.ask("end")
             finally:
                 survivors = self._local.end()
-            survivors += self._peers.survivors(beat)
+            survivors += self._peers.survivors(heartbeat)
             if result.failures:
                 self.disturbance = self._find_disturbance()
         return result._replace(survivors=survivors, seconds=time.monotonic() - began)
@@ -72,13 +72,13 @@ class Launch:
             return outcome.failure_under_launcher(self._ranks, ended)
         return outcome.failure_among(self._ranks)
 
-    def _trials(self, quiet_s: float, beat: Beat) -> List[TrialResult]:
+    def _trials(self, quiet_s: float, heartbeat: Heartbeat) -> List[TrialResult]:
         if self._lookup_s:
             self._notes.append("a name lookup stalled; that wait is neither a hang nor timed")
         trials = outcome.trials(self._ranks, self._request.checks, self._failure(quiet_s), self._notes)
         if not any(trial.failure for trial in trials):
             return trials
-        evidence = self._evidence(beat)
+        evidence = self._evidence(heartbeat)
         for index, trial in enumerate(trials):
             if trial.failure:
                 trials[index] = trial._replace(failure=trial.failure._replace(evidence=evidence))
@@ -104,14 +104,14 @@ class Launch:
             nccl_log=nccl_log,
         )
 
-    def _evidence(self, beat: Beat) -> Evidence:
+    def _evidence(self, heartbeat: Heartbeat) -> Evidence:
         """Collect the evidence from every node, before any node ends a rank."""
         self._peers.ask("collect", hung=self._hung)
-        by_node = [self._local.evidence(self._hung, beat), *self._peers.evidence(beat)]
+        by_node = [self._local.evidence(self._hung, heartbeat), *self._peers.evidence(heartbeat)]
         ranks = [rank for evidence in by_node for rank in evidence.ranks]
         launcher_log = "".join(evidence.launcher_log for evidence in by_node)
         ras = self._local.ras_status(self._ports, ranks)
-        beat()
+        heartbeat()
         return Evidence(ranks=snapshot.thinned(ranks), launcher_log=launcher_log[-2 * files.TAIL_CHARACTERS :], ras=ras)
 
     def _launcher_code(self) -> Optional[int]:
@@ -125,8 +125,10 @@ class Launch:
     def _catch_up(self) -> bool:
         """Read what the ranks have done since the last call, and tell whether any made progress."""
         self._local.reap()
-        if self._across_nodes and not self._ranks[0].history.groups and not network.is_free(self._ports[0]):
-            self._local.signal("store")  # other nodes cannot see that without disturbing it
+        # Tell the other nodes once the TCPStore listens. They could find out only by connecting, which disturbs it.
+        still_starting = not self._ranks[0].history.groups
+        if self._across_nodes and still_starting and not network.is_free(self._ports[0]):
+            self._local.signal("store")
         self._peers.catch_up()
         progress = [rank.update() for rank in self._ranks]
         if any(rank.failed for rank in self._ranks):
@@ -153,7 +155,8 @@ class Launch:
         else:
             signal.sigtimedwait([signal.SIGCHLD], POLL_S)
 
-    def _was_only_slow(self, phases: List[Phase], quiet_s: float) -> None:
+    def _extend_deadlines(self, phases: List[Phase], quiet_s: float) -> None:
+        """Allow more time in phases that went on after their deadline, and so were slow and not hung."""
         for phase in phases:
             self._deadlines_s[phase] = max(self._deadlines_s[phase], 2 * quiet_s)
             self._notes.append(f"slow, not hung: {quiet_s:.0f} s without progress in {phase}")
@@ -167,7 +170,7 @@ class Launch:
         doomed = any(rank.failed for rank in self._ranks)
         return self._batch.grace and not doomed and quiet_s <= GRACE_FACTOR * deadline_s
 
-    def _watch(self, beat: Beat) -> float:
+    def _watch(self, heartbeat: Heartbeat) -> float:
         """Wait until the launch is over or hung, and return how long it had been silent."""
         began = progress_t = polled_t = time.monotonic()
         overdue: List[Phase] = []
@@ -175,12 +178,13 @@ class Launch:
             self._pause(began)
             now = time.monotonic()
             if self._catch_up():
-                self._was_only_slow(overdue, now - progress_t)
+                if overdue:
+                    self._extend_deadlines(overdue, now - progress_t)
                 overdue = []
                 progress_t = now
             if self._is_over():
                 return now - progress_t
-            beat()
+            heartbeat()
             if self._waits_for_a_lookup(now - progress_t):  # the clock stops
                 self._lookup_s += now - polled_t
                 progress_t += now - polled_t
@@ -198,8 +202,11 @@ class Launch:
         lines = [line for rank in self._ranks for line in rank.log]
         text = "\n".join([*lines, self._local.launcher_log()]).lower()
         port_in_use = "address already in use" in text or "eaddrinuse" in text
-        if port_in_use and not (check.reuses_port and all(map(network.is_free, self._ports))):
-            return "another program had taken the port"
+        if port_in_use:
+            # A check that reuses its own port may cause that error itself. Then nobody else holds the ports now.
+            caused_by_the_check = check.reuses_port and all(map(network.is_free, self._ports))
+            if not caused_by_the_check:
+                return "another program had taken the port"
         if self._lookup_s > self._batch.timeout_s / 2 and not check.fails_lookups:
             return "a name lookup used up torch's timeout"
         return None

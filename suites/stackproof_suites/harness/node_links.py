@@ -14,7 +14,7 @@ MEET_LIMIT_S = 80.0
 ANSWER_LIMIT_S = 80.0
 GREETING_LIMIT_S = 5.0
 POLL_S = 0.002
-Beat = Callable[[], None]
+Heartbeat = Callable[[], None]  # called while waiting, to show the host that this supervisor is alive
 
 
 class LostNode(Exception):
@@ -56,21 +56,21 @@ class Link:
             raise LostNode(f"node {self.name} was lost")
         return wanted
 
-    def wait(self, kind: str, beat: Beat, limit_s: float = ANSWER_LIMIT_S) -> Json:
+    def wait(self, kind: str, heartbeat: Heartbeat, limit_s: float = ANSWER_LIMIT_S) -> Json:
         limit = time.monotonic() + limit_s
         while time.monotonic() < limit:
             messages = self.take(kind)
             if messages:
                 return messages[0]
-            beat()
+            heartbeat()
             time.sleep(POLL_S)
         raise LostNode(f"node {self.name} did not answer for {limit_s:.0f} s")
 
 
-def _greeted(connection: socket.socket, token: str, beat: Beat) -> Json:
+def _greeted(connection: socket.socket, token: str, heartbeat: Heartbeat) -> Json:
     link = Link(connection, "unknown")
     try:
-        hello = link.wait("hello", beat, GREETING_LIMIT_S)
+        hello = link.wait("hello", heartbeat, GREETING_LIMIT_S)
         if hmac.compare_digest(str(hello["token"]), token):
             return dict(hello, link=link)
     except (LostNode, ValueError, KeyError, TypeError):
@@ -79,7 +79,7 @@ def _greeted(connection: socket.socket, token: str, beat: Beat) -> Json:
     return {}
 
 
-def lead(team: Team, beat: Beat) -> List[Link]:
+def lead(team: Team, heartbeat: Heartbeat) -> List[Link]:
     """Wait for the other nodes, and return a link to each, in the order of the nodes."""
     names = [str(name) for name in team.names]
     links: Dict[int, Link] = {}
@@ -90,16 +90,16 @@ def lead(team: Team, beat: Beat) -> List[Link]:
         events.publish(team.meeting, {"port": server.getsockname()[1]})
         limit = time.monotonic() + MEET_LIMIT_S
         while len(links) + 1 < len(names):
-            beat()
+            heartbeat()
             try:
-                hello = _greeted(server.accept()[0], team.token, beat)
+                hello = _greeted(server.accept()[0], team.token, heartbeat)
             except socket.timeout:
                 hello = {}
             if hello:
                 link = links[hello["node"]] = hello["link"]
                 link.name = names[hello["node"]]
                 link.send("welcome")
-                link.wait("ping", beat)
+                link.wait("ping", heartbeat)
                 link.send("pong", t=time.monotonic())
             elif time.monotonic() > limit:
                 absent = [name for node, name in enumerate(names) if node and node not in links]

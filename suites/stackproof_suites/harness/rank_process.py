@@ -75,7 +75,7 @@ class RankProcess:
             return Outcome.HANG
         if self.history.error or (self._nccl_error and self.code == -signal.SIGABRT):
             return Outcome.ERROR
-        if self.code is None:  # its launcher took the status
+        if self.code is None:  # the rank's launcher took its exit status
             return Outcome.OK if self.history.finished else Outcome.CRASH
         if self.code < 0:
             return Outcome.CRASH

@@ -45,6 +45,6 @@ def main(serve: Callable[[str, Setup], int], exchange: str, scratch_parent: Opti
         print(f"the supervisor ended with {'signal' if code < 0 else 'status'} {abs(code)}", flush=True)
     procs.kill_descendants()
     files.remove_tree(scratch)
-    if not by_input and _host_is_gone(lifeline, False):  # it was killed, and cannot tidy up itself
+    if not by_input and _host_is_gone(lifeline, False):  # the host was killed, and cannot tidy up itself
         shutil.rmtree(setup.private if scratch_parent == exchange else exchange, ignore_errors=True)
     return 1 if code else 0

@@ -8,7 +8,7 @@ from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from stackproof_suites.evidence import nodes
 from stackproof_suites.harness.local_ranks import LocalRanks
-from stackproof_suites.harness.node_links import Beat, Link
+from stackproof_suites.harness.node_links import Heartbeat, Link
 from stackproof_suites.protocol import Batch, Context, Evidence, Json, LaunchRequest, from_json, to_json
 from stackproof_suites.system import events, files
 
@@ -86,14 +86,14 @@ class Peers:
         for link in self._links:
             link.send(kind, **fields)
 
-    def evidence(self, beat: Beat) -> List[Evidence]:
-        return [from_json(Evidence, link.wait("evidence", beat)["evidence"]) for link in self._links]
+    def evidence(self, heartbeat: Heartbeat) -> List[Evidence]:
+        return [from_json(Evidence, link.wait("evidence", heartbeat)["evidence"]) for link in self._links]
 
-    def survivors(self, beat: Beat) -> List[int]:
+    def survivors(self, heartbeat: Heartbeat) -> List[int]:
         """Wait until every follower has ended its ranks, and return the processes that would not die."""
         pids = []
         for link in self._links:
-            pids += link.wait("ended", beat)["survivors"]
+            pids += link.wait("ended", heartbeat)["survivors"]
             link.take("news")  # what was still on its way belongs to no later launch
         return pids
 

@@ -56,7 +56,7 @@ class Pulse(NamedTuple):
     timeout_s: Optional[float] = None  # torch's own
     is_intact: bool = True  # no rank has ended or failed
     all_moved_t: Optional[float] = None  # since when every rank has moved. None unless all are at work
-    is_refused: bool = False  # it is a workload that cannot count, and need not go on
+    is_refused: bool = False  # the job is a workload that cannot count, and need not go on
 
     def shifted(self, seconds: float) -> "Pulse":
         """Return the pulse with its times on another node's clock."""
@@ -200,7 +200,7 @@ class Node:
             self._take_output(data)
         self.progress.update()
         is_over = self._is_over()
-        if is_over:  # its last words, and the status of a launcher that has only just ended
+        if is_over:  # read the job's last output, and the status of a launcher that has only just ended
             self._read(POLL_S)
             self._reap()
         return self._pulse(is_over)

@@ -99,7 +99,7 @@ _LOADERS: Dict[Tuple[str, ...], Callable[[str], Any]] = {
 def _read(name: str, path: str, beat: Callable[[], None]) -> OutputFile:
     for endings, load in _LOADERS.items():
         if path.lower().endswith(endings):
-            with contextlib.suppress(Exception):  # it is something else, or the stack lacks the library
+            with contextlib.suppress(Exception):  # the file is of another type, or the stack lacks the library
                 return _array_output(name, load(path))
     with open(path, "rb") as stream:
         if os.path.getsize(path) <= LARGEST_TEXT:

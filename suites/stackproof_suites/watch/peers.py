@@ -5,7 +5,7 @@ import time
 from typing import Callable, List
 
 from stackproof_suites.evidence import nodes
-from stackproof_suites.harness.node_links import ANSWER_LIMIT_S, POLL_S, Beat, Link, LostNode
+from stackproof_suites.harness.node_links import ANSWER_LIMIT_S, POLL_S, Heartbeat, Link, LostNode
 from stackproof_suites.protocol import from_json, to_json
 from stackproof_suites.system import files
 from stackproof_suites.watch import questions
@@ -58,17 +58,17 @@ class Peers:
             self._listen(link)
         return list(self._pulses.values())
 
-    def answers(self, beat: Beat) -> List[Answer]:
-        return [from_json(Answer, link.wait("answer", beat)["answer"]) for link in self._links]
+    def answers(self, heartbeat: Heartbeat) -> List[Answer]:
+        return [from_json(Answer, link.wait("answer", heartbeat)["answer"]) for link in self._links]
 
-    def wait_for_the_end(self, beat: Beat) -> None:
+    def wait_for_the_end(self, heartbeat: Heartbeat) -> None:
         limit = time.monotonic() + ANSWER_LIMIT_S
         for link in self._links:
             while not link.take("ended"):
                 if time.monotonic() > limit:
                     raise LostNode(f"node {link.name} did not end its part of the job")
                 self._listen(link)
-                beat()
+                heartbeat()
                 time.sleep(POLL_S)
             self._listen(link)
         self.tell("bye")
@@ -78,12 +78,12 @@ def output_to(leader: Link) -> WholeLines:
     return WholeLines(lambda data: leader.send("output", data=base64.b64encode(data).decode()))
 
 
-def answer(node: Node, name: str, depth: Depth, beat: Beat) -> Answer:
+def answer(node: Node, name: str, depth: Depth, heartbeat: Heartbeat) -> Answer:
     """Return what this node knows of the job."""
-    reply = questions.ask(node.ranks, depth, node.py_spy, beat)
+    reply = questions.ask(node.ranks, depth, node.py_spy, heartbeat)
     reply = reply._replace(evidence=nodes.on_node(reply.evidence, name or None), output=files.ending(node.tail))
     if depth in (Depth.LEFT, Depth.NATIVE):  # a report follows
-        return reply._replace(training=node.training(beat), refusal=node.refusal())
+        return reply._replace(training=node.training(heartbeat), refusal=node.refusal())
     return reply
 
 

@@ -74,7 +74,7 @@ class Process:
         self.was_found = True
         self.alive_t = time.monotonic()
         program = procs.read(self.pid, "comm").strip()
-        if program != self.program or self.alive_t - self.began_t < 2:  # it may have become another program
+        if program != self.program or self.alive_t - self.began_t < 2:  # the process may have called exec
             self.program = program
             self.given = places.in_environment(self.pid) or self.given
 

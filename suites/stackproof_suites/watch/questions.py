@@ -29,7 +29,7 @@ class Depth(Word):
     """How much the ranks are asked. Each includes those before it."""
 
     LEFT = "left"  # nothing: only what they have left behind is read
-    COUNTS = "counts"  # their flight recorders
+    COUNTS = "counts"  # the ranks' flight recorders
     STACKS = "stacks"  # the stack of every process
     NATIVE = "native"  # the ranks' native stacks, for which py-spy pauses them
 

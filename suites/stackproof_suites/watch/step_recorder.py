@@ -36,7 +36,7 @@ class Recorder:
         self._pid = os.getpid()
         self._fd = os.open(step_log.path_for(folder, self._pid), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         self._torch = sys.modules["torch"]
-        self._gpu: Any = None  # that of the first backward pass on one. Any other might get a context from us
+        self._gpu: Any = None  # the GPU of the first backward pass. Asking about any other could create a context there
         self._queued: Deque[_Queued] = collections.deque()
         self._last_event: Any = None
         self._last_t = 0.0

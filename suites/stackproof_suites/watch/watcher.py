@@ -57,7 +57,7 @@ class _CommandEnd(NamedTuple):
 
     node: int  # the first on which the command failed, or else 0
     code: int
-    errors: List[str]  # that the ranks raised, with those of that node first
+    errors: List[str]  # what the ranks raised, with the errors of that node first
 
     @property
     def failed(self) -> bool:

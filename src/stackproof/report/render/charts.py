@@ -45,7 +45,7 @@ class Point(NamedTuple):
 
 class Curve(NamedTuple):
     stack: str
-    reference: bool  # it is nccl-tests' own, in that stack
+    reference: bool  # the curve is that of nccl-tests in this stack
     points: list[Point]
 
 
@@ -55,7 +55,7 @@ class Chart:
 
     title: str
     panels: list[Panel]
-    stacks: list[str]  # those that stand out
+    stacks: list[str]  # the stacks that are drawn boldly
     faint: int  # how many do not
     has_reference: bool
     has_ratios: bool

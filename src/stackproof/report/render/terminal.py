@@ -131,7 +131,7 @@ def print_verdicts(console: Console, summary: Summary) -> None:
     for stack in summary.stacks:
         paragraph(_stack_lines(summary, stack))
     paragraph([*(workload.text for workload in summary.workloads), *map(_published_line, summary.published)])
-    paragraph([summary.warning, *summary.caveats, *summary.expired_acceptances], "yellow")
+    paragraph([summary.warning, *summary.caveats, *summary.acceptance_warnings], "yellow")
     if len(summary.stacks) > 1 or not summary.own_job:  # one job's decision is all of its answer
         paragraph([f"{summary.answer}."], "bold")
         console.print()

@@ -78,7 +78,7 @@ def _is_new_trouble(judgement: Judgement, stack: StackResult) -> bool:
     by_name = {other.name: other for other in judgement.stacks}
     baseline = by_name[judgement.run.baseline_of(stack.name)]
     in_first_run = [other for other in judgement.stacks if other.baseline and other.entry.spec == stack.entry.spec]
-    if in_first_run and in_first_run[0] is not baseline:  # it was rejected then, so it has that run's baseline
+    if in_first_run and in_first_run[0] is not baseline:  # run 1 rejected it, so its baseline is run 1's
         return not in_first_run[0].rejected
     return not baseline.rejected or any(result.change is Change.WORSE for result in stack.checks.values())
 

@@ -55,7 +55,7 @@ def pairs(explanation: Explanation) -> str | None:
     tested = set()
     failing = set()
     for pair in explanation.pairs:
-        if pair.time_us:  # it tested speed
+        if pair.time_us:  # this pair was tested for speed, and not for a failure
             continue
         names = tuple(map(str, pair.hosts or pair.members))
         tested.add(names)

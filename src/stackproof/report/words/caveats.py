@@ -1,12 +1,16 @@
 """What must be read beside the verdicts, though it decides none of them."""
 
+import itertools
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from packaging.utils import canonicalize_name
 
+from stackproof.config import Acceptance
 from stackproof.diagnose import nodes, stack_diff
 from stackproof.judge.checks import CheckResult
+from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import phrases
 from stackproof.report.words import checks, decision, reasons
@@ -91,4 +95,28 @@ def notes(judgement: Judgement) -> list[str]:
         lines.append(f"The control differs from the baseline in {check}, so only a larger slowdown there counts.")
     lines += [reasons.expiry(rule) for rule in judgement.expired_acceptances]
     lines += [f"An acceptance matches no finding of this run: {rule.reason}" for rule in judgement.unused_acceptances]
+    return lines
+
+
+def _near_misses(judgement: Judgement, rule: Acceptance) -> Iterator[str]:
+    """Say how to mend a rule that names the check of a finding, but does not cover that finding."""
+    for stack in judgement.stacks:
+        for reason in stack.reasons:
+            names_the_check = rule.check and reason.check and fnmatchcase(reason.check, rule.check)
+            if not (names_the_check and reason.is_finding and judgement.gates(stack, reason)):
+                continue
+            needed = f'kind = "{reason.kind}"'
+            if reason.verdict in (Verdict.WRONG, Verdict.BROKEN):
+                needed = f'verdict = "{reason.verdict}"'
+            yield (
+                f"The [[accept]] rule for {rule.check} does not cover the finding on {stack.name}. "
+                f"To cover it, the rule needs {needed}, and its other keys must match."
+            )
+
+
+def about_acceptances(judgement: Judgement) -> list[str]:
+    """Warn of each rule that has expired, or that just misses a finding."""
+    lines = list(map(reasons.expiry, judgement.expired_acceptances))
+    for rule in judgement.unused_acceptances:
+        lines += itertools.islice(_near_misses(judgement, rule), 1)
     return lines

@@ -52,7 +52,7 @@ def warning(manifest: Manifest) -> str | None:
     if manifest.rehearsal:
         return (
             "No GPU was tested. This host has none, so this is a rehearsal on CPU with Gloo: it says nothing "
-            "about NCCL or CUDA, and comparisons between stacks do not decide the exit code."
+            "about NCCL or CUDA. Failures and wrong results decide the exit code, but speed and memory do not."
         )
     if manifest.device == "cpu" and traits.source(manifest).watched:
         return "No GPU was tested. The job ran on CPU, which says nothing about NCCL or CUDA."
@@ -88,7 +88,7 @@ def _how_it_fails(result: CheckResult) -> str:
     does = _DOES[result.worst]
     if result.traits.timing is Timing.JOB:
         launches = f"in {result.worst_count} of {len(result.trials)} launches"
-        if result.example and result.example.failed_after_s is None:  # it failed only beside the baseline
+        if result.example and result.example.failed_after_s is None:  # the launch ended well, but unlike the baseline's
             return f"{launches} of {result.check}, {result.example.message}".rstrip(".")
         return f"{result.check} {does} {launches}"
     if result.traits.own_job:
@@ -190,7 +190,7 @@ def _doubt(judgement: Judgement, stack: StackResult) -> str:
         return f"No decision on {name} yet: {check} looks worse than on the baseline."
     if isinstance(stack.reasons[0].fact, GuardFailure):
         return f"No decision on {name} yet: a plain all-reduce failed once, just after a trial had been killed."
-    if stack.baseline:  # it was compared with nothing
+    if stack.baseline:  # a baseline is compared with nothing
         return f"No decision on {name} yet: no required check failed, but this run cannot show that it is safe."
     return f"No decision on {name} yet: no required check failed, but it is not shown to be as fast as the baseline."
 

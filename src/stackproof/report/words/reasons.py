@@ -5,6 +5,7 @@ import math
 
 from stackproof.config import Acceptance
 from stackproof.judge import facts, losses, workloads
+from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import SizeRange
 from stackproof.judge.facts import Limit, Obstacle
@@ -42,9 +43,7 @@ def _broken(broken: facts.Broken) -> str:
     return broken.error
 
 
-@fact.register
-def _failed(failed: facts.Failed) -> str:
-    result = failed.result
+def _how_it_failed(result: CheckResult) -> str:
     text = f"{result.check}: {tallies.tally(result.trials)}"
     if result.phase and result.phase is not Phase.WORK:  # "work" names no place
         text += f", in {result.phase}"
@@ -57,8 +56,16 @@ def _failed(failed: facts.Failed) -> str:
 
 
 @fact.register
+def _failed(failed: facts.Failed) -> str:
+    text = _how_it_failed(failed.result)
+    if failed.baseline_skip:
+        text += f" The baseline skipped this check ({failed.baseline_skip.rstrip('.')}), but a failure counts even so."
+    return text
+
+
+@fact.register
 def _failed_on_control(failed: facts.FailedOnControl) -> str:
-    return f"On the control, which is the same stack: {fact(facts.Failed(failed.result))}"
+    return f"On the control, which is the same stack: {_how_it_failed(failed.result)}"
 
 
 @fact.register

@@ -35,13 +35,13 @@ def _loss(row: summary.Workload) -> str:
 def _parts(row: summary.Workload) -> Iterator[str]:
     yield _speed(row)
     if row.first_step_s:
-        yield f"the first after {units.show_seconds(row.first_step_s)}"
+        yield f"{units.show_seconds(row.first_step_s)} until the first step"
     if row.steps and row.wall_s:
         yield f"{units.show_seconds(row.wall_s)} in all"
     if row.gpu_bytes:
-        yield f"{units.show_bytes(row.gpu_bytes)} on a GPU"
+        yield f"peak GPU memory {units.show_bytes(row.gpu_bytes)}"
     if row.host_bytes:
-        yield f"{units.show_bytes(row.host_bytes)} on the host"
+        yield f"peak host memory {units.show_bytes(row.host_bytes)}"
     if row.launches or row.loss:
         yield _loss(row)
 

@@ -96,7 +96,7 @@ class ImageBuilder:
 
     def discard(self) -> None:
         while self._made:
-            with contextlib.suppress(*images.ENGINE_ERRORS):  # its build may have failed
+            with contextlib.suppress(*images.ENGINE_ERRORS):  # the image is missing if its build failed
                 self._client.images.remove(self._made.pop())
 
     def _check_mounting(self, image: Image) -> None:
@@ -148,7 +148,7 @@ class ImageBuilder:
         for layer in added:
             below = self._client.images.get(str(prepared.image_id))
             tag = self._tracked(images.tag_for(layer, below))
-            with layers.holding_torch(layer):
+            with layers.explaining_torch_conflicts(layer):
                 image = images.build(self._client, layer, below, self._config.torch_index, log)
             python, packages = images.packages(self._client, image)
             if layer.requirements:

@@ -30,7 +30,7 @@ def _remove(volume: Volume) -> None:
         try:
             volume.remove(force=True)
             return
-        except docker.errors.APIError:  # its container is still being removed
+        except docker.errors.APIError:  # the volume's container is still being removed
             time.sleep(0.1)
         except ENGINE_ERRORS:  # `clean` finds it by its label
             return

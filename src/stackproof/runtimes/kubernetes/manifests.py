@@ -80,7 +80,7 @@ def _container(config: Config, wanted: Wanted) -> Json:
     container["env"] = [{"name": name, "value": value} for name, value in env.items()]
     container["resources"] = {"limits": exclusive_resources(config, wanted.gpus)}
     container["volumeMounts"] = [mount for _, mount in _volumes(config, wanted.shm_size)]
-    if config.kubernetes.rdma:  # it pins memory
+    if config.kubernetes.rdma:  # RDMA needs to pin memory
         container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
     return {key: value for key, value in container.items() if value}
 

@@ -145,7 +145,7 @@ class Namespace:
         try:
             self._call(self._batch.create_namespaced_job, body=job, field_validation="Strict")
         except Refused as error:
-            if error.status != 409:  # it was made by an earlier try, whose answer was lost
+            if error.status != 409:  # 409: an earlier try made the object, but its answer was lost
                 raise
 
     def delete_job(self, name: str, patient: bool = True) -> None:

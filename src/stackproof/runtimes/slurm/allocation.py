@@ -125,7 +125,7 @@ class Allocation:
             process.kill()
             process.wait()
             for job in {*re.findall(r"job allocation (\d+)", output.read_text(errors="replace"))}:
-                with contextlib.suppress(HarnessFault):  # it has usually ended already
+                with contextlib.suppress(HarnessFault):  # the Slurm job has usually ended already
                     query("scancel", job)
 
     @contextlib.contextmanager

@@ -54,11 +54,11 @@ class HostFacts:
     engine: str | None = None  # the first that answers this user
     has_infiniband: bool = False
     has_gpu_driver: bool = False
-    interfaces: list[str] = field(default_factory=list)  # those with a route, but for containers' own
+    interfaces: list[str] = field(default_factory=list)  # interfaces with a route, except those of containers
     adapters: list[str] = field(default_factory=list)  # the active RDMA ports, with their rates
     gpus: list[Gpu] = field(default_factory=list)
     no_gpus: str = ""  # why
-    gloo_interface: str | None = None  # that of its address, where Gloo would otherwise offer the others loopback
+    gloo_interface: str | None = None  # set where Gloo would otherwise offer loopback to the other hosts
 
 
 def with_arguments(script: str, *arguments: str) -> str:

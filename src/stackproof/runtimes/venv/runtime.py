@@ -154,7 +154,7 @@ class VenvRuntime(Runtime):
                 if layer is not recipe[-1]:  # the same versions as in the stack without the later layers
                     listing = str(layer_folder / FINISHED)
                     arguments = [*arguments, "-c", listing] if layer.requirements else ["--no-deps", "-r", listing]
-                with layers.holding_torch(layer):
+                with layers.explaining_torch_conflicts(layer):
                     _uv(["pip", "install", "--python", python, *arguments], env, log)
         subprocess.run([python, paths.IMAGES / "warm.py"], capture_output=True, check=False)
         (folder / FINISHED).write_text("\n".join(_packages(python)))

@@ -10,7 +10,7 @@ from stackproof_suites.api.device import Cuda
 from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.rank import Rank, Unsupported
 from stackproof_suites.checks.bench import timing
-from stackproof_suites.protocol import Sample, SurveyLimit, Sweep
+from stackproof_suites.protocol import BandwidthProbeLimit, Sample, Sweep
 
 CALLS_PER_BATCH = 20
 MOST_BATCHES = 10
@@ -104,7 +104,7 @@ class Buffers:
         warm_us = self._batch(count, [slot_calls[0], slot_calls[-1]], "blocking", 1, guess_s)
         call_s = self.rank.largest(min(warm_us)) / 1e6
         self.byte_s = call_s / size
-        if not modes:  # the survey, from which the host learns the bandwidth
+        if not modes:  # the bandwidth probe, from which the host learns the bandwidth
             self._emit(size, "blocking", 1, warm_us)
 
         affordable = max(int(seconds / call_s), 2)
@@ -128,8 +128,8 @@ class Buffers:
         factor = self.collective.bus_factor(self.rank.size)
         self.rank.sample(Sample(size, self.dtype, mode, self.form, factor, times_us, per_batch))
 
-    def too_slow(self, count: int, limit: SurveyLimit) -> bool:
-        """Tell whether a survey should end before this size.
+    def too_slow(self, count: int, limit: BandwidthProbeLimit) -> bool:
+        """Tell whether a bandwidth probe should end before this size.
 
         All ranks answer alike, as they agreed on the last time.
         """
@@ -169,7 +169,7 @@ def _chunk_counts(rank: Rank, collective: Collective, request: Sweep) -> List[in
 def _sweep(rank: Rank, collective: Collective, form: str, request: Sweep, counts: List[int]) -> None:
     buffers = Buffers(rank, collective, form, request.dtype, max(counts))
     for count in counts:
-        if rank.params.survey_limit and buffers.too_slow(count, rank.params.survey_limit):
+        if rank.params.probe_limit and buffers.too_slow(count, rank.params.probe_limit):
             break
         buffers.measure(count, request.modes, rank.params.seconds_per_size)
 

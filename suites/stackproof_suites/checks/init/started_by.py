@@ -9,6 +9,8 @@ from stackproof_suites.api.registry import check, each, feature
 from stackproof_suites.checks.init.programs import rendezvous_env, startup
 from stackproof_suites.protocol import Features, Phase, Timing
 
+HOROVOD_COUNT = 1021  # elements; a prime, so that no chunk size divides it
+
 
 def needs_mpirun(features: Features) -> Optional[str]:
     if not features.mpirun:
@@ -66,13 +68,14 @@ def horovod(rank: Rank) -> None:
         raise RuntimeError(f"Horovod made this rank {hvd.rank()} of {hvd.size()}: was it built for another MPI?")
     rank.phase(Phase.FIRST_COLLECTIVE)
     data = rank.data()
-    tensor = patterns.fill(rank.empty(1021), data.row(rank.rank))
+    tensor = patterns.fill(rank.empty(HOROVOD_COUNT), data.row(rank.rank))
     with rank.collective("broadcast"):
         received = hvd.broadcast(tensor, root_rank=0)
     rank.expect_pattern(received, data.row(0), "Horovod broadcast")
     rank.phase(Phase.WORK)
     with rank.collective("all_reduce"):
         total = hvd.allreduce(tensor, op=hvd.Sum) if hasattr(hvd, "Sum") else hvd.allreduce(tensor, average=False)
-    rank.expect_pattern(total, data.combined([(other, 0) for other in range(rank.size)]), "Horovod all_reduce")
+    first_chunks = [(other, 0) for other in range(rank.size)]  # each a rank and the number of its chunk
+    rank.expect_pattern(total, data.combined(first_chunks), "Horovod all_reduce")
     rank.phase(Phase.TEARDOWN)
     hvd.shutdown()

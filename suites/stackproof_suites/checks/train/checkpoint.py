@@ -69,7 +69,7 @@ def _resume(reference: Reference, folder: str, group: Group, with_fsdp2: bool) -
         rank.wrong(f"{title}: the nested scalars are {job.progress}, not {PROGRESS}")
     if trainee:
         trainee.expect_weights(STEPS - 2)
-        trainee.step(STEPS - 1)  # it ends at the reference's weights only if Adam has its moments and its count back
+        trainee.step(STEPS - 1)  # this reaches the reference's weights only if Adam's moments and count were restored
 
 
 def run(rank: Rank) -> None:

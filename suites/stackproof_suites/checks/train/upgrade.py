@@ -141,5 +141,5 @@ def run(rank: Rank) -> None:
         folder = folders.new(rank, f"handed {handed.name}")
         folders.unpack(rank, handed.files, folder)
         for path, difference in _read(rank, handed.name, folder).items():
-            if difference and path in handed.sound:
+            if difference and path in handed.verified:
                 rank.wrong(f"{path}, from the other stack's {handed.name}", difference)
