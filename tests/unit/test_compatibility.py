@@ -110,7 +110,10 @@ def test_a_stored_run_has_the_same_summary_and_exit_code(command, tmp_path, fold
 
 def test_two_runs_of_watch_with_a_flag_that_takes_no_value_compare(command):
     code, out = command("compare", SECOND / "watch-1", SECOND / "watch-2", "--json")
-    assert (code, json.loads(out)["answer"]) == (1, "Run 2 has findings, as run 1 had")
+    summary = json.loads(out)
+    assert (code, summary["answer"]) == (1, "Run 2 has findings, as run 1 had")
+    assert summary["caveats"][0].startswith("Settings differ in run 2: the command: python")  # by its port
+    assert all(stack["decision"].startswith(f"In {stack['name']} the job hangs") for stack in summary["stacks"])
 
 
 @each_release

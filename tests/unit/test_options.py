@@ -116,7 +116,7 @@ def test_the_command_line_fills_every_option(monkeypatch):
     [
         ({"trails": 3}, "Did you mean 'trials'"),
         ({"trials": 0}, "at least 1"),
-        ({"runtime": "dokcer"}, "Did you mean 'docker'"),
+        ({"device": "gpu"}, "Choose one of auto, cuda, cpu"),
         ({"only": "init/*"}, "'only' is not valid"),
         ({"nodes": 2}, "--nodes is for other machines"),
     ],

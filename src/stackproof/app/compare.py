@@ -1,5 +1,6 @@
 """Joins stored runs into one, so that `compare` is judged and reported like any other run."""
 
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 from stackproof.errors import UsageError
@@ -30,6 +31,8 @@ def _hardware(manifest: Manifest) -> dict[str, object]:
 
 def _settings(manifest: Manifest) -> dict[str, object]:
     settings: dict[str, object] = {"source": manifest.source}
+    if manifest.source == "watch":
+        settings["the command"] = shlex.join(manifest.command)
     for flag, value in commands.flags(manifest).items():
         settings[flag] = " ".join(value) if isinstance(value, list) else value
     # For these, what the run really used counts, and not what was typed.

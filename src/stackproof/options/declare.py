@@ -47,7 +47,8 @@ def _check(value: Any, declaration: Option) -> None:
         return
     flag = declaration.flag
     if declaration.choices and value not in declaration.choices:
-        raise UsageError(f"{flag} has no {value!r}. {suggest(value, declaration.choices)}")
+        # All choices are listed, since the nearest in spelling may be the opposite, as cpu is to gpu.
+        raise UsageError(f"{flag} has no {value!r}. Choose one of {', '.join(declaration.choices)}.")
     if declaration.minimum is not None and value < declaration.minimum:
         raise UsageError(f"{flag} is {value}, and must be at least {declaration.minimum}.")
     if declaration.maximum is not None and value > declaration.maximum:

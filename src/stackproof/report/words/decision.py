@@ -230,16 +230,17 @@ def job_detail(result: CheckResult) -> str:
     return (result.blame.text or (result.example.message if result.example else "") or "").rstrip(".")
 
 
-def _failed_job_sentence(stack: StackResult, result: CheckResult) -> str:
+def _failed_job_sentence(judgement: Judgement, stack: StackResult, result: CheckResult) -> str:
     """The user's job may well have the bug, so this says nothing of the stack's safety."""
-    subject = f"In {stack.name} the job" if stack.entry.spec else "The job"
+    needs_its_name = stack.entry.spec or len(judgement.stacks) > 1
+    subject = f"In {stack.name} the job" if needs_its_name else "The job"
     return ": ".join(filter(None, (f"{subject} {job_does(result)}", job_detail(result)))) + "."
 
 
 def sentence(judgement: Judgement, stack: StackResult) -> str:
     """Say what to do about a stack."""
     if (failed := failed_job(judgement, stack)) and not stack.accepted:
-        return _failed_job_sentence(stack, failed)
+        return _failed_job_sentence(judgement, stack, failed)
     if stack.rejected:
         return f"{_rejection(judgement, stack)}: {_trouble(stack)}"
     if stack.verdict is Verdict.INCOMPLETE:
