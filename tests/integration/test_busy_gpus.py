@@ -72,7 +72,7 @@ def test_a_real_report_of_a_desktop_beside_two_jobs(shared, monkeypatch):
     answer_the_full_query(monkeypatch, capture.partition("# load :: query (-q)")[2])
     uuid = "GPU-00000000-0000-0000-0000-000000000000"
     listed = [[uuid, "2165", "/usr/bin/kwin_wayland"], [uuid, "5021", "ffmpeg"], [uuid, "5022", "ffmpeg"]]
-    monkeypatch.setattr(nvidia, "_smi", lambda query: listed)
+    monkeypatch.setattr(nvidia, "_query", lambda query: listed)
     assert nvidia.processes() == {uuid: {"5021", "5022"}}
 
 
