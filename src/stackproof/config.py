@@ -133,6 +133,8 @@ class WorkloadSection(_Section):
     step_time_unit: Literal["s", "ms", "us"] = "s"
     throughput_pattern: Place | None = None
     outputs: Texts[Place] = []
+    checkpoint: Text[Place] | None = None
+    resume_command: Command | None = None
     output_tolerance: Text[Name] | None = None
 
 
@@ -154,6 +156,7 @@ class Config(_Section):
     exclude: Exclusions = []
     stacks: Texts[StackSpec] = []
     baseline: StackSpec | None = None
+    requirements: Texts[Place] = []
     base_image: Place | None = None
     torch_index: FreeText | None = None
     checks_file: Place | None = None

@@ -30,6 +30,10 @@ def main() -> int:
         from stackproof_suites.attach import reader
 
         return reader.serve(*words)
+    if role == "import":
+        from stackproof_suites.checks.packages import loading
+
+        return loading.main(*words)
     if role == "probe":
         return probe.main(*words)
     return rank_main.main(words[0], options)

@@ -64,6 +64,7 @@ class Timing(Word):
     START = "start"  # from init to the end of teardown
     BY_SIZE = "by size"  # a sweep, compared in ranges of sizes
     WHOLE = "whole"  # one figure, such as a training step
+    BY_CASE = "by case"  # a figure for each of several kernels
     REFERENCE = "reference"  # another program's figures, which are shown and not judged
     JOB = "job"  # the steps of the user's own command
 
@@ -85,6 +86,7 @@ class Per(Word):
     ONCE = "once"
     CALL = "call"
     START = "start"
+    PEAK = "peak"  # the most that one call holds while it runs
 
 
 class ProcessState(Word):
@@ -159,6 +161,8 @@ class Observed(NamedTuple):
     interface: Optional[Place] = None
     hosts: int = 1
     matmul_precision: Optional[Name] = None  # of float32 products, unless a job chooses: fp32 or TF32
+    kernel_libraries: Dict[Name, Name] = {}  # the versions of cuDNN, cuBLAS and Triton
+    defaults: Dict[Name, Name] = {}  # what torch does where a job does not choose
 
 
 class Features(NamedTuple):
@@ -170,6 +174,7 @@ class Features(NamedTuple):
     exclusive_gpus: bool = False  # only the host knows the compute mode
     device_id: bool = False  # init_process_group takes it
     torchrun: Optional[str] = None  # the module of torch's launcher
+    torchrun_restarts: bool = False  # the launcher can restart ranks, and be told to keep to loopback
     mpirun: Optional[str] = None
     mpirun_problem: Optional[str] = None  # why it cannot start processes here
     horovod: bool = False
@@ -277,6 +282,8 @@ class Batch(NamedTuple):
     own_checks: Optional[SourceFile] = None  # if its checks are the team's own
 
 
+# The file in the exchange folder that carries a workload's checkpoint to the host, or from it.
+CHECKPOINT_ARCHIVE = "checkpoint.tar"
 # A line that the watcher puts into a job's output. What follows it, the job printed as it was being ended.
 ENDING_LINE = "stackproof is ending the job."
 
@@ -288,6 +295,9 @@ class WorkloadRules(NamedTuple):
     mounts: List[str] = []
     writable: List[str] = []  # the user has allowed real writes to these
     outputs: List[str] = []  # patterns of the files to compare
+    checkpoint: Optional[str] = None  # the file or folder to which the job saves
+    keeps_checkpoint: bool = False  # what the job saves goes to the host
+    resumes: bool = False  # the job begins with what the baseline saved
 
 
 class WatchJob(NamedTuple):
@@ -351,6 +361,43 @@ class Readings(NamedTuple):
         """The growth per repeat in the stretch that grew least: a cache stops growing, and a leak does not."""
         least = min(after - before for before, after in zip(self.held, self.held[1:]))
         return max(least, 0) / self.repeats
+
+
+def kernel_title(case: str, dtype: str) -> str:
+    return f"{case} in {dtype}"
+
+
+class KernelTime(NamedTuple):
+    """The times of one case of a compute check."""
+
+    case: Name
+    dtype: Name
+    times_us: List[float]  # per call, in each batch
+    backend: Name = ""  # the operators that torch chose for it
+
+    @property
+    def title(self) -> str:
+        return kernel_title(self.case, self.dtype)
+
+
+class FailedPart(NamedTuple):
+    """One part of a check that failed, such as a package or a kernel. The check went on to its other parts."""
+
+    name: FreeText
+    message: FreeText
+    requires: List[Package] = []  # of a package: the requirements in its metadata
+
+    @property
+    def text(self) -> str:
+        return f"{self.name} fails: {self.message}"
+
+
+class ProgramResult(NamedTuple):
+    """What a small seeded program gave. Two stacks may both be right, and still differ in it."""
+
+    program: Name
+    numbers: List[float] = []
+    text: FreeText = ""  # a result that is no number, or the error that the program raised
 
 
 class WrongValue(NamedTuple):
@@ -485,6 +532,10 @@ class TrialResult(NamedTuple):
     written: List[Written] = []
     readings: List[Readings] = []  # of each thing, those of the rank that grew most
     shown: List[str] = []  # the types, forms and features that it really tried
+    kernels: List[KernelTime] = []
+    failed_parts: List[FailedPart] = []  # only where they are all that failed, so that the check ran to its end
+    results: List[ProgramResult] = []
+    caveats: List[str] = []  # what a team must know before it moves, though it decides no verdict
 
 
 class LaunchResult(NamedTuple):
@@ -509,7 +560,8 @@ class LaunchResult(NamedTuple):
 
     @property
     def may_have_harmed_gpus(self) -> bool:
-        return self.killed or any(failure.outcome in (Outcome.ERROR, Outcome.CRASH) for failure in self.failures)
+        ended_early = [trial.failure for trial in self.trials if trial.failure and not trial.failed_parts]
+        return self.killed or any(failure.outcome in (Outcome.ERROR, Outcome.CRASH) for failure in ended_early)
 
 
 class Source(Word):
@@ -577,6 +629,8 @@ class Training(NamedTuple):
     on_gpu: bool = False
     programs_failed: List[bool] = []  # of each Python program that it started, whatever the command's status
     outputs: List[OutputFile] = []
+    saved: bool = False  # the job wrote to its checkpoint
+    resumed: bool = False  # the job read the checkpoint that the baseline had saved
 
     @property
     def step_count(self) -> int:
@@ -589,6 +643,7 @@ class Refusal(NamedTuple):
     unprotected: Optional[str] = None  # why its files cannot be protected. It was not started
     other_torch: Optional[str] = None  # the folder of a torch that it loaded in place of the stack's
     other_python: Optional[str] = None  # the interpreter that ran in place of the stack's
+    unprotected_checkpoint: Optional[str] = None  # its path, where writes would be real. It was not started
 
 
 class WatchReport(NamedTuple):

@@ -349,7 +349,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
   memcpy(p->uuid.bytes, id, sizeof id);
   for (int i = 0; i < 6; i++) p->uuid.bytes[15 - i] = serial() >> 8 * i;
   p->totalGlobalMem = total_bytes(), p->pciBusID = pretend::bus(physical), p->major = 9;
-  p->multiProcessorCount = 132, p->warpSize = 32, p->maxThreadsPerBlock = 1024, p->maxThreadsPerMultiProcessor = 2048;
+  p->multiProcessorCount = 2, p->warpSize = 32, p->maxThreadsPerBlock = 1024, p->maxThreadsPerMultiProcessor = 2048;
   p->sharedMemPerBlock = 48 << 10, p->unifiedAddressing = 1;
   return cudaSuccess;
 }
@@ -670,6 +670,10 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
+  *value = 0;
+  return CUDA_SUCCESS;
+}
+CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute, CUdevice, CUdevice) {
   *value = 0;
   return CUDA_SUCCESS;
 }

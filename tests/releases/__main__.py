@@ -19,6 +19,7 @@ def read_arguments():
     parser.add_argument("versions", nargs="*", help="Default: the last patch of each minor release from 2.1.")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="Only the CPU, or only the pretend GPUs.")
     parser.add_argument("--again", action="append", default=[], metavar="GLOB", help="Run these though settled.")
+    parser.add_argument("--only", action="append", default=[], metavar="GLOB", help="Run and count only these.")
     parser.add_argument("--table", action="store_true", help="Run nothing, and show what is stored.")
     parser.add_argument("--results", type=Path, default=Path("results/releases"), metavar="DIR")
     return parser.parse_args()
@@ -26,7 +27,9 @@ def read_arguments():
 
 def results_of(version, arguments):
     devices = [device for device in versions.devices(version) if arguments.device in (None, device)]
-    return [Results(version, device, arguments.results.absolute() / f"{version}-{device}") for device in devices]
+    chosen = [check.name for check in select_checks(arguments.only)]
+    folder = arguments.results.absolute()
+    return [Results(version, device, folder / f"{version}-{device}", chosen) for device in devices]
 
 
 def run_what_is_open(version, results, again):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from releases import proofs
@@ -38,6 +38,7 @@ class Results:
     version: str
     device: str
     folder: Path
+    chosen: list[str] = field(default_factory=lambda: list(all_checks()))
 
     def checks(self):
         """The latest result of each check."""
@@ -53,7 +54,7 @@ class Results:
     def open_checks(self):
         """Those that have not run, or whose failure is not explained, each with its result."""
         latest = self.checks()
-        return {name: latest.get(name) for name in all_checks() if name not in latest or not is_settled(latest[name])}
+        return {name: latest.get(name) for name in self.chosen if name not in latest or not is_settled(latest[name])}
 
     def _proofs(self):
         path = self.folder / "proofs.json"
@@ -66,7 +67,7 @@ class Results:
     def open_proofs(self):
         """The defects whose proof has not run here, or says something else than their row."""
         showed = self._proofs()
-        wanted = proofs.wanted(self.version, self.device)
+        wanted = [each for each in proofs.wanted(self.version, self.device) if set(each.checks) & set(self.chosen)]
         return [defect for defect in wanted if showed.get(proofs.key(defect)) != defect.affects(self.version)]
 
     def problems(self):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from stackproof.app import parse
+from stackproof.builder import requirements
 from stackproof.config import Config
 from stackproof.options.commands import FolderOptions, StackOptions
 from stackproof.run.preparation import Preparer
@@ -40,7 +41,9 @@ class Command(ABC, Generic[Work, Result]):
     options: StackOptions
 
     def read_config(self) -> Config:
-        return parse.load_config(self.options.config, self.options.base_image)
+        config = parse.load_config(self.options.config, self.options.base_image)
+        config.requirements = [*config.requirements, *(self.options.requirements or [])]
+        return config
 
     def find_hardware(self, runtime: Runtime) -> Hardware:
         return Hardware()
@@ -83,6 +86,7 @@ def make_plan(command: Command[Work, Result]) -> Plan:
     selection = command.select_stacks(config, hardware)
     progress = _masked_progress(config, selection, command)
     placement = choose.place(runtime, selection.stacks, command.locked_packages())
+    selection.notes += requirements.notes_on_pins(selection.stacks)
     request = command.request_hardware(config, hardware, selection)
     return Plan(config, selection, placement, request, progress)
 
@@ -106,7 +110,8 @@ def _check_folders(options: StackOptions) -> None:
 
 def _masked_progress(config: Config, selection: Selection, command: Command[Work, Result]) -> Progress:
     """Make a Progress whose redactor knows every secret of this run. The debug log gets the same redactor."""
-    in_commands = [secret for section in config.workload for secret in in_line(section.command)]
+    commands = [command for section in config.workload for command in (section.command, section.resume_command)]
+    in_commands = [secret for command in commands for secret in in_line(command or "")]
     of_stacks = [stack.env for stack in selection.stacks]
     index = {"index": config.torch_index or ""}  # no variable, but its URL may hold a login
     variables = [index, *of_stacks, *command.own_variables()]

@@ -21,7 +21,9 @@ from stackproof_suites.api.registry import why_not
 from stackproof_suites.protocol import Features
 
 # Only the host is known before a stack is probed, so it is taken to have whatever is not an extra.
-_LIKELY_FEATURES = Features(can_share_gpu=True, device_id=True, torchrun="torch.distributed.run")
+_LIKELY_FEATURES = Features(
+    can_share_gpu=True, device_id=True, torchrun_restarts=True, torchrun="torch.distributed.run"
+)
 
 
 class PlannedStack(BaseModel):

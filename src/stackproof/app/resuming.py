@@ -49,6 +49,8 @@ def resumed_options(manifest: Manifest, typed_stacks: Sequence[str], typed: Matr
     stored = _stored_options(manifest, "repeat" if typed.repeat else "resume")
     if _differ_only_in_secrets(stored.workload, typed.workload):
         stored = replace(stored, workload=typed.workload)
+    if stored.resume_workload and redact.could_be(stored.resume_workload, typed.resume_workload or ""):
+        stored = replace(stored, resume_workload=typed.resume_workload)
 
     changes = {}
     for name, declaration in declared(typed).items():
@@ -60,7 +62,9 @@ def resumed_options(manifest: Manifest, typed_stacks: Sequence[str], typed: Matr
         changes[name] = value
 
     stored_specs = [entry.spec for entry in manifest.stacks if not entry.control]
-    if typed_stacks and [spec.parse(text).spec for text in typed_stacks] != stored_specs:
+    requirements = Config.model_validate(manifest.config).requirements
+    typed_specs = [spec.with_requirements(spec.parse(text), requirements).spec for text in typed_stacks]
+    if typed_specs and typed_specs != stored_specs:
         raise _refusal(typed, "the stacks")
     return replace(stored, **changes)
 

@@ -33,11 +33,14 @@ def settings_for(options: MatrixOptions, config: Config, hardware: Hardware) -> 
     gpus = list(hardware.gpus)
     counts = parse.rank_counts(options.ranks, len(gpus), hardware.node_count)
     from_file = own_checks.read(Path(config.checks_file)) if config.checks_file else None
-    workloads = [workload_config.meaning(section) for section in config.workload]
+    workloads = [job for section in config.workload for job in workload_config.meaning(section).with_its_resumption()]
     users_checks = [*(workload.check for workload in workloads), *(from_file.checks if from_file else [])]
     checks = select_checks(options.only or [], users_checks)
     if hardware.remote and not hardware.own_files and any(check.is_workload for check in checks):
         raise UsageError("No workload runs on Slurm. Use --runtime ssh or kubernetes, or leave it out with --only.")
+    saving = {workload.name for workload in workloads if workload.checkpoint}
+    if hardware.remote and any(check.name in saving for check in checks):
+        raise UsageError("A workload's checkpoint is carried between stacks only on this host. Leave out --checkpoint.")
     return Settings(
         checks=checks,
         own_checks=from_file,

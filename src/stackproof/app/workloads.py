@@ -33,10 +33,14 @@ def apply(options: CheckOptions, config: Config) -> None:
         "--stall": options.stall,
         "--loss-tolerance": options.loss_tolerance,
         "--output": options.output,
+        "--checkpoint": options.checkpoint,
+        "--resume-workload": options.resume_workload,
     }
     for flag, value in given.items():
         if value and not config.workload:
             raise UsageError(f"{flag} is for workloads, and there is none. Add --workload COMMAND, or leave it out.")
+    if (options.checkpoint or options.resume_workload) and len(config.workload) > 1:
+        raise UsageError("--checkpoint is for one workload. For several, give each a `checkpoint` in the config.")
     for text in filter(None, (options.duration, options.stall)):
         units.parse_seconds(text)
     workload_config.tolerance("--loss-tolerance", options.loss_tolerance)
@@ -45,24 +49,29 @@ def apply(options: CheckOptions, config: Config) -> None:
         section.stall = options.stall or section.stall
         section.loss_tolerance = options.loss_tolerance or section.loss_tolerance
         section.outputs = [*section.outputs, *(options.output or [])]
+        section.checkpoint = options.checkpoint or section.checkpoint
+        section.resume_command = options.resume_workload or section.resume_command
         section.directory = section.directory or os.getcwd()
 
 
 def _commands_at_hand(options: CheckOptions) -> list[str]:
     in_file = config_file.load(options.config).workload if options.config and options.config.exists() else []
-    return [*(options.workload or []), *(section.command for section in in_file)]
+    commands = [*(options.workload or []), *(section.command for section in in_file)]
+    resuming = [options.resume_workload, *(section.resume_command for section in in_file)]
+    return [*commands, *filter(None, resuming)]
 
 
 def restore_secrets(options: CheckOptions, config: Config) -> None:
     """A stored command lacks its secrets, so a resumed run takes it from the options or the config's file again."""
-    masked = [section for section in config.workload if redact.MASK in section.command]
+    stored = [(section, key) for section in config.workload for key in ("command", "resume_command")]
+    masked = [(section, key) for section, key in stored if redact.MASK in (getattr(section, key) or "")]
     whole = [command for command in _commands_at_hand(options) if redact.MASK not in command] if masked else []
-    for section in masked:
-        command = next((candidate for candidate in whole if redact.could_be(section.command, candidate)), None)
+    for section, key in masked:
+        command = next((candidate for candidate in whole if redact.could_be(getattr(section, key), candidate)), None)
         if command is None:
             raise UsageError(
                 f"The run did not store a secret in the command of the workload {section.name}. "
                 "Give that --workload again, or run this where its config file is."
             )
         whole.remove(command)
-        section.command = command
+        setattr(section, key, command)

@@ -3,10 +3,12 @@
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from stackproof.errors import UsageError
 from stackproof.stacks.spec import Stack
@@ -19,6 +21,15 @@ ARCHIVES = "archives"  # the folder of the local wheels, beside the two lists
 LARGEST_BYTES = 4 << 20
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[\s=]*(.*)")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_NAME = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[[^\]]*\])?\s*(?:[=<>~!(@;]|--|$)")
+# Each release of torch brings its own releases of these, so a file's lines for them are left out.
+_COMES_WITH_TORCH = re.compile(
+    r"torch|(?:pytorch-)?triton|cuda-(?:bindings|toolkit)"
+    r"|nvidia-(?:cublas|cuda-(?:cupti|nvrtc|runtime)|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl"
+    r"|nvjitlink|nvshmem|nvtx)(?:-cu\d+)?"
+)
+# Each release of these fits only some releases of torch, so the installer chooses the release.
+_FOLLOWS_TORCH = re.compile(r"torch(?:vision|audio|text)|xformers|sympy")
 _LOCAL = re.compile(
     r"(?:[\w.-]+(?:\[.*\])?\s*@\s*)?(?:file:(?://)?)?(?P<path>[./~][^;\[]*|[^:;\[]+\.(?:whl|zip|tar\.gz)(?![\w.-]))(.*)"
 )
@@ -37,6 +48,7 @@ class Requirements:
     private: dict[str, list[str]] = field(default_factory=lambda: {WANTED: [], CONSTRAINTS: []})  # never in a layer
     archives: dict[str, Path] = field(default_factory=dict)  # by their names
     options: dict[str, list[str]] = field(default_factory=dict)  # pip's option -> its values in the files
+    set_aside: list[str] = field(default_factory=list)  # the packages whose pins in the files do not count
     newest: list[str] = field(default_factory=list)  # today's releases of the packages that are not pinned
 
     def identity(self) -> list[object]:
@@ -71,8 +83,21 @@ class _Reader:
         text = read_text(path, LARGEST_BYTES, "Is it a requirements file?")
         for line in re.sub(r"\\[ \t]*\n", " ", text).splitlines():
             line = re.sub(r"(?:^|\s)#.*", "", line).strip()
+            line = self._without_torchs_pins(line, into)
             if line:
                 self.line(line, path.parent, str(path), into)
+
+    def _without_torchs_pins(self, line: str, into: str) -> str:
+        """Set aside a pin of torch or of a companion, so that one file serves stacks with different releases."""
+        named = _NAME.match(line)
+        name = canonicalize_name(named[1]) if named else ""
+        follows_torch = _FOLLOWS_TORCH.fullmatch(name)
+        if not follows_torch and not _COMES_WITH_TORCH.fullmatch(name):
+            return line
+        pin, semicolon, marker = line.partition(" --")[0].partition(";")
+        if re.search(r"[=<>@]", pin):
+            self.requirements.set_aside.append(name)
+        return f"{name}{semicolon}{marker}" if follows_torch and into == WANTED else ""
 
     def _archive(self, name: str, folder: Path, where: str) -> str:
         """Take a local file along, and give the path that it will have."""
@@ -129,3 +154,16 @@ def read(stack: Stack) -> Requirements:
     for package in stack.pip:
         reader.line(package, Path(), "pip=", WANTED)
     return reader.requirements
+
+
+def notes_on_pins(stacks: Sequence[Stack]) -> list[str]:
+    """Say which pins of the stacks' files are set aside."""
+    notes = []
+    for stack in stacks:
+        names = sorted(set(read(stack).set_aside), key=lambda name: (not name.startswith("torch"), name))
+        if names:
+            notes.append(
+                f"These pins of {' and '.join(stack.requirements)} are set aside, so that each stack keeps its own "
+                f"torch and gets the releases that go with it: {', '.join(names)}."
+            )
+    return list(dict.fromkeys(notes))

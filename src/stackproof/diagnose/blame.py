@@ -21,7 +21,7 @@ from stackproof.diagnose.suspects import LISTED_RANKS, Blame, BlameKind, joined,
 from stackproof.store import Trial
 from stackproof.store.soundness import MOST_RANKS
 from stackproof_suites.evidence import failure_order
-from stackproof_suites.protocol import PHASES, Evidence, Outcome, Phase, ProcessState, RankSnapshot
+from stackproof_suites.protocol import PHASES, Evidence, Outcome, Phase, ProcessState, RankSnapshot, WrongValue
 
 Ranks = Sequence[RankSnapshot]
 QUOTED_CHARACTERS = 300  # of an error's message
@@ -59,11 +59,15 @@ def _still_waiting(picture: Picture) -> str:
 # Wrong data, wrong numbers and signals.
 
 
+def wrong_value(value: WrongValue) -> str:
+    if value.index is None:
+        return value.what
+    return f"{value.what}, index {value.index}: expected {value.expected}, got {value.actual}"
+
+
 def _by_wrong_data(trial: Trial) -> Blame:
     first = trial.wrong[0]
-    text = f"rank {first.rank}: {first.what}"
-    if first.index is not None:
-        text += f", index {first.index}: expected {first.expected}, got {first.actual}"
+    text = f"rank {first.rank}: {wrong_value(first)}"
     ranks = sorted({value.rank for value in trial.wrong})
     if len(ranks) >= trial.ranks:
         return Blame((), text + "; every rank has wrong data")

@@ -32,6 +32,8 @@ class Kind(StrEnum):
     ALGORITHM = "algorithm"
     VARIABLE = "variable"
     NCCL_CONF = "nccl.conf"
+    DEFAULT = "default"
+    PACKAGE = "package"
 
 
 Description = dict[tuple[Kind, str], str | None]  # a stack's values, by their kinds and names
@@ -92,7 +94,9 @@ def _behaviour(run: Run, stack: str) -> Description:
     for choice in chosen.algorithms:
         where = f"{choice.collective or 'algorithm'} at {units.show_bytes(choice.bytes)}"
         values[Kind.ALGORITHM, where] = " ".join(word for word in (choice.algorithm, choice.protocol) if word)
-    values.update({(Kind.LIBRARY, name): file for name, file in observed.libraries.items()})
+    values.update(
+        {(Kind.LIBRARY, name): file for name, file in (observed.kernel_libraries | observed.libraries).items()}
+    )
     return values
 
 
@@ -113,17 +117,36 @@ def _compared(run: Run, first: str, second: str, describe: Describe) -> list[Dif
 def differences(run: Run, first: str, second: str) -> list[Difference]:
     """Return how the second stack differs from the first: versions, then behaviour, then settings."""
     both_logged = run.facts[first].nccl_choices and run.facts[second].nccl_choices
+    kernel_libraries = [run.facts[stack].observed.kernel_libraries for stack in (first, second)]
 
     def is_known(change: Difference) -> bool:
         """Tell whether both sides are known. What one stack's log does not show is unknown, not different."""
         if change.kind in (Kind.PRECISION, Kind.TRANSPORT, Kind.ALGORITHM):
             return bool(change.before and change.after)
+        if change.name in kernel_libraries[0] | kernel_libraries[1]:
+            return all(kernel_libraries)
         return change.kind is not Kind.NETWORK or bool(both_logged)
 
     configuration = _compared(run, first, second, _configuration)
     versions = [change for change in configuration if change.kind is Kind.VERSION]
     behaviour = [change for change in _compared(run, first, second, _behaviour) if is_known(change)]
     return versions + behaviour + [change for change in configuration if change.kind is not Kind.VERSION]
+
+
+def _defaults(run: Run, stack: str) -> Description:
+    return {(Kind.DEFAULT, name): value for name, value in run.facts[stack].observed.defaults.items()}
+
+
+def _packages(run: Run, stack: str) -> Description:
+    return {(Kind.PACKAGE, name): version or "installed" for name, version in run.facts[stack].package_versions.items()}
+
+
+def image_differences(run: Run, first: str, second: str) -> list[Difference]:
+    """Return the defaults of torch that have changed, and the packages that were added, removed or changed."""
+    defaults = [change for change in _compared(run, first, second, _defaults) if change.before and change.after]
+    both_list_packages = run.facts[first].package_versions and run.facts[second].package_versions
+    packages = _compared(run, first, second, _packages) if both_list_packages else []
+    return [*defaults, *sorted(packages, key=lambda change: change.name)]
 
 
 def setting_differences(run: Run, first: str, second: str) -> list[Difference]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from stackproof.config import Acceptance
 from stackproof.diagnose import defects, nodes, stack_diff
-from stackproof.diagnose.blame import blame
+from stackproof.diagnose.blame import blame, wrong_value
 from stackproof.diagnose.defects import Defect
 from stackproof.diagnose.suspects import Blame
 from stackproof.judge import evidence, memory, rates, shared, traits, workloads
@@ -17,7 +17,7 @@ from stackproof.judge.explanation import Explanation
 from stackproof.judge.memory import Use
 from stackproof.judge.rates import RateChange, Severity
 from stackproof.store import Rollback, Run, Skip, Traits, Trial
-from stackproof_suites.protocol import OUTCOMES, Outcome, Phase, SkipCause, Timing
+from stackproof_suites.protocol import OUTCOMES, FailedPart, Outcome, Phase, SkipCause, Timing
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,7 @@ class CheckResult:
     comparisons: Sequence[Comparison] = ()
     memory: Sequence[Use] = ()
     example: Trial | None = None  # the first trial with the worst outcome, if any failed
+    failed_parts: Sequence[FailedPart] = ()  # of the example, without those that fail on the baseline too
     torch: str = ""  # the release that ran it
     defect: Defect | None = None  # of that release, if one explains all its failures
     shared: bool = False  # a candidate and its baseline fail it alike, which is held against neither
@@ -108,6 +109,13 @@ class CheckResult:
         return [comparison for comparison in self.slower if not comparison.series.is_memory]
 
     @property
+    def message(self) -> str | None:
+        """Return the words with which its worst trial failed."""
+        if self.failed_parts:
+            return "\n".join(part.text for part in self.failed_parts)
+        return self.example.message if self.example else None
+
+    @property
     def phase(self) -> Phase | None:
         """Return the phase in which its worst outcome came most often."""
         seen = Counter(trial.phase for trial in self.trials if trial.outcome == self.worst and trial.phase)
@@ -157,14 +165,18 @@ def _change(result: CheckResult, baseline: Sequence[Trial], by_rate: RateChange)
     if result.failed:
         # One failure is a finding. It is no change only if the baseline fails as badly.
         as_bad = any(rates.SEVERITY[trial.outcome] >= rates.SEVERITY[result.worst] for trial in baseline)
-        return by_rate.change if as_bad else Change.WORSE
+        has_a_new_part = result.failed_parts and not result.shared
+        return by_rate.change if as_bad and not has_a_new_part else Change.WORSE
     if result.gaps.lost:
         return Change.WORSE
     shows_too_little = result.doubts or result.gaps.unseen
     if shows_too_little and not (result.slower or result.heavier):
         return Change.INCONCLUSIVE
     if result.memory:
-        return _change_in_memory(result.memory)
+        by_memory = _change_in_memory(result.memory)
+        is_also_timed = result.traits.timing is not Timing.NONE
+        if not is_also_timed or by_memory is Change.WORSE or (result.looks_heavier and not result.slower):
+            return by_memory
     baseline_works = any(trial.outcome == Outcome.OK for trial in baseline)
     if not result.slower and (by_rate.change is Change.BETTER or not baseline_works):
         return Change.BETTER if baseline else Change.INCONCLUSIVE
@@ -176,7 +188,8 @@ def _change(result: CheckResult, baseline: Sequence[Trial], by_rate: RateChange)
 def _fallback(run: Run, stack: str, check: str) -> str | None:
     """Return the evidence of a fallback to sockets. It is the whole stack's, so only its first benchmark gets it."""
     for name in run.manifest.checks:
-        if traits.is_benchmark(traits.of(run.manifest, name)) and run.of(stack, name):
+        declared = traits.of(run.manifest, name)
+        if traits.is_benchmark(declared) and not declared.alone and run.of(stack, name):
             return stack_diff.socket_fallback(run, stack) if name == check else None
     return None
 
@@ -209,6 +222,8 @@ def _blame(example: Trial | None, declared: Traits, defect: Defect | None) -> Bl
     """Find whom to blame. No rank or transport is for a known defect, but its wrong values are still worth telling."""
     if not example or (defect and not example.wrong):
         return Blame()
+    if declared.alone:
+        return Blame((), wrong_value(example.wrong[0])) if example.wrong else Blame()
     return blame(example, sees_ranks=declared.timing is not Timing.REFERENCE)
 
 
@@ -239,6 +254,7 @@ def judge_check(run: Run, stack: str, check: str, comparisons: Sequence[Comparis
         comparisons=comparisons,
         memory=memory.uses(run, stack, check),
         example=example,
+        failed_parts=shared.unshared_parts(run, example) if example else (),
         torch=run.facts[stack].observed.torch or "",
         defect=defect,
         shared=shared.is_shared(run, stack, check),

@@ -22,7 +22,7 @@ from stackproof.judge.enums import Change, Noise, SizeRange
 from stackproof.judge.traits import is_time_critical
 from stackproof.planning.settings import KIB, MIB, MODES
 from stackproof.store import Traits
-from stackproof_suites.protocol import Timing
+from stackproof_suites.protocol import Timing, kernel_title
 
 PRIMARY_LIMIT = 50
 # The run's 1% chance of a false alarm, shared between the tests of the primary family and the confirmations.
@@ -45,6 +45,8 @@ START_THRESHOLD = 0.2
 START_FLOOR_S = {"cuda": 1.0, "cpu": 0.02}
 # A small call is bound by torch's own cost on the host, of which 5% is about a microsecond. No job would feel that.
 LATENCY_FLOOR_US = 3.0
+# A kernel is a small part of a step, and among dozens some are a little slower in every release.
+KERNEL_THRESHOLD = 0.1
 NOISY = 0.10
 # Where the middle range and the bandwidth range begin.
 RANGE_EDGES = {"cuda": (128 * KIB, 32 * MIB), "cpu": (32 * KIB, MIB)}
@@ -57,12 +59,16 @@ class Series(NamedTuple):
     check: str
     ranks: int
     dtype: str | None
-    mode: str | measures.Measure  # a workload has a measure in place of a mode
+    mode: str | measures.Measure  # in its place a workload has a measure, and a kernel the name of its case
     nodes: int = 1
 
     @property
     def measure(self) -> measures.Measure | None:
         return self.mode if isinstance(self.mode, measures.Measure) else None
+
+    @property
+    def kernel_title(self) -> str:
+        return kernel_title(self.mode, self.dtype or "")
 
     @property
     def is_memory(self) -> bool:
@@ -131,6 +137,11 @@ class Comparison(NamedTuple):
     @property
     def primary(self) -> bool:
         return self.role is Role.PRIMARY
+
+    @property
+    def is_of_a_kernel(self) -> bool:
+        """Tell whether it compares a case of a compute check, which alone has a type and no message size."""
+        return self.series.dtype is not None and self.sizes == (0,)
 
     @property
     def retested(self) -> bool:
@@ -241,12 +252,14 @@ def _ranges(sizes: Sequence[int], device: str) -> Iterator[tuple[SizeRange, tupl
                 yield SizeRange.ONE_SIZE, (size,)
 
 
-def _limit(series: Series, before: Sequence[float], by_size: bool, device: str, threshold: float) -> float:
+def _limit(series: Series, before: Sequence[float], timing: Timing, device: str, threshold: float) -> float:
     """Return the log of the smallest ratio that counts as a slowdown of these times."""
     if series.is_startup:
         return _limit_with_floor(before, 1 + max(threshold, START_THRESHOLD), START_FLOOR_S[device])
-    if by_size:
+    if timing is Timing.BY_SIZE:
         return _limit_with_floor(before, 1 + threshold, LATENCY_FLOOR_US)
+    if timing is Timing.BY_CASE:
+        return _limit_with_floor(before, 1 + max(threshold, KERNEL_THRESHOLD), LATENCY_FLOOR_US)
     if series.measure:
         return measures.limit(series.measure, threshold, math.exp(statistics.median(before)))
     return math.log1p(threshold)
@@ -275,7 +288,7 @@ def _measure_series(
     series: Series,
     baseline: Sequence[TimedLaunch],
     candidate: Sequence[TimedLaunch],
-    by_size: bool,
+    timing: Timing,
     device: str,
     threshold: float,
 ) -> Iterator[Comparison]:
@@ -292,10 +305,10 @@ def _measure_series(
     def times(confirmation: int | None, sizes: Sequence[int]) -> Sides:
         return _mean_times(before[confirmation], sizes), _mean_times(after[confirmation], sizes)
 
-    ranges = _ranges(common_sizes, device) if by_size else [(SizeRange.WHOLE, tuple(common_sizes))]
+    ranges = _ranges(common_sizes, device) if timing is Timing.BY_SIZE else [(SizeRange.WHOLE, tuple(common_sizes))]
     for size_range, sizes in ranges:
         planned = times(None, sizes)
-        limit = _limit(series, planned[0], by_size, device, threshold)
+        limit = _limit(series, planned[0], timing, device, threshold)
         shift = stats.shift(*planned)
         yield Comparison(
             stack,
@@ -330,6 +343,8 @@ def _leading_series(comparisons: Sequence[Comparison], traits: Mapping[str, Trai
         speed = measures.speed_among(series.measure for series in of_check)
         # A benchmark has no measure. Of a workload's measures, only its speed may lead.
         eligible = [series for series in of_check if series.measure in (None, speed)]
+        if traits[check].alone:  # models train in bfloat16
+            eligible = [series for series in eligible if series.dtype == "bfloat16"] or eligible
         if eligible and is_time_critical(traits[check]):
             leading.add(min(eligible, key=preference))
     return leading
@@ -466,8 +481,8 @@ def compare(
             continue
         for series, candidate in by_series.items():
             baseline = launches[baselines[stack]].get(series, ())
-            by_size = traits[series.check].timing is Timing.BY_SIZE
-            comparisons += _measure_series(stack, series, baseline, candidate, by_size, device, threshold)
+            timing = traits[series.check].timing
+            comparisons += _measure_series(stack, series, baseline, candidate, timing, device, threshold)
     _test_primary_family(comparisons, traits, least_family)
     _retest_suspects(comparisons, total_confirmation_alpha or CONFIRMATION_ALPHA)
     comparisons = [_pool_all_launches(comparison) for comparison in comparisons]

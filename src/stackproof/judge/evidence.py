@@ -35,6 +35,8 @@ def _figures(run: Run, trial: Trial) -> Iterator[str]:
     timed |= {(row["dtype"], row["mode"], row["bytes"]) for row in trial.rows if row["bytes"]}
     for dtype, mode, size in sorted(timed):
         yield f"{mode} {dtype} time" + (f" at {units.show_bytes(size)}" if with_sizes else "")
+    for kernel in trial.kernels:
+        yield f"time of {kernel.title}"
     for readings in trial.readings:
         yield f"{readings.resource} of {readings.what}"
     if trial.check in run.manifest.workloads:
@@ -62,7 +64,7 @@ def _by_shape(run: Run, stack: str, check: str) -> dict[tuple[int, int], list[Tr
     is_workload = check in run.manifest.workloads  # a workload chooses its own shape
     by_shape = defaultdict(list)
     for trial in run.of(stack, check):
-        if trial.outcome is Outcome.OK:
+        if trial.ran_to_its_end:
             shape = (0, 0) if is_workload else (trial.ranks, trial.nodes)
             by_shape[shape].append(trial)
     return by_shape
@@ -81,7 +83,8 @@ def _gaps_in_trials(run: Run, stack: str, check: str) -> Gaps:
                 unseen.append(f"time on {shape[0]} ranks")
             continue
         unseen += _lacking(run, ours, theirs, lambda trial: list(_figures(run, trial)))
-        parts = _lacking(run, ours, theirs, lambda trial: trial.shown or [])
+        failed = {part.name for trial in ours for part in trial.failed_parts}  # each is a reason of its own
+        parts = [part for part in _lacking(run, ours, theirs, lambda trial: trial.shown or []) if part not in failed]
         if all(trial.shown is not None for trial in ours):
             lost += parts
         else:  # the trials do not say what they tried

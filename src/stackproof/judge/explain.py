@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stackproof.diagnose import failure, stack_diff
+from stackproof.diagnose import failure, packages, stack_diff
 from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.diagnose.logs import causes_in
 from stackproof.diagnose.stack_diff import Pointer
 from stackproof.diagnose.suspects import BlameKind
-from stackproof.judge import commands, experiments, rates, traits
+from stackproof.judge import commands, experiments, kernels, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Change
 from stackproof.judge.experiments import Experiment
@@ -52,11 +52,12 @@ def _cause_by_cure(cure: Experiment, suspected: Sequence[Diagnosis], wrong: bool
 
 def _causes_by_matrix(run: Run, result: CheckResult, pointer: Pointer | None) -> list[Diagnosis]:
     """Return the cause that the other stacks suggest, if they suggest any."""
-    if not pointer:
+    if not pointer or result.traits.imports_packages:
         return []
     if pointer.at == "torch":
         return [Diagnosis("torch-version-bug", False, (pointer.text,))]
-    if pointer.at == "NCCL" and run.manifest.device == "cuda":  # on Gloo, NCCL does not run
+    uses_nccl = run.manifest.device == "cuda" and not result.traits.alone
+    if pointer.at == "NCCL" and uses_nccl:
         return [Diagnosis("nccl-version-bug", False, (pointer.text,))]
     stuck = pointer.at == "host" and result.blame.kind is BlameKind.TRANSPORT and result.phase == Phase.FIRST_COLLECTIVE
     if stuck and result.example and any("via P2P" in log for log in failure.logs_of(result.example)):
@@ -81,13 +82,27 @@ def _pointer(run: Run, result: CheckResult, slower: Sequence[str]) -> Pointer | 
     if not result.example:
         affected = list(slower) or [result.stack]  # a fallback to sockets need not be slower
         return stack_diff.pointer(run, result.stack, affected, [run.baseline_of(result.stack)])
-    return None if result.hazard else _failure_pointer(run, result)
+    return None if result.hazard or result.traits.imports_packages else _failure_pointer(run, result)
+
+
+def _causes_of_kernels(run: Run, result: CheckResult) -> list[Diagnosis]:
+    """Return the cause of the kernels that are slower or take more memory, if one is known."""
+    slower = [comparison.series.kernel_title for comparison in result.slower]
+    heavier = [use.subject.what for use in result.heavier]
+    cause = kernels.cause_of_change(run, result.stack, result.check, [*slower, *heavier])
+    return [cause] if cause.known else []
 
 
 def _suspected(run: Run, result: CheckResult) -> list[Diagnosis]:
     """Return the causes that the check's own evidence supports."""
+    if result.failed_parts:
+        return packages.causes(run.facts[result.stack], result.failed_parts)
+    if result.traits.alone and result.worst is Outcome.WRONG:
+        return [Diagnosis("kernel-wrong", True)]
     if result.example:
         return failure.candidates(result.example, result.blame)
+    if result.traits.alone:
+        return _causes_of_kernels(run, result)
     sizes = [size for comparison in result.slower for size in comparison.sizes]
     cause = stack_diff.of_slowdown(run, result.stack, sizes, result.traits.own_job)
     return [cause] if cause.known else []
@@ -125,11 +140,19 @@ def _explain_by_nodes(run: Run, result: CheckResult) -> Explanation:
     )
 
 
+def _causes_without_a_failure(run: Run, result: CheckResult) -> list[Diagnosis]:
+    """Return the cause of a check that lacks something or takes more memory, where one is known."""
+    if result.traits.imports_packages and result.gaps.lost:
+        return [Diagnosis("package-removed", True)]
+    return _causes_of_kernels(run, result) if result.traits.alone and result.heavier else []
+
+
 def explain_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation | None:
     """Explain what went wrong in a check, if anything did. `slower` names the stacks on which it is slower."""
-    if result.lost or ((result.heavier or result.gaps.lost) and not result.example):
+    only_takes_more = result.heavier and not (result.traits.alone and result.slower)
+    if result.lost or ((only_takes_more or result.gaps.lost) and not result.example):
         differences = stack_diff.differences(run, run.baseline_of(result.stack), result.stack)
-        return Explanation((), _reproduce(run, result), differences=differences)
+        return Explanation(_causes_without_a_failure(run, result), _reproduce(run, result), differences=differences)
     if not (result.example or result.slower or result.fallback):
         return None
     if result.defect:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stackproof.judge import compare, measures, traits
 from stackproof.judge.compare import Comparison, Series, TimedLaunch
 from stackproof.store import Manifest, Run, Trial
-from stackproof_suites.protocol import Outcome, Phase, Sample, Timing, combine_ranks
+from stackproof_suites.protocol import Phase, Sample, Timing, combine_ranks
 
 
 class Point(NamedTuple):
@@ -59,7 +59,9 @@ def _times(manifest: Manifest, trial: Trial) -> Iterator[tuple[Series, int, floa
     if timing is Timing.JOB:
         for measure, figure in job_figures(manifest, trial).items():
             yield Series(trial.check, trial.ranks, None, measure), 0, figure
-    # A workload has the GPU to itself, even where the ranks of our own checks must share it.
+    for kernel in trial.kernels:
+        yield Series(trial.check, trial.ranks, kernel.dtype, kernel.case), 0, statistics.median(kernel.times_us)
+    # A workload and a kernel have the GPU to themselves, even where the ranks of the other checks must share it.
     if timing is Timing.REFERENCE or manifest.shared_gpu:
         return
     for point in points(trial):
@@ -100,7 +102,7 @@ class Timings:
             if self._read.get((stack, check)) == len(trials):
                 continue
             self._read[stack, check] = len(trials)
-            healthy = [trial for trial in trials if trial.outcome == Outcome.OK]
+            healthy = [trial for trial in trials if trial.ran_to_its_end]
             if by_series := _launches(self._run.manifest, healthy):
                 self._launches[stack].update(by_series)
                 self._compared.clear()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stackproof.judge.enums import Change
 from stackproof.planning.settings import MIB
 from stackproof.store import Run
-from stackproof_suites.protocol import Outcome, Per, Readings, Resource
+from stackproof_suites.protocol import Per, Readings, Resource
 
 LEAST_LAUNCHES = 3  # on each side, before a rise is a finding
 # A rise must pass these. For descriptors and threads, any steady growth does.
@@ -17,11 +17,12 @@ FLOORS = {
     Per.ONCE: {Resource.GPU_MEMORY: 128 * MIB, Resource.HOST_MEMORY: 256 * MIB},
     Per.CALL: {Resource.GPU_MEMORY: 4096, Resource.GPU_TENSORS: 64, Resource.HOST_MEMORY: 4096, Resource.HEAP: 64},
     Per.START: {Resource.GPU_MEMORY: MIB, Resource.GPU_TENSORS: MIB, Resource.HOST_MEMORY: 8 * MIB, Resource.HEAP: MIB},
+    Per.PEAK: {Resource.GPU_TENSORS: 128 * MIB, Resource.HOST_MEMORY: 64 * MIB},
 }
 # On a large card, the floor of a footprint is this share of its memory.
 CARD_SHARE = 0.005
-# Where the baseline leaks too, the rise must also pass this share of its leak.
-LEAK_SHARE = 0.25
+# The rise in a leak or in a kernel's peak must also pass this share of the baseline's.
+LEAST_SHARE = 0.25
 TOTAL = "all steps together"
 
 
@@ -73,7 +74,9 @@ class Use:
 
     @property
     def notable(self) -> bool:
-        """Tell whether it is a footprint, or a leak that is more than noise."""
+        """Tell whether it is a footprint, a leak that is more than noise, or a kernel's peak that has risen."""
+        if self.subject.per is Per.PEAK:
+            return self.change in (Change.WORSE, Change.INCONCLUSIVE)
         return self.subject.per is Per.ONCE or self.amount > self.floor
 
 
@@ -87,7 +90,7 @@ def _floor(run: Run, subject: Subject) -> float:
 def _launches(run: Run, stack: str, check: str) -> list[dict[Subject, Readings]]:
     launches = []
     for trial in run.of(stack, check):
-        if trial.outcome is Outcome.OK:
+        if trial.ran_to_its_end:
             launches.append(
                 {Subject(readings.what, readings.resource, readings.per): readings for readings in trial.readings}
             )
@@ -110,7 +113,7 @@ def _amounts(launches: Sequence[dict[Subject, Readings]], summed: Collection[Sub
 
 def _change(subject: Subject, floor: float, ours: Sequence[float], theirs: Sequence[float]) -> Change:
     def exceeds(amount: float, other: float) -> bool:
-        return amount - other > max(floor, 0 if subject.per is Per.ONCE else LEAK_SHARE * other)
+        return amount - other > max(floor, 0 if subject.per is Per.ONCE else LEAST_SHARE * other)
 
     if not theirs:
         return Change.SKIPPED

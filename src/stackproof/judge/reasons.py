@@ -186,7 +186,8 @@ def _needs_a_figure(run: Run, result: CheckResult) -> bool:
     """Tell whether a check is judged by comparing figures, and the run has promised that."""
     if result.shared or result.failed == len(result.trials) or result.check in run.manifest.optional:
         return False
-    timed = traits.is_time_critical(result.traits) and (result.traits.own_job or not run.manifest.shared_gpu)
+    has_the_gpu = result.traits.own_job or result.traits.alone
+    timed = traits.is_time_critical(result.traits) and (has_the_gpu or not run.manifest.shared_gpu)
     return timed or bool(result.memory)
 
 
@@ -202,7 +203,7 @@ def _without_a_baseline(run: Run, stack: str, results: Results) -> Fact | None:
     ran = [result for result in results.values() if result.trials and result.traits.timing is not Timing.REFERENCE]
     measured = [result for result in ran if _needs_a_figure(run, result)]
     for result in measured:
-        if not any(trial.outcome == Outcome.OK for trial in run.of(baseline, result.check)):
+        if not any(trial.ran_to_its_end for trial in run.of(baseline, result.check)):
             return facts.NoBaseline(result.check)
     if ran and not any(run.of(baseline, result.check) for result in ran):
         return facts.NoBaseline(ran[0].check)

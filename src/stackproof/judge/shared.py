@@ -8,7 +8,7 @@ from stackproof.judge import rates, traits
 from stackproof.judge.enums import FINDINGS, Change
 from stackproof.store import Run, Trial
 from stackproof_suites.evidence import calls, frames
-from stackproof_suites.protocol import START_PHASES, Outcome, RankSnapshot
+from stackproof_suites.protocol import START_PHASES, FailedPart, Outcome, RankSnapshot
 
 # What differs between two reports of one fault: places in the source, addresses, ranks, ports and times.
 _INCIDENTAL = re.compile(r"\S*/\S*|0x[0-9a-f]+|(?<!signal )(?<!status )(?<!code )(?<!\d)\d+")
@@ -38,7 +38,17 @@ def _failures(run: Run, stack: str, check: str) -> list[Trial]:
 
 
 def _faults(run: Run, stack: str, check: str) -> set[Hashable]:
-    return {fault(run, trial) for trial in _failures(run, stack, check)}
+    """Return a key for each fault. A part that fails, such as a package, is one fault whatever its words are."""
+    faults: set[Hashable] = set()
+    for trial in _failures(run, stack, check):
+        faults.update([part.name for part in trial.failed_parts] or [fault(run, trial)])
+    return faults
+
+
+def unshared_parts(run: Run, trial: Trial) -> list[FailedPart]:
+    """Return the parts that failed in a trial and not on the baseline, or all of them if there is none such."""
+    on_baseline = _faults(run, run.baseline_of(trial.stack), trial.check)
+    return [part for part in trial.failed_parts if part.name not in on_baseline] or trial.failed_parts
 
 
 def _may_be_excused(run: Run, stack: str, check: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 from stackproof.store import GroupWords, Manifest, Traits
 from stackproof_suites.protocol import Timing
 
-BENCHMARK_TIMINGS = (Timing.BY_SIZE, Timing.WHOLE, Timing.REFERENCE)
+BENCHMARK_TIMINGS = (Timing.BY_SIZE, Timing.BY_CASE, Timing.WHOLE, Timing.REFERENCE)
 _PLAIN = Traits()
 Kind = Literal["matrix", "import", "watch", "attach", "compare"]
 

@@ -61,7 +61,23 @@ class OutputNotCompared:
     why: Literal["not written", "varies", "too many"]
 
 
-Doubt = TooFewSteps | NeverEnded | LossNotFinite | NoLoss | NotOnGpu | OutputNotCompared
+@dataclass(frozen=True)
+class NoSave:
+    """The workload has a checkpoint, and no launch wrote to it."""
+
+    check: str
+    path: str
+
+
+@dataclass(frozen=True)
+class NotResumed:
+    """A launch was given the baseline's checkpoint, and read none of its files."""
+
+    check: str
+    path: str
+
+
+Doubt = TooFewSteps | NeverEnded | LossNotFinite | NoLoss | NotOnGpu | OutputNotCompared | NoSave | NotResumed
 
 
 def _healthy(run: Run, stack: str, check: str) -> list[Trial]:
@@ -133,6 +149,17 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + "/*")
 
 
+def _checkpoint_doubts(run: Run, trials: Sequence[Trial]) -> Iterator[Doubt]:
+    check = trials[0].check
+    entry = run.manifest.workloads[check]
+    if not entry.checkpoint:
+        return
+    if entry.resumes and not all(trial.training.resumed for trial in trials):
+        yield NotResumed(check, entry.checkpoint)
+    if not entry.resumes and not any(trial.training.saved for trial in trials):
+        yield NoSave(check, entry.checkpoint)
+
+
 def on_gpu(trial: Trial) -> bool:
     return trial.training.on_gpu or bool(trial.training.gpu_bytes) or trial.evidence.used_nccl
 
@@ -144,6 +171,7 @@ def doubts(run: Run, stack: str, check: str) -> list[Doubt]:
         return []
     baseline = _healthy(run, run.baseline_of(stack), check)
     raised = [*_loss_doubts(run, trials, baseline), *_speed_doubts(run, trials), *_output_doubts(run, trials, baseline)]
+    raised += _checkpoint_doubts(run, trials)
     if run.manifest.device == "cuda" and not all(map(on_gpu, trials)):
         raised.append(NotOnGpu(check))
     return raised

@@ -75,6 +75,12 @@ class StackOptions(ConfigOptions):
     base_image: Place | None = option(
         STACKS, "Build torch= stacks on this image.", metavar="REF", reproduces=True, repeat_may_change=False
     )
+    requirements: list[Place] | None = option(
+        STACKS,
+        "Install this file's packages in every stack, without its pins of torch and torch's companions. Repeatable.",
+        metavar="FILE",
+        repeat_may_change=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,6 +177,20 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         JOB,
         "Compare this file, which a workload writes, between the stacks. Repeatable.",
         metavar="FILE",
+        reproduces=True,
+        repeat_may_change=False,
+    )
+    checkpoint: Place | None = option(
+        JOB,
+        "The file or folder to which a workload saves. Each stack then also resumes from what the baseline saved.",
+        metavar="PATH",
+        reproduces=True,
+        repeat_may_change=False,
+    )
+    resume_workload: Command | None = option(
+        JOB,
+        "The command that resumes from --checkpoint. Default: the workload's own command.",
+        metavar="COMMAND",
         reproduces=True,
         repeat_may_change=False,
     )

@@ -5,14 +5,17 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from stackproof.planning.settings import Profile, Settings
+from stackproof.planning.settings import PROFILES, Settings
 from stackproof_suites.api.registry import Check, one_job
+from stackproof_suites.harness import launchers
 from stackproof_suites.protocol import Timing
 
 # Hazards mostly wait, so on CPU this many processes' worth of them overlap.
 OVERLAPPING_RANKS = 32
 # Until a bandwidth has been measured.
 BYTES_PER_S = {"cpu": 0.7e9, "shared": 1e9, "cuda": 50e9}
+# The checks of steps and kernels declare their cost on a GPU. On CPU their sizes are tiny, and they take this share.
+CPU_SHARE = 1 / 6
 # This many clean starts rule out a failure rate of 5%. Until then, spare time goes to starts alone.
 ENOUGH_STARTS = 60
 NEEDED_ROUNDS = 8  # of a benchmark; the profile may want more
@@ -84,7 +87,12 @@ class Item:
         return min(self.rounds * self.per_round, self.wanted)
 
 
-def _profile_trials(check: Check, profile: Profile) -> int:
+def _profile_trials(check: Check, settings: Settings) -> int:
+    profile = settings.profile
+    if check.alone and not check.is_benchmark:  # there is no race between ranks for a repeat to meet
+        return 1
+    if check.alone:  # a user who chose these checks wants them judged in full
+        return max(profile.kernel_rounds, PROFILES["standard"].kernel_rounds if settings.chosen else 0)
     if check.plain_start:
         return profile.startups
     if check.launcher != "fork" or check.timing is Timing.REFERENCE:
@@ -101,9 +109,9 @@ def _item(checks: list[Check], settings: Settings) -> Item:
     given = settings.trials
     if check.runs_in_rounds and settings.rounds:
         given = settings.rounds
-    # On a shared GPU no time is judged but a workload's, so one round of a benchmark shows all that there is.
-    timed = check.is_workload or not settings.shared_gpu
-    by_profile = 1 if check.is_benchmark and not timed else _profile_trials(check, settings.profile)
+    # On a shared GPU the time of a collective is not judged, so one round of its benchmark shows all that there is.
+    timed = check.is_workload or check.alone or not settings.shared_gpu
+    by_profile = 1 if check.is_benchmark and not timed else _profile_trials(check, settings)
     wanted = given or by_profile
     item = Item(checks, wanted, count_is_given=bool(given), promised=check.name in settings.promised)
     if check.must_be_ok and check.starts_itself and (item.count_is_given or not settings.gpus):
@@ -137,7 +145,7 @@ def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
         if settings.leaves_out(check):
             continue
         # An essential check is launched alone, so that its rounds do not wait for the others.
-        shares = check.joined and not check.essential
+        shares = (check.joined or check.alone) and not check.essential
         launch = (check.group, check.is_benchmark) if shares else check.name
         launches.setdefault(launch, []).append(check)
     items = [_item(together, settings) for together in launches.values()]
@@ -185,8 +193,8 @@ def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
             seconds += sum(sweep.sizes) * (3 + 3 * len(sweep.modes)) / rate
             seconds += len(sweep.sizes) * len(sweep.modes) * settings.profile.seconds_per_size
         return seconds
-    if check.timing is Timing.WHOLE:
-        return 3.0 if settings.gpus else 0.5
+    if check.timing is Timing.WHOLE or check.alone:
+        return check.work_s if settings.gpus else check.work_s * CPU_SHARE
     if check.timing is Timing.REFERENCE:  # nccl-tests makes about 50 calls at each of the doubling sizes
         return sum(100 * max(sizes) / rate for sizes in settings.params().nccl_tests.values())
     if check.joined:  # most of these also make a subgroup
@@ -198,7 +206,9 @@ def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
     """Return how often a launch waits for torch to be imported."""
     launcher = checks[0].launcher
     count = 0 if launcher == "fork" and pace.can_fork else 1
-    if launcher == "torchrun":  # which imports it too
+    if launcher in launchers.TORCHRUNS:  # which imports it too
+        count += 1
+    if launcher in launchers.RESTARTING:
         count += 1
     if settings.gpus and any(check.trains for check in checks):  # torch's compiler takes as long
         count += 1
@@ -208,7 +218,10 @@ def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
 def launch_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
     """Estimate one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
     check = checks[0]
-    seconds = _imports(checks, settings, pace) * pace.import_s + pace.context_s + check.starts * pace.communicator_s
+    contexts = 2 if check.launcher in launchers.RESTARTING else 1
+    communicators = 0 if check.alone else check.starts
+    seconds = _imports(checks, settings, pace) * pace.import_s
+    seconds += contexts * pace.context_s + communicators * pace.communicator_s
     seconds += sum(_work_s(member, settings, pace) for member in checks)
     if not check.must_be_ok:
         seconds += hazard_timeout_s(settings, pace) + (pace.start_s if settings.gpus else 0)
@@ -224,14 +237,14 @@ def round_s(item: Item, settings: Settings, pace: Pace) -> float:
     if not check.must_be_ok:
         starting_s = 0 if settings.gpus else check.starts * pace.start_s  # on CPU, only the waiting overlaps
         return max(seconds * hazard_share(check, settings), starting_s)
-    if check.runs_in_rounds and not check.is_workload:
+    if check.runs_on_each_shape:
         return seconds * len(settings.shapes)
     return seconds * item.per_round
 
 
 def is_a_start(check: Check) -> bool:
     """Tell whether a check's launch on all ranks is a correct program that makes one communicator of them all."""
-    return check.must_be_ok and check.layout is one_job and not check.own
+    return check.must_be_ok and check.layout is one_job and not (check.own or check.alone)
 
 
 def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
@@ -276,7 +289,9 @@ def goals(stage: Stage, items: Sequence[Item], settings: Settings) -> dict[Item,
                 for item in reversed(quick)
             }
         case Stage.OTHERS_ONCE:
-            return {item: item.needed if item.count_is_given else 1 for item in must_be_ok if item not in quick}
+            # A single round of the kernels could show no slowdown, and theirs are cheap.
+            others = [item for item in must_be_ok if item not in quick]
+            return {item: item.needed if item.count_is_given or item.check.alone else 1 for item in others}
         case Stage.TIMINGS | Stage.LAST_TIMINGS:
             return {item: item.needed for item in must_be_ok if item.needed > 1 and item.rounds}
         case Stage.REPEATS:

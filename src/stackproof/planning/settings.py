@@ -27,6 +27,7 @@ class Profile:
 
     budget_s: float
     rounds: int
+    kernel_rounds: int  # three can show only a large slowdown, and six one that is just past the threshold
     startups: int
     forked: int
     cold: int
@@ -41,6 +42,7 @@ PROFILES = {
     "quick": Profile(
         300,
         rounds=6,
+        kernel_rounds=3,
         startups=30,
         forked=3,
         cold=1,
@@ -53,6 +55,7 @@ PROFILES = {
     "standard": Profile(
         1200,
         rounds=8,
+        kernel_rounds=6,
         startups=60,
         forked=10,
         cold=3,
@@ -65,6 +68,7 @@ PROFILES = {
     "soak": Profile(
         3600,
         rounds=40,
+        kernel_rounds=20,
         startups=20000,
         forked=2000,
         cold=200,

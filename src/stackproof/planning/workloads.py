@@ -1,7 +1,7 @@
 """The team's own jobs, each of which is a check under workload/."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stackproof_suites.api import registry
 from stackproof_suites.api.registry import Check
@@ -39,6 +39,16 @@ class Workload:
     patterns: Patterns = Patterns()
     outputs: tuple[str, ...] = ()  # patterns of the files to compare, from `directory`
     output_tolerance: float | None = None
+    checkpoint: str | None = None  # the file or folder to which the job saves, from `directory`
+    resume_command: str | None = None
+    resumes: str | None = None  # the workload whose checkpoint on the baseline each launch begins with
+
+    def with_its_resumption(self) -> list["Workload"]:
+        """Return the workload, and if it has a checkpoint, the workload that resumes from that."""
+        if not self.checkpoint:
+            return [self]
+        command = self.resume_command or self.command
+        return [self, replace(self, name=f"{self.name}-resume", command=command, resumes=self.name, outputs=())]
 
     def limit_s(self, budget_s: float | None) -> float:
         """Return how long a launch may take."""
@@ -47,4 +57,9 @@ class Workload:
     @property
     def check(self) -> Check:
         stands_for = "Your own job is slower, needs more memory, fails or diverges"
-        return registry.stand_in(self.name, stands_for, timing=Timing.JOB, pause_s=self.for_s or GUESSED_S)
+        if self.resumes:
+            stands_for = "Your own job cannot go on from the checkpoints that it has saved so far"
+        # A resumption is skipped if nothing was saved. As it is essential, the stack then does not pass.
+        return registry.stand_in(
+            self.name, stands_for, timing=Timing.JOB, pause_s=self.for_s or GUESSED_S, essential=bool(self.resumes)
+        )

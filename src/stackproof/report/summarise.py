@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stackproof.diagnose import stack_diff
 from stackproof.diagnose.catalogue import Diagnosis
-from stackproof.judge import measures, rates, traits
+from stackproof.judge import behaviour, measures, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import Change
@@ -16,7 +16,7 @@ from stackproof.judge.memory import Use
 from stackproof.judge.reasons import Reason
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import summary
-from stackproof.report.figures import overview, published
+from stackproof.report.figures import kernels, overview, published
 from stackproof.report.figures import workloads as workload_figures
 from stackproof.report.figures.measurements import measurements
 from stackproof.report.words import (
@@ -26,6 +26,7 @@ from stackproof.report.words import (
     comparisons,
     coverage,
     decision,
+    image,
     memory,
     reasons,
     table,
@@ -103,7 +104,10 @@ def _stack(judgement: Judgement, stack: StackResult) -> summary.Stack:
     run = judgement.run
     facts = run.facts[stack.name]
     baseline = run.baseline_of(stack.name)
-    changes = [] if stack.baseline else stack_diff.differences(run, baseline, stack.name)
+    changes = [
+        *stack_diff.differences(run, baseline, stack.name),
+        *stack_diff.image_differences(run, baseline, stack.name),
+    ]
     diagnosis = _diagnosis(stack.explanation)
     explanation = stack.explanation or _UNEXPLAINED
     return summary.Stack(
@@ -126,6 +130,7 @@ def _stack(judgement: Judgement, stack: StackResult) -> summary.Stack:
         known_hazards=[result.check for result in stack.known_hazards],
         shared_faults=[result.check for result in stack.shared_faults],
         caveats=caveats.of_stack(stack),
+        behaves_differently=list(map(image.behaviour, behaviour.changes(run, stack.name))),
         cause=diagnosis.id if diagnosis else None,
         diagnosis=diagnosis,
         remedy=_experiment(explanation.remedy) if explanation.remedy else None,
@@ -188,7 +193,7 @@ def _check(manifest: Manifest, result: CheckResult) -> summary.Check:
         reason=checks.skip_reason(result),
         skip_cause=result.skip_cause,
         blame=result.blame.text or None,
-        message=result.example.message if result.example else None,
+        message=result.message,
         wrong=[_wrong(value) for value in result.example.wrong] if result.example else [],
         failure_rate=checks.failure_rate(result),
         failure_interval=_failure_interval(result),
@@ -321,5 +326,6 @@ def summarise(judgement: Judgement, page: Path) -> summary.Summary:
         ],
         published=published.beside(run, figures),
         memory=[_memory(result.stack, use) for result in results.values() for use in result.memory],
+        kernels=list(map(image.worded, kernels.rows(judgement))),
     )
     return without_table.model_copy(update={"table": table.first_table(without_table)})

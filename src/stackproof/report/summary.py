@@ -161,11 +161,21 @@ class Difference(_Part):
     """One way in which a stack differs from its baseline."""
 
     kind: str
-    """version, library, precision, transport, network, algorithm, variable or nccl.conf."""
+    """version, library, precision, transport, network, algorithm, variable, nccl.conf, default or package."""
     name: str
     before: str | None
     after: str | None
     text: str = ""
+
+
+class Behaviour(_Part):
+    """A seeded program whose result differs from the baseline's. It never gates."""
+
+    program: str
+    before: str
+    after: str
+    """The baseline's result and the stack's, or of many numbers the one that differs most."""
+    text: str
 
 
 class GpuPair(_Part):
@@ -251,6 +261,7 @@ class Stack(_Part):
     """The checks that a candidate and its baseline fail alike. They are held against neither."""
     caveats: list[str] = []
     """The same, in words."""
+    behaves_differently: list[Behaviour] = []
     cause: str | None
     diagnosis: Diagnosis | None
     remedy: Experiment | None
@@ -411,15 +422,43 @@ class Memory(_Part):
     change: Change
     """`skipped` where the baseline lacks this figure."""
     notable: bool = True
-    """False for a leak that is no more than noise."""
+    """False for a leak that is no more than noise, and for a kernel's peak that has not risen."""
     title: str = ""
     text: str = ""
     """The amount and its change."""
     tone: Tone = "plain"
 
 
+class Kernel(_Part):
+    """One case of a compute check on one stack: medians over its launches."""
+
+    stack: str
+    check: str
+    case: str
+    dtype: str
+    time_us: float
+    peak_bytes: int | None
+    """The most memory that one call adds."""
+    backend: str
+    """The operators to which torch handed the forward pass."""
+    baseline_backend: str | None
+    """Null unless that is another."""
+    launches: int
+    ratio: float | None
+    """Its time over the baseline's."""
+    change: Change
+    """That of its time. `memory` has that of its peak."""
+    title: str = ""
+    text: str = ""
+    """Its figures in words."""
+    tone: Tone = "plain"
+
+
 class Comparison(_Part):
-    """A stack's time against its baseline's, over a range of sizes. For a workload, `mode` names the figure."""
+    """A stack's time against its baseline's, over a range of sizes.
+
+    For a workload `mode` names the figure, and for a kernel the case.
+    """
 
     stack: str
     check: str
@@ -666,7 +705,7 @@ class Summary(_Part):
     gpu_tested: bool
     """NCCL ran between two ranks or more."""
     shared_gpu: bool
-    """The ranks shared a GPU, so no timing is judged but a workload's."""
+    """The ranks shared a GPU, so only the times of kernels and of workloads are judged."""
     pass_label: str = "pass"
     """What a pass is called in this run, such as "pass on one GPU" or "pass on CPU"."""
     rehearsal: bool
@@ -699,6 +738,7 @@ class Summary(_Part):
     comparisons: list[Comparison]
     published: list[Published]
     memory: list[Memory] = []
+    kernels: list[Kernel] = []
 
     @property
     def own_job(self) -> bool:
@@ -732,7 +772,7 @@ class Summary(_Part):
 
 def _field_text(name: str, value: object) -> str:
     """The long tables get a line for each row: Python indents JSON slowly."""
-    if name in ("measurements", "comparisons", "checks") and isinstance(value, list) and value:
+    if name in ("measurements", "comparisons", "checks", "kernels") and isinstance(value, list) and value:
         return "[\n" + ",\n".join(f"  {json.dumps(row, allow_nan=False)}" for row in value) + "\n ]"
     return json.dumps(value, indent=1, allow_nan=False).replace("\n", "\n ")
 

@@ -140,6 +140,9 @@ class Experimenter:
         if series.measure:
             seconds = launches.job_figures(self._writer.run.manifest, trial).get(series.measure)
             return seconds * 1e6 if seconds else None
+        if trial.kernels:
+            by_title = {kernel.title: statistics.median(kernel.times_us) for kernel in trial.kernels}
+            return by_title.get(series.kernel_title)
         times = [point.time_us for point in launches.points(trial)] or [launches.startup_s(trial) * 1e6]
         return statistics.geometric_mean(times)
 
@@ -213,7 +216,7 @@ class Experimenter:
         """Look for a pair of GPUs or a node at fault. On one host, that is done once per kind of finding."""
         settings = self._settings
         worthwhile = settings.nodes > 2 or (first_of_its_kind and len(settings.gpus) > 2)
-        if result.traits.own_job:  # a workload chooses its own ranks
+        if result.traits.own_job or result.traits.alone:  # neither runs on the ranks that we choose
             return
         if not worthwhile or result.bad_nodes or (result.stack, result.check) in self._writer.run.pairs:
             return
@@ -224,6 +227,8 @@ class Experimenter:
         self, result: CheckResult, first_of_its_kind: bool, larger_shm: str | None
     ) -> list[SettingChange]:
         """Return the settings that cured another finding, and for the first of a kind those of the catalogue."""
+        if result.traits.alone or result.failed_parts:  # the catalogue's settings are for communication
+            return []
         changes = list(self._cures)
         # In a rehearsal a slowdown decides nothing.
         if first_of_its_kind and result.explanation and (result.example or not self._settings.rehearsal):

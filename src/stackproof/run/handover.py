@@ -6,6 +6,7 @@ from dataclasses import replace
 from stackproof.diagnose.blame import blame
 from stackproof.errors import HarnessFault
 from stackproof.planning.settings import Settings
+from stackproof.planning.workloads import Workload
 from stackproof.run.requests import request_for
 from stackproof.run.stack_runner import StackRunner
 from stackproof.store import Rollback, SkipCause, Trial
@@ -46,10 +47,24 @@ class Handover:
     def _baseline_of(self, runner: StackRunner) -> StackRunner | None:
         return self._runners.get(self._writer.run.baseline_of(runner.name))
 
+    def _provide_checkpoint(self, runner: StackRunner, check: Check, saving: Workload) -> None:
+        """Have the baseline save, if none of its launches in this process has. Skip the check if it does not."""
+        baseline = self._baseline_of(runner)
+        can_save = baseline and not baseline.stopped and (baseline.name, saving.name) not in self._asked
+        if baseline and can_save and not runner.can_resume_from(saving.name):
+            self._asked.add((baseline.name, saving.name))
+            self._unjudged(baseline, saving.check, [])
+        if not runner.can_resume_from(saving.name):
+            reason = f"no save was seen, as the baseline wrote nothing to {saving.checkpoint}"
+            runner.skip(check.name, SkipCause.UNSUPPORTED, reason)
+
     def before_turn(self, runner: StackRunner, checks: Sequence[Check]) -> None:
         """Give a candidate the baseline's files. The baseline has the first turn of the first round."""
         baseline = self._baseline_of(runner)
         for check in checks:
+            workload = self._settings.workloads.get(check.name)
+            if workload and workload.resumes and runner.can_run(check):
+                self._provide_checkpoint(runner, check, self._settings.workloads[workload.resumes])
             if not (check.hands_over and runner.can_run(check)):
                 continue
             if len(self._writer.run.entries) == 1:

@@ -70,6 +70,8 @@ def _workload(workload: Workload) -> WorkloadEntry:
         wants_steps=bool(workload.patterns.step_time or workload.patterns.throughput),
         outputs=list(workload.outputs),
         output_tolerance=workload.output_tolerance,
+        checkpoint=workload.checkpoint,
+        resumes=bool(workload.resumes),
     )
 
 

@@ -12,6 +12,7 @@ from stackproof.judge import traits
 from stackproof.judge.verdicts import judge
 from stackproof.planning.settings import Settings
 from stackproof.run import calibration
+from stackproof.run.checkpoints import Checkpoints
 from stackproof.run.ending import recording_the_end
 from stackproof.run.experiments import Experimenter
 from stackproof.run.gpu_guard import GpuGuard
@@ -40,6 +41,7 @@ class Matrix:
         self._settings = replace(settings)  # a copy, as its sizes may be capped for this run
         self._writer = writer
         self._progress = progress
+        self._checkpoints = Checkpoints()
         self._guard: GpuGuard | None = None
         self._prepared: dict[str, Prepared] = {}
         self._runners: list[StackRunner] = []  # of the stacks that have not dropped out
@@ -57,6 +59,7 @@ class Matrix:
                     cleanup.close()
 
     def _run(self, cleanup: ExitStack, allow_busy: bool) -> None:
+        cleanup.callback(self._checkpoints.close)
         for stack in self._stacks.values():
             with self._dropping_on_failure(stack.name):
                 self._prepare(stack, cleanup)
@@ -132,7 +135,7 @@ class Matrix:
         prepared = self._prepared[stack.name]
         trains = any(check.trains for check in settings.checks)
         supervisor = SupervisorClient(self._runtime, stack, prepared, settings.gpus, trains=trains)
-        workloads = WorkloadLauncher(self._runtime, stack, prepared, settings, self._writer)
+        workloads = WorkloadLauncher(self._runtime, stack, prepared, settings, self._writer, self._checkpoints)
         return StackRunner(stack.name, stack.env, supervisor, workloads, self._prove_gpus, settings, self._writer)
 
     def _close(self, name: str, supervisor: SupervisorClient) -> None:

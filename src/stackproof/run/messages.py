@@ -57,5 +57,9 @@ def as_trial(stack: str, launch: LaunchResult, result: TrialResult) -> Trial:
         wrong=result.wrong,
         readings=result.readings,
         shown=result.shown,
+        kernels=result.kernels,
+        failed_parts=result.failed_parts,
+        results=result.results,
+        caveats=result.caveats,
     )
     return with_failure(trial, result.failure)

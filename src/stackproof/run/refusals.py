@@ -67,6 +67,12 @@ def refuse(workload: Workload, stack: str, refusal: Refusal) -> None:
             f"{workload.name} was not started: its files cannot be protected in {stack}, as {refusal.unprotected}.",
             f"Use --runtime docker, or let it write there for real with --mount {shlex.quote(workload.directory)}:rw",
         )
+    if refusal.unprotected_checkpoint:
+        raise BadWorkload(
+            f"{workload.name} was not started: in {stack}, writes to {refusal.unprotected_checkpoint} would be real, "
+            "so the baseline's checkpoint could replace one of yours.",
+            "Save under the job's folder, or name the checkpoint's folder with --mount. Neither may have :rw",
+        )
     if refusal.other_torch:
         environment = re.sub(r"(?:/local)?/lib(?:64)?/python[^/]*/.*", "", refusal.other_torch)
         raise BadWorkload(
@@ -92,8 +98,11 @@ def stop_if_it_never_starts(run: Run, check: str) -> None:
     if any(trial.training.steps or trial.training.losses for trial in trials):
         return
     if len({shared.fault(run, trial) for trial in trials}) == 1:
+        advice = "Correct the command."
+        if run.manifest.workloads[check].resumes:
+            advice = "Correct the command, or raise --for if that ended the baseline in the middle of a save."
         raise BadWorkload(
             f"{check} fails alike on every stack before its first step, so the run was stopped.",
             f"In {trials[0].stack}, {(trials[0].message or '').rstrip('.')}. "
-            f"Correct the command. Its output is in {run.folder / 'logs'}",
+            f"{advice} Its output is in {run.folder / 'logs'}",
         )

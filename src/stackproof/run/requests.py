@@ -26,7 +26,9 @@ class Request:
 def request_for(
     checks: Sequence[Check], settings: Settings, tags: Tags = NO_TAGS, ranks: int = 0, nodes: int = 0
 ) -> Request:
-    """Return a launch on all ranks and nodes, unless fewer are given or the check is about one node."""
+    """Return a launch on all ranks and nodes, unless fewer are given or the check is about one node or GPU."""
+    if checks[0].alone:
+        return Request(checks, 1, tags, range(1))
     if checks[0].one_node and settings.nodes > 1:
         return Request(checks, settings.on_one_node, tags, range(1))
     ranks = ranks or settings.ranks

@@ -106,7 +106,7 @@ class Rounds:
     def _requests(self, item: Item, names: Collection[str], numbers: range, tags: Tags) -> list[Request]:
         settings = self._settings
         checks = [check for check in item.checks if check.name in names]
-        if item.check.runs_in_rounds and not item.check.is_workload:
+        if item.check.runs_on_each_shape:
             return [request_for(checks, settings, tags, *shape) for _ in numbers for shape in settings.shapes]
         if not item.check.plain_start:
             return [request_for(checks, settings, tags) for _ in numbers]

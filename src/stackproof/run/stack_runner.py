@@ -130,6 +130,10 @@ class StackRunner:
         """Return what the stack wrote in this check, for other stacks to read."""
         return self._written.get(check, [])
 
+    def can_resume_from(self, workload: str) -> bool:
+        """Tell whether the run has a checkpoint that this workload saved on the baseline."""
+        return self._workloads.checkpoints.has(workload)
+
     # What it is told.
 
     def learn_import(self, import_s: float, can_fork: bool) -> None:

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import BrokenStack, Halted, HarnessFault
@@ -14,6 +15,7 @@ from stackproof.stacks.spec import Stack
 from stackproof.store import Json, Prepared
 from stackproof.system import debug, interrupts
 from stackproof.transport.interface import Replies, Transport
+from stackproof.transport.shared_folder import SharedFolder
 from stackproof_suites.protocol import Batch, Job, Ready, Setup, Team, WatchJob, to_json
 
 POLL_S = 0.01
@@ -92,6 +94,13 @@ class SupervisorClient:
         if not self.started:
             raise HarnessFault("the supervisor is not running")
         return self.started.transport
+
+    @property
+    def exchange_folder(self) -> Path:
+        """Return the folder that both the host and the stack see, for files that are too large for a message."""
+        if not isinstance(self._transport, SharedFolder):
+            raise HarnessFault("the stack shares no folder with this host")
+        return self._transport.path
 
     def start(self) -> None:
         with interrupts.deferred():

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from stackproof.accelerators.nvidia import Gpu
@@ -21,6 +21,8 @@ from stackproof_suites.protocol import Evidence, LogCause, Outcome, WatchJob, Wa
 POLL_S = 0.05
 LONGEST_LINE = 1 << 16
 Variables = dict[str, str | None]  # None unsets one
+# Given the exchange folder, it puts files there before the job begins, and takes files from there after its end.
+Carrying = Callable[[Path], AbstractContextManager[None]]
 
 
 class Lines:
@@ -87,6 +89,7 @@ class UserJob:
         job: WatchJob,
         on_output: Callable[[str, float], None],
         on_answer: Callable[[WatchReport | WatchNote], None],
+        carrying: Carrying | None = None,
     ) -> None:
         """Follow the job to its end. `on_output` gets whole lines, and the seconds since the job was started."""
         name = self._stack.name
@@ -102,6 +105,8 @@ class UserJob:
             for text in supervisor.notes:
                 if text not in self._writer.run.notes:
                     self._writer.add(Note(text=text))
+            if carrying:
+                cleanup.enter_context(carrying(supervisor.exchange_folder))
             lines = Lines(supervisor.read_output)
             running = supervisor.submit_watch(job)
             began = time.monotonic()

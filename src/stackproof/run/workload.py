@@ -1,13 +1,19 @@
 """One launch of a workload in one stack: the user's own command, with its files protected and its torch checked."""
 
+import contextlib
+import functools
 import shlex
 import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
 
 from stackproof.accelerators import nvidia
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.planning.settings import Settings
 from stackproof.planning.workloads import Workload
 from stackproof.run import refusals
+from stackproof.run.checkpoints import Checkpoints
 from stackproof.run.printed import Printed
 from stackproof.run.user_job import UserJob
 from stackproof.runtimes import mounts
@@ -16,6 +22,7 @@ from stackproof.stacks.spec import Stack
 from stackproof.store import Prepared, Trial
 from stackproof.store.writer import RunWriter
 from stackproof_suites.protocol import (
+    CHECKPOINT_ARCHIVE,
     STEPS_VARIABLE,
     Outcome,
     Training,
@@ -39,6 +46,7 @@ def _shown(report: WatchReport) -> list[str]:
         "a GPU": report.training.on_gpu or report.used_nccl,
         "NCCL": report.used_nccl,
         f"{report.ranks} ranks": report.ranks > 1,
+        "the baseline's checkpoint": report.training.resumed,
     }
     return [part for part, used in seen.items() if used]
 
@@ -53,13 +61,34 @@ def _hides_a_failure(training: Training) -> bool:
 
 class WorkloadLauncher:
     def __init__(
-        self, runtime: Runtime, stack: Stack, prepared: Prepared, settings: Settings, writer: RunWriter
+        self,
+        runtime: Runtime,
+        stack: Stack,
+        prepared: Prepared,
+        settings: Settings,
+        writer: RunWriter,
+        checkpoints: Checkpoints,
     ) -> None:
         self._runtime = runtime
         self._stack = stack
         self._prepared = prepared
         self._settings = settings
         self._writer = writer
+        self.checkpoints: Final = checkpoints
+
+    def _keeps_checkpoint(self, workload: Workload) -> bool:
+        is_baseline = self._writer.run.baseline_of(self._stack.name) == self._stack.name
+        saves = bool(workload.checkpoint) and not workload.resumes
+        return is_baseline and saves and not self.checkpoints.has(workload.name)
+
+    @contextlib.contextmanager
+    def _carrying_checkpoint(self, workload: Workload, exchange: Path) -> Iterator[None]:
+        archive = exchange / CHECKPOINT_ARCHIVE
+        if workload.resumes:
+            self.checkpoints.write(workload.resumes, archive)
+        yield
+        if self._keeps_checkpoint(workload):
+            self.checkpoints.keep(workload.name, archive)
 
     def _message(self, job: UserJob, workload: Workload) -> WatchJob:
         settings = self._settings
@@ -69,6 +98,9 @@ class WorkloadLauncher:
             mounts=[mount.source for mount in given],
             writable=[mount.source for mount in given if mount.writable],
             outputs=list(workload.outputs),
+            checkpoint=workload.checkpoint,
+            keeps_checkpoint=self._keeps_checkpoint(workload),
+            resumes=bool(workload.resumes),
         )
         return WatchJob(
             command=["sh", "-c", workload.command],
@@ -87,8 +119,9 @@ class WorkloadLauncher:
             if not answers:  # what a job prints as it is ended is no part of its run
                 printed.read(text, after_s)
 
+        carrying = functools.partial(self._carrying_checkpoint, workload) if workload.checkpoint else None
         try:
-            job.run(self._message(job, workload), read, answers.append)
+            job.run(self._message(job, workload), read, answers.append, carrying)
         except BrokenStack as error:  # the stack has started before, so this says nothing about it
             raise HarnessFault(f"the watcher did not start: {error}") from None
         if not answers or not isinstance(answers[0], WatchReport):

@@ -144,17 +144,17 @@ def _check_mount(mount: str) -> None:
 
 
 def _check_workloads(sections: list[WorkloadSection]) -> None:
-    names = set()
+    names: set[str] = set()
     for section in sections:
         try:
             workload = workload_config.meaning(section)
         except workload_config.Mistake as mistake:
             raise _Mistake(str(mistake), "workload", section.name, mistake.key) from None
-        if workload.name in names:
+        if names & {part.name for part in workload.with_its_resumption()}:
             raise _Mistake(f"two workloads are called {section.name}. Rename one.", "workload", section.name)
         if not os.path.isdir(workload.directory):
             raise _Mistake(f"there is no folder {workload.directory}. Correct it.", section.name, "directory")
-        names.add(workload.name)
+        names.update(part.name for part in workload.with_its_resumption())
 
 
 def _check_kubernetes(section: Kubernetes) -> None:
@@ -209,6 +209,7 @@ def _anchor_paths(config: Config, folder: Path) -> None:
         return os.path.abspath(folder / os.path.expanduser(text.strip())) if text else None
 
     config.checks_file = anchored(config.checks_file)
+    config.requirements = [anchored(file) or file for file in config.requirements]
     for section in config.workload:
         section.directory = anchored(section.directory)
 

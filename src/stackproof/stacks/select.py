@@ -160,7 +160,10 @@ def select(
         )
     if config.baseline and not named:
         _put_baseline_first(selection, config.baseline.strip())
-    checked = [_checked(stack, own_files) for stack in selection.stacks]
+    checked = [_checked(spec.with_requirements(stack, config.requirements), own_files) for stack in selection.stacks]
+    for stack in selection.stacks:
+        if config.requirements and not spec.takes_packages(stack):
+            selection.notes.append(f"{stack.name} is used as it is, so the requirements are not installed in it.")
     stacks = [replace(stack, env=config.env | stack.env) for stack in checked]
     if control:
         stacks.append(replace(stacks[0], label=f"{stacks[0].name} (control)", control=True))

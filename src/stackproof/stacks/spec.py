@@ -253,6 +253,20 @@ def parse(text: str) -> Stack:
     )
 
 
+def takes_packages(stack: Stack) -> bool:
+    return stack.kind == "built" or "requirements" in _allowed_keys(stack)
+
+
+def with_requirements(stack: Stack, paths: Sequence[str]) -> Stack:
+    """Return the stack as if each of these files had been given to it with requirements=."""
+    added = [path for path in dict.fromkeys(paths) if path not in stack.requirements and takes_packages(stack)]
+    for path in added:
+        if "," in path:
+            raise UsageError(f"The path of the requirements file {path} has a comma. Rename the file, or link to it.")
+    written_out = "".join(f",requirements={path}" for path in added)
+    return replace(stack, spec=stack.spec + written_out, requirements=(*stack.requirements, *added))
+
+
 def recipe(stack: Stack) -> Stack:
     """Return what a stack is made of, without its name and its variables."""
     return replace(stack, spec="", label=None, env={}, control=False)

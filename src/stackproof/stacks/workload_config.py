@@ -104,6 +104,19 @@ def _output(text: str) -> str:
     return text.strip()
 
 
+def _checkpoint(section: WorkloadSection) -> str | None:
+    if section.checkpoint is None:
+        if section.resume_command:
+            raise Mistake("resume_command", "a command that resumes needs a checkpoint. Name where the job saves.")
+        return None
+    path = os.path.normpath(section.checkpoint.strip())
+    if os.path.basename(path) in ("", ".", "..") or "\0" in path:
+        raise Mistake("checkpoint", f"the checkpoint {section.checkpoint!r} names no file or folder, as out/last does.")
+    if section.resume_command:
+        _words(section.resume_command)
+    return path
+
+
 def meaning(section: WorkloadSection) -> Workload:
     """Return the workload that a section describes, or raise Mistake."""
     _words(section.command)
@@ -118,4 +131,6 @@ def meaning(section: WorkloadSection) -> Workload:
         outputs=tuple(_output(text) for text in section.outputs),
         output_tolerance=tolerance("output_tolerance", section.output_tolerance),
         patterns=_patterns(section),
+        checkpoint=_checkpoint(section),
+        resume_command=(section.resume_command or "").strip() or None,
     )

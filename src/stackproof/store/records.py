@@ -17,11 +17,14 @@ from stackproof.system.load import Load
 from stackproof_suites.holds import Command, FreeText, Machine, Name, Package, Place, StackSpec, Variable
 from stackproof_suites.protocol import (
     Evidence,
+    FailedPart,
     Json,
+    KernelTime,
     LogCause,
     Observed,
     Outcome,
     Phase,
+    ProgramResult,
     Readings,
     Sample,
     SkipCause,
@@ -63,6 +66,8 @@ class Traits(Model):
     plain_start: bool = False  # a stack's first start is recorded under it
     hands_over: bool = False  # a candidate reads what the baseline wrote
     own_job: bool = False  # the user's command, whose ranks need not make the same calls
+    alone: bool = False  # one process on one GPU, so NCCL and the other ranks have no part in it
+    imports_packages: bool = False  # its parts are the stack's packages
 
 
 class GroupWords(Model):
@@ -80,6 +85,8 @@ class WorkloadEntry(Model):
     wants_steps: bool = False  # the workload has a pattern for its steps
     outputs: list[Place] = []  # patterns of the files to compare
     output_tolerance: float | None = None
+    checkpoint: Place | None = None  # where the job saves
+    resumes: bool = False  # each launch begins with the checkpoint that the baseline saved
 
 
 class Host(Model):
@@ -205,9 +212,10 @@ class StackFacts(Model):
     packages: list[Package] = []  # as its interpreter found them, where `prepared` has none
 
     @property
-    def package_names(self) -> set[str]:
+    def package_versions(self) -> dict[str, str]:
         listed = (self.prepared.packages if self.prepared else []) or self.packages
-        return {canonicalize_name(package.partition("==")[0]) for package in listed}
+        pairs = (package.partition("==") for package in listed)
+        return {canonicalize_name(name): version for name, _, version in pairs}
 
     @property
     def was_observed(self) -> bool:
@@ -263,9 +271,18 @@ class Trial(Model):
     samples: list[Annotated[Sample, AsObject]] = Field(default_factory=list)  # raw times, by rank, size and mode
     readings: list[Annotated[Readings, AsObject]] = Field(default_factory=list)
     shown: list[FreeText] | None = None  # the types, forms and features that it tried. None where that was not recorded
+    kernels: list[Annotated[KernelTime, AsObject]] = Field(default_factory=list)
+    failed_parts: list[Annotated[FailedPart, AsObject]] = Field(default_factory=list)
+    results: list[Annotated[ProgramResult, AsObject]] = Field(default_factory=list)
+    caveats: list[FreeText] = Field(default_factory=list)
     rows: list[PrintedRow] = Field(default_factory=list)
     training: Annotated[Training, AsObject] = Field(default_factory=Training)  # of a workload
     evidence: Annotated[Evidence, AsObject] = Field(default_factory=Evidence)
+
+    @property
+    def ran_to_its_end(self) -> bool:
+        """Tell whether its figures count: it was ok, or only some of its parts failed."""
+        return self.outcome is Outcome.OK or bool(self.failed_parts)
 
     @property
     def timed(self) -> bool:

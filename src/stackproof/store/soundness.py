@@ -55,6 +55,9 @@ def _check_trial(trial: Trial) -> None:
         # A run has millions of these, so they are not looked at one by one.
         _amounts("a time in times_us", [min(sample.times_us), sum(sample.times_us)])
         _amounts("a sample's size or bus factor", [sample.bytes, sample.bus_factor])
+    for kernel in trial.kernels:
+        _require(kernel.times_us, "a kernel's times_us is empty")
+        _amounts("a kernel's time", kernel.times_us)
     for row in trial.rows:
         _amounts("a row's size or time", [row["bytes"], row["time_us"]])
     _require(

@@ -19,6 +19,8 @@ def declare(manifest: Manifest, checks: Iterable[registry.Check]) -> Manifest:
             plain_start=check.plain_start,
             hands_over=check.hands_over,
             own_job=check.is_workload,
+            alone=check.alone,
+            imports_packages=check.imports_packages,
         )
     groups = {registry.group_of(name.partition("/")[0]) for name in manifest.traits}
     for group in sorted(groups, key=lambda group: (group.place, group.name)):

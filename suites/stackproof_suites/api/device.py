@@ -5,13 +5,14 @@ import gc
 import inspect
 import os
 import time
-from typing import Any, Callable, Iterator, List, Optional, Union
+from typing import Any, Callable, Iterator, List, Optional, Tuple, Union
 
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.protocol import Json, ProcessState
+from stackproof_suites.protocol import Json, ProcessState, Resource
 from stackproof_suites.system import procs
 
 DELAY_CYCLES = 20000000  # about 10 ms
+LEAST_MULTIPROCESSORS = 8  # a GPU with fewer would need minutes for work of a real size
 
 
 def accepts(function: Callable[..., Any], parameter: str) -> bool:
@@ -22,6 +23,8 @@ class Cpu:
     kind = "cpu"
     backend = "gloo"
     interface_variable = "GLOO_SOCKET_IFNAME"
+    is_small = True
+    memory = Resource.HOST_MEMORY
 
     def __init__(self) -> None:
         self.target = torch.device("cpu")
@@ -47,6 +50,17 @@ class Cpu:
     def why_no_graphs(self) -> Optional[str]:
         return "graph mode needs a GPU"
 
+    def peak_bytes(self, work: Callable[[], object]) -> Optional[int]:
+        """Return the most memory that `work` adds while it runs, or None where Linux does not say."""
+        try:
+            with open("/proc/self/clear_refs", "w", encoding="ascii") as stream:
+                stream.write("5")  # this resets the peak of the resident set
+        except OSError:
+            return None
+        before = procs.peak_bytes(os.getpid())
+        work()
+        return max(procs.peak_bytes(os.getpid()) - before, 0)
+
     def release(self) -> None:
         """Free what is unused, and let Gloo's threads do so too: they need the GIL, which a destroy would hold."""
         gc.collect()
@@ -61,6 +75,7 @@ class Cuda:
     kind = "cuda"
     backend = "nccl"
     interface_variable = "NCCL_SOCKET_IFNAME"
+    memory = Resource.GPU_TENSORS
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -69,6 +84,14 @@ class Cuda:
         # Make the context now, so that its cost is not taken for the rendezvous.
         torch.zeros(1, device=self.target)
         self.synchronize()
+
+    @property
+    def is_small(self) -> bool:
+        return bool(torch.cuda.get_device_properties(self.index).multi_processor_count < LEAST_MULTIPROCESSORS)
+
+    @property
+    def capability(self) -> Tuple[int, int]:
+        return torch.cuda.get_device_capability(self.index)
 
     def synchronize(self) -> None:
         """Wait for every stream of the device, NCCL's own included."""
@@ -92,6 +115,13 @@ class Cuda:
 
     def tensor_bytes(self) -> int:
         return int(torch.cuda.memory_allocated(self.index))
+
+    def peak_bytes(self, work: Callable[[], object]) -> Optional[int]:
+        """Return the most memory that `work` adds while it runs. cuDNN's workspaces count, as torch allocates them."""
+        getattr(torch.cuda, "reset_peak_memory_stats", torch.cuda.reset_max_memory_allocated)(self.index)
+        before = self.tensor_bytes()
+        work()
+        return int(torch.cuda.max_memory_allocated(self.index)) - before
 
     def bytes_beside_torch(self) -> Optional[int]:
         """Return what is in use on the whole GPU beside torch's allocator, or None where torch cannot ask."""

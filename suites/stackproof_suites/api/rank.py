@@ -11,7 +11,20 @@ from typing import Callable, Deque, Iterator, List, Optional, Sequence, Set
 
 from stackproof_suites.api import device, patterns
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.protocol import Json, Phase, RankPlan, Readings, Sample, SkipCause, Written, WrongValue, to_json
+from stackproof_suites.protocol import (
+    FailedPart,
+    Json,
+    KernelTime,
+    Phase,
+    ProgramResult,
+    RankPlan,
+    Readings,
+    Sample,
+    SkipCause,
+    Written,
+    WrongValue,
+    to_json,
+)
 from stackproof_suites.system import events, network
 
 REPORTED_ERRORS = 5
@@ -93,6 +106,10 @@ class Rank:
             self._shown.add(part)
             self.events.emit("shown", part=part)
 
+    @property
+    def has_shown_anything(self) -> bool:
+        return bool(self._shown)
+
     @contextlib.contextmanager
     def in_body(self) -> Iterator[None]:
         """Mark the check's own code, since what the harness does around it does not count as shown."""
@@ -105,6 +122,14 @@ class Rank:
     def progress(self) -> None:
         """Show that the rank is not stuck, within a step that makes no collective."""
         self.events.emit("progress")
+
+    def expect_to_take(self, seconds: float) -> None:
+        """Say how long the next step should take, where it makes no collective. Its deadline grows by that."""
+        self.events.emit("expect", seconds=seconds)
+
+    def caveat(self, text: str) -> None:
+        """Tell the team something that it must know before it moves to this stack. That decides no verdict."""
+        self.events.emit("caveat", text=text)
 
     def tcp(self, port: int = 0) -> str:
         address = self.plan.team.address
@@ -167,9 +192,13 @@ class Rank:
 
     def new_group(self, members: Sequence[int]) -> Group:
         """Make a group. Every rank of the world must call this, members or not."""
-        self._groups += 1
         with self.collective("new_group"):
             handle = dist.new_group(list(members), timeout=self.timeout)
+        return self.adopt_group(handle, members)
+
+    def adopt_group(self, handle: object, members: Sequence[int]) -> Group:
+        """Take on a group that torch has made. Every rank of the world must call this, so that all name it alike."""
+        self._groups += 1
         return self._announce(f"group {self._groups}", members, {"group": handle})
 
     def drop_group(self, group: Group) -> None:
@@ -242,6 +271,18 @@ class Rank:
             if mismatch:
                 value = value._replace(index=mismatch.place, expected=mismatch.expected, actual=mismatch.actual)
             self.events.emit("wrong", value=to_json(value))
+
+    def fails(self, part: FailedPart) -> None:
+        """Record that one part of the check failed, and go on. The trial then ends in an error."""
+        self.events.emit("failed part", value=to_json(part))
+
+    def kernel_time(self, kernel: KernelTime) -> None:
+        """Record the times of one case, for a check that runs `alone`."""
+        self.events.emit("kernel", value=to_json(kernel))
+
+    def result(self, result: ProgramResult) -> None:
+        """Record what a seeded program gave, to be listed if the baseline's differs."""
+        self.events.emit("result", value=to_json(result))
 
     def sample(self, sample: Sample) -> None:
         """Record this rank's times, for a check whose `timing` is by size or whole."""

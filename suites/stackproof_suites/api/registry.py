@@ -49,6 +49,7 @@ class Check(NamedTuple):
     launcher: str = "fork"  # or "cold" for fresh interpreters, or a key of launchers.COMMANDS
     needs: Optional[Requirement] = None
     joined: bool = False  # the body gets a joined rank, so such checks share one launch
+    alone: bool = False  # one process on one GPU, with no process group. Such checks share one launch too
     timing: Timing = Timing.NONE
     essential: bool = False  # a run says nothing without it, so it has a launch of its own and comes first
     plain_start: bool = False  # the smallest whole job, which also serves as first start and proves the GPUs
@@ -66,6 +67,7 @@ class Check(NamedTuple):
     meets_dead_peer: bool = False  # NCCL may be given the address of a process that is gone, and retry it
     least_ranks: int = 2  # a hazard on GPUs gets no more than these
     priority: int = 0  # within its group, a higher one runs sooner: real jobs meet it more often
+    imports_packages: bool = False  # its parts are the stack's packages, whose names may be private
     starts: int = 1  # communicators that one trial builds, for the planner
     pause_s: float = 0.0  # time that one trial waits on purpose, for the planner
     work_s: float = 0.0  # time that one trial computes, where that is seconds, for the planner
@@ -85,12 +87,17 @@ class Check(NamedTuple):
 
     @property
     def is_benchmark(self) -> bool:
-        return self.timing in (Timing.BY_SIZE, Timing.WHOLE, Timing.REFERENCE, Timing.JOB)
+        return self.runs_in_rounds or self.timing is Timing.REFERENCE
 
     @property
     def runs_in_rounds(self) -> bool:
         """Tell whether its times are judged, so that it needs several launches on each number of ranks."""
-        return self.timing in (Timing.BY_SIZE, Timing.WHOLE, Timing.JOB)
+        return self.timing in (Timing.BY_SIZE, Timing.BY_CASE, Timing.WHOLE, Timing.JOB)
+
+    @property
+    def runs_on_each_shape(self) -> bool:
+        """Tell whether a round has a launch for each number of ranks and of nodes."""
+        return self.runs_in_rounds and not (self.is_workload or self.alone)
 
     @property
     def is_workload(self) -> bool:
@@ -100,7 +107,7 @@ class Check(NamedTuple):
     @property
     def starts_itself(self) -> bool:
         """Tell whether its body makes the process group, so that starting is part of what it tests."""
-        return not self.joined and not self.is_benchmark
+        return not (self.joined or self.alone or self.is_benchmark)
 
     @property
     def in_quick(self) -> bool:

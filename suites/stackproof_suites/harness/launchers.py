@@ -22,17 +22,26 @@ def _subprocess(plan: RankPlan, path: str) -> List[str]:
     return [sys.executable, "-c", _SPAWN, str(len(plan.slots)), *ENTRY, "rank", path]
 
 
+def _under_torchrun(plan: RankPlan, path: str, options: List[str]) -> List[str]:
+    nodes = len(plan.team.names)
+    # Underscores are the spelling that every release accepts.
+    layout = [f"--nproc_per_node={len(plan.slots) // nodes}", f"--nnodes={nodes}"]
+    return [sys.executable, "-m", str(plan.features.torchrun), *layout, *options, ENTRY[1], "rank", path]
+
+
 def _torchrun(plan: RankPlan, path: str) -> List[str]:
     team = plan.team
-    # Underscores are the spelling that every release accepts.
-    options = [
-        f"--nproc_per_node={len(plan.slots) // len(team.names)}",
-        f"--nnodes={len(team.names)}",
-        f"--node_rank={team.node}",
-        f"--master_addr={team.address}",
-        f"--master_port={plan.ports[0]}",
-    ]
-    return [sys.executable, "-m", str(plan.features.torchrun), *options, ENTRY[1], "rank", path]
+    options = [f"--node_rank={team.node}", f"--master_addr={team.address}", f"--master_port={plan.ports[0]}"]
+    return _under_torchrun(plan, path, options)
+
+
+def _restarting(plan: RankPlan, path: str) -> List[str]:
+    rendezvous = ["--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{plan.ports[0]}", "--local_addr=127.0.0.1"]
+    return _under_torchrun(plan, path, [*rendezvous, "--max_restarts=1", "--monitor_interval=0.1"])
+
+
+def _restarting_with_a_new_store(plan: RankPlan, path: str) -> List[str]:
+    return ["/usr/bin/env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *_restarting(plan, path)]
 
 
 def _mpirun(plan: RankPlan, path: str) -> List[str]:
@@ -42,7 +51,11 @@ def _mpirun(plan: RankPlan, path: str) -> List[str]:
 COMMANDS: Dict[str, Callable[[RankPlan, str], List[str]]] = {
     "subprocess": _subprocess,
     "torchrun": _torchrun,
+    "torchrun-restarting": _restarting,
+    "torchrun-restarting-new-store": _restarting_with_a_new_store,
     "mpirun": _mpirun,
 }
+RESTARTING = ("torchrun-restarting", "torchrun-restarting-new-store")
+TORCHRUNS = ("torchrun", *RESTARTING)
 # Where launchers put a process's rank.
-RANK_VARIABLES = {"torchrun": ("RANK",), "mpirun": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")}
+RANK_VARIABLES = {"mpirun": ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"], **{name: ["RANK"] for name in TORCHRUNS}}

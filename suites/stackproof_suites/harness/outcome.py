@@ -1,17 +1,21 @@
 """Turns the histories of a launch's ranks into one result per check."""
 
 import time
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence, Type
 
 from stackproof_suites.evidence import failure_order
 from stackproof_suites.harness.rank_process import RankProcess
 from stackproof_suites.protocol import (
     OUTCOMES,
     PHASES,
+    FailedPart,
     Failure,
     Json,
+    KernelTime,
+    Message,
     Outcome,
     Phase,
+    ProgramResult,
     Readings,
     Sample,
     Skipped,
@@ -119,13 +123,26 @@ def _events(ranks: Sequence[RankProcess], check: str, kind: str) -> List[Json]:
     return [event for rank in ranks for event in rank.history.said(kind) if event["check"] == check]
 
 
+def _values(ranks: Sequence[RankProcess], check: str, kind: str, message: Type[Message]) -> List[Message]:
+    return [from_json(message, event["value"]) for event in _events(ranks, check, kind)]
+
+
+def _texts(ranks: Sequence[RankProcess], check: str, kind: str) -> List[str]:
+    return list(dict.fromkeys(event["text"] for event in _events(ranks, check, kind)))
+
+
 def _trial(ranks: Sequence[RankProcess], check: str, failure: Optional[Failure], notes: List[str]) -> TrialResult:
-    wrong = [from_json(WrongValue, event["value"]) for event in _events(ranks, check, "wrong")]
+    wrong = _values(ranks, check, "wrong", WrongValue)
     if wrong:  # worse than whatever followed
         failure = Failure(Outcome.WRONG, wrong[0].phase, None, wrong[0].after_s)
-    skips = [from_json(Skipped, event["value"]) for event in _events(ranks, check, "skip")]
-    samples = [from_json(Sample, event["value"]) for event in _events(ranks, check, "sample")]
-    own_notes = [event["text"] for event in _events(ranks, check, "note")]
+    notes = [*notes, *_texts(ranks, check, "note")]
+    failed_parts = list({part.name: part for part in _values(ranks, check, "failed part", FailedPart)}.values())
+    if failure:
+        notes += [part.text for part in failed_parts]
+        failed_parts = []
+    elif failed_parts:
+        failure = Failure(Outcome.ERROR, Phase.WORK, "\n".join(part.text for part in failed_parts))
+    skips = _values(ranks, check, "skip", Skipped)
     output: Dict[str, List[str]] = {}
     for event in _events(ranks, check, "output"):
         output.setdefault(event["collective"], []).append(event["line"])
@@ -133,13 +150,17 @@ def _trial(ranks: Sequence[RankProcess], check: str, failure: Optional[Failure],
         check=check,
         failure=failure,
         skipped=skips[0] if skips and not failure else None,
-        notes=list(dict.fromkeys([*notes, *own_notes])),
-        samples=combined(samples, len(ranks)),
+        notes=list(dict.fromkeys(notes)),
+        samples=combined(_values(ranks, check, "sample", Sample), len(ranks)),
         wrong=wrong,
         output=output,
-        written=[from_json(Written, event["value"]) for event in _events(ranks, check, "written")],
-        readings=heaviest([from_json(Readings, event["value"]) for event in _events(ranks, check, "readings")]),
+        written=_values(ranks, check, "written", Written),
+        readings=heaviest(_values(ranks, check, "readings", Readings)),
         shown=list(dict.fromkeys(event["part"] for event in _events(ranks, check, "shown"))),
+        kernels=_values(ranks, check, "kernel", KernelTime),
+        failed_parts=failed_parts,
+        results=_values(ranks, check, "result", ProgramResult),
+        caveats=_texts(ranks, check, "caveat"),
     )
 
 

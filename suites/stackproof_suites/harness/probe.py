@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import os
 import platform
-import re
 import shutil
 import sys
 import traceback
@@ -14,13 +13,13 @@ from typing import Any, Dict, List, Optional
 from stackproof_suites.api import device
 from stackproof_suites.api.lazy import dist, torch
 from stackproof_suites.checks.bench.nccl_tests import find_binaries
+from stackproof_suites.harness import defaults
 from stackproof_suites.protocol import Features, Observed, Ready, to_json
-from stackproof_suites.system import events, fabric, mpi, network
+from stackproof_suites.system import events, fabric, mpi, network, packages, procs
 
 # An allowlist, because the rest of the environment may hold secrets.
 RECORDED_PREFIXES = ("NCCL_", "TORCH_", "CUDA_", "GLOO_", "OMP_", "FI_", "UCX_", "NVIDIA_PYTORCH_", "_CUDA_COMPAT_")
 RECORDED_LIBRARIES = ("libcuda", "libnccl", "libnvshmem", "libibverbs", "libfabric", "libucp", "libmpi")
-_METADATA_FOLDER = re.compile(r"^([\w.]+)-([^-\s]+)\S*\.(?:dist|egg)-info$", re.MULTILINE)
 
 
 def version_text(version: Any) -> Optional[str]:
@@ -32,19 +31,14 @@ def version_text(version: Any) -> Optional[str]:
     return ".".join(str(part) for part in version[:3])
 
 
-def mapped() -> List[str]:
-    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
-        return [line.split(None, 5)[-1].strip() for line in maps]
-
-
 def libraries() -> Dict[str, str]:
     """Return the files of the loaded libraries that carry data between ranks, whose names give their versions."""
-    names = {os.path.basename(path) for path in mapped()}
+    names = {os.path.basename(path) for path in procs.mapped_files()}
     return {name.partition(".so")[0]: name for name in sorted(names) if name.startswith(RECORDED_LIBRARIES)}
 
 
 def nccl_files() -> List[str]:
-    return [path for path in mapped() if os.path.basename(path).startswith("libnccl.so")]
+    return [path for path in procs.mapped_files() if os.path.basename(path).startswith("libnccl.so")]
 
 
 def _with_nccl(observed: Observed) -> Observed:
@@ -69,13 +63,32 @@ def nccl_config() -> Dict[str, str]:
     return settings
 
 
-def packages() -> List[str]:
-    """List the packages by the names of their folders of metadata, which is quick, and the same on every Python."""
-    installed: Dict[str, str] = {}
-    for folder in filter(os.path.isdir, sys.path):
-        for name, version in _METADATA_FOLDER.findall("\n".join(os.listdir(folder))):
-            installed.setdefault(re.sub(r"[_.]+", "-", name).lower(), version)
-    return [f"{name}=={version}" for name, version in sorted(installed.items())]
+def package_versions() -> List[str]:
+    return [f"{name}=={package.version}" for name, package in sorted(packages.installed().items()) if package.version]
+
+
+def _loaded_version(library: str) -> Optional[str]:
+    """Ask one of NVIDIA's libraries for its version, if torch has loaded it."""
+    paths = [path for path in procs.mapped_files() if os.path.basename(path).startswith(f"lib{library}.so")]
+    get_property = getattr(ctypes.CDLL(paths[0]), f"{library}GetProperty", None) if paths else None
+    if not get_property:
+        return None
+    parts = [ctypes.c_int() for _ in ("major", "minor", "patch")]
+    for number, part in enumerate(parts):
+        get_property(number, ctypes.byref(part))
+    return version_text([part.value for part in parts])
+
+
+def kernel_libraries() -> Dict[str, str]:
+    """Return the versions of the libraries that supply torch's kernels. They may be others than the packages say."""
+    installed = packages.installed()
+    triton = installed.get("triton") or installed.get("pytorch-triton")
+    versions = {
+        "cuDNN": _loaded_version("cudnn"),
+        "cuBLAS": _loaded_version("cublas"),
+        "Triton": triton.version if triton else None,
+    }
+    return {name: version for name, version in versions.items() if version}
 
 
 def find_program(name: str) -> Optional[str]:
@@ -107,7 +120,22 @@ def observe(kind: str) -> Observed:
         # Starting CUDA loads the driver's library.
         observed = observed._replace(gpu_names=device.gpu_names(), libraries=libraries())
         observed = observed._replace(matmul_precision=device.matmul_precision())
-    return observed._replace(fabric=fabric.describe(), driver=fabric.driver(), interface=network.main_interface())
+    return observed._replace(
+        fabric=fabric.describe(),
+        driver=fabric.driver(),
+        interface=network.main_interface(),
+        kernel_libraries=kernel_libraries(),
+        defaults=defaults.of_torch(),
+    )
+
+
+def _torchrun_restarts() -> bool:
+    """Tell whether torchrun takes --local_addr. It is read and not imported, which would take a second."""
+    spec = importlib.util.find_spec("torch.distributed.run")
+    if not spec or not spec.origin:
+        return False
+    with open(spec.origin, "rb") as stream:
+        return b"--local_addr" in stream.read()
 
 
 def features(observed: Observed) -> Features:
@@ -124,6 +152,7 @@ def features(observed: Observed) -> Features:
         can_share_gpu=nccl_release >= (2, 5, 6),
         device_id=device.accepts(dist.init_process_group, "device_id"),
         torchrun=launchers[0] if launchers else None,
+        torchrun_restarts=_torchrun_restarts(),
         mpirun=mpirun,
         mpirun_problem=mpi.why_it_fails(mpirun) if mpirun else None,
         horovod=importlib.util.find_spec("horovod") is not None,
@@ -137,7 +166,7 @@ def main(kind: str, path: str) -> int:
     """Write what this stack is to `path`. This starts CUDA, so it runs in a child of the supervisor."""
     try:
         observed = observe(kind)
-        ready = Ready(observed=observed, features=features(observed), packages=packages())
+        ready = Ready(observed=observed, features=features(observed), packages=package_versions())
     except Exception as error:
         traceback.print_exc()
         ready = Ready(broken=f"{type(error).__name__}: {error}")

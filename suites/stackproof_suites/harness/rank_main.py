@@ -12,7 +12,7 @@ from stackproof_suites.api.rank import Abandoned, Rank, Unsupported
 from stackproof_suites.api.registry import Check, named
 from stackproof_suites.evidence import flight_recorder, ras, snapshot
 from stackproof_suites.harness import launchers, own_checks, rank_process
-from stackproof_suites.protocol import PlacedSlot, RankPlan, Skipped, from_json, to_json
+from stackproof_suites.protocol import Phase, PlacedSlot, RankPlan, Skipped, from_json, to_json
 from stackproof_suites.system import affinity, events, procs
 
 
@@ -40,10 +40,14 @@ def _pin(rank: Rank) -> None:
 
 def _set_up(rank: Rank, checks: List[Check]) -> None:
     # NGC's images turn TF32 on and wheels do not. It is several times as fast, and rounds by about our tolerance.
-    if any(check.trains for check in checks) and not rank.plan.own_checks:
+    if any(check.trains and not check.alone for check in checks) and not rank.plan.own_checks:
         device.forbid_tf32()
     if rank.slot.device == "cuda" and checks[0].runs_in_rounds:
         _pin(rank)
+    if checks[0].joined:
+        rank.start(master_first=True)
+    elif checks[0].alone:
+        rank.phase(Phase.WORK)
 
 
 def _run_body(rank: Rank, check: Check) -> None:
@@ -60,8 +64,6 @@ def _run_checks(rank: Rank, names: List[str]) -> None:
         rank.begin(check.name)
         if check is checks[0]:
             _set_up(rank, checks)
-        if check.joined and check is checks[0]:
-            rank.start(master_first=True)
         try:
             _run_body(rank, check)
         except Unsupported as error:

@@ -66,7 +66,11 @@ class RankProcess:
             if self.slot.device == "cuda" and not self._nccl_error and watchdog.reports_a_failure(line):
                 self._nccl_error = events.Error(time.monotonic(), line.strip())
                 progressed = True  # the abort follows after torch's own delay
-        return self.history.update() or progressed
+        pid_before = self.history.pid
+        progressed |= self.history.update()
+        if pid_before and self.history.pid != pid_before:  # a launcher has started the rank again
+            self.ended_t = None
+        return progressed
 
     def outcome(self) -> Outcome:
         if not self.is_judged:

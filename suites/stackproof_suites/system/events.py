@@ -100,7 +100,7 @@ class History:
         self.last_t = time.monotonic()
         self.phase = Phase.IMPORT
         self.marks = [(Phase.IMPORT, self.last_t)]
-        self.expect_s = 0.0  # how long its present collective should take
+        self.expect_s = 0.0  # how long its present step should take
         self.groups: Dict[str, GroupProgress] = {}
         self.check: Optional[str] = None
         self.ended: List[str] = []  # the checks that it has been through
@@ -133,7 +133,9 @@ class History:
         if kind in ("group", "entered", "queued", "done"):
             self._count(kind, event)
         elif kind == "hello":
-            self.pid = event["pid"]
+            self._begin(event["pid"])
+        elif kind == "expect":
+            self.expect_s = event["seconds"]
         elif kind == "phase":
             self.phase = Phase(event["name"])
             self.marks.append((self.phase, self.last_t))
@@ -147,6 +149,15 @@ class History:
             self.finished = True
         else:
             self._others.setdefault(kind, []).append(dict(event, check=self.check))
+
+    def _begin(self, pid: int) -> None:
+        if self.pid:  # a launcher has started the rank again
+            self.excused = False
+            self.expect_s = 0.0
+            self.groups = {}
+            self.phase = Phase.IMPORT
+            self.marks.append((self.phase, self.last_t))
+        self.pid = pid
 
     def _count(self, kind: str, event: Json) -> None:
         name = event["group"]

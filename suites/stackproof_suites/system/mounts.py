@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from typing import List
+from typing import Dict, List, Tuple
 
 _NEW_MOUNTS = 0x00020000
 _NEW_USERS = 0x10000000
@@ -32,11 +32,22 @@ def _unescaped(point: bytes) -> str:
     return os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code.group(1), 8)]), point))
 
 
+def _kinds() -> Dict[str, str]:
+    """Return the kind of file system that is on top at each mount point."""
+    with open("/proc/self/mountinfo", "rb") as stream:
+        return {_unescaped(line.split()[4]): line.partition(b" - ")[2].split()[0].decode() for line in stream}
+
+
+def holding(path: str) -> Tuple[str, str]:
+    """Return the mount point under which a path lies, and the kind of its file system."""
+    kinds = _kinds()
+    point = max((point for point in kinds if is_within(path, point)), key=len, default="/")
+    return point, kinds.get(point, "")
+
+
 def below(folder: str) -> List[str]:
     """Return the mount points inside a folder, the outer ones first."""
-    with open("/proc/self/mountinfo", "rb") as stream:
-        points = {_unescaped(line.split()[4]) for line in stream}
-    return sorted(point for point in points if point != folder and is_within(point, folder) and os.path.exists(point))
+    return sorted(point for point in _kinds() if point != folder and is_within(point, folder) and os.path.exists(point))
 
 
 def separate_as_root() -> None:

@@ -71,6 +71,11 @@ def become(command: List[str], env: Dict[str, str]) -> int:
     os.execve(command[0], command, dict(os.environ, **env))
 
 
+def exit_code(status: int) -> int:
+    """Return the exit code in a wait status, negative for a signal."""
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
 def reap() -> Dict[int, int]:
     """Return the exit codes of the children that have ended, negative for a signal."""
     codes = {}
@@ -79,7 +84,7 @@ def reap() -> Dict[int, int]:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if not pid:
                 break
-            codes[pid] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+            codes[pid] = exit_code(status)
     return codes
 
 
@@ -89,6 +94,12 @@ def read(pid: int, name: str) -> str:
             return stream.read()
     except OSError:
         return ""
+
+
+def peak_bytes(pid: int) -> int:
+    """Return the largest that a process's resident set has been, or 0 if the process is gone."""
+    peaks = [line.split()[1] for line in read(pid, "status").splitlines() if line.startswith("VmHWM")]
+    return int(peaks[0]) * 1024 if peaks else 0
 
 
 def _quota(folder: pathlib.Path) -> Optional[int]:
@@ -109,6 +120,11 @@ def usable_cpus() -> int:
             cgroup = pathlib.PurePath(path.lstrip("/"))
             limits += [_quota(pathlib.Path(CGROUPS, controllers, group)) for group in (cgroup, *cgroup.parents)]
     return max(min(limit for limit in limits if limit is not None), 1)
+
+
+def mapped_files() -> List[str]:
+    """Return the files that this process has mapped, its libraries among them."""
+    return [line.split(None, 5)[-1].strip() for line in read(os.getpid(), "maps").splitlines()]
 
 
 def _stat(pid: int) -> List[str]:

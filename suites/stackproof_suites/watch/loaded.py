@@ -16,7 +16,6 @@ from stackproof_suites.watch.process import Process
 LONGEST_PAUSE_S = 5.0
 _TORCH = re.compile(r" (/.*/torch/_C\.[^/\n]*so)$", re.MULTILINE)
 _CUDA_CONTEXT = "/dev/nvidia-uvm"  # mapped with the first context, and not by a mere look at the driver
-_PEAK = re.compile(r"VmHWM:\s*(\d+)")
 
 
 def _torch_files_of_the_stack() -> Set[str]:
@@ -42,8 +41,7 @@ class Loaded:
         # Where the hooks are in torch, they know better whether the work itself is on a GPU.
         if _CUDA_CONTEXT in maps and not (loaded and process.history.pid):
             self._on_gpu = True
-        peak = _PEAK.search(procs.read(process.pid, "status"))
-        self._host_bytes = max(self._host_bytes, int(peak.group(1)) * 1024 if peak else 0)
+        self._host_bytes = max(self._host_bytes, procs.peak_bytes(process.pid))
 
     def update(self, alive: Sequence[Process]) -> None:
         """Look at each process that is due. That holds up its page faults, so an older process is due less often."""

@@ -14,6 +14,7 @@ from stackproof_suites.evidence import ras, watchdog
 from stackproof_suites.protocol import Refusal, Team, Training, WatchJob
 from stackproof_suites.system import files, procs
 from stackproof_suites.watch import output_files, protection, ranks, step_log, tracker
+from stackproof_suites.watch.checkpoint import Checkpoint
 from stackproof_suites.watch.loaded import Loaded
 from stackproof_suites.watch.stall import Progress, Redirected
 
@@ -140,6 +141,9 @@ class Node:
         self._pipe, inlet = os.pipe()
         self._job = job
         self._unprotected = _protect(job, exchange, scratch)
+        self._checkpoint: Optional[Checkpoint] = None
+        if job.workload and job.workload.checkpoint and not self._unprotected:
+            self._take_on(Checkpoint(job.workload, job.cwd or "", exchange))
         self._loaded = Loaded(scratch) if job.workload else None
         self._outputs = job.workload.outputs if job.workload else []
         self._outputs_before = output_files.stamps(job.cwd or "", self._outputs)
@@ -149,6 +153,13 @@ class Node:
         os.close(inlet)
         self._pipe_is_open = True
         self.began_t = time.monotonic()
+
+    def _take_on(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.is_protected():
+            checkpoint.prepare()
+            self._checkpoint = checkpoint
+        else:
+            self._unprotected = Refusal(unprotected_checkpoint=checkpoint.path)
 
     def _take_output(self, data: bytes) -> None:
         self.tail = (self.tail + data)[-files.SEARCHED_BYTES :]
@@ -234,6 +245,8 @@ class Node:
         if not self._loaded:
             return Training()
         training = self._loaded.added_to(step_log.read(self.ranks.folder, self.began_t))
+        if self._checkpoint:
+            training = training._replace(saved=self._checkpoint.was_saved(), resumed=self._checkpoint.was_read())
         written = output_files.written(self._job.cwd or "", self._outputs, self._outputs_before, beat)
         return training._replace(outputs=written)
 
@@ -246,3 +259,7 @@ class Node:
         while procs.descendants(os.getpid()) and time.monotonic() < limit:
             self._read(POLL_S)
             procs.reap()
+
+    def pack_checkpoint(self, beat: Callable[[], None]) -> None:
+        if self._checkpoint:
+            self._checkpoint.pack(beat)

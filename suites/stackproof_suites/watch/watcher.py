@@ -23,7 +23,6 @@ from stackproof_suites.protocol import (
     WatchJob,
     WatchNote,
     WatchReport,
-    WorkloadRules,
     from_json,
     to_json,
 )
@@ -291,6 +290,7 @@ class Watcher:
             self._tell(ENDING_LINE)
         self._peers.tell("end")
         self._node.end()
+        self._node.pack_checkpoint(self._beat)
         self._own_lines.close()
         self._peers.wait_for_the_end(self._beat)
         self._out.emit("over", code=0)
@@ -330,7 +330,12 @@ def _for_this_python(job: WatchJob) -> WatchJob:
 
     rules = job.workload
     if rules:
-        rules = WorkloadRules(rules.protect, escaped(rules.mounts), escaped(rules.writable), escaped(rules.outputs))
+        rules = rules._replace(
+            mounts=escaped(rules.mounts),
+            writable=escaped(rules.writable),
+            outputs=escaped(rules.outputs),
+            checkpoint=escaped([rules.checkpoint])[0] if rules.checkpoint else None,
+        )
     cwd = escaped([job.cwd])[0] if job.cwd else None
     return job._replace(command=escaped(job.command), cwd=cwd, workload=rules)
 

@@ -17,7 +17,7 @@ from stackproof.report import phrases
 from stackproof.report.evidence import FailureEvidence
 from stackproof.report.render import charts, findings, grid, loss_chart, palette
 from stackproof.report.render.drawing import Panel
-from stackproof.report.summary import Check, Comparison, Loss, Measurement, Memory, Summary
+from stackproof.report.summary import Check, Comparison, Kernel, Loss, Measurement, Memory, Summary
 from stackproof.store import Algorithm, Manifest, Run
 from stackproof.system import units
 from stackproof_suites.protocol import Phase
@@ -99,6 +99,14 @@ def _memory_rows(summary: Summary) -> dict[str, dict[str, Memory]]:
     return rows
 
 
+def _kernel_rows(summary: Summary) -> dict[str, dict[str, dict[str, Kernel]]]:
+    """Return the kernels by check, then by title, and then by stack."""
+    rows: dict[str, dict[str, dict[str, Kernel]]] = {}
+    for kernel in summary.kernels:
+        rows.setdefault(kernel.check, {}).setdefault(kernel.title, {})[kernel.stack] = kernel
+    return rows
+
+
 @functools.cache
 def environment() -> jinja2.Environment:
     """Return the templates, with the functions that they may call."""
@@ -167,6 +175,7 @@ def render(summary: Summary, run: Run, evidence: Sequence[Mapping[str, FailureEv
         curves=charts.curves(summary, manifest),
         start_phases=_start_phases(summary, manifest),
         scaling=charts.scaling(summary, manifest),
+        kernel_rows=_kernel_rows(summary),
         memory_rows=_memory_rows(summary),
         loss_panels=_loss_panels(summary, places),
     )

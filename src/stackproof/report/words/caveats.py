@@ -9,19 +9,23 @@ from packaging.utils import canonicalize_name
 
 from stackproof.config import Acceptance
 from stackproof.diagnose import nodes, stack_diff
+from stackproof.judge import behaviour
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import phrases
-from stackproof.report.words import checks, decision, reasons
+from stackproof.report.words import checks, decision, image, reasons
 from stackproof.store import Run
 
 LONGEST_MESSAGE = 200
+NAMED_PROGRAMS = 2
 _COMES_WITH_TORCH = re.compile(r"(?:nvidia|cuda)-.*|(?:pytorch-)?triton|pip|setuptools|wheel")
 
 
 def _what_is_known(result: CheckResult) -> str:
-    message = (result.example.message if result.example else None) or result.blame.text
+    if result.failed_parts and not result.defect:
+        return checks.failed_parts(result)
+    message = result.message or result.blame.text
     return checks.known_defect(result) or message.partition("\n")[0][:LONGEST_MESSAGE].rstrip(".")
 
 
@@ -31,9 +35,20 @@ def _shared_fault(stack: StackResult, result: CheckResult) -> str:
     return ": ".join(filter(None, (text, _what_is_known(result)))) + "."
 
 
+def _from_checks(stack: StackResult) -> list[str]:
+    trials = [trial for result in stack.checks.values() for trial in result.trials]
+    return list(dict.fromkeys(text for trial in trials for text in trial.caveats))
+
+
 def of_stack(stack: StackResult) -> list[str]:
     """Word the faults that a stack shares with its baseline, or with a candidate."""
     return [_shared_fault(stack, result) for result in stack.shared_faults]
+
+
+def _behaviour(run: Run, stack: str) -> Iterator[str]:
+    if changed := [image.behaviour(change).text for change in behaviour.changes(run, stack)]:
+        more = f"; and {len(changed) - NAMED_PROGRAMS} more" if len(changed) > NAMED_PROGRAMS else ""
+        yield f"{stack} behaves differently, so a loss may not repeat: {'; '.join(changed[:NAMED_PROGRAMS])}{more}."
 
 
 def shared_faults(judgement: Judgement) -> Iterator[str]:
@@ -68,7 +83,7 @@ def _unlike_the_baseline(run: Run, stack: str) -> Iterator[str]:
 
 def _lost_packages(run: Run, stack: str) -> Iterator[str]:
     """Each release of torch brings packages of its own, so those are left out."""
-    before, after = (run.facts[name].package_names for name in (run.baseline_of(stack), stack))
+    before, after = (set(run.facts[name].package_versions) for name in (run.baseline_of(stack), stack))
     prepared = run.facts[run.baseline_of(stack)].prepared
     with_torch = (
         {canonicalize_name(package.partition("==")[0]) for package in prepared.torch_packages} if prepared else set()
@@ -83,6 +98,8 @@ def of_run(judgement: Judgement) -> list[str]:
     lines = [f"Node {name} {does}: the node is at fault." for name, does in judgement.bad_nodes.items()]
     lines += shared_faults(judgement)
     for stack in judgement.stacks:
+        lines += [f"On {stack.name}: {text}" for text in _from_checks(stack)]
+        lines += _behaviour(run, stack.name)
         lines += _lost_packages(run, stack.name)
         lines += _unlike_the_baseline(run, stack.name)
     return [*lines, *run.manifest.caveats, *nodes.caveats(run)]

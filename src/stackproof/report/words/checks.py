@@ -4,6 +4,7 @@ from stackproof.judge import traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import Change, SizeRange
+from stackproof.report import phrases
 from stackproof.report.summary import Tone
 from stackproof.report.words import comparisons, memory, tallies
 from stackproof.store import Rollback
@@ -28,6 +29,13 @@ def skip_reason(result: CheckResult) -> str | None:
     if result.skip:
         return result.skip.reason
     return "the stack is broken" if result.stack_broken else "not run"
+
+
+def failed_parts(result: CheckResult) -> str:
+    """Say how the first of a check's failed parts fails, and name the others."""
+    first, *others = result.failed_parts
+    text = first.text.rstrip(".")
+    return f"{text}. These fail too: {phrases.listed([part.name for part in others])}" if others else text
 
 
 def failure_rate(result: CheckResult) -> str | None:

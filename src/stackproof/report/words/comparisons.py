@@ -21,6 +21,8 @@ def where(comparison: Comparison) -> str:
     series = comparison.series
     if series.measure:
         return series.measure.value
+    if comparison.is_of_a_kernel:
+        return series.kernel_title
     parts = (sizes(comparison), phrases.ranks(series.ranks, series.nodes), series.dtype, series.mode)
     return ", ".join(filter(None, parts))
 

@@ -58,10 +58,8 @@ def warning(manifest: Manifest) -> str | None:
         return "No GPU was tested. The job ran on CPU, which says nothing about NCCL or CUDA."
     if manifest.device == "cpu":
         return "No GPU was tested. This run is on CPU with Gloo, and says nothing about NCCL or CUDA."
-    if manifest.shared_gpu and manifest.workloads:
-        return "The checks' ranks share a GPU and talk over sockets. NCCL runs, but only your own job is timed."
     if manifest.shared_gpu:
-        return "The ranks share a GPU and talk over sockets. NCCL runs, but no timing is judged."
+        return "The checks' ranks share a GPU and talk over sockets. NCCL runs, but its speed is not judged."
     return None
 
 
@@ -93,6 +91,8 @@ def _how_it_fails(result: CheckResult) -> str:
         return f"{result.check} {does} {launches}"
     if result.traits.own_job:
         return f"the job {does}"
+    if result.traits.imports_packages and result.failed_parts:
+        return f"it cannot load {phrases.listed([part.name for part in result.failed_parts])}"
     if len(result.trials) == 1:
         return f"it {does} in {result.check}"
     trials = "start-ups" if result.traits.plain_start else f"trials of {result.check}"
@@ -104,6 +104,8 @@ def _shortcoming(result: CheckResult) -> str:
         return f"it lacks {traits.short_name(result.check)}, which the baseline has"
     if result.example:
         return _how_it_fails(result)
+    if result.gaps.lost and result.traits.imports_packages:
+        return f"it lacks {phrases.listed(result.gaps.lost)}, which the baseline has"
     if result.gaps.lost:
         return f"{result.check} runs without what it has on the baseline: {phrases.listed(result.gaps.lost)}"
     if result.heavier:
@@ -113,6 +115,8 @@ def _shortcoming(result: CheckResult) -> str:
     worst = max(result.slower, key=lambda comparison: comparison.shift.estimate)
     if worst.series.measure:
         return f"the {worst.series.measure} of {result.check} is {math.exp(worst.shift.estimate):.2f}x the baseline's"
+    if worst.is_of_a_kernel:
+        return f"{worst.series.kernel_title} takes {math.exp(worst.shift.estimate):.2f}x as long"
     return f"{result.check} takes {math.exp(worst.shift.estimate):.2f}x as long {comparisons.sizes(worst)}".rstrip()
 
 

@@ -15,6 +15,8 @@ def amount(subject: Subject, value: float) -> str:
 
 def title(subject: Subject) -> str:
     """Name a subject, as in "GPU memory for a communicator", or "heap leaked per all_reduce"."""
+    if subject.per is Per.PEAK:
+        return f"peak {subject.resource} of {subject.what}"
     link = "for" if subject.per is Per.ONCE else "leaked per"
     return f"{subject.resource} {link} {subject.what}"
 

@@ -49,8 +49,9 @@ def _how_it_failed(result: CheckResult) -> str:
         text += f", in {result.phase}"
     if result.defect and (defect := checks.known_defect(result)):
         return f"{text}. {sentence(defect)} {result.defect.symptom}"
-    message = result.example.message if result.example else None
-    if detail := result.blame.text or message:
+    if result.failed_parts:
+        text += f": {checks.failed_parts(result)}"
+    elif detail := result.blame.text or result.message:
         text += f": {detail}"
     return text.rstrip(".") + "."
 
@@ -211,6 +212,22 @@ def _output_not_compared(output: workloads.OutputNotCompared) -> str:
         "too many": f"the outputs are over {MOST_FILES} files. Name fewer",
     }
     return f"The output {output.name} of {output.check} was not compared: {why[output.why]}."
+
+
+@fact.register
+def _no_save(doubt: workloads.NoSave) -> str:
+    return (
+        f"No save was seen in {doubt.check}: it wrote nothing to {doubt.path}. "
+        "Check the path, and let the job save within --for."
+    )
+
+
+@fact.register
+def _not_resumed(doubt: workloads.NotResumed) -> str:
+    return (
+        f"{doubt.check} read none of the baseline's files in {doubt.path}, so it did not resume. "
+        "Give the command that resumes with --resume-workload."
+    )
 
 
 @fact.register

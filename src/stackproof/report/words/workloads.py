@@ -76,5 +76,7 @@ def not_tested(judgement: Judgement) -> Iterator[str]:
             yield f"The loss of {check}: none was seen."
             if not entry.outputs:
                 yield f"The results of {check}: no file was named with --output."
+        if not entry.checkpoint and any(trial.training.trained for trial in trials):
+            yield f"Saving and resuming in {check}: no save was seen, as none was named with --checkpoint."
         if any(trial.training.cut for trial in trials):
             yield f"The rest of {check}, which the time limit ended. --for sets it."

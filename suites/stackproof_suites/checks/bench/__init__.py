@@ -4,7 +4,7 @@ import functools
 
 from stackproof_suites.api.collectives import COLLECTIVES
 from stackproof_suites.api.registry import check, each, feature, gpus, group
-from stackproof_suites.checks.bench import ddp_step, fsdp_step, nccl_tests, sweep
+from stackproof_suites.checks.bench import ddp_step, fsdp_step, nccl_tests, sweep, together
 from stackproof_suites.protocol import Timing
 
 group("bench", "Benchmarks: must be ok, and as fast as the baseline", noun="benchmark", place=10)
@@ -29,6 +29,7 @@ check(
     joined=True,
     timing=Timing.WHOLE,
     trains=True,
+    work_s=3,
 )(ddp_step.run)
 
 check(
@@ -38,7 +39,17 @@ check(
     timing=Timing.WHOLE,
     trains=True,
     thorough=True,
+    work_s=3,
 )(fsdp_step.run)
+
+_together = functools.partial(check, joined=True, timing=Timing.WHOLE, thorough=True)
+_together("bench/grouped_calls", "Slower groups of mixed calls, as in tensor parallelism", work_s=0.2)(
+    together.grouped_calls
+)
+# Most of its assumed cost is the second communicator.
+_together("bench/two_communicators", "A slower overlap of two kinds of parallelism", work_s=1.7)(
+    together.two_communicators
+)
 
 check(
     "bench/nccl_tests",

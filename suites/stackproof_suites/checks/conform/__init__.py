@@ -6,8 +6,18 @@ import time
 from stackproof_suites.api import collectives
 from stackproof_suites.api.lazy import dist, torch
 from stackproof_suites.api.rank import Rank
-from stackproof_suites.api.registry import check, group
-from stackproof_suites.checks.conform import cases, coalesced, functional, objects, uneven
+from stackproof_suites.api.registry import check, gpus, group
+from stackproof_suites.checks.conform import (
+    bursts,
+    cases,
+    coalesced,
+    functional,
+    graphs,
+    groups,
+    objects,
+    symmetric,
+    uneven,
+)
 
 group("conform", "Conformance: must give the right answers", noun="conformance check", place=20, in_quick=True)
 
@@ -65,3 +75,14 @@ check("conform/all_to_all_uneven", "Tokens that are lost when experts get unequa
 check("conform/objects", "Settings or metrics that arrive damaged as Python objects", joined=True)(objects.run)
 check("conform/functional", "DTensor and compiled code that read a result too early", joined=True)(functional.run)
 check("conform/coalesced", "Gradients that are mixed up when several are sent in one call", joined=True)(coalesced.run)
+
+# What servers and large jobs do. The costs are assumptions.
+_thorough = functools.partial(check, joined=True, thorough=True)
+_thorough("conform/groups", "A group that cannot be made in one of torch's ways, or that has other members", work_s=6)(
+    groups.run
+)
+_thorough("conform/bursts", "A loop of small collectives that stops at a random call")(bursts.run)
+_thorough("conform/graph-replay", "A server that hangs or answers wrongly under CUDA graphs", needs=gpus(1))(graphs.run)
+_thorough("conform/symmetric-memory", "A server that fails once it all-reduces in symmetric memory", needs=gpus(2))(
+    symmetric.run
+)

@@ -3,7 +3,7 @@
 import functools
 
 from stackproof_suites.api.registry import check, group
-from stackproof_suites.checks.train import checkpoint, compiled, ddp, pipeline, sharded, upgrade
+from stackproof_suites.checks.train import behaviour, checkpoint, compiled, ddp, pipeline, sharded, upgrade
 
 group("train", "Training: must match one unsharded model", noun="training check", place=33)
 
@@ -18,5 +18,6 @@ _check("train/tensor-parallel", "A loss that flatlines once layers are split ove
 _check("train/pipeline", "Gradients that are lost or scaled wrongly between pipeline stages")(pipeline.run)
 _check("train/checkpoint", "A job that resumes with other weights or optimizer state than it saved")(checkpoint.run)
 _check("train/checkpoint-upgrade", "Checkpoints that cannot be read after the upgrade", hands_over=True)(upgrade.run)
+_check("train/behaviour", "A loss that does not repeat after the upgrade, though nothing is wrong")(behaviour.run)
 _check("train/compile", "A DDP job that fails or drifts once torch.compile traces it", work_s=10)(compiled.traced)
 _check("train/inductor", "The same once torch.compile generates its kernels", work_s=40)(compiled.generated)

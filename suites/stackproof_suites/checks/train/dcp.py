@@ -30,6 +30,6 @@ def save(state: State, folder: str) -> Any:
         return require("save")(state, storage_writer=require("FileSystemWriter")(folder))
 
 
-def load(state: State, folder: str) -> None:
+def load(state: State, folder: str, **options: Any) -> None:
     with _plain_errors("loaded"):
-        require("load")(state, storage_reader=require("FileSystemReader")(folder))
+        require("load")(state, storage_reader=require("FileSystemReader")(folder), **options)

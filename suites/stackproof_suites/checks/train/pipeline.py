@@ -1,7 +1,7 @@
 """One block on each rank, under the schedules of torch.distributed.pipelining."""
 
 import inspect
-from typing import Any, List, Optional
+from typing import Any, Callable, List, Optional
 
 from stackproof_suites.api import device, optional
 from stackproof_suites.api.lazy import torch
@@ -21,18 +21,24 @@ SCHEDULES = ("ScheduleGPipe", "Schedule1F1B")
 MOST_STAGES = 8
 
 
-def _stage(reference: Reference, model: Any, group: Group) -> Any:
-    rank = reference.rank
+def new_stage(rank: Rank, module: Any, group: Group, example_input: Callable[[], "torch.Tensor"]) -> Any:
+    """Return this rank's stage of a pipeline over the group. `example_input` gives one microbatch."""
     stage_class = optional.require(FEATURE, "PipelineStage", "pipelining")
-    module = model.stage(rank.rank)
     options = dict(group.options)
     example = inspect.signature(stage_class.__init__).parameters.get("input_args")
     if example and example.default is example.empty:  # later releases infer the shapes
-        tokens = inputs(reference.share.of(reference.steps[0].batch))
-        options["input_args"] = model.embedding(tokens).detach() if rank.rank else tokens
-        # Or else it finds their shape by running the stage on tokens that it never initialised.
+        options["input_args"] = example_input()
+        # Or else it finds their shape by running the stage on an input that it never initialised.
         options["output_args"] = module(options["input_args"]).detach()
     return stage_class(module, rank.rank, len(group.members), rank.device.target, **options)
+
+
+def _stage(reference: Reference, model: Any, group: Group) -> Any:
+    rank = reference.rank
+    tokens = inputs(reference.share.of(reference.steps[0].batch))
+    return new_stage(
+        rank, model.stage(rank.rank), group, lambda: model.embedding(tokens).detach() if rank.rank else tokens
+    )
 
 
 class _Stage(Trainee):

@@ -1,130 +1,111 @@
-"""Write a checkpoint for the other stacks, and read the one that the host has handed over from another.
+"""Save a training job for the other stacks, and resume the one that the host has handed over from another.
 
-The state has the same keys and values in every stack, so only the way in which torch stores it can differ.
+Beside its checkpoint, a stack writes as JSON what it saved and where its next step led. The reader must find the same.
 """
 
 import os
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+import pickle
+from typing import Any, Dict, List, Optional
 
 from stackproof_suites.api import optional
 from stackproof_suites.api.lazy import torch
 from stackproof_suites.api.patterns import Mismatch
 from stackproof_suites.api.rank import Missing, Rank
-from stackproof_suites.checks.train import dcp, folders, sharded
-from stackproof_suites.checks.train.dcp import State
-from stackproof_suites.checks.train.reference import EXPECT_S, whole
-from stackproof_suites.protocol import Written
+from stackproof_suites.checks.train import folders, reference, upgrade_job
+from stackproof_suites.checks.train.reference import EXPECT_S
+from stackproof_suites.checks.train.upgrade_formats import FORMATS, UNSAFE_LOAD, Problems
+from stackproof_suites.checks.train.upgrade_job import STEPS_BEFORE_SAVING, Job
+from stackproof_suites.protocol import FailedPart, Written
+from stackproof_suites.system import events
 
-SHARDED_ROWS = 64
-
-
-def _state(rank: Rank, factor: int) -> State:
-    """Return what a training job saves. A factor of 0 gives the same shape with every value wrong, to load into."""
-
-    def counting(rows: int, dtype: "torch.dtype") -> "torch.Tensor":
-        values = (torch.arange(rows * 4, dtype=torch.float64) + 1) * factor
-        return values.view(rows, 4).to(dtype).to(rank.device.target)
-
-    moments = {"step": torch.tensor(7.0 * factor), "exp_avg": counting(3, torch.float32)}
-    return {
-        "model": {
-            "weight": counting(SHARDED_ROWS, torch.float32),
-            "half": counting(5, torch.float16),
-            "counts": counting(2, torch.int64),
-        },
-        "optimizer": {
-            "state": {"weight": moments},
-            "param_groups": [{"lr": 0.5 * factor, "betas": (0.9 * factor, 0.99 * factor), "amsgrad": bool(factor)}],
-        },
-        "scheduler": {"last_epoch": 7 * factor, "name": "cosine" * factor, "warm_up": {"steps": 100 * factor}},
-        "epoch": 3 * factor,
-    }
+EXPECTED = "expected.json"
+SETTINGS = "settings"  # the name under which a job's own objects are handed over
+SETTINGS_FILE = "settings.pt"
+Differences = Dict[str, Optional[Mismatch]]
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[Tuple[str, Any]]:
-    if isinstance(value, (dict, list, tuple)):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for key, inner in items:
-            yield from _leaves(inner, f"{path}.{key}".lstrip("."))
-    else:
-        yield path, whole(value) if torch.is_tensor(value) else value
+def _difference(actual: Any, saved: Any) -> Optional[Mismatch]:
+    """Compare two of the values that `values_of` gives."""
+    if isinstance(actual, list) and isinstance(saved, list) and actual[:2] == saved[:2]:
+        for place, (right, got) in enumerate(zip(saved[2], actual[2])):
+            if right != got:
+                return Mismatch(place, repr(right), repr(got))
+    return None if _single(actual) == _single(saved) else Mismatch(0, repr(saved)[:80], repr(actual)[:80])
 
 
-def _difference(actual: Any, expected: Any) -> Optional[Mismatch]:
-    if not (torch.is_tensor(actual) and torch.is_tensor(expected)):
-        same = type(actual) is type(expected) and actual == expected
-        return None if same else Mismatch(0, repr(expected)[:80], repr(actual)[:80])
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return Mismatch(0, f"{expected.dtype} {tuple(expected.shape)}", f"{actual.dtype} {tuple(actual.shape)}")
-    expected_values = expected.double().reshape(-1).tolist()
-    actual_values = actual.double().reshape(-1).tolist()
-    for place, (right, got) in enumerate(zip(expected_values, actual_values)):
-        if right != got:
-            return Mismatch(place, repr(right), repr(got))
-    return None
+def _single(value: Any) -> Any:
+    """Take a tensor of one element for its number. Releases differ in which of the two an optimizer's step is."""
+    return value[2][0] if isinstance(value, list) and not value[1] else value
 
 
-def _differences(rank: Rank, loaded: State) -> Dict[str, Optional[Mismatch]]:
-    """Return how each value that was saved differs now."""
-    actual = dict(_leaves(loaded))
-    return {path: _difference(actual.get(path), value) for path, value in _leaves(_state(rank, 1))}
-
-
-def _save_whole(rank: Rank, folder: str) -> None:
-    if rank.rank == 0:
-        torch.save(_state(rank, 1), os.path.join(folder, "state.pt"))
-
-
-def _load_whole(rank: Rank, folder: str) -> State:
-    state: State = torch.load(os.path.join(folder, "state.pt"), map_location="cpu")
-    return state
-
-
-def _sharded_state(rank: Rank, factor: int) -> State:
-    distribute = optional.require("DTensor", "distribute_tensor", "tensor", "_tensor")
-    by_row = optional.require("DTensor", "Shard", "tensor", "_tensor")
-    state = _state(rank, factor)
-    state["model"]["weight"] = distribute(state["model"]["weight"], sharded.world_mesh(rank), [by_row(0)])
-    return state
-
-
-def _save_distributed(rank: Rank, folder: str) -> None:
-    dcp.save(_sharded_state(rank, 1), folder)
-
-
-def _load_distributed(rank: Rank, folder: str) -> State:
-    state = _sharded_state(rank, 0)
-    dcp.load(state, folder)
-    return state
-
-
-class Format(NamedTuple):
-    save: Callable[[Rank, str], None]
-    load: Callable[[Rank, str], State]
-
-
-FORMATS = {
-    "torch.save": Format(_save_whole, _load_whole),
-    "distributed checkpoint": Format(_save_distributed, _load_distributed),
-}
-
-
-def _read(rank: Rank, name: str, folder: str) -> Dict[str, Optional[Mismatch]]:
+def _resume(rank: Rank, name: str, folder: str, problems: Problems) -> Differences:
+    """Load a checkpoint into a new job, and take a step. Return how each value differs from the writer's."""
+    expected = events.load(os.path.join(folder, EXPECTED))
     with rank.collective("load a checkpoint", expect_s=EXPECT_S):
-        return _differences(rank, FORMATS[name].load(rank, folder))
+        job = Job(rank, seed=1)
+        loaded = upgrade_job.values_of(FORMATS[name].load(rank, job, folder, problems))
+        job.step(STEPS_BEFORE_SAVING)
+    # A release may drop a key of its own, and the step shows whether that matters.
+    differences = {
+        path: _difference(loaded[path], saved) for path, saved in expected["saved"].items() if path in loaded
+    }
+    for what, numbers in job.outcome().items():
+        right = torch.tensor(expected["next"][what])
+        differences[f"{what} after the next step"] = reference.mismatch(torch.tensor(numbers), right)
+    return differences
 
 
 def _write(rank: Rank, name: str) -> Written:
     """Save, and find out which values this stack itself reads back. Only those are held against another."""
     folder = folders.new(rank, f"own {name}")
     with rank.collective("save a checkpoint", expect_s=EXPECT_S):
-        FORMATS[name].save(rank, folder)
+        job = Job(rank, seed=0)
+        for number in range(STEPS_BEFORE_SAVING):
+            job.step(number)
+        saved = upgrade_job.values_of(FORMATS[name].save(rank, job, folder))
+        job.step(STEPS_BEFORE_SAVING)
+    if rank.rank == 0:
+        events.publish(os.path.join(folder, EXPECTED), {"saved": saved, "next": job.outcome()})
     folders.spread(rank, folder)
-    differences = _read(rank, name, folder)
+    differences = _resume(rank, name, folder, {})
     unsound = [path for path, difference in differences.items() if difference]
     if unsound:
-        rank.note(f"from its own {name} it does not restore {', '.join(unsound)}")
+        more = f" and {len(unsound) - 3} more" if len(unsound) > 3 else ""
+        rank.note(f"from its own {name} it does not restore {', '.join(unsound[:3])}{more}")
     return Written(name, folders.pack(folder), [path for path in differences if path not in unsound])
+
+
+def _read(rank: Rank, handed: Written, folder: str) -> None:
+    problems: Problems = {}
+    for path, difference in _resume(rank, handed.name, folder, problems).items():
+        if difference and path in handed.verified and not problems:
+            rank.wrong(f"{path}, from the other stack's {handed.name}", difference)
+    for part, problem in problems.items():
+        rank.fails(FailedPart(f"loading the {part} from the other stack's {handed.name}", problem))
+
+
+def _why_settings_do_not_load(folder: str) -> Optional[str]:
+    """Say what keeps the objects from loading, and what mends that."""
+    try:
+        torch.load(os.path.join(folder, SETTINGS_FILE))
+    except pickle.UnpicklingError:
+        return f"torch.load refuses them, as it takes only weights by default. For your own files, call `{UNSAFE_LOAD}`"
+    except (ImportError, AttributeError) as error:
+        return f"{optional.first_line(error)}. Install the package that they are from, in the baseline's release"
+    return None
+
+
+def _write_settings(rank: Rank) -> Written:
+    folder = folders.new(rank, "own settings")
+    torch.save(upgrade_job.settings(), os.path.join(folder, SETTINGS_FILE))
+    return Written(SETTINGS, folders.pack(folder), [] if _why_settings_do_not_load(folder) else [SETTINGS])
+
+
+def _read_settings(rank: Rank, handed: Written, folder: str) -> None:
+    """Warn if the objects load in the stack that wrote them, and not here. Only the team can know if it saves such."""
+    problem = _why_settings_do_not_load(folder) if handed.verified else None
+    if problem:
+        rank.caveat(f"Checkpoints that hold a job's own objects, such as its arguments, no longer load: {problem}.")
 
 
 def run(rank: Rank) -> None:
@@ -136,10 +117,11 @@ def run(rank: Rank) -> None:
         except Missing as error:
             rank.note(f"{name} left out: {error}")
     if rank.rank == 0:
-        rank.hand_over(written)
+        rank.hand_over([*written, _write_settings(rank)])
     for handed in rank.params.handed.get(rank.check, []):
         folder = folders.new(rank, f"handed {handed.name}")
         folders.unpack(rank, handed.files, folder)
-        for path, difference in _read(rank, handed.name, folder).items():
-            if difference and path in handed.verified:
-                rank.wrong(f"{path}, from the other stack's {handed.name}", difference)
+        if handed.name == SETTINGS:
+            _read_settings(rank, handed, folder)
+        else:
+            _read(rank, handed, folder)
