@@ -4,6 +4,7 @@ from benchmark import (
     detection,
     endurance,
     explain,
+    image_cost,
     parsers,
     planner,
     report,
@@ -31,6 +32,7 @@ PARTS = {
     "help": report.help_text,
     "standalone": standalone.layer,
     "statistics": simulation.figures,
+    "cost": image_cost.figures,
     "budget": planner.spending,
     "decisions": planner.decisions,
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmark import Figure, protection
+from support import packages
 from support.harness import HERE, Cli, doubled
 from support.user_jobs import JOBS
 
@@ -37,6 +38,8 @@ def jobs(names, options):
 RARER = "conform/gather conform/scatter conform/all_to_all_uneven conform/objects conform/functional conform/coalesced"
 TRAINING = "train/ddp train/fsdp2 train/tensor-parallel train/pipeline train/checkpoint-upgrade"
 PLAIN = "conform/bitwise conform/all_gather conform/barrier conform/reduce"
+SERVING = "conform/groups conform/bursts bench/grouped_calls bench/two_communicators"
+SITE = "FOLDER/site"  # which holds a package that no longer loads
 SIZES = ("--sizes", "8,64K", *ROUNDS)
 FAULTS = [
     double("calls.wrong_answers", RARER),
@@ -56,6 +59,18 @@ FAULTS = [
     double("memory.leak", "memory/leak", LEAK_BYTES=65536),
     double("memory.leak_in_chunks", "memory/leak"),
     double("memory.leaky_init", "memory/leak"),
+    double("compute.wrong_attention+compute.optimizer_forgets_the_decay", "compute/attention compute/optimizer"),
+    double("compute.wrong_gradients", "compute/matmul compute/norms compute/operators compute/transformer-step"),
+    double("compute.attention_overflows_at_an_edge", "compute/attention-edges"),
+    double("compute.one_wrong_element", "compute/convolution compute/deterministic"),
+    double("compute.failing_operator+compute.refuses_long_sequences", "compute/operators compute/large-inputs"),
+    double("compute.slow_convolution+compute.greedy_norm", "compute/convolution compute/norms", ROUNDS),
+    double("compute.slow_launches", "compute/launch", ROUNDS),
+    double("calls.wrong_subgroups+calls.drops_a_small_broadcast+calls.wrong_when_asynchronous", SERVING),
+    double("calls.wrong_after_a_restart", "init/restart"),
+    double("training.asks_others_for_more", "train/checkpoint-upgrade"),
+    Plant(f"{NEW},env.PYTHONPATH={SITE}", ["packages/import"]),
+    Plant(f"{NEW},env.FAULT=forgets", ["workload/resuming-resume"], ("--rounds", 2)),
     Plant(NEW, ["skips/it", "says-less/it", "wrong/it", "returns/it", "raises/it"]),
     jobs(
         "diverges never-falls a-fifth-higher collapses rises-at-the-end turns-nan turns-infinite nan-once "
@@ -72,6 +87,9 @@ FAULTS = [
 HARMLESS = [
     Plant(NEW, ["conform/all_reduce", "train/ddp", "own-label/it", "says-more/it"]),
     Plant(NEW, ["init/startup", "bench/all_reduce"], SIZES),
+    Plant(NEW, ["compute/matmul", "compute/attention", "compute/convolution", "compute/launch"], ROUNDS),
+    Plant(f"{NEW},env.PYTHONPATH={SITE}", ["packages/import"], baseline=f"{OLD},env.PYTHONPATH={SITE}"),
+    Plant(NEW, ["train/behaviour", "train/checkpoint-upgrade"]),
     Plant(NEW, ["conform/all_gather"], baseline=doubled("calls.lacks_parts", "old")),
     double("memory.leak", "memory/leak", LEAK_BYTES=65536, LEAK_UNTIL=700),
     jobs(
@@ -105,6 +123,10 @@ def _section(name):
         keys |= {"command": f"{keys['command']} inference", "outputs": "answer.json"}
     else:
         keys |= {"step_time_pattern": r"time (\S+) ms", "step_time_unit": "ms", "loss_pattern": r"loss: ([\d.]+)"}
+    if name == "resuming-resume":
+        command = "python resuming_job.py"
+        keys |= {"name": "resuming", "command": command, "checkpoint": "out", "resume_command": f"{command} --resume"}
+        keys["loss_pattern"] = r"loss (\S+)"
     if name == "crashes-behind-tee":
         keys["command"] += " | tee log.txt"
     if name == "raises-in-a-script":
@@ -113,7 +135,8 @@ def _section(name):
 
 
 def _prepare(folder, plant):
-    for job in (JOBS / "planted_job.py", JOBS / "gate/faulty_training.py"):
+    packages.install(folder / "site", "pinned", "import torch; torch.removed_api", requires=["torch==2.5.1"])
+    for job in (JOBS / "planted_job.py", JOBS / "resuming_job.py", JOBS / "gate/faulty_training.py"):
         shutil.copy(job, folder)
     bodies = [
         f"@check('{name}/it', 'x', joined=True)\ndef it(rank):\n    {line}\n" for name, line in OWN_CHECKS.items()
@@ -127,9 +150,8 @@ def _alarms(plant):
     """For each of its checks, the reason that fails the gate, or None."""
     with tempfile.TemporaryDirectory() as folder:
         _prepare(Path(folder), plant)
-        result = Cli(folder).matrix(
-            plant.baseline, plant.stack, "--config", "my.toml", *plant.options, only=plant.checks
-        )
+        stacks = [stack.replace("FOLDER", folder) for stack in (plant.baseline, plant.stack)]
+        result = Cli(folder).matrix(*stacks, "--config", "my.toml", *plant.options, only=plant.checks)
         gating = [each for each in result.stack("new")["findings"] if each["gates"]]
     for check in plant.checks:
         yield check, next((each for each in gating if each["check"] == check or each["verdict"] == "broken"), None)

@@ -12,7 +12,7 @@ OLD_RELEASE = "2.6.0"
 UPGRADE = "train/checkpoint-upgrade"
 # Inductor takes a minute of a core to compile for the CPU, so test_containers.py alone runs it.
 TRAINING = [name for name in all_checks() if name.startswith("train/") and name != "train/inductor"]
-WITH_GRADIENTS = [name for name in TRAINING if name != UPGRADE]
+WITH_GRADIENTS = [name for name in TRAINING if name not in (UPGRADE, "train/behaviour")]
 
 
 def outcome(result, check, stack):
@@ -54,8 +54,8 @@ def test_a_lost_optimizer_state_a_lost_feature_and_a_checkpoint_that_does_not_lo
         UPGRADE: "regresses",
     }
     unread = result.check(UPGRADE, "planted")
-    assert (unread["cause"], "transport" in unread["blame"]) == ("checkpoint-incompatible", False)
-    assert "Missing key in checkpoint state_dict: renamed" in unread["blame"]
+    assert (unread["cause"], unread["blame"]) == ("checkpoint-incompatible", None)
+    assert "Missing key in checkpoint state_dict: renamed" in unread["message"]
     assert "resumed on 2 of 2 ranks, after step 3: weight" in result.check("train/checkpoint", "planted")["blame"]
 
 
@@ -65,7 +65,8 @@ def test_the_oldest_stack_runs_what_it_has_and_its_files_cross_to_the_newest(cli
     assert [each["readable"] for each in result.stack("new")["rollbacks"]] == [False]  # torch.save has changed
     alone = cli.matrix(oldest, *ONCE, only=["train/*", "bench/fsdp_step"])
     causes = {check["check"]: check["skip_cause"] for check in alone.json["checks"]}
-    assert (causes.pop("train/ddp"), causes.pop(UPGRADE), set(causes.values())) == (None, "unsupported", {"missing"})
+    ran = [causes.pop(name) for name in ("train/ddp", "train/behaviour")]
+    assert (ran, causes.pop(UPGRADE), set(causes.values())) == ([None, None], "unsupported", {"missing"})
 
 
 def test_on_four_pretend_gpus_with_a_2d_mesh(pretend):

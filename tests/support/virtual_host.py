@@ -21,9 +21,11 @@ from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Prepared, Resume, Run, StackFacts
 from stackproof_suites.api.registry import all_checks
+from stackproof_suites.harness import launchers
 from stackproof_suites.protocol import (
     Failure,
     Features,
+    KernelTime,
     LaunchResult,
     Observed,
     Outcome,
@@ -138,7 +140,8 @@ class SupervisorClient:
         return True
 
     def wait_until_ready(self):
-        features = Features(gpus=self._host.gpus, can_share_gpu=True, device_id=True, torchrun="torch.distributed.run")
+        launcher = {"torchrun": "torch.distributed.run", "torchrun_restarts": True}
+        features = Features(gpus=self._host.gpus, can_share_gpu=True, device_id=True, **launcher)
         observed = Observed(torch="2.13.0", nccl_linkage="dynamic", nccl_loaded="2.29.7")
         return [Ready(None, observed, features, IMPORT_S, can_fork=True)]
 
@@ -162,8 +165,10 @@ class SupervisorClient:
     def _launch(self, batch, request, gpus):
         host, checks = self._host, [all_checks()[name] for name in request.checks]
         check = checks[0]
-        context_s = host.start_s / 3 + {"fork": 0, "torchrun": 2}.get(check.launcher, 1) * IMPORT_S
-        communicator_s = host.start_s * 2 / 3 * request.ranks / host.gpus
+        attempts = 2 if check.launcher in launchers.RESTARTING else 1
+        imports = (check.launcher != "fork") * attempts + (check.launcher in launchers.TORCHRUNS)
+        context_s = attempts * host.start_s / 3 + imports * IMPORT_S
+        communicator_s = 0 if check.alone else host.start_s * 2 / 3 * request.ranks / host.gpus
         if check.starts_itself:
             communicator_s *= host.rng.lognormvariate(0, host.start_noise) * self._stack.slowdown.get(check.name, 1)
         phases_s = {Phase.IMPORT: context_s, Phase.RENDEZVOUS: communicator_s * check.starts}
@@ -194,6 +199,8 @@ class SupervisorClient:
         if how != "ok":
             failure, seconds = _failure(how, Phase.WORK, batch)
             return TrialResult(check.name, failure), seconds
+        if check.is_benchmark and check.alone:
+            return self._time_a_kernel(check.name), check.work_s
         if check.is_benchmark:
             return self._time(check.name, params)
         seconds = check.work_s + (2 + communicator_s / 4 if check.joined else 0)
@@ -210,6 +217,10 @@ class SupervisorClient:
         if any(theirs.name in self._stack.cannot_read for theirs in params.handed.get(check, [])):
             failure = Failure(Outcome.ERROR, Phase.WORK, "invented")
         return TrialResult(check, failure, written=[Written(self._name, {}, [])])
+
+    def _time_a_kernel(self, check):
+        time_us = 1000 * self._host.rng.lognormvariate(0, self._host.noise) * self._stack.slowdown.get(check, 1)
+        return TrialResult(check, kernels=[KernelTime("an invented case", "bfloat16", [time_us])])
 
     def _time(self, check, params):
         host, limit = self._host, params.probe_limit

@@ -60,6 +60,6 @@ def test_quick_leaves_out_the_thorough_checks_however_much_time_is_left_and_says
     assert not thorough & {name for launch in host.launches for name in launch.checks}
     assert {each.check for each in judgement.stacks[1].skipped if each.skip_cause == "profile"} == thorough
     assert verdicts(judgement) == ["pass", "pass"]
-    assert any("quick profile" in line and "9 training checks" in line for line in coverage.not_tested(judgement))
+    assert any("quick profile" in line and "10 training checks" in line for line in coverage.not_tested(judgement))
     chosen = run(Host(), Stack(), profile="quick", only=["train/ddp"])
     assert chosen.stacks[0].checks["train/ddp"].trials

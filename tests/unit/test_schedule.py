@@ -191,7 +191,8 @@ def test_the_forecast_keeps_the_promise_and_a_given_budget(profile):
     assert all(item.rounds >= item.needed for item in forecast()[0] if item.promised)
     assert 200 < forecast(budget=240)[1] <= 240
     counts = {item.names[0]: item.trials for item in forecast(trials=30, rounds=5, budget=1)[0]}
-    assert (counts.pop("bench/all_reduce"), counts.pop("bench/all_gather"), set(counts.values())) == (5, 5, {30})
+    timed = [counts.pop(name) for name in ("bench/all_reduce", "bench/all_gather", "compute/matmul")]
+    assert (timed, set(counts.values())) == ([5, 5, 5], {30})
 
 
 def test_a_run_of_hazards_alone_has_tested_gpus_and_lists_no_doubt_as_a_known_hazard():

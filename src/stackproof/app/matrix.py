@@ -89,6 +89,8 @@ class MatrixCommand(Command[Run, Reported]):
 
     def execute(self, plan: Plan, preparer: Preparer, hardware: Hardware) -> Run:
         settings = run_setup.settings_for(self.options, plan.config, hardware)
+        if self._earlier and self.options.resume:  # a run that an earlier release began keeps that release's checks
+            settings.checks = [check for check in settings.checks if check.name in self._earlier.manifest.checks]
         manifest = run_setup.describe_run(self.options, plan.config, plan.selection, settings)
         run_setup.say_warning(plan, manifest)
         manifest.doctor = run_setup.examine_host(plan, hardware)

@@ -206,7 +206,8 @@ class Prober:
         settings = self._settings
         benchmarks = any(check.is_benchmark for check in settings.checks)
         readings = any(check.takes_readings for check in settings.checks)
-        if checked and not settings.trials and not benchmarks and not readings:
+        may_race = not all(check.alone for check in settings.checks)
+        if checked and may_race and not (settings.trials or benchmarks or readings):
             settings = replace(settings, trials=FIRST_TRIALS)
         judgement = self._judged([self._good, bad], settings, False)
         before, after = judgement.stacks

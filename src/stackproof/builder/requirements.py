@@ -21,7 +21,8 @@ ARCHIVES = "archives"  # the folder of the local wheels, beside the two lists
 LARGEST_BYTES = 4 << 20
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[\s=]*(.*)")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_NAME = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[[^\]]*\])?\s*(?:[=<>~!(@;]|--|$)")
+_NAME = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)\s*(?P<extras>\[[^\]]*\])?\s*(?:[=<>~!(@;]|--|$)")
+_WHEEL_ADDRESS = re.compile(r"https?://\S*/(?P<name>\w+)-[^/\s]*\.whl(?P<extras>\[[^\]]*\])?\S*")
 # Each release of torch brings its own releases of these, so a file's lines for them are left out.
 _COMES_WITH_TORCH = re.compile(
     r"torch|(?:pytorch-)?triton|cuda-(?:bindings|toolkit)"
@@ -89,15 +90,21 @@ class _Reader:
 
     def _without_torchs_pins(self, line: str, into: str) -> str:
         """Set aside a pin of torch or of a companion, so that one file serves stacks with different releases."""
-        named = _NAME.match(line)
-        name = canonicalize_name(named[1]) if named else ""
-        follows_torch = _FOLLOWS_TORCH.fullmatch(name)
-        if not follows_torch and not _COMES_WITH_TORCH.fullmatch(name):
+        if line == "--require-hashes":  # a line without its pin has no hash. The other lines' hashes still count
+            return ""
+        named = _NAME.match(line) or _WHEEL_ADDRESS.fullmatch(line)
+        name = canonicalize_name(named["name"]) if named else ""
+        if _COMES_WITH_TORCH.fullmatch(name):
+            if line != "torch":
+                self.requirements.set_aside.append(name)
+            return ""
+        is_built_from_source = "git+" in line
+        if not named or not _FOLLOWS_TORCH.fullmatch(name) or is_built_from_source:
             return line
         pin, semicolon, marker = line.partition(" --")[0].partition(";")
-        if re.search(r"[=<>@]", pin):
+        if re.search(r"[=<>@/]", pin):
             self.requirements.set_aside.append(name)
-        return f"{name}{semicolon}{marker}" if follows_torch and into == WANTED else ""
+        return f"{name}{named['extras'] or ''}{semicolon}{marker}".strip() if into == WANTED else ""
 
     def _archive(self, name: str, folder: Path, where: str) -> str:
         """Take a local file along, and give the path that it will have."""

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.diagnose.logs import causes_in
@@ -26,7 +26,7 @@ def _unmet(part: FailedPart, installed: Mapping[str, str], python: str | None) -
         environment |= {"python_full_version": python, "python_version": ".".join(python.split(".")[:2])}
     package = f"{part.name} {installed.get(part.name, '')}".strip()
     for text in part.requires:
-        with contextlib.suppress(InvalidRequirement, InvalidVersion):
+        with contextlib.suppress(ValueError, KeyError):  # metadata may hold anything
             requirement = Requirement(text)
             name = canonicalize_name(requirement.name)
             applies = not requirement.marker or requirement.marker.evaluate(environment)

@@ -88,7 +88,8 @@ class CheckResult:
             return True
         if self.hazard:
             return self.change is Change.WORSE
-        return self.traits.timing is Timing.JOB and self.worst not in (Outcome.OK, Outcome.HANG)
+        resumed = any(trial.training.resumed for trial in self.trials)  # from the baseline's checkpoint
+        return resumed or (self.traits.timing is Timing.JOB and self.worst not in (Outcome.OK, Outcome.HANG))
 
     @property
     def slower(self) -> list[Comparison]:
@@ -160,6 +161,13 @@ def _change_in_memory(uses: Sequence[Use]) -> Change:
     return Change.INCONCLUSIVE
 
 
+def _memory_decides(result: CheckResult) -> bool:
+    """Tell whether a check goes by its memory. One that is timed too does so only where its memory is the worse."""
+    if result.traits.timing is Timing.NONE:
+        return bool(result.memory)
+    return bool(result.heavier or result.looks_heavier) and not result.slower
+
+
 def _change(result: CheckResult, baseline: Sequence[Trial], by_rate: RateChange) -> Change:
     """Compare a check that must be ok with the baseline's, by its outcomes and then by its figures."""
     if result.failed:
@@ -172,11 +180,8 @@ def _change(result: CheckResult, baseline: Sequence[Trial], by_rate: RateChange)
     shows_too_little = result.doubts or result.gaps.unseen
     if shows_too_little and not (result.slower or result.heavier):
         return Change.INCONCLUSIVE
-    if result.memory:
-        by_memory = _change_in_memory(result.memory)
-        is_also_timed = result.traits.timing is not Timing.NONE
-        if not is_also_timed or by_memory is Change.WORSE or (result.looks_heavier and not result.slower):
-            return by_memory
+    if _memory_decides(result):
+        return _change_in_memory(result.memory)
     baseline_works = any(trial.outcome == Outcome.OK for trial in baseline)
     if not result.slower and (by_rate.change is Change.BETTER or not baseline_works):
         return Change.BETTER if baseline else Change.INCONCLUSIVE

@@ -70,6 +70,14 @@ def _by_shape(run: Run, stack: str, check: str) -> dict[tuple[int, int], list[Tr
     return by_shape
 
 
+def _not_lost(run: Run, trials: Sequence[Trial]) -> set[str]:
+    """Return the parts that failed, each of which is a reason of its own, and the packages that are still there."""
+    failed = {part.name for trial in trials for part in trial.failed_parts}
+    if traits.of(run.manifest, trials[0].check).imports_packages:  # a package may have ceased to depend on torch
+        return failed | set(run.facts[trials[0].stack].package_versions)
+    return failed
+
+
 def _gaps_in_trials(run: Run, stack: str, check: str) -> Gaps:
     ours_by_shape = _by_shape(run, stack, check)
     # A failure is a reason of its own, and two runs may have been made with other --ranks.
@@ -83,8 +91,8 @@ def _gaps_in_trials(run: Run, stack: str, check: str) -> Gaps:
                 unseen.append(f"time on {shape[0]} ranks")
             continue
         unseen += _lacking(run, ours, theirs, lambda trial: list(_figures(run, trial)))
-        failed = {part.name for trial in ours for part in trial.failed_parts}  # each is a reason of its own
-        parts = [part for part in _lacking(run, ours, theirs, lambda trial: trial.shown or []) if part not in failed]
+        parts = _lacking(run, ours, theirs, lambda trial: trial.shown or [])
+        parts = [part for part in parts if part not in _not_lost(run, ours)]
         if all(trial.shown is not None for trial in ours):
             lost += parts
         else:  # the trials do not say what they tried

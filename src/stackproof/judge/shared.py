@@ -7,6 +7,7 @@ from stackproof.diagnose import defects, nodes
 from stackproof.judge import rates, traits
 from stackproof.judge.enums import FINDINGS, Change
 from stackproof.store import Run, Trial
+from stackproof_suites.checks.packages.loading import BUILT_FOR_ANOTHER_STACK
 from stackproof_suites.evidence import calls, frames
 from stackproof_suites.protocol import START_PHASES, FailedPart, Outcome, RankSnapshot
 
@@ -37,18 +38,22 @@ def _failures(run: Run, stack: str, check: str) -> list[Trial]:
     return [trial for trial in run.of(stack, check) if trial.outcome is not Outcome.OK]
 
 
+def _fault_of_part(part: FailedPart) -> Hashable:
+    """A part, such as a package, has the same fault if it fails with the same kind of error, whatever the words."""
+    return part.name, part.message.partition(":")[0], bool(BUILT_FOR_ANOTHER_STACK.search(part.message))
+
+
 def _faults(run: Run, stack: str, check: str) -> set[Hashable]:
-    """Return a key for each fault. A part that fails, such as a package, is one fault whatever its words are."""
     faults: set[Hashable] = set()
     for trial in _failures(run, stack, check):
-        faults.update([part.name for part in trial.failed_parts] or [fault(run, trial)])
+        faults.update(map(_fault_of_part, trial.failed_parts) if trial.failed_parts else [fault(run, trial)])
     return faults
 
 
 def unshared_parts(run: Run, trial: Trial) -> list[FailedPart]:
-    """Return the parts that failed in a trial and not on the baseline, or all of them if there is none such."""
+    """Return the parts that failed in a trial and not so on the baseline, or all of them if there is none such."""
     on_baseline = _faults(run, run.baseline_of(trial.stack), trial.check)
-    return [part for part in trial.failed_parts if part.name not in on_baseline] or trial.failed_parts
+    return [part for part in trial.failed_parts if _fault_of_part(part) not in on_baseline] or trial.failed_parts
 
 
 def _may_be_excused(run: Run, stack: str, check: str) -> bool:

@@ -15,8 +15,9 @@ from stackproof.publish import host_names
 from stackproof.store import Host, Json, Manifest, Record, Run, Trial, fields, parse_record
 from stackproof.system.text import strip_ansi
 from stackproof_suites.api.registry import all_checks
+from stackproof_suites.checks.packages.loading import BUILT_FOR_ANOTHER_STACK
 from stackproof_suites.holds import Holds
-from stackproof_suites.protocol import Evidence
+from stackproof_suites.protocol import Evidence, FailedPart
 
 _USERS = re.compile(r"/(?:home|[Uu]sers)/([\w.-]+)")
 _SYSTEM_PATH = re.compile(r"/(?:dev/(?:shm|infiniband|nvidia)|etc/(?:nccl\.conf|hosts)|sys/)")
@@ -82,7 +83,8 @@ class Scrubber:
         return kept[1] if kept else self._stand_in("path", match[0])
 
     def _package(self, requirement: str) -> str:
-        name = re.split(r"[=<>~!;\[( @]", requirement)[0]
+        requirement = re.sub(r"\[.*?\]|\s*@.*", "", requirement)  # its extras and its address may be private too
+        name = re.split(r"[=<>~!;( ]", requirement)[0]
         if _PUBLIC_PACKAGE.fullmatch(canonicalize_name(name)) or re.fullmatch(r"package-[0-9a-f]{6}", name):
             return requirement
         return self._stand_in("package", canonicalize_name(name)) + requirement.removeprefix(name)
@@ -108,17 +110,25 @@ class Scrubber:
             return text
         return self._package(text) if holds is Holds.PACKAGE else self.text(text)
 
-    def without_packages(self, trial: Trial, packages: Iterable[str]) -> Trial:
-        """Return a trial of the packages' imports without their names, and without their tracebacks."""
-        names = sorted({*packages, *(part.name for part in trial.failed_parts)}, key=len, reverse=True)
-        spellings = "|".join(re.escape(name).replace(r"\-", "[-_.]") for name in names)
-        pattern = re.compile(rf"(?<![A-Za-z0-9])(?:{spellings})(?![A-Za-z0-9])", re.IGNORECASE)
+    def _failed_import(self, part: FailedPart) -> FailedPart:
+        """Of a private package's error, keep only its kind. The rest may name the package's modules and symbols."""
+        name = self._package(part.name)
+        if name == part.name:
+            return part
+        kind = part.message.partition(":")[0].rpartition(".")[2]
+        return part._replace(name=name, message=": ".join([kind, *BUILT_FOR_ANOTHER_STACK.findall(part.message)[:1]]))
 
-        def scrubbed(text: str, holds: Holds, variable: str | None) -> str:
-            return pattern.sub(lambda match: self._package(match[0]), text) if holds is Holds.FREE_TEXT else text
-
-        document = trial.model_copy(update={"evidence": Evidence()}).model_dump(mode="json")
-        return Trial.model_validate(fields.changed(Trial, document, scrubbed) if names else document)
+    def without_packages(self, trial: Trial) -> Trial:
+        """Return a trial of the packages' imports without their names, their notes and their tracebacks."""
+        parts = list(map(self._failed_import, trial.failed_parts))
+        changes = {
+            "shown": list(map(self._package, trial.shown or ())),
+            "failed_parts": parts,
+            "message": "\n".join(part.text for part in parts) or None,
+            "notes": [],
+            "evidence": Evidence(),
+        }
+        return trial.model_copy(update=changes)
 
 
 def _with_causes(manifest: Manifest, record: Record) -> Record:
@@ -147,10 +157,9 @@ def copy_of(run: Run) -> Run:
     copy = Run(run.folder, Manifest.model_validate(fields.changed(Manifest, manifest, scrubber.field)))
     # The descriptions of stackproof's own checks hold nothing private, though some look like paths.
     copy.manifest.checks |= {name: text for name, text in run.manifest.checks.items() if name in all_checks()}
-    installed = {name for facts in run.facts.values() for name in facts.package_versions}
     for model, record in records:
         scrubbed = parse_record(fields.changed(model, record, scrubber.field))
         if isinstance(scrubbed, Trial) and traits.of(run.manifest, scrubbed.check).imports_packages:
-            scrubbed = scrubber.without_packages(scrubbed, {*installed, *(scrubbed.shown or ())})
+            scrubbed = scrubber.without_packages(scrubbed)
         copy.add(scrubbed)
     return copy

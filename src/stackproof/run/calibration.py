@@ -74,8 +74,9 @@ def admit(runner: StackRunner, stack: Stack, settings: Settings, writer: RunWrit
     nodes = {name: _node_facts(answer.observed) for name, answer in by_node.items()}
     writer.add(StackFacts(stack=runner.name, observed=ready.observed, nodes=nodes))
     prepared = writer.run.facts[runner.name].prepared
-    if ready.packages and not (prepared and prepared.packages):
-        writer.add(StackFacts(stack=runner.name, packages=ready.packages))
+    listed = prepared.packages if prepared else []
+    if unlisted := [package for package in ready.packages if package not in listed]:
+        writer.add(StackFacts(stack=runner.name, packages=unlisted))
     check_swap(stack, ready.observed)
     _require_gpus(ready, by_node, settings)
     runner.learn_import(ready.import_s, ready.can_fork)

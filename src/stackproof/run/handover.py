@@ -47,13 +47,16 @@ class Handover:
     def _baseline_of(self, runner: StackRunner) -> StackRunner | None:
         return self._runners.get(self._writer.run.baseline_of(runner.name))
 
-    def _provide_checkpoint(self, runner: StackRunner, check: Check, saving: Workload) -> None:
-        """Have the baseline save, if none of its launches in this process has. Skip the check if it does not."""
+    def _save_on_baseline(self, runner: StackRunner, saving: Workload) -> None:
+        """Launch a workload once on the baseline for its checkpoint, as after --resume or with --only."""
         baseline = self._baseline_of(runner)
-        can_save = baseline and not baseline.stopped and (baseline.name, saving.name) not in self._asked
-        if baseline and can_save and not runner.can_resume_from(saving.name):
+        if baseline and not baseline.stopped and (baseline.name, saving.name) not in self._asked:
             self._asked.add((baseline.name, saving.name))
             self._unjudged(baseline, saving.check, [])
+
+    def _provide_checkpoint(self, runner: StackRunner, check: Check, saving: Workload) -> None:
+        if not runner.can_resume_from(saving.name):
+            self._save_on_baseline(runner, saving)
         if not runner.can_resume_from(saving.name):
             reason = f"no save was seen, as the baseline wrote nothing to {saving.checkpoint}"
             runner.skip(check.name, SkipCause.UNSUPPORTED, reason)

@@ -110,6 +110,23 @@ def training(commands: Commands) -> Lines:
     yield from _all_ok(commands.matrix("--only", "train", env=TF32_AS_IN_NGC))
 
 
+def kernels(commands: Commands) -> Lines:
+    summary = commands.matrix("--only", "compute,packages", env=TF32_AS_IN_NGC)
+    yield from _all_ok(summary)
+    for check in summary.checks:
+        yield from (Note(f"{check.check}: {note}") for note in check.notes if "left out" in note)
+    if summary.kernels and not any(kernel.backend for kernel in summary.kernels):
+        yield Problem("no kernel's backend could be read from the profiler")
+    if summary.kernels and not any(kernel.peak_bytes for kernel in summary.kernels):
+        yield Problem("no kernel's peak memory was seen")
+
+
+def resumption(commands: Commands) -> Lines:
+    """The control is the same stack again, and so can read the stack's checkpoints."""
+    yield from _all_ok(commands.matrix("--only", "train/checkpoint-upgrade", "--control"))
+    yield from _all_ok(commands.matrix("--only", "init/restart"))
+
+
 def checkpoint(commands: Commands) -> Lines:
     """Run train/checkpoint alone, so that it makes the launch's first product, when cuBLAS settles on TF32."""
     yield from _all_ok(commands.matrix("--only", "train/checkpoint", env=TF32_AS_IN_NGC))
@@ -123,7 +140,7 @@ def memory(commands: Commands) -> Lines:
 
 
 def hazards(commands: Commands) -> Lines:
-    chosen = ("duplicate-gpu", "chief-only-collective", "rank-stopped", "size-mismatch")
+    chosen = ("duplicate-gpu", "chief-only-collective", "rank-stopped", "size-mismatch", "restart-shared-store")
     summary = commands.matrix("--only", ",".join(f"hazard/{name}" for name in chosen))
     if summary.stacks[0].verdict is not Verdict.PASS:
         yield Problem(summary.stacks[0].reasons[0])
@@ -181,13 +198,15 @@ def attach(commands: Commands) -> Lines:
     yield from _finds_the_stall(Summary.model_validate_json(document))
 
 
-# A pull or a build takes what the network gives, so it lies outside the nine minutes.
+# A pull or a build takes what the network gives, so it lies outside the steps' time.
 PREPARE = Step("prepare", 600, prepare)
 STEPS = (
     Step("doctor", 15, doctor),
-    Step("collectives", 110, collectives),
+    Step("collectives", 130, collectives),
+    Step("kernels", 70, kernels),
     Step("training", 90, training),
     Step("checkpoint", 35, checkpoint),
+    Step("resumption", 90, resumption),
     Step("memory", 50, memory),
     Step("workload", 50, workload),
     Step("hazards", 110, hazards),

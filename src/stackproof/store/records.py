@@ -209,11 +209,11 @@ class StackFacts(Model):
     nccl_choices: NcclChoices | None = None
     deadlines_s: dict[Phase, float] = {}
     nodes: dict[Machine, NodeFacts] = {}  # of a run across nodes
-    packages: list[Package] = []  # as its interpreter found them, where `prepared` has none
+    packages: list[Package] = []  # that its interpreter found beyond those in `prepared`, as on its PYTHONPATH
 
     @property
     def package_versions(self) -> dict[str, str]:
-        listed = (self.prepared.packages if self.prepared else []) or self.packages
+        listed = [*(self.prepared.packages if self.prepared else []), *self.packages]
         pairs = (package.partition("==") for package in listed)
         return {canonicalize_name(name): version for name, _, version in pairs}
 

@@ -93,6 +93,11 @@ class Rank:
             self._device = device.bind(self.slot.device, self.slot.gpu)
         return self._device
 
+    @property
+    def calls_are_slow(self) -> bool:
+        """Tell whether even a small collective takes milliseconds, as where ranks take turns on one GPU."""
+        return self.device.is_small or len({(slot.node, slot.gpu) for slot in self.plan.slots}) < len(self.plan.slots)
+
     def phase(self, name: Phase) -> None:
         self._phase = name
         self.events.emit("phase", name=name)

@@ -126,9 +126,15 @@ def _protect(job: WatchJob, exchange: str, scratch: str) -> Optional[Refusal]:
 
 class Node:
     def __init__(
-        self, job: WatchJob, exchange: str, scratch: str, ras_port: int, pass_on: Callable[[bytes], None]
+        self,
+        job: WatchJob,
+        exchange: str,
+        scratch: str,
+        ras_port: int,
+        pass_on: Callable[[bytes], None],
+        beat: Callable[[], None] = lambda: None,
     ) -> None:
-        """Start the command. `pass_on` is given its output."""
+        """Start the command. `pass_on` is given its output, and `beat` is called during long work of our own."""
         self.ranks = ranks.Job(scratch)
         self.progress = Progress(self.ranks)
         self.py_spy = os.path.join(exchange, "py-spy")
@@ -143,7 +149,7 @@ class Node:
         self._unprotected = _protect(job, exchange, scratch)
         self._checkpoint: Optional[Checkpoint] = None
         if job.workload and job.workload.checkpoint and not self._unprotected:
-            self._take_on(Checkpoint(job.workload, job.cwd or "", exchange))
+            self._take_on(Checkpoint(job.workload, job.cwd or "", exchange, beat))
         self._loaded = Loaded(scratch) if job.workload else None
         self._outputs = job.workload.outputs if job.workload else []
         self._outputs_before = output_files.stamps(job.cwd or "", self._outputs)
@@ -246,7 +252,7 @@ class Node:
             return Training()
         training = self._loaded.added_to(step_log.read(self.ranks.folder, self.began_t))
         if self._checkpoint:
-            training = training._replace(saved=self._checkpoint.was_saved(), resumed=self._checkpoint.was_read())
+            training = training._replace(saved=bool(self._checkpoint.written()), resumed=self._checkpoint.was_read())
         written = output_files.written(self._job.cwd or "", self._outputs, self._outputs_before, beat)
         return training._replace(outputs=written)
 
@@ -260,6 +266,6 @@ class Node:
             self._read(POLL_S)
             procs.reap()
 
-    def pack_checkpoint(self, beat: Callable[[], None]) -> None:
+    def pack_checkpoint(self) -> None:
         if self._checkpoint:
-            self._checkpoint.pack(beat)
+            self._checkpoint.pack()

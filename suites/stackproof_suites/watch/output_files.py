@@ -27,7 +27,8 @@ def stamps(folder: str, patterns: Sequence[str]) -> Stamps:
         for match in glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True):
             inside = [os.path.join(parent, name) for parent, _, names in os.walk(match) for name in names]
             for path in filter(os.path.isfile, inside or [match]):
-                by_path[path] = (os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns)
+                with contextlib.suppress(FileNotFoundError):  # the job may still be replacing its files
+                    by_path[path] = (os.stat(path).st_mtime_ns, os.stat(path).st_ctime_ns)
     return by_path
 
 

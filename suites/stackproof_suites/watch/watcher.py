@@ -91,10 +91,12 @@ class Watcher:
         self._out = events.Writer(os.path.join(exchange, "job-0.out"))
         self._relay = open(os.path.join(exchange, "output"), "wb")  # noqa: SIM115
         self._own_lines = peers.WholeLines(self._pass_on)
-        self._node = Node(job, exchange, scratch, ras_port, self._own_lines.write if links else self._pass_on)
+        self._beat_t = time.monotonic()
+        pass_on = self._own_lines.write if links else self._pass_on
+        self._node = Node(job, exchange, scratch, ras_port, pass_on, self._beat)
         self._peers = peers.Peers(links, self._pass_on)
         self._pulses = self._peers.pulses()  # this node's comes first, from the first step on
-        self._began = self._beat_t = self._asked_t = self._node.began_t
+        self._began = self._asked_t = self._node.began_t
         self._stalled_t: Optional[float] = None  # when a stall was reported that has not ended
         self._still_since_t = self._began  # when that stall began
         self._resumed_t: Optional[float] = None  # when every rank had moved again
@@ -290,7 +292,7 @@ class Watcher:
             self._tell(ENDING_LINE)
         self._peers.tell("end")
         self._node.end()
-        self._node.pack_checkpoint(self._beat)
+        self._node.pack_checkpoint()
         self._own_lines.close()
         self._peers.wait_for_the_end(self._beat)
         self._out.emit("over", code=0)

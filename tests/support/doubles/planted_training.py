@@ -72,7 +72,7 @@ def misreads_others():
     @_around(torch, "load")
     def _(real, path, *args, **options):
         state = real(path, *args, **options)
-        if isinstance(path, str) and state.get("by") != "planted":
+        if isinstance(path, str) and "scheduler" in state and state.get("by") != "planted":
             state["scheduler"]["last_epoch"] = 0
         return state
 
@@ -82,10 +82,10 @@ def asks_others_for_more():
     import torch.distributed.checkpoint as dcp
 
     @_around(dcp, "load")
-    def _(real, state, storage_reader):
-        if "handed" in str(storage_reader.path):
+    def _(real, state, storage_reader, **options):
+        if "handed" in str(storage_reader.path) and "optimizer" in state:
             state = dict(state, renamed=torch.zeros(1))
-        real(state, storage_reader=storage_reader)
+        real(state, storage_reader=storage_reader, **options)
 
 
 def forgets_the_optimizer():

@@ -19,7 +19,7 @@ from stackproof.store import Run
 
 LONGEST_MESSAGE = 200
 NAMED_PROGRAMS = 2
-_COMES_WITH_TORCH = re.compile(r"(?:nvidia|cuda)-.*|(?:pytorch-)?triton|pip|setuptools|wheel")
+_NOT_THE_TEAMS = re.compile(r"(?:nvidia|cuda)-.*|(?:pytorch-)?triton|pip|setuptools|wheel")
 
 
 def _what_is_known(result: CheckResult) -> str:
@@ -88,7 +88,7 @@ def _lost_packages(run: Run, stack: str) -> Iterator[str]:
     with_torch = (
         {canonicalize_name(package.partition("==")[0]) for package in prepared.torch_packages} if prepared else set()
     )
-    lost = sorted(name for name in before - after - with_torch if not _COMES_WITH_TORCH.fullmatch(name))
+    lost = sorted(name for name in before - after - with_torch if not _NOT_THE_TEAMS.fullmatch(name))
     if lost and after:
         yield f"{stack} lacks {phrases.counted(len(lost), 'package')} of the baseline's: {phrases.listed(lost)}."
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Callable, List
 
-from stackproof_suites.api import patterns
+from stackproof_suites.api import device, optional, patterns
 from stackproof_suites.api.collectives import COLLECTIVES
 from stackproof_suites.api.lazy import dist
 from stackproof_suites.api.rank import Group, Missing, Rank
@@ -53,7 +53,8 @@ def _in_one_group(rank: Rank, start_calls: Callable[[], List[Any]]) -> None:
 
 
 def grouped_calls(rank: Rank) -> None:
-    if not hasattr(dist, "all_gather_into_tensor") or not hasattr(dist.group.WORLD, "_start_coalescing"):
+    manager = optional.find("_coalescing_manager", "distributed_c10d")
+    if not manager or not device.accepts(manager, "async_ops"):  # before torch 2.1, a group ends in another way
         raise Missing("no groups of mixed calls")
     count = _count(rank)
     data = rank.data()

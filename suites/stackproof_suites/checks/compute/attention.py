@@ -18,7 +18,7 @@ FUSED_BACKENDS = ("flash", "mem_efficient", "cudnn")  # as torch names their swi
 BACKENDS = (*FUSED_BACKENDS, "math")
 STAGES = 3  # the weights, their gradients and the output are each rounded before they are used
 SCORE_ROUNDINGS = 8
-_REFUSAL = re.compile(r"No available kernel|No viable backend|No (?:valid )?execution plans")
+_REFUSAL = re.compile(r"No available kernel|No viable backend|No (?:valid )?execution plans|cuDNN Frontend error")
 
 
 class Problem(NamedTuple):
@@ -44,7 +44,7 @@ def require_attention() -> None:
 
 
 def has_grouped_heads() -> bool:
-    return "enable_gqa" in (torch.nn.functional.scaled_dot_product_attention.__doc__ or "")
+    return "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
 
 
 @contextlib.contextmanager

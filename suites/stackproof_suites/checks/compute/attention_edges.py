@@ -60,10 +60,16 @@ def _edges(rank: Rank, dtype: str, rounded_by: str) -> List[Edge]:
     return edges
 
 
+def _may_round_the_scores(rank: Rank, backend: str, dtype: str) -> bool:
+    """Tell whether some releases keep the scores in 16 bits here, in which extreme ones have little fraction left."""
+    if dtype == "float16" and rank.device.kind == "cpu":
+        return True
+    return dtype != "float32" and backend not in attention.FUSED_BACKENDS
+
+
 def _accepts(rank: Rank, backend: str, edge: Edge) -> bool:
     """Verify one combination on one backend, and tell whether the backend took it."""
-    # Before torch 2.5 the unfused backend keeps the scores in 16 bits, in which extreme ones have no fraction left.
-    if edge.problem.shift and edge.dtype != "float32" and backend not in attention.FUSED_BACKENDS:
+    if edge.problem.shift and _may_round_the_scores(rank, backend, edge.dtype):
         return False
     rank.progress()
     try:

@@ -44,8 +44,9 @@ LAYERS = {
     ),
     "a 1-D convolution": (Layer(8, (512, 512), (3000,), (3,)), Layer(2, (16, 16), (100,), (3,))),
     VIDEO: (Layer(1, (128, 128), (16, 64, 64), (3, 3, 3)), Layer(1, (8, 8), (4, 8, 8), (3, 3, 3))),
+    # Without cuDNN, torch launches a kernel for each patch and channel, so a real count of patches would take minutes.
     "a 3-D patch embedding": (
-        Layer(4096, (3, 1024), (2, 14, 14), (2, 14, 14), 0),
+        Layer(64, (3, 256), (2, 14, 14), (2, 14, 14), 0),
         Layer(16, (3, 16), (2, 4, 4), (2, 4, 4), 0),
     ),
 }

@@ -2,8 +2,10 @@
 
 import functools
 import random
+import re
 from typing import NamedTuple, Optional
 
+from stackproof_suites.api import optional
 from stackproof_suites.api.device import Cuda
 from stackproof_suites.api.lazy import torch
 from stackproof_suites.api.rank import Missing, Rank
@@ -106,9 +108,10 @@ def _scaled(rank: Rank, case: Case) -> None:
     try:
         actual = call()
     except RuntimeError as error:
-        if "compute capability" not in str(error):  # the first releases with FP8 ask for 9.0
+        # The first releases of torch and of cuBLAS with FP8 lack it on 8.9.
+        if not re.search(r"compute capability|CUBLAS_STATUS_NOT_SUPPORTED", str(error)):
             raise
-        raise Missing(str(error)) from None
+        raise Missing(optional.first_line(error)) from None
     scaled = left.float() * left_scale, right.float() * right_scale
     _expect_product(rank, f"the output, of {case.title}", actual, *scaled, rounded_by="bfloat16")
     cases.measure(rank, case, call)

@@ -1,9 +1,10 @@
 """AdamW in each of torch's implementations, against its formulas."""
 
 import functools
+import re
 from typing import Any, Dict, List
 
-from stackproof_suites.api import device, optional
+from stackproof_suites.api import optional
 from stackproof_suites.api.lazy import torch
 from stackproof_suites.api.rank import Missing, Rank
 from stackproof_suites.checks.compute import cases, precision
@@ -17,14 +18,11 @@ IMPLEMENTATIONS = {"fused AdamW": {"fused": True}, "foreach AdamW": {"foreach": 
 
 def adamw(parameters: List["torch.Tensor"], rate: float, options: Dict[str, Any]) -> Any:
     """Return the optimizer, or raise Missing if this torch lacks the implementation on this device."""
-    for name in options:
-        if not device.accepts(torch.optim.AdamW.__init__, name):
-            raise Missing(f"this torch has no {name} AdamW")
     settings: Dict[str, Any] = {"betas": (FIRST_DECAY, SECOND_DECAY), "eps": EPSILON, "weight_decay": WEIGHT_DECAY}
     try:
         return torch.optim.AdamW(parameters, lr=rate, **settings, **options)
-    except RuntimeError as error:
-        if "`fused=True` requires" not in str(error):
+    except (RuntimeError, TypeError) as error:
+        if not re.search("`fused=True` requires|unexpected keyword argument", str(error)):
             raise
         raise Missing(optional.first_line(error)) from None
 

@@ -8,7 +8,7 @@ EXPECT_S = 2.0  # for one burst
 
 
 def run(rank: Rank) -> None:
-    calls = 50 if rank.device.is_small else 500
+    calls = 50 if rank.calls_are_slow else 500
     for burst in range(BURSTS):
         tensors = []
         with rank.collective("small broadcasts and all-reduces", calls=calls, expect_s=EXPECT_S):

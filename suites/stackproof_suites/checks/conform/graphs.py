@@ -57,7 +57,7 @@ def run(rank: Rank) -> None:
     if reason or not isinstance(device, Cuda):
         raise Missing(reason)
     turn = rank.empty(1).zero_()
-    largest = 1 << 14 if device.is_small else 1 << 21
+    largest = 1 << 14 if rank.calls_are_slow else 1 << 21
     captured = [_Sum(rank, count, turn) for count in (8, 1021, largest // 8, largest)]
     plain = _Sum(rank, 4099, turn)
     with contextlib.ExitStack() as alive:

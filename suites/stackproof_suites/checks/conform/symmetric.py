@@ -6,16 +6,20 @@ from typing import Any, List
 
 from stackproof_suites.api import optional, patterns
 from stackproof_suites.api.lazy import dist, torch
-from stackproof_suites.api.rank import Group, Rank, Unsupported
+from stackproof_suites.api.rank import Group, Missing, Rank, Unsupported
 
 COUNT = 8192  # the kernels need a whole number of 16 bytes for each rank
 EXPECT_S = 5.0
 TWO_SHOT_SIZES = (2, 4, 8)  # the groups for which torch has that kernel
+FIRST_CAPABILITY = (8, 0)  # on older GPUs the kernels fail an assertion
+FIRST_CUDA = (12, 3)
 _NATIVE_ATOMICS = 3  # CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
 
 
-def _has_peer_atomics(first: int, second: int) -> bool:
+def _can_share_memory(first: int, second: int) -> bool:
     """Ask the driver. The kernels signal each other by atomic operations, which NVLink has and PCIe lacks."""
+    if torch.cuda.get_device_capability(first) < FIRST_CAPABILITY:
+        return False
     answer = ctypes.c_int()
     failed = ctypes.CDLL("libcuda.so.1").cuDeviceGetP2PAttribute(ctypes.byref(answer), _NATIVE_ATOMICS, first, second)
     return not failed and bool(answer.value)
@@ -51,9 +55,11 @@ def run(rank: Rank) -> None:
     gpus = [slot.gpu for slot in on_first_node]
     if len(set(gpus)) < len(gpus):
         raise Unsupported("needs a GPU for each rank")
-    is_linked = rank.slot.node != 0 or all(_has_peer_atomics(*pair) for pair in itertools.permutations(gpus, 2))
-    if not rank.smallest(is_linked):
-        raise Unsupported("needs GPUs with atomic access to each other's memory, as over NVLink")
+    is_able = rank.slot.node != 0 or all(_can_share_memory(*pair) for pair in itertools.permutations(gpus, 2))
+    if not rank.smallest(is_able):
+        raise Unsupported("needs GPUs from Ampere on with atomic access to each other's memory, as over NVLink")
+    if tuple(map(int, str(torch.version.cuda).split(".")[:2])) < FIRST_CUDA:
+        raise Missing("no kernels for symmetric memory, which torch has only with CUDA 12.3 or later")
     optional.require("symmetric memory", "empty", "_symmetric_memory")
     members = [slot.rank for slot in on_first_node]
     _try_on(rank, members)

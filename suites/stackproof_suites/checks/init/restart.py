@@ -45,8 +45,9 @@ def restarted(rank: Rank) -> None:
     if rank.rank == 0:
         time.sleep(LATE_S)
     rank.start("env://")
+    attempts = _count_this_attempt(rank)
     rank.all_reduce()  # with other data than the first attempt had
-    if _count_this_attempt(rank) > 1:  # Gloo gets past such keys now and then, by the order of its ports
+    if attempts > 1:  # Gloo gets past such keys now and then, by the order of its ports
         raise RuntimeError("the store still holds the keys of the first attempt, and the ranks met only by chance")
     rank.leave()
 

@@ -39,18 +39,17 @@ def _usual_requirements(distribution: Distribution) -> List[str]:
     return usual
 
 
-def _requiring_torch(requirements: Dict[str, List[str]]) -> Set[str]:
-    """Return the packages that require torch, and those that cannot be installed without one of them."""
-    names = {name for name, required in requirements.items() if "torch" in map(_name_in, required)}
-    always: Dict[str, Set[str]] = {}
-    for name, required in requirements.items():
-        always[name] = {_name_in(requirement) for requirement in required if not _EXTRA.search(requirement)}
-    bringing_torch = {"torch"}
-    while True:
-        more = {name for name in always if always[name] & bringing_torch} - bringing_torch
-        if not more:
-            return names | bringing_torch
-        bringing_torch |= more
+def _needing_torch(requirements: Dict[str, List[str]]) -> Set[str]:
+    """Return the packages that name torch, and those that cannot be installed without it, through any others."""
+    unavoidable = {
+        name: {_name_in(requirement) for requirement in required if not _EXTRA.search(requirement)}
+        for name, required in requirements.items()
+    }
+    needing = ["torch"]
+    for needed in needing:  # the list grows as it is walked
+        needing += [name for name, required in unavoidable.items() if needed in required and name not in needing]
+    naming = [name for name, required in requirements.items() if "torch" in map(_name_in, required)]
+    return {*needing, *naming}
 
 
 def _files_of(site: str, name: str) -> Iterator[str]:
@@ -85,11 +84,20 @@ def _modules(name: str, files: List[str]) -> List[str]:
     return sorted(module for module in importable if not _NOT_FOR_IMPORT.fullmatch(module.partition(".")[0]))
 
 
-def _modules_elsewhere(distribution: Distribution) -> List[str]:
-    """Return the modules of a package that lists none of its files, as one that is installed in editable mode."""
+def _from_its_source(distribution: Distribution, requires: List[str]) -> Dependent:
+    """Describe a package that lists none of its modules, as one that is installed in editable mode."""
     names = distribution.top_level_names() or [distribution.name.replace("-", "_")]
-    usable = [name for name in names if name.isidentifier() and not _NOT_FOR_IMPORT.fullmatch(name)]
-    return [name for name in usable if importlib.util.find_spec(name)]
+    specs = [importlib.util.find_spec(name) for name in names if name.isidentifier()]
+    modules, binaries = [], []
+    for spec in filter(None, specs):
+        for path in spec.submodule_search_locations or [spec.origin or ""]:
+            site, entry = os.path.split(path)
+            is_namespace = os.path.isdir(path) and not spec.has_location
+            entries = [os.path.join(entry, inner) for inner in os.listdir(path)] if is_namespace else [entry]
+            files = [file for name in entries for file in _files_of(site, name)]
+            modules += _modules(distribution.name, files)
+            binaries += _linked_against_torch(site, files)
+    return Dependent(distribution.name, modules, binaries, requires)
 
 
 def _without_metadata(claimed: Set[str]) -> Iterator[Dependent]:
@@ -109,15 +117,21 @@ def _without_metadata(claimed: Set[str]) -> Iterator[Dependent]:
 def dependents() -> List[Dependent]:
     installed = packages.installed()
     requirements = {name: _usual_requirements(distribution) for name, distribution in installed.items()}
-    requiring_torch = _requiring_torch(requirements)
+    needing_torch = _needing_torch(requirements)
     claimed = {"torch"}
     chosen = []
     for name, distribution in sorted(installed.items()):
         files = distribution.files()
         claimed.update(re.split(r"[./]", file)[0] for file in files)
+        if name == "torch":
+            claimed.update(distribution.top_level_names())
+            continue
         binaries = _linked_against_torch(distribution.site, files)
-        if name != "torch" and (binaries or name in requiring_torch):
-            modules = _modules(name, files) or _modules_elsewhere(distribution)
-            claimed.update(modules)
-            chosen.append(Dependent(name, modules, binaries, requirements[name]))
+        if not binaries and name not in needing_torch:
+            continue
+        package = Dependent(name, _modules(name, files), binaries, requirements[name])
+        if not (package.modules or binaries):
+            package = _from_its_source(distribution, requirements[name])
+        claimed.update(module.partition(".")[0] for module in package.modules)
+        chosen.append(package)
     return [package for package in (*chosen, *_without_metadata(claimed)) if package.modules or package.binaries]

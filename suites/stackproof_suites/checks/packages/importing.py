@@ -13,11 +13,10 @@ from stackproof_suites.checks.packages.finding import Dependent
 from stackproof_suites.protocol import FailedPart, to_json
 from stackproof_suites.system import events, files, procs
 
-DEADLINE_S = 90.0
+DEADLINE_S = 60.0
 MOST_AT_ONCE = 8
 POLL_S = 0.05
 SEARCH_S = 20.0  # for reading every package's metadata, perhaps from a cold disk
-TIMED_OUT = f"its import did not end within {DEADLINE_S:.0f} s"
 _WANTS_A_GPU = re.compile(r"lib(?:cuda|nvidia-ml)\.so|no NVIDIA driver|No CUDA GPUs|0 active drivers", re.IGNORECASE)
 
 
@@ -45,7 +44,7 @@ class _Import:
             code = procs.exit_code(status)
             problem = f"its import was killed by signal {-code}" if code < 0 else f"its import exited with {code}"
         elif time.monotonic() > self._deadline:
-            problem = TIMED_OUT
+            problem = f"its import did not end within {DEADLINE_S:.0f} s"
         else:
             return None
         if not ended:
@@ -80,8 +79,8 @@ def run(rank: Rank) -> None:
     if not packages:
         rank.note("no installed package depends on torch")
     problems = _problems(rank, packages, min(procs.usable_cpus(), MOST_AT_ONCE))
-    # Imports can disturb each other, by a shared cache or on a GPU that takes only one process.
-    failed = [package for package in packages if problems[package.name] not in ("", TIMED_OUT)]
+    # Imports can disturb each other: on a cold disk, by a shared cache, or on a GPU that takes only one process.
+    failed = [package for package in packages if problems[package.name]]
     problems.update(_problems(rank, failed, at_once=1))
     for package in packages:
         problem = problems[package.name]

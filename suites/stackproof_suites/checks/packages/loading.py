@@ -11,9 +11,9 @@ from stackproof_suites.system import events, procs
 
 MESSAGE_CHARACTERS = 400
 # A binary may fail to load for want of something optional, such as FFmpeg. These failures are never of that kind.
-_BUILT_FOR_ANOTHER_STACK = re.compile(
-    r"undefined symbol: (?:_Z\w*?(?:3c10|2at|5torch|6caffe2)|aoti_torch|torch_)"
-    r"|lib(?:cudart|cublas|cudnn|nvrtc)\w*\.so\S*: cannot open"
+BUILT_FOR_ANOTHER_STACK = re.compile(
+    r"undefined symbol: (?:_Z[A-Z]{1,3}(?:3c10|2at\d|5torch|6caffe2)|aoti_torch_)"
+    r"|lib(?:cudart|cublas|cudnn|nvrtc|cusparse)\w*\.so[.\d]*: cannot open shared object file"
 )
 
 
@@ -31,7 +31,7 @@ def _why_no_binary_loads(binaries: List[str]) -> Optional[str]:
             return None
         except OSError as error:
             errors.append(str(error).replace(os.path.dirname(path) + "/", ""))
-    return next(filter(_BUILT_FOR_ANOTHER_STACK.search, errors), None)
+    return next(filter(BUILT_FOR_ANOTHER_STACK.search, errors), None)
 
 
 def _why_no_import(modules: List[str]) -> Optional[str]:

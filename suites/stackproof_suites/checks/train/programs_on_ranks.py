@@ -40,6 +40,7 @@ def _pipeline_gradient(rank: Rank) -> Any:
     alone = rank.new_group([0])
     if rank.rank != 0:
         return "only the first rank runs it"
+    rank.all_reduce(alone)  # on torch 2.4 the other ranks wait until the group's first call
     layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(2))).to(rank.device.target)
     for weight in layers.parameters():
         torch.nn.init.ones_(weight)

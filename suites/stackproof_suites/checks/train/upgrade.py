@@ -21,6 +21,7 @@ from stackproof_suites.system import events
 EXPECTED = "expected.json"
 SETTINGS = "settings"  # the name under which a job's own objects are handed over
 SETTINGS_FILE = "settings.pt"
+AFTER_THE_STEP = " after the next step"
 Differences = Dict[str, Optional[Mismatch]]
 
 
@@ -51,7 +52,7 @@ def _resume(rank: Rank, name: str, folder: str, problems: Problems) -> Differenc
     }
     for what, numbers in job.outcome().items():
         right = torch.tensor(expected["next"][what])
-        differences[f"{what} after the next step"] = reference.mismatch(torch.tensor(numbers), right)
+        differences[what + AFTER_THE_STEP] = reference.mismatch(torch.tensor(numbers), right)
     return differences
 
 
@@ -78,7 +79,9 @@ def _write(rank: Rank, name: str) -> Written:
 def _read(rank: Rank, handed: Written, folder: str) -> None:
     problems: Problems = {}
     for path, difference in _resume(rank, handed.name, folder, problems).items():
-        if difference and path in handed.verified and not problems:
+        # Where a key was missing, the step may differ for that reason. What was loaded must still be right.
+        follows_from_a_problem = problems and path.endswith(AFTER_THE_STEP)
+        if difference and path in handed.verified and not follows_from_a_problem:
             rank.wrong(f"{path}, from the other stack's {handed.name}", difference)
     for part, problem in problems.items():
         rank.fails(FailedPart(f"loading the {part} from the other stack's {handed.name}", problem))
