@@ -55,6 +55,8 @@ class SkipCause(Word):
     BUDGET = "budget"
     HUNG = "hung"  # the stack had already hung for too long
     FAULT = "fault"  # the harness failed
+    HOST = "host"  # a GPU or a link had been found at fault
+    FAIL_FAST = "fail-fast"  # the verdict was settled, and the user asked to stop there
 
 
 class Timing(Word):
@@ -192,6 +194,7 @@ class Ready(NamedTuple):
     features: Features = Features()
     import_s: float = 0.0
     can_fork: bool = False  # importing torch left CUDA alone, so that a forked child can use it
+    has_compiler: bool = False  # torch's compiler is imported already, so no forked rank waits for that
     keeps_to_loopback: bool = False  # the interface that its nccl.conf names was overridden
     packages: List[Package] = []  # as NAME==VERSION
 
@@ -238,6 +241,7 @@ class Tags(NamedTuple):
     look: int = 0  # the number of its confirmation if `confirming`, or else of its extension. 0 for a planned round
     confirming: bool = False
     overlapped: bool = False
+    pair: List[int] = []  # the two GPUs of a start on a pair, numbered through all nodes
 
 
 class LaunchRequest(NamedTuple):
@@ -247,6 +251,7 @@ class LaunchRequest(NamedTuple):
     tags: Tags
     params: Params
     seed: int
+    gpus: List[int] = []  # the GPU of each rank on its node. By default the ranks take a node's GPUs in order
 
 
 class Team(NamedTuple):

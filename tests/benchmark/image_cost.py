@@ -2,11 +2,11 @@
 
 from benchmark import Figure
 from stackproof.accelerators.nvidia import Gpu
-from stackproof.planning import plan
+from stackproof.planning import costs, plan
 from stackproof.planning.settings import Settings, select_checks
 
 GPUS = 8
-PACE = plan.TYPICAL_PACE["cuda"]
+PACE = costs.TYPICAL_PACE["cuda"]
 TARGETS_S = {"standard": 240, "quick": 45}
 IMAGE_CHECKS = {
     "packages": ["packages"],

@@ -4,6 +4,7 @@ Every cost and outcome here is invented. It shows how a run spends its time, and
 """
 
 import contextlib
+import itertools
 import random
 import time
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from stackproof.run import matrix
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import parse
 from stackproof.store import Prepared, Resume, Run, StackFacts
+from stackproof_suites.api.collectives import COLLECTIVES
 from stackproof_suites.api.registry import all_checks
 from stackproof_suites.harness import launchers
 from stackproof_suites.protocol import (
@@ -47,6 +49,8 @@ from stackproof_suites.protocol import (
 IMPORT_S = 6.0
 LATENCY_US = 25.0
 EVIDENCE_S = 4.0
+LONGEST_SKIP_S = 2.0
+SHARING_A_SUBGROUP = [f"conform/{name}" for name in COLLECTIVES]
 # What a healthy stack does in each hazard; the others end in a prompt error. A list is drawn from at random.
 HAZARDS = {
     "reinit-same-port": ["ok"] * 9 + ["timeout"],
@@ -74,10 +78,12 @@ class Stack:
     hazards: dict = field(default_factory=dict)
     hangs_in: tuple = ()
     on_gpu: str = ""  # it hangs in those only where this GPU takes part
+    broken_link: tuple = ()  # the two GPUs between which it moves no data, though other stacks do
     cured_by: str = ""  # a variable that ends those hangs and the slowdowns
     lacks: tuple = ()
     cannot_read: tuple = ()  # the stacks whose checkpoints it fails on
     communicator_mib: int = 256
+    nccl: str = "2.29.7"
 
 
 @dataclass
@@ -99,16 +105,23 @@ class Host:
     noise: float = 0.02  # of a benchmark launch; all its sizes move together
     start_noise: float = 0.12
     seed: object = 0
+    nodes: int = 1
+    # Each start that has all of these GPUs fails in this way, with this chance. GPUs are numbered through the nodes.
+    bad_gpus: tuple = ()
+    bad_outcome: str = "hang"
+    bad_chance: float = 1.0
+    bad_alone: bool = False  # a start on that one GPU fails too
 
     def __post_init__(self):
         self.now = 0.0
         self.launches = []
+        self.shown_at = []  # when the run showed provisional results
         self.rng = random.Random(str(self.seed))
 
     def sleep(self, seconds):
-        """Nothing happens between the ends of launches, so the clock may skip there."""
-        ends = [launch.ended for launch in self.launches[-self.gpus * 4 :] if launch.ended > self.now]
-        self.now = min(ends, default=self.now + seconds)
+        """Nothing happens between the ends of launches, so the clock may skip towards those."""
+        ends = [launch.ended for launch in self.launches[-self.gpus * self.nodes * 4 :] if launch.ended > self.now]
+        self.now = min(*ends, self.now + LONGEST_SKIP_S) if ends else self.now + LONGEST_SKIP_S / 10
 
 
 class Job:
@@ -122,16 +135,19 @@ class Job:
 
 
 class SupervisorClient:
-    nodes, started, output, notes = (), None, "", ()
+    started, output, notes = None, "", ()
     takes_turns = resting = False
     queued_s = 0.0
 
-    def __init__(self, host, name, stack, env):
+    def __init__(self, host, name, stack, env, trains):
         self._host, self._name, self._stack = host, name, stack
+        self._trains = trains
+        self.nodes = [SimpleNamespace(name=f"node{number}") for number in range(host.nodes)] * (host.nodes > 1)
         self._cured = stack.cured_by in env
 
     def start(self):
-        self._host.now += IMPORT_S
+        # The compiler is imported twice: in a child, which shows that forks still work, and then for good.
+        self._ready_at = self._host.now + IMPORT_S + 2 * IMPORT_S * self._trains
 
     def stop(self):
         pass
@@ -140,15 +156,20 @@ class SupervisorClient:
         return True
 
     def wait_until_ready(self):
+        self._host.now = max(self._host.now, self._ready_at)
         launcher = {"torchrun": "torch.distributed.run", "torchrun_restarts": True}
         features = Features(gpus=self._host.gpus, can_share_gpu=True, device_id=True, **launcher)
-        observed = Observed(torch="2.13.0", nccl_linkage="dynamic", nccl_loaded="2.29.7")
-        return [Ready(None, observed, features, IMPORT_S, can_fork=True)]
+        observed = Observed(torch="2.13.0", nccl_linkage="dynamic", nccl_loaded=self._stack.nccl)
+        return [Ready(None, observed, features, IMPORT_S, can_fork=True, has_compiler=self._trains)] * self._host.nodes
 
     def submit(self, batch, nodes):
         host = self._host
         visible = batch.env.get("CUDA_VISIBLE_DEVICES")
-        gpus = set(visible.split(",") if visible else (f"GPU-{n}" for n in range(host.gpus)))
+        gpus = {f"GPU-{node * host.gpus + place}" for node in nodes for place in range(host.gpus)}
+        if visible:
+            gpus = set(visible.split(","))
+        elif places := batch.launches[0].gpus:
+            gpus = {f"GPU-{node * host.gpus + place}" for node, place in zip(itertools.cycle(nodes), places)}
         messages, began = [], host.now
         for request in batch.launches:
             result = self._launch(batch, request, gpus)
@@ -168,14 +189,16 @@ class SupervisorClient:
         attempts = 2 if check.launcher in launchers.RESTARTING else 1
         imports = (check.launcher != "fork") * attempts + (check.launcher in launchers.TORCHRUNS)
         context_s = attempts * host.start_s / 3 + imports * IMPORT_S
-        communicator_s = 0 if check.alone else host.start_s * 2 / 3 * request.ranks / host.gpus
+        communicator_s = (
+            0 if check.alone else host.start_s * 2 / 3 * max(request.ranks / host.gpus / request.nodes, 1 / 4)
+        )
         if check.starts_itself:
             communicator_s *= host.rng.lognormvariate(0, host.start_noise) * self._stack.slowdown.get(check.name, 1)
         phases_s = {Phase.IMPORT: context_s, Phase.RENDEZVOUS: communicator_s * check.starts}
-        seconds = sum(phases_s.values()) + check.pause_s + IMPORT_S * any(each.trains for each in checks)
+        seconds = sum(phases_s.values()) + check.pause_s
         trials = []
-        if host.rng.random() < self._stack.start_hangs:
-            failure, hung_s = _failure("hang", Phase.RENDEZVOUS, batch)
+        if how := self._how_the_start_fails(check, request, gpus):
+            failure, hung_s = _failure(how, Phase.RENDEZVOUS, batch)
             trials, seconds = [TrialResult(check.name, failure)], context_s + hung_s
         for each in checks:
             if trials and trials[-1].failure:
@@ -186,6 +209,19 @@ class SupervisorClient:
         hung = bool(trials[-1].failure) and trials[-1].failure.outcome == "hang"
         about = (request.ranks, request.nodes, request.tags, check.launcher, seconds, phases_s, batch.deadlines_s)
         return LaunchResult(trials, *about, unreached=request.checks[len(trials) :], hung=hung, killed=hung)
+
+    def _how_the_start_fails(self, check, request, gpus):
+        host = self._host
+
+        def uses(numbers):
+            return numbers and {f"GPU-{number}" for number in numbers} <= gpus
+
+        if check.alone:  # it makes no communicator
+            return None
+        if host.rng.random() < self._stack.start_hangs or uses(self._stack.broken_link):
+            return "hang"
+        meets_the_fault = uses(host.bad_gpus) and (request.ranks > 1 or host.bad_alone)
+        return host.bad_outcome if meets_the_fault and host.rng.random() < host.bad_chance else None
 
     def _work(self, check, batch, params, communicator_s, gpus):
         """The check's result, and the seconds that it takes."""
@@ -203,7 +239,8 @@ class SupervisorClient:
             return self._time_a_kernel(check.name), check.work_s
         if check.is_benchmark:
             return self._time(check.name, params)
-        seconds = check.work_s + (2 + communicator_s / 4 if check.joined else 0)
+        makes_a_subgroup = check.name not in SHARING_A_SUBGROUP[1:]
+        seconds = check.work_s + (2 + makes_a_subgroup * communicator_s / 4 if check.joined else 0)
         if check.hands_over:
             return self._hand_over(check.name, params), seconds
         if check.takes_readings:
@@ -271,7 +308,9 @@ def _record(stack, prepared, writer):
 def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, **options):
     """The judgement of a matrix whose baseline is the first of `stacks`. They are named a, b and so on."""
     gpus = [Gpu(index, f"GPU-{index}", "invented", "0", 80000, 0) for index in range(host.gpus)]
-    settings = Settings(select_checks(only), gpus, [host.gpus], profile, chosen=bool(only), **options)
+    settings = Settings(
+        select_checks(only), gpus, [host.gpus * host.nodes], profile, host.nodes, chosen=bool(only), **options
+    )
     settings.experiment_budget = options.get("experiment_budget", 0)
     named = dict(zip("abcdefgh", stacks, strict=False))
     selection = Selection([parse(f"image:{name},name={name}") for name in named])
@@ -285,16 +324,20 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
         runtime=runtime, prepare_and_record=lambda stack, writer: _record(stack, prepared, writer)
     )
     quiet = SimpleNamespace(say=lambda *_: None, doing=lambda *_: None)
+
+    def show(_):
+        host.shown_at.append(host.now)
+
     with contextlib.ExitStack() as patched:
         patched.enter_context(mock.patch.multiple(time, monotonic=lambda: host.now, sleep=host.sleep))
         patched.enter_context(
             mock.patch.object(
                 matrix,
                 "SupervisorClient",
-                lambda _, s, *__, **___: SupervisorClient(host, s.name, named[s.name], s.env),
+                lambda _, s, *__, trains: SupervisorClient(host, s.name, named[s.name], s.env, trains),
             )
         )
-        matrix.Matrix(selection.stacks, preparer, settings, RunWriter(stored), quiet).run(allow_busy=True)
+        matrix.Matrix(selection.stacks, preparer, settings, RunWriter(stored), quiet, show).run(allow_busy=True)
     return judge(stored)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.config import Acceptance
-from stackproof.planning import plan
+from stackproof.planning import costs, plan, stages
 from stackproof.planning.settings import GIB, MIB, PROFILES, Settings, select_checks
 from stackproof.report.words import coverage, decision, reasons
 from support.virtual_host import Host, Stack, cut, minutes_per_stack, run
@@ -184,8 +184,8 @@ def test_a_start_that_is_slower_by_under_a_second_is_no_finding():
 def test_the_forecast_keeps_the_promise_and_a_given_budget(profile):
     def forecast(**options):
         settings = Settings(select_checks([]), [Gpu(i, "", "", "", 0, 0) for i in range(8)], [8], profile, **options)
-        pace = plan.TYPICAL_PACE["cuda"]
-        items = plan.forecast(settings.checks, settings, pace, settings.budget_s)
+        pace = costs.TYPICAL_PACE["cuda"]
+        items = stages.forecast(settings.checks, settings, pace, settings.budget_s)
         return items, sum(plan.round_s(item, settings, pace) * item.rounds for item in items)
 
     assert all(item.rounds >= item.needed for item in forecast()[0] if item.promised)
@@ -208,12 +208,14 @@ def test_once_every_candidate_is_slower_no_more_rounds_run_over_the_aim():
     assert outcome(judgement) == (["pass", "regresses"], 1)
 
 
-def test_a_hazard_that_may_meet_a_dead_peer_waits_out_nccls_retries():
+@pytest.mark.parametrize(("nccl", "waits"), [("2.21.5", True), ("2.24.3", False)])
+def test_a_hazard_that_may_meet_a_dead_peer_waits_out_the_retries_that_it_cannot_shorten(nccl, waits):
     host = Host(3, 2)
     hazards = {"port-in-use": ["hang"], "rank-killed": ["hang"]}
-    run(host, Stack(hazards=hazards), only=[f"hazard/{name}" for name in hazards], trials=1)
+    run(host, Stack(hazards=hazards, nccl=nccl), only=[f"hazard/{name}" for name in hazards], trials=1)
     seconds = {launch.checks[0]: launch.ended - launch.began for launch in host.launches}
-    assert seconds["hazard/rank-killed"] < 59.5 < seconds["hazard/port-in-use"]
+    assert seconds["hazard/rank-killed"] < 59.5
+    assert (seconds["hazard/port-in-use"] > 59.5) == waits
 
 
 @pytest.mark.parametrize("seed", range(1, 5))

@@ -6,14 +6,14 @@ import pytest
 
 from stackproof.diagnose import remedies
 from stackproof.judge.experiments import Experiment
-from stackproof.planning import plan
+from stackproof.planning import links
 from stackproof.store import Attempt, SettingChange, StackFacts
 from support.histories import bench, judged, trials
 
 
 @pytest.mark.parametrize("count", [2, 3, 8])
 def test_a_tournament_has_every_pair_once_and_nobody_twice_in_a_round(count):
-    rounds = plan.tournament(count)
+    rounds = links.tournament(count)
     assert sorted(pair for each in rounds for pair in each) == list(itertools.combinations(range(count), 2))
     assert all(len({member for pair in each for member in pair}) == 2 * len(each) for each in rounds)
 

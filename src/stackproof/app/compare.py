@@ -198,6 +198,7 @@ def merged(runs: Sequence[Run]) -> tuple[Manifest, list[Record]]:
     manifest = _manifest(runs, common, judgements[0])
     records: list[Record] = []
     for run, judgement in zip(runs, judgements, strict=True):
+        records += run.unfit_gpus
         if any(result.check not in common for stack in judgement.stacks for result in stack.shared_faults):
             manifest.caveats += [f"In run {run.manifest.id}, {line}" for line in caveats.shared_faults(judgement)]
         for stack in judgement.stacks:

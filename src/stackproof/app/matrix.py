@@ -8,7 +8,7 @@ from pathlib import Path
 from stackproof import store
 from stackproof.app import parse, pipeline, preview, resuming, run_setup, runtime_options, workloads
 from stackproof.app.pipeline import Command, Plan
-from stackproof.app.reporting import Reported, judge_and_report
+from stackproof.app.reporting import Provisional, Reported, judge_and_report
 from stackproof.config import Config
 from stackproof.errors import UsageError
 from stackproof.options.commands import MatrixOptions
@@ -97,7 +97,8 @@ class MatrixCommand(Command[Run, Reported]):
         writer = self._open_run(plan, manifest)
         terminal.say_selection(plan.selection, plan.placement, plan.progress)
         with closing(writer), plan.progress.live():
-            matrix = Matrix(plan.selection.stacks, preparer, settings, writer, plan.progress)
+            provisional = Provisional(self.options.reports, plan.progress)
+            matrix = Matrix(plan.selection.stacks, preparer, settings, writer, plan.progress, provisional.show)
             matrix.run(allow_busy=bool(self.options.allow_busy) or hardware.remote)
         return writer.run
 

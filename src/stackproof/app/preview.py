@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from stackproof.app.pipeline import Plan
+from stackproof.planning import costs, stages
 from stackproof.planning import plan as planner
 from stackproof.planning.settings import Settings
 from stackproof.report.summary import LeftOut
@@ -17,13 +18,13 @@ from stackproof.stacks import catalog
 from stackproof.stacks.spec import Stack, masked_package
 from stackproof.store import Json, masking
 from stackproof.system.redact import Redactor, masked_line, masked_name
-from stackproof_suites.api.registry import why_not
 from stackproof_suites.protocol import Features
 
 # Only the host is known before a stack is probed, so it is taken to have whatever is not an extra.
 _LIKELY_FEATURES = Features(
     can_share_gpu=True, device_id=True, torchrun_restarts=True, torchrun="torch.distributed.run"
 )
+FASTEST_HOST = 4  # times the typical pace
 
 
 class PlannedStack(BaseModel):
@@ -34,13 +35,13 @@ class PlannedStack(BaseModel):
 
 class PlannedCheck(BaseModel):
     check: str
-    trials: int | None  # None where it runs only if the host and the stack allow
+    trials: int | None  # None where it runs only if the stack has what it needs
 
 
 class PlannedWorkload(BaseModel):
     check: str
     command: str
-    for_s: float | None  # None where it runs to its end, so that its share of the estimate is a guess
+    for_s: float | None  # None where it runs to its end
 
 
 class DryRun(BaseModel):
@@ -59,7 +60,8 @@ class DryRun(BaseModel):
     manifests: list[Json]  # of the objects that would be made on Kubernetes
     estimated_disk_bytes: int
     estimated_build_s: int
-    estimated_run_s: int
+    estimated_run_s: int | None  # at a typical pace. None with a workload, whose length nothing tells
+    run_time: Literal["known", "unknown"]  # known only where --budget ends the run, whatever the pace of the host
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Preview:
     notes: Sequence[str]
     settings: Settings | None  # None where no check would run
     needs: Sequence[Need]
+    checks_s: float  # of all stacks, without the launches of workloads
+    workload_launches: int
 
     def check_disk(self) -> None:
         """Raise UsageError if the run would not fit."""
@@ -89,17 +93,40 @@ def _stack(stack: Stack, runtime: Runtime, redactor: Redactor) -> PlannedStack:
     return PlannedStack(name=name, runtime=where, made_of=masked_name(made_of))
 
 
-def _forecast(settings: Settings) -> tuple[list[PlannedCheck], float]:
-    """Return the checks with their trials, and the seconds that one stack takes."""
-    features = _LIKELY_FEATURES._replace(gpus=len(settings.gpus), across_nodes=settings.nodes > 1)
-    likely = [check for check in settings.checks if not why_not(check, features, settings.on_one_node)]
-    pace = planner.TYPICAL_PACE[settings.device]
-    items = planner.forecast(likely, settings, pace, settings.budget_s)
+@dataclass(frozen=True)
+class _Forecast:
+    """What one stack would run."""
+
+    checks: Sequence[PlannedCheck] = ()
+    seconds: float = 0.0  # at a typical pace, and without the user's own job
+    launches: int = 0  # of the user's own job
+    fills_the_budget: bool = False  # on any host, so that its time is known
+
+
+def _forecast(settings: Settings) -> _Forecast:
+    usual = _LIKELY_FEATURES._replace(gpus=len(settings.gpus), across_nodes=settings.nodes > 1)
+    with_extras = usual._replace(mpirun="mpirun", horovod=True, nccl_tests={"all_reduce": "a path"}, bridge="docker0")
+    chosen = [check for check in settings.checks if not settings.leaves_out(check)]
+    possible = [check for check in chosen if not settings.why_not(check, with_extras)]
+    likely = [check for check in possible if not settings.why_not(check, usual)]
+    pace = costs.TYPICAL_PACE[settings.device]
+    first_start_s = pace.import_s + pace.start_s
+    items = stages.forecast(likely, settings, pace, settings.budget_s - first_start_s)
     trials = {check.name: item.trials for item in items for check in item.checks}
-    trials |= {check.name: 0 for check in settings.checks if settings.leaves_out(check)}
-    checks_s = sum(planner.round_s(item, settings, pace) * item.rounds for item in items)
-    checks = [PlannedCheck(check=check.name, trials=trials.get(check.name)) for check in settings.checks]
-    return checks, checks_s + pace.start_s + pace.import_s
+    ours = {item: planner.round_s(item, settings, pace) for item in items if not item.check.is_workload}
+    launches = sum(item.rounds for item in items if item not in ours)
+    wanted_s = sum(round_s * item.wanted_rounds for item, round_s in ours.items())
+    is_limited = bool(settings.budget) and not launches and not any(item.count_is_given for item in items)
+    return _Forecast(
+        [
+            PlannedCheck(check=check.name, trials=trials.get(check.name))
+            for check in possible
+            if trials.get(check.name) != 0
+        ],
+        first_start_s + sum(round_s * item.rounds for item, round_s in ours.items()),
+        launches,
+        fills_the_budget=is_limited and wanted_s >= FASTEST_HOST * settings.budget_s,
+    )
 
 
 def _workloads(settings: Settings, redactor: Redactor) -> list[PlannedWorkload]:
@@ -127,19 +154,21 @@ def describe(
     runtime = plan.placement.runtime
     needs = plan.placement.needs
     redactor = plan.progress.redactor
-    checks, stack_s = _forecast(settings) if settings else ([], 0.0)
+    forecast = _forecast(settings) if settings else _Forecast()
+    checks_s = forecast.seconds * len(stacks)
     document = DryRun(
         warning=warning,
         runtime=redactor.text(plan.placement.why),
         stacks=[_stack(stack, runtime, redactor) for stack in stacks],
         left_out=[LeftOut(name=name, reason=reason) for name, reason in plan.selection.left_out.items()],
-        checks=checks,
+        checks=list(forecast.checks),
         workloads=_workloads(settings, redactor) if settings else [],
         releases=releases,
         commands=[redactor.text(shlex.join(command)) for command in runtime.preview(stacks, plan.request)],
         manifests=runtime.manifests(stacks, plan.request),
         estimated_disk_bytes=int(sum(need.disk_bytes for need in needs)),
         estimated_build_s=round(sum(need.seconds for need in needs)),
-        estimated_run_s=round(stack_s * len(stacks)),
+        estimated_run_s=None if forecast.launches else round(checks_s),
+        run_time="known" if forecast.fills_the_budget else "unknown",
     )
-    return Preview(document, _notes(plan), settings, needs)
+    return Preview(document, _notes(plan), settings, needs, checks_s, forecast.launches * len(stacks))

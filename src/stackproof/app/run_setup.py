@@ -46,6 +46,8 @@ def settings_for(options: MatrixOptions, config: Config, hardware: Hardware) -> 
         own_checks=from_file,
         workloads={workload.name: workload for workload in workloads},
         chosen=bool(options.only),
+        ranks_are_given=bool(options.ranks),
+        fail_fast=options.fail_fast,
         gpus=gpus if hardware.remote else gpus[: counts[-1]],
         rank_counts=counts,
         nodes=hardware.node_count,

@@ -7,8 +7,10 @@ import textwrap
 import yaml
 
 from stackproof.app.preview import DryRun, Preview
+from stackproof.planning.costs import TYPICAL_PACE
 from stackproof.planning.settings import Settings
-from stackproof.planning.workloads import DEFAULT_LIMIT_S, GUESSED_S
+from stackproof.planning.workloads import DEFAULT_LIMIT_S
+from stackproof.report.words import estimates
 from stackproof.system import units
 
 
@@ -24,24 +26,32 @@ def _check_lines(document: DryRun, settings: Settings) -> list[str]:
     )
     others = [planned.check for planned in document.checks if planned.trials is None]
     if others:
-        lines += _wrapped("Only where the host and the stack allow: " + " ".join(others))
+        lines += _wrapped("Only in a stack that has what they need: " + " ".join(others))
     for workload in document.workloads:
-        length = (
-            f"to its end, which the estimate takes to be {units.show_seconds(GUESSED_S)}, "
-            f"or to the limit of {units.show_seconds(DEFAULT_LIMIT_S)} that --for changes"
-        )
+        length = f"to its end, or to the limit of {units.show_seconds(DEFAULT_LIMIT_S)} that --for changes"
         if workload.for_s:
             length = f"for at most {units.show_seconds(workload.for_s)}"
         lines += ["", f"Each launch of {workload.check} runs {length}:", f"  {workload.command}"]
     return lines
 
 
+def _time_to_run(preview: Preview, settings: Settings) -> str:
+    length = estimates.length(preview.checks_s, preview.workload_launches)
+    if preview.document.run_time == "known":
+        return f"{length}, which --budget sets"
+    if preview.workload_launches:
+        return f"unknown, as it depends on your job. The run is {length}"
+    start = units.show_seconds(TYPICAL_PACE[settings.device].start_s)
+    return f"unknown until this host has made a start. At {start} a start it would be {length}"
+
+
 def _estimate_lines(preview: Preview) -> list[str]:
     document = preview.document
-    time = f"{units.show_seconds(document.estimated_build_s)} to build" if preview.needs else "nothing to build"
+    build = f"{units.show_seconds(document.estimated_build_s)} to build" if preview.needs else "nothing to build"
+    lines = ["", f"Estimated disk: {units.show_gb(document.estimated_disk_bytes)}", f"Estimated time: {build}"]
     if preview.settings:
-        time += f", {units.show_seconds(document.estimated_run_s)} to run"
-    return ["", f"Estimated disk: {units.show_gb(document.estimated_disk_bytes)}", f"Estimated time: {time}"]
+        lines.append(f"Time to run: {_time_to_run(preview, preview.settings)}.")
+    return lines
 
 
 def _lines(preview: Preview) -> list[str]:

@@ -1,6 +1,5 @@
 """How a command that has written a report ends."""
 
-import shlex
 from typing import NoReturn
 
 import typer
@@ -11,6 +10,7 @@ from stackproof.judge.enums import ExitCode
 from stackproof.report.render import terminal
 from stackproof.report.summary import Summary
 from stackproof.store import Run
+from stackproof.system import invocation
 from stackproof.system.progress import plain
 
 
@@ -18,10 +18,8 @@ def _resume_advice(run: Run, summary: Summary) -> str | None:
     """Return the command that would finish the run, if resuming it can change its exit code."""
     if not (run.manifest.resumable and run.unfinished) or summary.exit_code is ExitCode.OK:
         return None
-    advice = f"To finish it: stackproof matrix --resume {shlex.quote(str(run.folder))}"
-    if summary.enough_budget_s:
-        advice += f" --budget {summary.enough_budget_s / 60:.0f}m"
-    return advice
+    budget = ["--budget", f"{summary.enough_budget_s / 60:.0f}m"] if summary.enough_budget_s else []
+    return f"To finish it: {invocation.as_called('matrix', '--resume', str(run.folder), *budget)}"
 
 
 def finish(reported: Reported, as_json: bool, advice: str = "") -> NoReturn:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from stackproof.errors import UsageError
+from stackproof.system import invocation
 
 
 def init(
@@ -21,4 +22,4 @@ def init(
             stream.write((paths.IMAGES / "matrix.toml").read_text(encoding="utf-8"))
     except OSError as error:
         raise UsageError(f"{file} cannot be written: {error.strerror}. Name another file.") from None
-    print(f"Wrote {file}. Edit it, then run: stackproof matrix --config {file}")
+    print(f"Wrote {file}. Edit it, then run: {invocation.as_called('matrix', '--config', str(file))}")

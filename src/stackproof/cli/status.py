@@ -1,7 +1,6 @@
 """`stackproof status`."""
 
 import json
-import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +8,7 @@ import typer
 
 from stackproof.cli.options import AsJson
 from stackproof.options.commands import ResultsOptions
-from stackproof.system import units
+from stackproof.system import invocation, units
 
 if TYPE_CHECKING:
     from stackproof.app.status import StackStatus, Status
@@ -76,7 +75,7 @@ def status(*, run: Annotated[str | None, _WHICH] = None, options: ResultsOptions
     for stack in progress.stacks:
         lines += _stack_lines(stack, progress)
     if progress.state == "stopped" and progress.kind == "matrix":
-        lines += ["", f"To finish it: stackproof matrix --resume {shlex.quote(progress.path)}"]
+        lines += ["", f"To finish it: {invocation.as_called('matrix', '--resume', progress.path)}"]
     else:
-        lines += ["", f"For its report: stackproof report {shlex.quote(progress.path)}"]
+        lines += ["", f"For its report: {invocation.as_called('report', progress.path)}"]
     Console(highlight=False, soft_wrap=True).print(plain("\n".join(lines)))

@@ -14,6 +14,7 @@ from stackproof.judge import evidence, memory, rates, shared, traits, workloads
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import Change
 from stackproof.judge.explanation import Explanation
+from stackproof.judge.links import BadPart
 from stackproof.judge.memory import Use
 from stackproof.judge.rates import RateChange, Severity
 from stackproof.store import Rollback, Run, Skip, Traits, Trial
@@ -47,6 +48,7 @@ class CheckResult:
     fallback: str | None = None  # the evidence that NCCL fell back to sockets, which is a finding whatever the times
     bad_nodes: Mapping[str, str] = field(default_factory=dict)  # as tests of pairs showed, each with what it does
     node_at_fault: bool = False  # so its findings are not held against the stack
+    gpus_at_fault: Sequence[BadPart] = ()  # the same, of GPUs and links
     rollback: Rollback | None = None  # whether the baseline reads what this stack wrote
     explanation: Explanation | None = None
     accepted: Acceptance | None = None
@@ -59,6 +61,10 @@ class CheckResult:
     @property
     def skipped(self) -> bool:
         return not self.trials
+
+    @property
+    def hardware_at_fault(self) -> bool:
+        return self.node_at_fault or bool(self.gpus_at_fault)
 
     @property
     def skip_cause(self) -> SkipCause | None:

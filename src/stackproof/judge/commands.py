@@ -1,12 +1,14 @@
 """The commands that run part of a run again."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from stackproof.judge import traits
 from stackproof.options.commands import STORED
-from stackproof.options.declare import as_words, reproducing
+from stackproof.options.declare import as_words, declared, reproducing
+from stackproof.stacks import workload_config
 from stackproof.store import Manifest, Run, StackEntry
+from stackproof.system import invocation
 
 
 def flags(manifest: Manifest) -> dict[str, Any]:
@@ -17,31 +19,61 @@ def flags(manifest: Manifest) -> dict[str, Any]:
     return reproducing(STORED[manifest.source], values)
 
 
+def _flags_for(manifest: Manifest, checks: Sequence[str]) -> dict[str, Any]:
+    """Return the flags without those that are only for other checks, and without the other workloads."""
+    workloads = [traits.short_name(check) for check in checks if check in manifest.workloads]
+    has = {
+        "workloads": bool(workloads),
+        "benchmarks": any(traits.is_benchmark(traits.of(manifest, check)) for check in checks),
+    }
+    by_flag = flags(manifest)
+    for declaration in declared(STORED[manifest.source]).values():
+        if declaration.only_for and not has[declaration.only_for]:
+            by_flag.pop(declaration.flag, None)
+    # A workload's name is that of its script, with a number if an earlier workload has that name too.
+    by_flag["--workload"] = [
+        command
+        for command in by_flag.get("--workload", [])
+        if any(name.startswith(workload_config.name_for(command, [])) for name in workloads)
+    ]
+    return by_flag
+
+
+def _name_to_keep(entry: StackEntry, earlier: Sequence[StackEntry]) -> str | None:
+    """Return a stack's name, unless the command would give it that name anyway."""
+    if entry.chosen_name:
+        is_taken = any(other.chosen_name == entry.chosen_name for other in earlier)  # by a stack of another run
+        return None if is_taken else entry.chosen_name
+    twins = sum(other.name.startswith(entry.spec) and other.spec == entry.spec for other in earlier)
+    number = entry.name.removeprefix(f"{entry.spec} #")
+    is_renumbered = number.isdigit() and int(number) != twins + 1
+    return entry.name if is_renumbered and "," not in entry.name else None
+
+
 def _as_typed(entries: Sequence[StackEntry]) -> list[str]:
-    """Spell these stacks with the names that the user gave them, since a rule in [[accept]] may go by a name."""
+    """Spell these stacks with the names that they had, since a rule in [[accept]] may go by a name."""
     specs = []
-    used_names = set()
-    for entry in entries:
-        if entry.chosen_name and entry.chosen_name not in used_names:  # two compared runs may share a name
-            used_names.add(entry.chosen_name)
-            specs.append(f"{entry.spec},name={entry.chosen_name}")
+    for place, entry in enumerate(entries):
+        if name := _name_to_keep(entry, entries[:place]):
+            specs.append(f"{entry.spec},name={name}")
         elif entry.spec:
             specs.append(entry.spec)
     return specs
 
 
-def rerun(run: Run, stacks: Sequence[str], checks: Sequence[str], trials: int | None = None) -> str | None:
+def rerun(
+    run: Run, stacks: Sequence[str], checks: Sequence[str], trials: int | None = None, rounds: int | None = None
+) -> str | None:
     """Return the command that runs these checks on these stacks. Imported logs have none."""
     manifest = run.manifest
     if manifest.source == "import":
         return None
-    options = as_words(flags(manifest))
     specs = _as_typed([run.entries[name] for name in stacks])
     if manifest.source == "attach":
-        return shlex.join(["stackproof", "attach", *manifest.command, *options])
-    if manifest.source == "watch":
-        return shlex.join(["stackproof", "watch", *specs, *options, "--", *manifest.command])
-    selection = as_words({"--only": list(checks)})
-    if trials:
-        selection += ["--trials", str(trials)]
-    return shlex.join(["stackproof", "matrix", *specs, *selection, *options])
+        arguments = [*manifest.command, *as_words(flags(manifest))]
+    elif manifest.source == "watch":
+        arguments = [*specs, *as_words(flags(manifest)), "--", *manifest.command]
+    else:
+        counts = {flag: count for flag, count in (("--trials", trials), ("--rounds", rounds)) if count}
+        arguments = [*specs, *as_words({"--only": list(checks)} | counts | _flags_for(manifest, checks))]
+    return invocation.spelt(manifest.source, arguments, manifest.through_nox)

@@ -9,12 +9,12 @@ from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.diagnose.logs import causes_in
 from stackproof.diagnose.stack_diff import Pointer
 from stackproof.diagnose.suspects import BlameKind
-from stackproof.judge import commands, experiments, kernels, rates, traits
+from stackproof.judge import commands, experiments, kernels, links, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Change
 from stackproof.judge.experiments import Experiment
 from stackproof.judge.explanation import Explanation
-from stackproof.store import Run
+from stackproof.store import Pair, Run
 from stackproof_suites.protocol import Outcome, Phase
 
 CLEAN_P = 0.05  # a stack counts as free of a failure only after enough trials to have shown it
@@ -30,6 +30,8 @@ def _reproduce(run: Run, result: CheckResult) -> str | None:
         return commands.rerun(run, both, [result.check], len(result.trials))
     rate = result.worst_count / (len(result.trials) + 1)
     trials = math.ceil(math.log(MISS_CHANCE) / math.log1p(-rate))
+    if result.traits.on_pairs:  # it may fail on one pair alone
+        trials = max(trials, len({frozenset(trial.pair) for trial in result.trials}))
     return commands.rerun(run, [result.stack], [result.check], max(trials, LEAST_TRIALS))
 
 
@@ -108,6 +110,21 @@ def _suspected(run: Run, result: CheckResult) -> list[Diagnosis]:
     return [cause] if cause.known else []
 
 
+def _tested_pairs(run: Run, result: CheckResult) -> Sequence[Pair]:
+    """Return the tests of pairs that followed a finding. Starts on pairs of one host's GPUs are such tests already."""
+    if not result.traits.on_pairs:
+        return run.pairs.get((result.stack, result.check), ())
+    outcomes = dict.fromkeys(
+        (trial.pair[0].index, trial.pair[1].index, trial.outcome)
+        for trial in result.trials
+        if trial.pair and not trial.pair[0].node
+    )
+    return [
+        Pair(stack=result.stack, check=result.check, members=(first, second), outcome=outcome)
+        for first, second, outcome in outcomes
+    ]
+
+
 def _explain_by_stack(run: Run, result: CheckResult, slower: Sequence[str]) -> Explanation:
     baseline = run.baseline_of(result.stack)
     suspected = _suspected(run, result)
@@ -126,7 +143,7 @@ def _explain_by_stack(run: Run, result: CheckResult, slower: Sequence[str]) -> E
         shown_by=cure if cured else None,
         differences=stack_diff.differences(run, baseline, result.stack) if compared else (),
         experiments=tried,
-        pairs=run.pairs.get((result.stack, result.check), ()),
+        pairs=_tested_pairs(run, result),
     )
 
 
@@ -137,6 +154,15 @@ def _explain_by_nodes(run: Run, result: CheckResult) -> Explanation:
         bad_nodes=tuple(result.bad_nodes.items()),
         experiments=experiments.of(run, result.stack, result.check),
         pairs=run.pairs.get((result.stack, result.check), ()),
+    )
+
+
+def _explain_by_gpus(run: Run, result: CheckResult) -> Explanation:
+    in_logs = [cause for cause in _suspected(run, result) if cause.definite]
+    return Explanation(
+        [*in_logs, Diagnosis("gpu-or-link-faulty", True)],
+        commands.rerun(run, [result.stack], [links.check_of(run) or result.check]),
+        bad_gpus=result.gpus_at_fault,
     )
 
 
@@ -155,6 +181,8 @@ def explain_check(run: Run, result: CheckResult, slower: Sequence[str]) -> Expla
         return Explanation(_causes_without_a_failure(run, result), _reproduce(run, result), differences=differences)
     if not (result.example or result.slower or result.fallback):
         return None
+    if result.gpus_at_fault:
+        return _explain_by_gpus(run, result)
     if result.defect:
         cause = Diagnosis("known-defect", True, (result.defect.upstream,) if result.defect.upstream else ())
         return replace(_explain_by_stack(run, result, slower), causes=[cause], pointer=None, shown_by=None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.diagnose.stack_diff import Difference, Pointer
 from stackproof.judge.experiments import Experiment
+from stackproof.judge.links import BadPart
 from stackproof.store import Pair
 
 
@@ -17,6 +18,7 @@ class Explanation:
     reproduce: str | None  # a command
     pointer: Pointer | None = None  # what the other stacks say
     bad_nodes: Sequence[tuple[str, str]] = ()  # each with what it does; they take the pointer's place
+    bad_gpus: Sequence[BadPart] = ()  # so do these
     shown_by: Experiment | None = None  # the cure that is evidence for the best cause
     differences: Sequence[Difference] = ()  # from the baseline
     experiments: Sequence[Experiment] = ()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
+from stackproof.judge.links import BadPart
 from stackproof.judge.memory import Use
+from stackproof.judge.power import Outlook
 from stackproof.judge.workloads import Doubt
 from stackproof.store import Earlier, Fault, GuardFailure, Trial
 from stackproof.system.load import Load
@@ -110,6 +112,7 @@ class Unsettled:
     obstacle: Obstacle
     load: Load | None = None  # the host's median while `nearest` was timed
     across_runs: bool = False  # the sides are one stack in two runs, so no single command can settle the doubt
+    outlook: Outlook | None = None  # of more rounds
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,13 @@ class BadNodes:
     """These nodes spoil every result across nodes."""
 
     names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class BadGpus:
+    """These GPUs or links spoil every result of the host."""
+
+    parts: Sequence[BadPart]
 
 
 class Limit(enum.Enum):
@@ -163,6 +173,7 @@ Fact = (
     | NoBaseline
     | NoCommonTiming
     | BadNodes
+    | BadGpus
     | Limit
     | Doubt  # about a workload
     | Earlier  # in a comparison of runs, what the stack's own run held against it

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stackproof.config import Acceptance
-from stackproof.judge import acceptance, commands, facts, rates, traits
+from stackproof.judge import acceptance, commands, facts, links, power, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, Change, Verdict
 from stackproof.judge.facts import Fact, Limit, Obstacle
+from stackproof.judge.links import BadPart
 from stackproof.judge.memory import Use
 from stackproof.store import Earlier, Run
 from stackproof.system.load import Load
@@ -32,6 +33,7 @@ class Reason:
     settle: str | None = None  # the command that would settle a doubt
     after_hang: bool = False  # the stack's own hangs left it unfinished
     nodes_at_fault: Sequence[str] = ()  # without these nodes, the reason would be a finding
+    gpus_at_fault: Sequence[BadPart] = ()  # the same, of GPUs and links
     accepted: Acceptance | None = None
 
     @property
@@ -174,7 +176,8 @@ def _limits(run: Run, results: Results) -> Iterator[Limit]:
 def _guard_doubts(run: Run, stack: str) -> Iterator[Reason]:
     """Yield a failure just after a kill, unless enough clean starts clear the stack and no data was wrong."""
     start = traits.plain_start(run.manifest)
-    clean = sum(not record.failed for record in run.starts[stack])
+    on_all_ranks = sum(not record.failed for record in run.starts[stack])
+    clean = max(on_all_ranks, sum(trial.outcome is Outcome.OK for trial in links.starts_of(run, stack)))
     for failure in run.guard_failures:
         if failure.stack == stack and (clean < CLEARING_STARTS or failure.outcome == Outcome.WRONG):
             settle = commands.rerun(run, [stack], [start], 2 * CLEARING_STARTS) if start else None
@@ -232,26 +235,39 @@ def _median_load(run: Run, comparison: Comparison) -> Load | None:
     return sorted(loads, key=lambda load: load.average)[len(loads) // 2] if loads else None
 
 
-def _timing_doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
-    unsettled = []
-    for result in results.values():
-        if not result.slower:
-            promised = result.check not in run.manifest.optional
-            unsettled += [
-                comparison
-                for comparison in result.comparisons
-                if comparison.open and (promised or comparison.looks_worse)
-            ]
-    if not unsettled:
-        return
+def _timing_doubt(run: Run, results: Sequence[CheckResult], unsettled: Sequence[Comparison], most: int) -> Reason:
+    """Return one doubt about these checks, which one command can settle or none."""
+    stack = results[0].stack
     nearest = max(
         unsettled, key=lambda comparison: (comparison.looks_worse, comparison.shift.estimate - comparison.limit)
     )
-    checks = list(dict.fromkeys(comparison.series.check for comparison in unsettled))
+    outlook = power.outlook([comparison for result in results for comparison in result.comparisons], most)
+    across_runs = _same_in_two_runs(run, stack)
     obstacle = _obstacle(run, nearest)
-    fact = facts.Unsettled(len(unsettled), nearest, obstacle, _median_load(run, nearest), _same_in_two_runs(run, stack))
-    settle = _settling_command(run, stack, checks, len(nearest.after))
-    yield Reason(Verdict.INCONCLUSIVE, fact, comparative=True, settle=settle)
+    fact = facts.Unsettled(len(unsettled), nearest, obstacle, _median_load(run, nearest), across_runs, outlook)
+    settle = None
+    if not (across_runs or outlook.detectable):
+        checks = [result.check for result in results]
+        settle = commands.rerun(run, [run.baseline_of(stack), stack], checks, rounds=outlook.rounds)
+    return Reason(Verdict.INCONCLUSIVE, fact, comparative=True, settle=settle)
+
+
+def _open_comparisons(run: Run, result: CheckResult) -> list[Comparison]:
+    if result.slower:
+        return []
+    promised = result.check not in run.manifest.optional
+    return [comparison for comparison in result.comparisons if comparison.open and (promised or comparison.looks_worse)]
+
+
+def _timing_doubts(run: Run, results: Results) -> Iterator[Reason]:
+    """Yield a doubt for the checks that more rounds can settle, and one for those in which the noise is too great."""
+    in_doubt = [result for result in results.values() if _open_comparisons(run, result)]
+    most = {result: power.most_rounds(result.trials) for result in in_doubt}
+    too_noisy = [result for result in in_doubt if power.outlook(result.comparisons, most[result]).detectable]
+    for alike in ([result for result in in_doubt if result not in too_noisy], too_noisy):
+        if alike:
+            unsettled = [comparison for result in alike for comparison in _open_comparisons(run, result)]
+            yield _timing_doubt(run, alike, unsettled, min(most[result] for result in alike))
 
 
 def _unseen(run: Run, stack: str, results: Results) -> Iterator[Reason]:
@@ -278,7 +294,7 @@ def _doubts(run: Run, stack: str, results: Results) -> Iterator[Reason]:
         yield from _memory_doubts(run, results)
     yield from _guard_doubts(run, stack)
     if _is_compared(run, stack):
-        yield from _timing_doubts(run, stack, results)
+        yield from _timing_doubts(run, results)
 
 
 def against(run: Run, stack: str, results: Results) -> list[Reason]:
@@ -287,6 +303,8 @@ def against(run: Run, stack: str, results: Results) -> list[Reason]:
         return [Reason(Verdict.BROKEN, facts.Broken(error))]
     findings = [reason for result in results.values() for reason in _findings(run, result)]
     unfinished = list(_interruptions(run, stack)) or list(_gaps(run, stack, results))
+    if run.is_going:  # what is lacking or in doubt is only not there yet
+        return [*findings, *unfinished]
     return [*findings, *unfinished, *_unseen(run, stack, results), *_doubts(run, stack, results)]
 
 

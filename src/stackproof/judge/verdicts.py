@@ -7,11 +7,12 @@ from datetime import date
 
 from stackproof.config import Acceptance
 from stackproof.diagnose import nodes
-from stackproof.judge import acceptance, explain, facts, job_trials, launches, rates, reasons, traits
+from stackproof.judge import acceptance, explain, facts, job_trials, launches, links, rates, reasons, traits
 from stackproof.judge.checks import CheckResult, judge_check
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, VERDICTS, Change, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
+from stackproof.judge.links import BadPart
 from stackproof.judge.reasons import Reason
 from stackproof.store import Run, StackEntry, Trial
 from stackproof_suites.protocol import Outcome, Phase, Timing
@@ -62,11 +63,11 @@ class StackResult:
         """Return the checks behind a bad verdict, the worst first."""
 
         def sort_key(result: CheckResult) -> tuple[object, ...]:
-            # A node's faults and accepted findings come last. Among the rest, the most severe come first, and
+            # The hardware's faults and accepted findings come last. Among the rest, the most severe come first, and
             # among those the plain start and then the user's own job.
             severity = rates.SEVERITY[result.worst]
             return (
-                result.node_at_fault,
+                result.hardware_at_fault,
                 bool(result.accepted),
                 -severity,
                 not result.traits.plain_start,
@@ -126,6 +127,7 @@ class Judgement:
     comparisons: Sequence[Comparison]
     unreliable_checks: Sequence[str]  # the control differs from the baseline in their times
     bad_nodes: Mapping[str, str]  # node -> what it does wrong
+    bad_gpus: Sequence[BadPart]
     expired_acceptances: Sequence[Acceptance]
     unused_acceptances: Sequence[Acceptance]
 
@@ -165,7 +167,7 @@ class Judgement:
         if not self.run.end or any(fault.stack is None for fault in self.run.faults):
             return ExitCode.UNFINISHED
         gating = {reason.verdict for stack in self.stacks for reason in stack.reasons if self.gates(stack, reason)}
-        if self.bad_nodes or gating.intersection(FINDINGS):
+        if self.bad_nodes or self.bad_gpus or gating.intersection(FINDINGS):
             return ExitCode.FINDING
         if Verdict.INCOMPLETE in gating:
             return ExitCode.UNFINISHED
@@ -234,6 +236,37 @@ def _excuse_bad_nodes(run: Run, stack: StackResult, bad_in_survey: Mapping[str, 
         else:
             new_reasons.append(reason)
     return replace(stack, checks=results, reasons=new_reasons)
+
+
+def _is_the_hosts_failure(run: Run, result: CheckResult, bad: Sequence[BadPart]) -> bool:
+    """Tell whether bad GPUs or links explain a check's failures. Any check on several GPUs may have met them."""
+    if result.traits.on_pairs:
+        return all(trial.outcome is Outcome.OK for trial in links.on_sound_parts(result.trials, bad))
+    return not (result.traits.alone or _another_stack_copes(run, result))
+
+
+def _excuse_bad_gpus(run: Run, stack: StackResult, bad: Sequence[BadPart]) -> StackResult:
+    """Turn each failure that bad GPUs or links explain into a doubt. No stack passes on such a host."""
+    if not bad:
+        return stack
+    results = dict(stack.checks)
+    new_reasons = [Reason(Verdict.INCONCLUSIVE, facts.BadGpus(bad))]
+    for reason in stack.reasons:
+        check = traits.plain_start(run.manifest) if isinstance(reason.fact, facts.Broken) else reason.check
+        result = results.get(check or "")
+        if reason.is_finding and result and result.example and _is_the_hosts_failure(run, result, bad):
+            results[result.check] = replace(result, gpus_at_fault=bad)
+            new_reasons.append(replace(reason, verdict=Verdict.INCONCLUSIVE, gpus_at_fault=bad))
+        else:
+            new_reasons.append(reason)
+    return replace(stack, checks=results, reasons=new_reasons)
+
+
+def _without_needless_commands(stack: StackResult) -> StackResult:
+    """Offer no command to settle a doubt about a stack that is rejected anyway."""
+    if not stack.rejected or stack.accepted:
+        return stack
+    return replace(stack, reasons=[replace(reason, settle=None) for reason in stack.reasons])
 
 
 def _bad_in_survey(run: Run) -> dict[str, str]:
@@ -340,13 +373,15 @@ def judge(run: Run, today: date | None = None) -> Judgement:
     """Judge a run as it stands. Acceptances expire by the day of the run, unless `today` is given."""
     # Take the timings first. The next step fails a launch whose loss is wrong, and failed launches are not timed.
     measured = launches.comparisons(run)
-    run = job_trials.judged_run(run)
+    bad_gpus = links.blamed(run)
+    run = links.judged_run(job_trials.judged_run(run), bad_gpus)
     control_shifts = _control_shifts(run, measured)
     comparisons = [_void_if_control_differs(run, comparison, control_shifts) for comparison in measured]
 
     by_trials = [_judged_by_trials(run, entry, comparisons) for entry in run.manifest.stacks]
     bad_in_survey = _bad_in_survey(run)
     stacks = [_excuse_bad_nodes(run, stack, bad_in_survey) for stack in by_trials]
+    stacks = [_excuse_bad_gpus(run, stack, bad_gpus) for stack in stacks]
     stacks = [_add_control_failures(stack, stacks) for stack in stacks]
     stacks = [_add_earlier_reasons(run, stack) for stack in stacks]
     stacks = [_sort_worst_first(stack) for stack in stacks]  # from here on, each stack has its verdict
@@ -358,10 +393,11 @@ def judge(run: Run, today: date | None = None) -> Judgement:
     in_force = [rule for rule in run.manifest.accepted if rule not in expired]
     return Judgement(
         run,
-        stacks=[_mark_accepted(run, stack, in_force) for stack in stacks],
+        stacks=[_without_needless_commands(_mark_accepted(run, stack, in_force)) for stack in stacks],
         comparisons=comparisons,
         unreliable_checks=sorted(control_shifts),
         bad_nodes=bad_in_survey | _nodes_behind_findings(by_trials),
+        bad_gpus=bad_gpus,
         expired_acceptances=expired,
         unused_acceptances=_unused(run, stacks),
     )

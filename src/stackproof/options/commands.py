@@ -122,6 +122,7 @@ class LossOptions(Options):
         "How far a workload's loss may drift from the baseline's. Default: 10%, or what a stored run used.",
         metavar="PERCENT",
         reproduces=True,
+        only_for="workloads",
         repeat_may_change=False,
     )
 
@@ -136,7 +137,9 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         metavar="N[,N...]",
         reproduces=True,
     )
-    allow_busy: bool | None = option(GPUS, "Use GPUs on which other processes run.", resume_may_change=True)
+    allow_busy: bool | None = option(
+        GPUS, "Use GPUs on which other processes run.", reproduces=True, resume_may_change=True
+    )
     profile: Name | None = option(
         CHECKS,
         "How thorough the run is. Default: standard on GPUs, quick on CPU.",
@@ -157,12 +160,14 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         "Message sizes, as in 1M,64M. A range like 8:1G doubles at each step.",
         metavar="LIST",
         reproduces=True,
+        only_for="benchmarks",
     )
     workload: list[Command] | None = option(
         JOB,
         "Run this command in each stack, and compare its speed, memory and loss. Repeatable.",
         metavar="COMMAND",
         reproduces=True,
+        only_for="workloads",
         repeat_may_change=False,
     )
     duration: Name | None = option(
@@ -171,6 +176,7 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         metavar="TIME",
         flag="--for",
         reproduces=True,
+        only_for="workloads",
         repeat_may_change=False,
     )
     output: list[Place] | None = option(
@@ -178,6 +184,7 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         "Compare this file, which a workload writes, between the stacks. Repeatable.",
         metavar="FILE",
         reproduces=True,
+        only_for="workloads",
         repeat_may_change=False,
     )
     checkpoint: Place | None = option(
@@ -185,6 +192,7 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         "The file or folder to which a workload saves. Each stack then also resumes from what the baseline saved.",
         metavar="PATH",
         reproduces=True,
+        only_for="workloads",
         repeat_may_change=False,
     )
     resume_workload: Command | None = option(
@@ -192,6 +200,7 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         "The command that resumes from --checkpoint. Default: the workload's own command.",
         metavar="COMMAND",
         reproduces=True,
+        only_for="workloads",
         repeat_may_change=False,
     )
     stall: Name | None = option(
@@ -199,6 +208,7 @@ class CheckOptions(LossOptions, ThresholdOptions, GpuOptions, StackOptions):
         "A workload hangs if it makes no progress for this long. Default: 10m.",
         metavar="TIME",
         reproduces=True,
+        only_for="workloads",
         repeat_may_change=False,
     )
     mount: list[Place] | None = option(
@@ -220,11 +230,12 @@ class MatrixOptions(
     )
     rounds: int | None = option(
         BENCHMARKS,
-        "Launch each benchmark and each workload this many times. Default: as --trials says.",
+        "Time each benchmark, each workload and each chosen start-up this many times. Default: as --trials says.",
         metavar="N",
         minimum=1,
         maximum=MOST_TRIALS,
     )
+    fail_fast: bool = option(CHECKS, "Stop testing a candidate as soon as a finding is confirmed.", False, stored=False)
     tries: list[FreeText] | None = option(
         VERDICTS, "Try this variable first as a remedy for a finding. Repeatable.", metavar="VAR=VALUE", flag="--try"
     )
@@ -233,8 +244,12 @@ class MatrixOptions(
         "The time for trying remedies on each stack, or 0 for none. Default: half of --budget.",
         metavar="TIME",
     )
-    dtypes: Name | None = option(BENCHMARKS, "Any of fp32, fp16 and bf16.", metavar="LIST", reproduces=True)
-    modes: Name | None = option(BENCHMARKS, "Any of pipelined, blocking and graph.", metavar="LIST", reproduces=True)
+    dtypes: Name | None = option(
+        BENCHMARKS, "Any of fp32, fp16 and bf16.", metavar="LIST", reproduces=True, only_for="benchmarks"
+    )
+    modes: Name | None = option(
+        BENCHMARKS, "Any of pipelined, blocking and graph.", metavar="LIST", reproduces=True, only_for="benchmarks"
+    )
     control: bool = option(
         VERDICTS, "Run the baseline twice, to show how much the host itself varies.", False, repeat_may_change=False
     )

@@ -6,7 +6,7 @@ The field's name is the keyword of the Python API and the key in a stored run, a
 import dataclasses
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from stackproof.errors import UsageError, suggest
 
@@ -22,6 +22,7 @@ class Option:
     maximum: int | None = None
     stored: bool = True  # a run keeps its value
     reproduces: bool = False  # the command that shows a finding again needs it
+    only_for: Literal["benchmarks", "workloads"] | None = None  # that command leaves it out if it runs none
     resume_may_change: bool = False
     repeat_may_change: bool = True  # False if its value went into the stacks or the workloads that a run stored
     runtimes: Collection[str] = ()  # if it is for these alone, it sets the key of the same name in their config

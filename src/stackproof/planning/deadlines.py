@@ -1,5 +1,7 @@
 """How long a stack may be silent in each phase, derived from its own first start."""
 
+import re
+
 from stackproof_suites.protocol import PHASES, Phase
 
 FACTOR = 5
@@ -23,6 +25,11 @@ def derive(device: str, phases_s: dict[Phase, float], import_s: float) -> dict[P
     seconds[Phase.WORK] = seconds[Phase.RENDEZVOUS] + seconds[Phase.FIRST_COLLECTIVE]
     floors = dict.fromkeys(PHASES, FLOOR_S[device]) | {Phase.IMPORT: IMPORT_FLOOR_S}
     return {phase: round(max(floors[phase], FACTOR * seconds[phase]), 1) for phase in PHASES}
+
+
+def can_shorten_retries(nccl: str | None) -> bool:
+    """Tell whether this release of NCCL reads the variable with which the hazards shorten its retries."""
+    return [int(part) for part in re.findall(r"\d+", nccl or "")] >= [2, 24]
 
 
 def for_hazards(deadlines: dict[Phase, float], timeout_s: float, nccl_retries: bool) -> dict[Phase, float]:

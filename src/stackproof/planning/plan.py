@@ -1,58 +1,21 @@
-"""Which checks share a launch, what a round of each costs, how many rounds are wanted, and in which order they run."""
+"""Which checks share a launch, how many rounds of each are wanted, and what a round costs."""
 
-import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stackproof.planning import costs, links
+from stackproof.planning.costs import Pace
 from stackproof.planning.settings import PROFILES, Settings
 from stackproof_suites.api.registry import Check, one_job
-from stackproof_suites.harness import launchers
 from stackproof_suites.protocol import Timing
 
-# Hazards mostly wait, so on CPU this many processes' worth of them overlap.
-OVERLAPPING_RANKS = 32
-# Until a bandwidth has been measured.
-BYTES_PER_S = {"cpu": 0.7e9, "shared": 1e9, "cuda": 50e9}
-# The checks of steps and kernels declare their cost on a GPU. On CPU their sizes are tiny, and they take this share.
-CPU_SHARE = 1 / 6
-# This many clean starts rule out a failure rate of 5%. Until then, spare time goes to starts alone.
-ENOUGH_STARTS = 60
 NEEDED_ROUNDS = 8  # of a benchmark; the profile may want more
+NEEDED_PAIR_STARTS = 300  # this many clean starts rule out a failure rate of 1%
 # Where many trials of a start-up check are wanted, they are split into about this many rounds.
 MOST_ROUNDS = 30
 BRIEF_ROUNDS = 10
 MOST_PER_ROUND = 50
-# For the time that is held back: confirming a hazard takes about this many trials, each of which may be a hang.
-CONFIRMATION_LAUNCHES = 12
-
-
-@dataclass(frozen=True)
-class Pace:
-    """How long a healthy stack takes on this host."""
-
-    start_s: float
-    import_s: float
-    can_fork: bool = True
-    context_s: float = 0.0  # the part of a start that a process pays only once
-    bytes_per_s: float | None = None
-
-    @property
-    def communicator_s(self) -> float:
-        return max(self.start_s - self.context_s, 0)
-
-
-TYPICAL_PACE = {"cpu": Pace(0.15, 4.0), "cuda": Pace(9.0, 6.0, context_s=3.0)}
-
-
-def slowest(paces: Sequence[Pace]) -> Pace:
-    return Pace(
-        max(pace.start_s for pace in paces),
-        max(pace.import_s for pace in paces),
-        all(pace.can_fork for pace in paces),
-        max(pace.context_s for pace in paces),
-        min((pace.bytes_per_s for pace in paces if pace.bytes_per_s), default=None),
-    )
 
 
 @dataclass(eq=False)
@@ -104,8 +67,24 @@ def _profile_trials(check: Check, settings: Settings) -> int:
     return profile.conform if check.joined or check.takes_readings else profile.forked
 
 
-def _item(checks: list[Check], settings: Settings) -> Item:
+def _pairs_item(check: Check, settings: Settings) -> Item:
+    """Return the item of the starts on pairs, in which each start is a round."""
+    needed = settings.trials or max(NEEDED_PAIR_STARTS, len(links.of_gpus(settings)))
+    wanted = settings.trials or max(settings.profile.pair_starts, needed)
+    return Item([check], wanted, bool(settings.trials), check.name in settings.promised, needed=needed)
+
+
+def _time_start_in_given_rounds(item: Item, rounds: int) -> None:
+    """Give a timed start-up check the rounds of --rounds. All trials of one round count as a single time."""
+    item.wanted = max(item.wanted, rounds)
+    item.per_round = min(item.per_round, item.wanted // rounds)
+    item.needed = max(item.needed, rounds)
+
+
+def _item(checks: list[Check], settings: Settings, has_pairs: bool) -> Item:
     check = checks[0]
+    if check.on_pairs:
+        return _pairs_item(check, settings)
     given = settings.trials
     if check.runs_in_rounds and settings.rounds:
         given = settings.rounds
@@ -120,9 +99,12 @@ def _item(checks: list[Check], settings: Settings) -> Item:
     if item.count_is_given:
         item.needed = item.wanted_rounds
     elif check.plain_start and timed:
-        item.needed = min(item.wanted_rounds, settings.profile.timed_startups)
+        # Beside the starts on pairs there is no time for more rounds than a comparison usually needs.
+        item.needed = min(item.wanted_rounds, NEEDED_ROUNDS if has_pairs else settings.profile.timed_startups)
     elif check.runs_in_rounds:
         item.needed = min(item.wanted_rounds, NEEDED_ROUNDS)
+    if check.timing is Timing.START and settings.rounds and settings.chosen and not item.count_is_given:
+        _time_start_in_given_rounds(item, settings.rounds)
     return item
 
 
@@ -135,97 +117,23 @@ def _importance(check: Check, settings: Settings) -> tuple[int, ...]:
     if check.must_be_ok:
         return (2, -check.priority)
     # Among equals, the wide and the long go first, so that none is left to run alone at the end.
-    return (3, -check.priority, -hazard_gpus(check, settings), -check.starts)
+    return (3, -check.priority, -costs.gpus_taken(check, settings), -check.starts)
 
 
 def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
     """Return the items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
+    all_promised = len(settings.promised) == len(settings.checks)
+    has_pairs = any(check.on_pairs and not settings.leaves_out(check) for check in checks)
     launches: dict[object, list[Check]] = {}
     for check in checks:
         if settings.leaves_out(check):
             continue
-        # An essential check is launched alone, so that its rounds do not wait for the others.
-        shares = (check.joined or check.alone) and not check.essential
-        launch = (check.group, check.is_benchmark) if shares else check.name
+        # The rounds of an essential check must not wait for checks that a run can do without.
+        shares = (check.joined or check.alone) and (all_promised or not check.essential)
+        launch = (check.group, check.is_benchmark, settings.ranks_of(check)) if shares else check.name
         launches.setdefault(launch, []).append(check)
-    items = [_item(together, settings) for together in launches.values()]
+    items = [_item(together, settings, has_pairs) for together in launches.values()]
     return sorted(items, key=lambda item: _importance(item.check, settings))
-
-
-def hazard_timeout_s(settings: Settings, pace: Pace) -> float:
-    """Return a torch timeout that a healthy start never meets, though a rank waits for a context and for NCCL."""
-    longest_wait_s = max(pace.context_s, pace.communicator_s)
-    return settings.timeout_s or max(10.0 if settings.gpus else 3.0, round(2 * longest_wait_s))
-
-
-def hazard_ranks(check: Check, settings: Settings) -> int:
-    """Return a hazard's ranks. On one host's GPUs it gets as few as it needs, so that others can run beside it."""
-    if settings.gpus and settings.nodes == 1:
-        return min(check.least_ranks, settings.ranks)
-    return settings.ranks
-
-
-def hazard_gpus(check: Check, settings: Settings) -> int:
-    """Return how many GPUs a hazard takes. The all-reduce that proves them afterwards needs at least two."""
-    if settings.nodes > 1:
-        return len(settings.gpus)
-    processes = len(check.layout(hazard_ranks(check, settings)))
-    return min(max(processes, 2), len(settings.gpus))
-
-
-def hazard_share(check: Check, settings: Settings) -> float:
-    """Return the part of the host that one trial takes. On CPU, fresh interpreters compute, and so run alone."""
-    if check.undo:
-        return 1
-    if settings.gpus:
-        return hazard_gpus(check, settings) / len(settings.gpus)
-    if check.launcher != "fork":
-        return 1
-    return 1 / max(OVERLAPPING_RANKS // settings.ranks, 2)
-
-
-def _work_s(check: Check, settings: Settings, pace: Pace) -> float:
-    """Estimate the time that a check takes once it has started."""
-    rate = pace.bytes_per_s or BYTES_PER_S["shared" if settings.shared_gpu else settings.device]
-    if check.timing is Timing.BY_SIZE:
-        seconds = 0.0
-        for sweep in settings.sweeps(check):
-            seconds += sum(sweep.sizes) * (3 + 3 * len(sweep.modes)) / rate
-            seconds += len(sweep.sizes) * len(sweep.modes) * settings.profile.seconds_per_size
-        return seconds
-    if check.timing is Timing.WHOLE or check.alone:
-        return check.work_s if settings.gpus else check.work_s * CPU_SHARE
-    if check.timing is Timing.REFERENCE:  # nccl-tests makes about 50 calls at each of the doubling sizes
-        return sum(100 * max(sizes) / rate for sizes in settings.params().nccl_tests.values())
-    if check.joined:  # most of these also make a subgroup
-        return 1 + pace.communicator_s / 4 + check.work_s
-    return check.pause_s + check.work_s
-
-
-def _imports(checks: Sequence[Check], settings: Settings, pace: Pace) -> int:
-    """Return how often a launch waits for torch to be imported."""
-    launcher = checks[0].launcher
-    count = 0 if launcher == "fork" and pace.can_fork else 1
-    if launcher in launchers.TORCHRUNS:  # which imports it too
-        count += 1
-    if launcher in launchers.RESTARTING:
-        count += 1
-    if settings.gpus and any(check.trains for check in checks):  # torch's compiler takes as long
-        count += 1
-    return count
-
-
-def launch_s(checks: Sequence[Check], settings: Settings, pace: Pace) -> float:
-    """Estimate one launch. A hazard is taken to wait out torch's timeout, and then to have its GPUs proved."""
-    check = checks[0]
-    contexts = 2 if check.launcher in launchers.RESTARTING else 1
-    communicators = 0 if check.alone else check.starts
-    seconds = _imports(checks, settings, pace) * pace.import_s
-    seconds += contexts * pace.context_s + communicators * pace.communicator_s
-    seconds += sum(_work_s(member, settings, pace) for member in checks)
-    if not check.must_be_ok:
-        seconds += hazard_timeout_s(settings, pace) + (pace.start_s if settings.gpus else 0)
-    return seconds
 
 
 def round_s(item: Item, settings: Settings, pace: Pace) -> float:
@@ -233,10 +141,10 @@ def round_s(item: Item, settings: Settings, pace: Pace) -> float:
     if item.measured_s is not None:
         return item.measured_s
     check = item.check
-    seconds = launch_s(item.checks, settings, pace)
+    seconds = costs.launch_s(item.checks, settings, pace) * costs.share(check, settings)
     if not check.must_be_ok:
         starting_s = 0 if settings.gpus else check.starts * pace.start_s  # on CPU, only the waiting overlaps
-        return max(seconds * hazard_share(check, settings), starting_s)
+        return max(seconds, starting_s)
     if check.runs_on_each_shape:
         return seconds * len(settings.shapes)
     return seconds * item.per_round
@@ -244,119 +152,7 @@ def round_s(item: Item, settings: Settings, pace: Pace) -> float:
 
 def is_a_start(check: Check) -> bool:
     """Tell whether a check's launch on all ranks is a correct program that makes one communicator of them all."""
-    return check.must_be_ok and check.layout is one_job and not (check.own or check.alone)
-
-
-def next_repeat(items: Iterable[Item], starts: int) -> Item | None:
-    """Choose what gets spare time: a check with no trial, then starts, then the item furthest from its count."""
-
-    def urgency(item: Item) -> tuple[object, ...]:
-        gives_starts = item.check.plain_start and starts < ENOUGH_STARTS
-        return (item.rounds > 0, not gives_starts, item.rounds / item.wanted_rounds)
-
-    return min((item for item in items if item.rounds < item.wanted_rounds), key=urgency, default=None)
-
-
-class Stage(enum.Enum):
-    """The stages of a run, in their order: first what the verdict needs, then breadth and starts.
-
-    The run and its forecast both go through these, and take each one's work from `goals` and `reserved_s`.
-    """
-
-    WORKLOADS = enum.auto()  # before all else, so that a command which cannot count stops the run at once
-    QUICK_ONCE = enum.auto()
-    QUICK_ROUNDS = enum.auto()
-    OTHERS_ONCE = enum.auto()
-    TIMINGS = enum.auto()
-    REPEATS = enum.auto()  # a hazard may harm a GPU, so whatever is sure to fit runs before the hazards
-    HAZARDS = enum.auto()
-    LAST_TIMINGS = enum.auto()  # with the time that the hazards did not need
-    LAST_REPEATS = enum.auto()
-
-
-def goals(stage: Stage, items: Sequence[Item], settings: Settings) -> dict[Item, int]:
-    """Return the items that a stage works on, in order, each with the rounds that it should have afterwards."""
-    must_be_ok = [item for item in items if item.check.must_be_ok]
-    quick = [item for item in must_be_ok if item.check.in_quick]
-    match stage:
-        case Stage.WORKLOADS:
-            return {item: 1 for item in must_be_ok if item.check.is_workload}
-        case Stage.QUICK_ONCE:
-            return dict.fromkeys(quick, 1)
-        case Stage.QUICK_ROUNDS:  # the all-reduce's rounds come first, as each of them is a start too
-            return {
-                item: item.needed if item.count_is_given else min(item.needed, NEEDED_ROUNDS)
-                for item in reversed(quick)
-            }
-        case Stage.OTHERS_ONCE:
-            # A single round of the kernels could show no slowdown, and theirs are cheap.
-            others = [item for item in must_be_ok if item not in quick]
-            return {item: item.needed if item.count_is_given or item.check.alone else 1 for item in others}
-        case Stage.TIMINGS | Stage.LAST_TIMINGS:
-            return {item: item.needed for item in must_be_ok if item.needed > 1 and item.rounds}
-        case Stage.REPEATS:
-            return {item: item.wanted_rounds for item in must_be_ok}
-        case Stage.HAZARDS:
-            least = 1 if settings.gpus else 2  # on CPU the trials overlap, so two take little longer than one
-            return {item: max(item.needed, min(item.wanted, least)) for item in hazards_among(items)}
-        case Stage.LAST_REPEATS:
-            return {item: item.wanted_rounds for item in items}
-
-
-def hazards_among(items: Sequence[Item]) -> list[Item]:
-    return [item for item in items if not item.check.must_be_ok]
-
-
-def hazard_confirmation_s(hazards: Sequence[Item], settings: Settings, pace: Pace) -> float:
-    """Return the time to hold back so that any one of these hazards can be confirmed."""
-    return CONFIRMATION_LAUNCHES * max((round_s(item, settings, pace) for item in hazards), default=0)
-
-
-def reserved_s(stage: Stage, items: Sequence[Item], settings: Settings, pace: Pace, stacks: int) -> float:
-    """Return the time per stack that a stage must leave for the hazards."""
-    hazards = hazards_among(items)
-    if stage is Stage.TIMINGS:
-        needed_s = sum(round_s(item, settings, pace) * item.needed for item in hazards)
-        # At the end, all stacks wait for the last launch.
-        longest_s = max((launch_s(item.checks, settings, pace) for item in hazards), default=0)
-        return needed_s + longest_s / stacks
-    if stage is Stage.REPEATS:
-        wanted_s = sum(round_s(item, settings, pace) * item.wanted for item in hazards)
-        return wanted_s + hazard_confirmation_s(hazards, settings, pace)
-    return 0.0
-
-
-def forecast(checks: Sequence[Check], settings: Settings, pace: Pace, budget_s: float, stacks: int = 2) -> list[Item]:
-    """Return the items with the rounds that a run would give them, if the estimates held and nothing looked worse."""
-    items = make(checks, settings)
-    costs = {item: round_s(item, settings, pace) for item in items}
-    left_s = budget_s
-
-    def bring_to(item: Item, rounds: int, keeping_s: float) -> None:
-        nonlocal left_s
-        owed = item.count_is_given or (item.promised and not settings.budget)
-        while item.rounds < rounds and (owed or costs[item] + keeping_s <= left_s):
-            item.rounds += 1
-            left_s -= costs[item]
-
-    def repeat(repeatable: Iterable[Item], keeping_s: float) -> None:
-        while True:
-            starts = sum(item.trials for item in items if is_a_start(item.check))
-            affordable = [item for item in repeatable if costs[item] + keeping_s <= left_s]
-            chosen = next_repeat(affordable, starts)
-            if not chosen:
-                return
-            bring_to(chosen, chosen.rounds + 1, keeping_s)
-
-    for stage in Stage:
-        rounds_by_item = goals(stage, items, settings)
-        keeping_s = reserved_s(stage, items, settings, pace, stacks)
-        if stage in (Stage.REPEATS, Stage.LAST_REPEATS):
-            repeat(rounds_by_item, keeping_s)
-        else:
-            for item, rounds in rounds_by_item.items():
-                bring_to(item, rounds, keeping_s)
-    return items
+    return check.must_be_ok and check.layout is one_job and not (check.own or check.alone or check.on_pairs)
 
 
 def turns(count: int, round_number: int) -> list[int]:
@@ -364,14 +160,3 @@ def turns(count: int, round_number: int) -> list[int]:
     first = round_number // 2 % count
     order = [(first + step) % count for step in range(count)]
     return order[::-1] if round_number % 2 else order
-
-
-def tournament(count: int) -> list[list[tuple[int, int]]]:
-    """Return every pair once, in rounds within which no two pairs share a member."""
-    seats = list(range(count + count % 2))
-    rounds = []
-    for _ in seats[1:]:
-        facing = (sorted((seats[place], seats[-1 - place])) for place in range(len(seats) // 2))
-        rounds.append([(low, high) for low, high in facing if high < count])
-        seats.insert(1, seats.pop())
-    return rounds

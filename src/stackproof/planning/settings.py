@@ -10,8 +10,8 @@ from stackproof.errors import UsageError, suggest
 from stackproof.planning.own_checks import OwnChecks
 from stackproof.planning.workloads import GROUP, Workload
 from stackproof.store import SettingChange
-from stackproof_suites.api.registry import Check, all_checks, leading_sweep
-from stackproof_suites.protocol import Params, Sweep, Timing
+from stackproof_suites.api.registry import Check, all_checks, leading_sweep, why_not
+from stackproof_suites.protocol import Features, Params, Sweep, Timing
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MODES = ("pipelined", "blocking", "graph")
@@ -19,6 +19,8 @@ DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # The elements of a large conformance case, and of one where each rank has a GPU.
 LARGE_CASE = 128 * KIB + 3
 LARGE_CASE_ON_GPUS = 8 * MIB + 3
+HAZARD_RANKS = 2  # unless its mistake needs more
+LEAST_GPUS_FOR_PAIRS = 4  # with fewer, no two pairs can run at once
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Profile:
     rounds: int
     kernel_rounds: int  # three can show only a large slowdown, and six one that is just past the threshold
     startups: int
+    pair_starts: int
     forked: int
     cold: int
     hazards: int
@@ -44,6 +47,7 @@ PROFILES = {
         rounds=6,
         kernel_rounds=3,
         startups=30,
+        pair_starts=300,
         forked=3,
         cold=1,
         hazards=2,
@@ -57,6 +61,7 @@ PROFILES = {
         rounds=8,
         kernel_rounds=6,
         startups=60,
+        pair_starts=300,
         forked=10,
         cold=3,
         hazards=6,
@@ -70,6 +75,7 @@ PROFILES = {
         rounds=40,
         kernel_rounds=20,
         startups=20000,
+        pair_starts=100000,
         forked=2000,
         cold=200,
         hazards=200,
@@ -135,6 +141,8 @@ class Settings:
     dtypes: list[str] = field(default_factory=list)
     modes: list[str] = field(default_factory=list)
     chosen: bool = False  # by --only
+    ranks_are_given: bool = False
+    fail_fast: bool = False
     largest_bytes: int | None = None  # once a measured bandwidth has capped the profile's sizes
     tries: list[SettingChange] = field(default_factory=list)
     experiment_budget: float | None = None
@@ -168,6 +176,32 @@ class Settings:
     def on_one_node(self) -> int:
         """Return the ranks of a check that stays within a node."""
         return max(self.per_node, 2)
+
+    @property
+    def gpu_count(self) -> int:
+        """Return the GPUs of all nodes together."""
+        return len(self.gpus) * self.nodes
+
+    def ranks_of(self, check: Check) -> int:
+        """Return the ranks of a check's launch. On one host's GPUs, some checks leave GPUs to the others."""
+        if check.alone:
+            return 1
+        if check.on_pairs:
+            return 2
+        if self.nodes > 1:
+            return self.on_one_node if check.one_node else self.ranks
+        if not self.gpus:
+            return self.ranks
+        if not check.must_be_ok:
+            return min(check.enough_ranks or HAZARD_RANKS, self.ranks)
+        takes_all = self.ranks_are_given or self.profile_name == "soak" or not check.enough_ranks
+        return self.ranks if takes_all else min(check.enough_ranks, self.ranks)
+
+    def why_not(self, check: Check, features: Features) -> str | None:
+        """Return why a stack with these features cannot run a check on this hardware, or None if it can."""
+        if check.on_pairs and self.gpu_count < LEAST_GPUS_FOR_PAIRS:
+            return f"needs {LEAST_GPUS_FOR_PAIRS} GPUs"
+        return why_not(check, features, self.on_one_node if check.one_node else self.per_node)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -206,7 +240,9 @@ class Settings:
 
     @property
     def experiment_budget_s(self) -> float:
-        return self.budget_s / 2 if self.experiment_budget is None else self.experiment_budget
+        if self.experiment_budget is not None:
+            return self.experiment_budget
+        return 0 if self.fail_fast and not self.tries else self.budget_s / 2
 
     def _largest(self) -> int:
         if self.gpus and not self.shared_gpu:

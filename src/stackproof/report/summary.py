@@ -66,6 +66,18 @@ class Starts(_Part):
     """The two counts, with the interval of their rate."""
 
 
+class PairStarts(Starts):
+    """Starts on two GPUs, side by side. They meet neither NVLS nor a full ring, so they never count as full starts.
+
+    Those on a GPU or a link in `bad_gpus` are left out. A failure in any phase counts.
+    """
+
+    bound: float | None = None
+    """The failure rate above which any is ruled out, at 95%. Null without starts."""
+    pairs: int = 0
+    """How many different pairs were tried."""
+
+
 class Finding(_Part):
     """One reason why a stack does not pass."""
 
@@ -232,6 +244,7 @@ class Stack(_Part):
     verdict: Verdict
     observed: Observed
     starts: Starts = Starts(trials=0, failures=0)
+    pair_starts: PairStarts = PairStarts(trials=0, failures=0)
     spec: str
     """The stack as a command line names it."""
     title: str = ""
@@ -310,6 +323,8 @@ class Check(_Part):
     outcomes: dict[Outcome, int]
     change: Change
     """It covers the outcomes and the timings that gate."""
+    must_be_ok: bool = True
+    """False for a hazard."""
     known_defect: KnownDefect | None = None
     """The one that explains all its failures."""
     phase: Phase | None
@@ -673,6 +688,17 @@ class BadNode(_Part):
     reason: str
 
 
+class BadGpus(_Part):
+    """One GPU, or the link between two, that is at fault."""
+
+    gpus: list[int]
+    """As nvidia-smi numbers them."""
+    nodes: list[str]
+    """The node of each, in a run across nodes."""
+    name: str
+    reason: str
+
+
 class LeftOut(_Part):
     """A stack that was asked for and cannot run on this host."""
 
@@ -692,6 +718,8 @@ class Summary(_Part):
     """The command that made it."""
     compared: list[str] = []
     """The ids of the runs in a `compare`. A stack's name ends in " @ " and the id of its run."""
+    provisional: bool = False
+    """The run was still going. A later summary takes the place of this one."""
     answer: str = ""
     """The run's outcome in a few words."""
     answer_detail: str = ""
@@ -717,6 +745,7 @@ class Summary(_Part):
     nodes: list[str]
     """The nodes of a run on a cluster."""
     bad_nodes: list[BadNode]
+    bad_gpus: list[BadGpus] = []
     enough_budget_s: float | None = None
     """The --budget that would do, where the one given cut a promised check."""
     newest_safe: str | None

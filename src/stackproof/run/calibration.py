@@ -79,7 +79,7 @@ def admit(runner: StackRunner, stack: Stack, settings: Settings, writer: RunWrit
         writer.add(StackFacts(stack=runner.name, packages=unlisted))
     check_swap(stack, ready.observed)
     _require_gpus(ready, by_node, settings)
-    runner.learn_import(ready.import_s, ready.can_fork)
+    runner.learn_import(ready.import_s, ready.can_fork, ready.has_compiler)
     if not ready.can_fork:
         text = f"Importing {runner.name} starts CUDA, so its trials, and all timed start-ups, use fresh interpreters."
         writer.add(Note(text=text))
@@ -93,8 +93,7 @@ def _skip_the_unsupported(runner: StackRunner, features: Features, settings: Set
     if any(gpu.exclusive for gpu in settings.gpus):
         features = features._replace(exclusive_gpus=True)
     for check in settings.checks:
-        ranks_per_node = settings.on_one_node if check.one_node else settings.per_node
-        if reason := registry.why_not(check, features, ranks_per_node):
+        if reason := settings.why_not(check, features):
             runner.skip(check.name, SkipCause.UNSUPPORTED, reason)
     if settings.shared_gpu and (reason := registry.why_not_share(features)):
         runner.stop_running_checks(SkipCause.UNSUPPORTED, f"needs a GPU per rank, as {reason}")

@@ -19,7 +19,7 @@ from stackproof.judge.verdicts import StackResult
 from stackproof.planning.settings import MIB, Settings
 from stackproof.report.words import causes
 from stackproof.run.pair_tests import PairTester, one_all_reduce
-from stackproof.run.requests import Request, request_for
+from stackproof.run.requests import Request, on_gpus, request_for
 from stackproof.run.stack_runner import StackRunner
 from stackproof.store import Attempt, Note, SettingChange, Trial
 from stackproof.store.writer import RunWriter
@@ -47,7 +47,7 @@ def _findings(stack: StackResult) -> Iterator[tuple[CheckResult, bool]]:
     kinds: dict[object, list[CheckResult]] = {}
     plain_start = registry.plain_start().name  # the cheapest to repeat
     for result in sorted(stack.checks.values(), key=lambda result: result.check != plain_start):
-        settled = result.hazard or result.accepted or result.defect
+        settled = result.hazard or result.accepted or result.defect or result.gpus_at_fault
         if result.explanation and not settled and (result.example or result.slower_in_time):
             kinds.setdefault((result.explanation.cause.id, result.worst, result.phase), []).append(result)
     for alike in kinds.values():
@@ -93,6 +93,18 @@ class Experimenter:
         checks = [self._settings.known[check]]
         return runner.experiment(Request(checks, shape.ranks, nodes=range(shape.nodes), params=params))
 
+    def _launch_like(self, runner: StackRunner, example: Trial) -> list[Trial]:
+        """Launch a failed trial again. A start on a pair is made on that pair, and on other pairs beside it."""
+        settings = self._settings
+        numbers = [number for number in range(settings.gpu_count) if runner.gpu_name(number) in example.pair]
+        if not numbers:
+            return [self._launch(runner, example.check, example)]
+        if time.monotonic() > self._ends_at:
+            raise OutOfTime
+        others = [number for number in range(len(settings.gpus)) if number not in numbers]
+        pairs = [numbers, *zip(others[::2], others[1::2], strict=False)]
+        return runner.side_by_side([on_gpus(settings.known[example.check], settings, pair) for pair in pairs])
+
     def _attempt(self, result: CheckResult, change: SettingChange, side: Side, trial: Trial) -> Attempt:
         return Attempt(
             stack=result.stack,
@@ -128,11 +140,11 @@ class Experimenter:
         patience = max(PATIENCE * len(result.trials) / result.failed, 10)
         for turn in range(MOST_TURNS):
             for side, runner in self._sides(changed, turn):
-                trial = self._launch(runner, result.check, example)
-                experiment = self._record(result, self._attempt(result, change, side, trial))
+                for trial in self._launch_like(runner, example):
+                    experiment = self._record(result, self._attempt(result, change, side, trial))
                 if experiment.failed:
                     return experiment
-            if experiment.verified or (turn > patience and not experiment.promising):
+            if experiment.verified or (len(experiment.changed) > patience + 1 and not experiment.promising):
                 break
         return experiment
 
@@ -217,6 +229,8 @@ class Experimenter:
         settings = self._settings
         worthwhile = settings.nodes > 2 or (first_of_its_kind and len(settings.gpus) > 2)
         if result.traits.own_job or result.traits.alone:  # neither runs on the ranks that we choose
+            return
+        if result.traits.on_pairs:  # its own trials have tried every pair
             return
         if not worthwhile or result.bad_nodes or (result.stack, result.check) in self._writer.run.pairs:
             return

@@ -9,7 +9,7 @@ from stackproof.accelerators import nvidia
 from stackproof.accelerators.nvidia import Gpu
 from stackproof.errors import Halted, HarnessFault
 from stackproof.planning.settings import Settings
-from stackproof.run.requests import only_these, request_for
+from stackproof.run.requests import Request, on_gpus, only_these, request_for
 from stackproof.run.stack_runner import StackRunner, new_results
 from stackproof_suites.api import registry
 from stackproof_suites.evidence import failure_order
@@ -45,6 +45,19 @@ def _suspects(failure: Failure, gpus: Sequence[Gpu]) -> str:
     return ", ".join(str(gpu.index) for gpu in gpus)
 
 
+def _after(culprit: StackRunner, check: str) -> str:
+    return f"after {check} on {culprit.name}"
+
+
+def _launch(witness: StackRunner, request: Request) -> Generator[None, None, Failure | None]:
+    job = witness.submit_unjudged(request)
+    launches = []
+    while not job.over:
+        yield
+        launches += new_results(job)
+    return launches[0].trials[0].failure
+
+
 class GpuGuard:
     """The check of a run's GPUs after each kill."""
 
@@ -60,39 +73,42 @@ class GpuGuard:
 
     def prove(self, culprit: StackRunner, check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
         """Raise Halted unless these GPUs drain and work. Yield while waiting, so that trials on the others go on."""
-        after = f"after {check} on {culprit.name}"
-        if self._at_start:
-            yield from self._drain(gpus, after)
+        yield from self.drain(culprit, check, gpus)
         healthy = [runner for runner in self._runners if runner.healthy]
         witnesses = [runner for runner in healthy if runner.supervisor.alive() or runner.supervisor.resting]
-        if not witnesses:
-            return
+        visible = only_these(gpus, self._settings)
+        request = request_for([registry.plain_start()], self._settings, ranks=len(gpus) if visible else 0)
+        if failure := (yield from self._try(replace(request, env=visible), witnesses, culprit, check)):
+            raise Halted(
+                f"An all-reduce that had worked ends in {failure.outcome} on GPU {_suspects(failure, gpus)} "
+                f"{_after(culprit, check)}."
+            )
+
+    def works_alone(self, culprit: StackRunner, check: str, number: int) -> Generator[None, None, bool]:
+        """Tell whether a job of one rank works on this GPU. That proves it without any link, which may be broken."""
+        witnesses = [runner for runner in self._runners if runner.supervisor.alive()]
+        request = on_gpus(registry.plain_start(), self._settings, [number])
+        return not (yield from self._try(request, witnesses, culprit, check))
+
+    def _try(
+        self, request: Request, witnesses: Sequence[StackRunner], culprit: StackRunner, check: str
+    ) -> Generator[None, None, Failure | None]:
+        """Launch until it works, and return the last failure if it never does."""
         # More than once, and by another stack where there is one, so that a stack's race is not put down to the GPUs.
         # One that must be started again comes last.
-        witnesses.sort(key=lambda runner: (runner.supervisor.resting, runner is culprit))
+        order = sorted(witnesses, key=lambda runner: (runner.supervisor.resting, not runner.healthy, runner is culprit))
         failures: list[tuple[StackRunner, Failure]] = []
-        for witness in itertools.islice(itertools.cycle(witnesses), TRIES):
+        for witness in itertools.islice(itertools.cycle(order), TRIES):
             try:
-                failure = yield from self._all_reduce(witness, gpus)
+                failure = yield from _launch(witness, request)
             except HarnessFault as fault:
-                raise Halted(f"The GPUs could not be checked {after}: {fault}.") from None
+                raise Halted(f"The GPUs could not be checked {_after(culprit, check)}: {fault}.") from None
             if not failure:
                 for runner, earlier in failures:
                     runner.record_guard_failure(check, earlier)
-                return
+                return None
             failures.append((witness, failure))
-        _, last = failures[-1]
-        raise Halted(f"An all-reduce that had worked ends in {last.outcome} on GPU {_suspects(last, gpus)} {after}.")
-
-    def _all_reduce(self, witness: StackRunner, gpus: Sequence[Gpu]) -> Generator[None, None, Failure | None]:
-        visible = only_these(gpus, self._settings)
-        request = request_for([registry.plain_start()], self._settings, ranks=len(gpus) if visible else 0)
-        job = witness.submit_unjudged(replace(request, env=visible))
-        launches = []
-        while not job.over:
-            yield
-            launches += new_results(job)
-        return launches[0].trials[0].failure
+        return failures[-1][1] if failures else None
 
     def _read(self, gpus: Sequence[Gpu], when: str) -> dict[str, GpuUse]:
         try:
@@ -112,9 +128,11 @@ class GpuGuard:
         at_start = self._at_start[gpu.uuid].memory_mib
         return now.memory_mib - at_start > (gpu.memory_mib - at_start) / 2 and not gpu.coherent
 
-    def _drain(self, gpus: Sequence[Gpu], after: str) -> Iterator[None]:
+    def drain(self, culprit: StackRunner, check: str, gpus: Sequence[Gpu]) -> Iterator[None]:
+        """Wait until a killed launch's memory has left these GPUs. Raise Halted if too much of it stays."""
+        after = _after(culprit, check)
         began = time.monotonic()
-        while True:
+        while self._at_start:
             use = self._read(gpus, after)
             occupied = [gpu for gpu in gpus if self._grew(gpu, use[gpu.uuid])]
             if not occupied:

@@ -37,12 +37,19 @@ class Handover:
         if not runner:
             return []
         run = self._writer.run
+        lost = run.resumed and run.of(runner.name, check.name) and not runner.written_in(check.name)
         first_asked = (runner.name, check.name) not in self._asked
         self._asked.add((runner.name, check.name))
-        lost = run.resumed and run.of(runner.name, check.name) and not runner.written_in(check.name)
         if lost and first_asked and not runner.stopped:
             self._unjudged(runner, check, [])
         return runner.written_in(check.name)
+
+    def write_again(self, checks: Sequence[Check]) -> None:
+        """After a resume, get the baseline's files back now, since that launch must not overlap others."""
+        for runner in self._runners.values():
+            for check in checks:
+                if check.hands_over and not self._writer.run.of(runner.name, check.name):
+                    self._written_by(self._baseline_of(runner), check)
 
     def _baseline_of(self, runner: StackRunner) -> StackRunner | None:
         return self._runners.get(self._writer.run.baseline_of(runner.name))

@@ -4,14 +4,16 @@ from collections.abc import Iterable, Sequence
 
 from stackproof.judge import acceptance, rates
 from stackproof.judge.enums import Change
-from stackproof.planning import plan
-from stackproof.planning.plan import Item, Pace
+from stackproof.planning import costs, plan, stages
+from stackproof.planning.costs import Pace
+from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
 from stackproof.run.budget import Budget
 from stackproof.run.pool import Pool, QueuedTrial
+from stackproof.run.requests import Request, request_for
 from stackproof.run.stack_runner import StackRunner
 from stackproof.store import Run, Trial
-from stackproof.system.progress import Progress
+from stackproof_suites.protocol import Tags
 
 # Fresh trials a side of one hazard: those that may run over a profile's aim, and the most that it ever gets.
 PROMISED_FRESH = 12
@@ -29,7 +31,7 @@ class Hazards:
         runners: Sequence[StackRunner],
         settings: Settings,
         run: Run,
-        progress: Progress,
+        pool: Pool,
         budget: Budget,
         pace: Pace,
     ) -> None:
@@ -39,7 +41,7 @@ class Hazards:
         self._run = run
         self._budget = budget
         self._pace = pace
-        self._pool = Pool(settings, progress, self._wanted, self._when_done)
+        self._pool = pool
         self._fresh_at_last_confirmation: dict[Item, int] = {}
         self._last_confirmation = max((trial.look for trial in self._confirming_trials()), default=0)
 
@@ -52,11 +54,11 @@ class Hazards:
         return plan.round_s(item, self._settings, self._pace)
 
     def confirmation_s(self) -> float:
-        return plan.hazard_confirmation_s(self._items, self._settings, self._pace)
+        return stages.hazard_confirmation_s(self._items, self._settings, self._pace)
 
     def _launch_s(self, item: Item) -> float:
         """Return a launch's time as a share for each stack, since the whole run waits for it."""
-        return plan.launch_s(item.checks, self._settings, self._pace) / len(self._runners)
+        return costs.launch_s(item.checks, self._settings, self._pace) / len(self._runners)
 
     def _queued(
         self, item: Item, numbers: range, runners: Sequence[StackRunner], confirmation: int = 0
@@ -72,7 +74,7 @@ class Hazards:
         for item, count in rounds.items():
             queue += self._queued(item, range(item.rounds, count), self._runners)
             item.rounds = count
-        self._pool.run(sorted(queue, key=lambda queued: queued.number))
+        self._pool.run(sorted(queue, key=lambda queued: queued.number), self)
 
     def run_first_trials(self, goals: dict[Item, int]) -> None:
         self._bring_to(goals)
@@ -92,7 +94,7 @@ class Hazards:
             queue = self._confirmation(item, self._suspects(item))
             cost_s = len(queue) * self._round_s(item) / len(self._runners)
             if queue and (item.count_is_given or self._budget.allows(cost_s)):
-                self._pool.run(self._begin(queue))
+                self._pool.run(self._begin(queue), self)
 
     def _candidates(self) -> list[StackRunner]:
         return [runner for runner in self._runners if self._run.baseline_of(runner.name) != runner.name]
@@ -121,7 +123,7 @@ class Hazards:
         promised = item.promised and self._fresh_count(item) <= PROMISED_FRESH
         return item.count_is_given or self._budget.allows(self._launch_s(item), promised)
 
-    def _when_done(self, item: Item) -> list[QueuedTrial]:
+    def when_done(self, item: Item) -> list[QueuedTrial]:
         undecided = [runner for runner in self._suspects(item) if not self._decided(runner)]
         return self._begin(self._confirmation(item, undecided))
 
@@ -146,6 +148,10 @@ class Hazards:
             self._last_confirmation += 1
             self._fresh_at_last_confirmation[queue[0].item] = self._fresh_count(queue[0].item)
         return queue
+
+    def request(self, trial: QueuedTrial) -> Request | None:
+        tags = Tags(trial.number, trial.confirmation, confirming=bool(trial.confirmation))
+        return request_for(trial.item.checks, self._settings, tags) if self._wanted(trial) else None
 
     def _wanted(self, queued: QueuedTrial) -> bool:
         """Tell whether a trial should still run. The pool asks just before it would start."""

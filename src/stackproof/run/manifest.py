@@ -18,7 +18,7 @@ from stackproof.stacks import catalog
 from stackproof.stacks.select import Selection
 from stackproof.stacks.spec import Stack
 from stackproof.store import GroupWords, Host, Manifest, StackEntry, Traits, WorkloadEntry, traits
-from stackproof.system import own_image, redact, version
+from stackproof.system import invocation, own_image, redact, version
 
 
 def describe_host(gpus: Sequence[Gpu], nodes: Sequence[str] = ()) -> Host:
@@ -78,6 +78,7 @@ def _workload(workload: Workload) -> WorkloadEntry:
 def for_matrix(selection: Selection, settings: Settings, strict: bool) -> Manifest:
     manifest = Manifest(
         stackproof_version=version.installed(),
+        through_nox=invocation.through_nox(),
         device="cuda" if settings.gpus else "cpu",
         rehearsal=settings.rehearsal,
         shared_gpu=settings.shared_gpu,
@@ -105,6 +106,7 @@ def for_own_job(
     """Describe a run whose only check is the user's own job."""
     return Manifest(
         stackproof_version=version.installed(),
+        through_nox=invocation.through_nox(),
         source=source,
         device="cuda" if uses_gpus else "cpu",
         ranks=0,

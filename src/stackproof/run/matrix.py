@@ -11,7 +11,7 @@ from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.judge import traits
 from stackproof.judge.verdicts import judge
 from stackproof.planning.settings import Settings
-from stackproof.run import calibration
+from stackproof.run import calibration, interim
 from stackproof.run.checkpoints import Checkpoints
 from stackproof.run.ending import recording_the_end
 from stackproof.run.experiments import Experimenter
@@ -33,8 +33,16 @@ class Matrix:
     """A run of the checks on several stacks."""
 
     def __init__(
-        self, stacks: Sequence[Stack], preparer: Preparer, settings: Settings, writer: RunWriter, progress: Progress
+        self,
+        stacks: Sequence[Stack],
+        preparer: Preparer,
+        settings: Settings,
+        writer: RunWriter,
+        progress: Progress,
+        show: interim.Show | None = None,
     ) -> None:
+        """`show` is given the run now and then while it is going, to show its provisional results."""
+        self._show = show
         self._stacks = {stack.name: stack for stack in stacks}
         self._preparer = preparer
         self._runtime = preparer.runtime
@@ -70,7 +78,9 @@ class Matrix:
         self._survey_the_nodes()
         if self._runners:
             calibration.cap_sizes(self._runners, self._settings, self._writer)
-            Schedule(self._runners, self._settings, self._writer, self._progress, began).run()
+            Schedule(self._runners, self._settings, self._writer, self._progress, began, self._guard, self._show).run()
+        else:
+            self._look_for_a_bad_gpu(began)
         if self._settings.experiment_budget_s:
             self._experiment()
 
@@ -197,6 +207,19 @@ class Matrix:
         runner = max(able, key=lambda runner: runner.healthy)
         with self._dropping_on_failure(runner.name):
             PairTester(runner, self._settings, self._writer, self._settings.budget_s / 2).survey()
+
+    def _look_for_a_bad_gpu(self, began: float) -> None:
+        """No stack starts on all GPUs. Find out by starts on pairs whether one GPU or one link is the reason."""
+        settings = self._settings
+        on_pairs = [check for check in settings.checks if check.on_pairs and not settings.leaves_out(check)]
+        for name, runner in self._admitted.items():
+            is_broken = self._writer.run.facts[name].broken
+            if is_broken and any(map(runner.can_run, on_pairs)) and runner.restart_supervisor():
+                self._runners.append(runner)
+        if self._runners:
+            Schedule(self._runners, settings, self._writer, self._progress, began, self._guard).test_the_links()
+        for runner in list(self._runners):
+            self._drop(runner.name)
 
     def _experiment(self) -> None:
         shm_bytes = units.parse_bytes(self._runtime.config.container.shm_size)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from stackproof.diagnose import nodes
 from stackproof.judge import launches
 from stackproof.judge.checks import CheckResult
-from stackproof.planning import plan
+from stackproof.planning import links
 from stackproof.planning.settings import MIB, Settings
-from stackproof.run.requests import Request, only_these
+from stackproof.run.requests import Request, on_gpus
 from stackproof.run.stack_runner import StackRunner
 from stackproof.store import Pair
 from stackproof.store.writer import RunWriter
@@ -70,17 +70,15 @@ class PairTester:
             places = {gpu.index: place for place, gpu in enumerate(gpus)}
             return {(places[a], places[b]) for a, b in self._failed(check.name, of_nodes=False)}
 
-        for pairs in self._in_time(plan.tournament(len(gpus)) * passes, failed):
-            requests = [Request([check], 2, env=only_these([gpus[a], gpus[b]], self._settings)) for a, b in pairs]
+        for pairs in self._in_time(links.tournament(len(gpus)) * passes, failed):
+            requests = [on_gpus(check, self._settings, pair) for pair in pairs]
             for pair, trial in zip(pairs, self._runner.side_by_side(requests), strict=True):
                 self._writer.add(
                     Pair(stack=self._runner.name, check=check.name, members=indexes(pair), outcome=trial.outcome)
                 )
 
     def _on_nodes(self, name: str, check: Check, passes: int, params: Params | None) -> None:
-        """Run a check on pairs of nodes. Each meets about log2(N) others, enough to tell it from its partners."""
-        count = self._settings.nodes
-        rounds = plan.tournament(count)[: math.ceil(math.log2(count)) + 1] * passes
+        rounds = links.node_rounds(self._settings.nodes) * passes
         for pairs in self._in_time(rounds, lambda: self._failed(name, of_nodes=True)):
             requests = [Request([check], 2 * self._settings.per_node, nodes=pair, params=params) for pair in pairs]
             for pair, trial in zip(pairs, self._runner.side_by_side(requests), strict=True):

@@ -4,12 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from stackproof.judge.sequential import Step
-from stackproof.planning import plan
-from stackproof.planning.plan import Item, Pace
+from stackproof.planning import costs, plan, stages
+from stackproof.planning.costs import Pace
+from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings, ladder
 from stackproof.run import resume
 from stackproof.run.budget import Budget
 from stackproof.run.handover import Handover
+from stackproof.run.pool import Pool, QueuedTrial
 from stackproof.run.requests import Request, request_for
 from stackproof.run.stack_runner import StackRunner
 from stackproof.store.writer import RunWriter
@@ -40,10 +42,16 @@ class Rounds:
         self._handover = Handover(runners, settings, writer)
         self._progress = progress
         self._budget = budget
-        self.pace: Pace = plan.slowest([runner.pace for runner in runners])
+        self.pace: Pace = costs.slowest([runner.pace for runner in runners])
 
     def cost_s(self, item: Item) -> float:
         return plan.round_s(item, self._settings, self.pace)
+
+    def cost_of_step_s(self, item: Item, step: Step) -> float:
+        """Return what one added round costs, which has only some of the item's checks."""
+        some = [check for check in item.checks if check.name in step.checks]
+        part_s, whole_s = (costs.launch_s(checks, self._settings, self.pace) for checks in (some, item.checks))
+        return self.cost_s(item) / item.per_round * (part_s / whole_s if whole_s else 1)
 
     @property
     def starts(self) -> int:
@@ -63,15 +71,41 @@ class Rounds:
     def added(self, item: Item, step: Step, number: int) -> None:
         """Run one of the rounds that settle a comparison, on just the checks and stacks that it concerns."""
         runners = [runner for runner in self._runners if runner.name in step.stacks]
+        if sum(not runner.stopped for runner in runners) < 2:  # nothing is left to compare
+            return
         # The field `look` holds the number of either kind of step, and `confirming` tells which.
         tags = Tags(number, look=step.confirmation or step.extension, confirming=step.confirmation is not None)
         self._round(item, step.checks, runners, range(1), tags)
+
+    def side_by_side(self, goals: dict[Item, int], pool: Pool) -> None:
+        """Bring items that take only some of the GPUs to these rounds, all at once."""
+        queue = []
+        for item, rounds in goals.items():
+            self._handover.write_again(item.checks)
+            for number in range(item.rounds, rounds):
+                queue += [QueuedTrial(runner, item, number) for runner in self._runners]
+        pool.run(queue, self)
+
+    def request(self, trial: QueuedTrial) -> Request | None:
+        """Return the launch of a queued trial, if the budget allows its round and the stack has yet to make it."""
+        runner, item = trial.runner, trial.item
+        if trial.number >= item.rounds:  # the round's first turn decides for all stacks
+            cost_s = costs.launch_s(item.checks, self._settings, self.pace)
+            if not (item.count_is_given or self._budget.allows_first(cost_s, item.promised)):
+                return None
+            item.rounds = trial.number + 1
+        self._handover.before_turn(runner, item.checks)
+        wanted = request_for(item.checks, self._settings, Tags(round=trial.number, overlapped=True))
+        return next(iter(runner.runnable(resume.remaining(self._run, runner.name, [wanted]))), None)
+
+    def when_done(self, item: Item) -> list[QueuedTrial]:
+        return []
 
     def try_rollbacks(self, item: Item) -> None:
         """Have the baseline read what each candidate wrote in these checks, while there is time."""
         for candidate, check in self._handover.lacking_rollbacks(item.checks):
             if item.count_is_given or self._budget.allows(
-                plan.launch_s([check], self._settings, self.pace), item.promised
+                costs.launch_s([check], self._settings, self.pace), item.promised
             ):
                 self._progress.doing(f"{check.name}, back from {candidate.name}")
                 self._handover.roll_back(candidate, check)
@@ -96,7 +130,8 @@ class Rounds:
         if len(numbers) > 1 and not self._settings.gpus:  # the first is the timed trial, and the others overlap
             return [most, *(counts[(number - 1) % len(counts)] for number in numbers[1:])]
         # Only a start on all ranks counts towards the pooled rate, so smaller starts wait until there are enough.
-        may_be_smaller = not tags.look and (item.count_is_given or self.starts >= plan.ENOUGH_STARTS)
+        is_spare = self.starts >= stages.ENOUGH_STARTS and tags.round >= item.needed
+        may_be_smaller = not tags.look and (item.count_is_given or is_spare)
         ranks = []
         for number in numbers:
             every_fourth = number % 4 == 3

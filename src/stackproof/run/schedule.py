@@ -1,37 +1,45 @@
-"""Takes a run through the stages of its plan, as far as the budget allows, and says why a check was left out."""
+"""Takes a run through the stages of its plan, as far as the budget allows."""
 
-import math
 from collections.abc import Sequence
 
-from stackproof.judge import job_trials
-from stackproof.planning import plan
-from stackproof.planning.plan import Item, Stage
+from stackproof.judge import job_trials, links
+from stackproof.planning import costs, plan, stages
+from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
-from stackproof.report.words import tallies
-from stackproof.run import refusals
+from stackproof.planning.stages import Stage
+from stackproof.report.words import estimates, hardware, tallies
+from stackproof.run import fail_fast, interim, left_out, refusals
 from stackproof.run.budget import Budget
+from stackproof.run.gpu_guard import GpuGuard
 from stackproof.run.hazards import Hazards
+from stackproof.run.interim import Interim
+from stackproof.run.pair_starts import PairStarts
+from stackproof.run.pool import Pool
 from stackproof.run.rounds import Rounds
 from stackproof.run.settling import Settler
 from stackproof.run.stack_runner import HAZARD_ENV, StackRunner
-from stackproof.store import Forecast, Note, Skip, SkipCause
+from stackproof.store import Forecast, Note, SkipCause
 from stackproof.store.writer import RunWriter
 from stackproof.system import units
 from stackproof.system.progress import Progress
-from stackproof_suites.api.registry import Check
 
-# When a larger budget is suggested, the time spent and the estimate of the rest are multiplied by these.
-SPENT_MARGIN = 1.1
-ESTIMATE_MARGIN = 1.75
 # Running over the aim by less than this is not worth a word.
 OVERRUN = 1.05
+PAIR_STARTS_AT_A_TIME = 100  # of those that only spare time pays for
 
 
 class Schedule:
     """The rounds of one run. All times are per stack, as in `Budget`."""
 
     def __init__(
-        self, runners: Sequence[StackRunner], settings: Settings, writer: RunWriter, progress: Progress, began: float
+        self,
+        runners: Sequence[StackRunner],
+        settings: Settings,
+        writer: RunWriter,
+        progress: Progress,
+        began: float,
+        guard: GpuGuard | None,
+        show: interim.Show | None = None,
     ) -> None:
         self._runners = runners
         self._settings = settings
@@ -41,39 +49,82 @@ class Schedule:
         self._items = plan.make(self._checks, settings)
         self._budget = Budget(settings, runners, began)
         self._rounds = Rounds(runners, settings, writer, progress, self._budget)
-        self._first_pace = self._rounds.pace  # the rounds go on to refine theirs
-        self._hazard_timeout_s = plan.hazard_timeout_s(settings, self._first_pace)
+        self._first_pace = pace = self._rounds.pace  # the rounds go on to refine theirs
+        self._hazard_timeout_s = costs.hazard_timeout_s(settings, pace)
         self._settler = Settler(self._items, runners, settings, writer.run, self._rounds, self._budget)
-        hazards = plan.hazards_among(self._items)
-        self._hazards = Hazards(hazards, runners, settings, writer.run, progress, self._budget, self._first_pace)
+        self._pairs: PairStarts | None = None
+        for item in self._items:
+            if item.check.on_pairs and guard:
+                self._pairs = PairStarts(item, runners, settings, writer, self._budget, guard, pace)
+        self._pool = Pool(settings, writer.run, progress, self._pairs, self._after_a_launch)
+        hazards = stages.hazards_among(self._items)
+        self._hazards = Hazards(hazards, runners, settings, writer.run, self._pool, self._budget, pace)
+        self._interim = Interim(writer.run, show)
         self._shown_tallies: dict[str, str] = {}  # by check
 
     def run(self) -> None:
         for runner in self._runners:
             runner.use_common_rules(self._hazard_timeout_s, fork_timed_starts=self._first_pace.can_fork)
         self._announce_the_forecast()
+        if not any(runner.healthy for runner in self._runners):
+            self.test_the_links()
         for stage in Stage:
+            if self._host_is_at_fault():
+                break
             self._run_stage(stage)
-        self._explain_missing_checks()
+        spent_s = max(self._budget.spent_s, self._settings.budget_s)
+        enough_s = left_out.budget_that_would_do_s(self._items, spent_s, self._rounds.cost_s)
+        for runner in self._runners:
+            left_out.explain(runner, self._items, self._settings, self._writer, enough_s)
         self._note_an_overrun()
+
+    def test_the_links(self) -> None:
+        """Start on each pair of GPUs once. Where no stack starts on all GPUs, that may show which one is to blame."""
+        goals = stages.goals(Stage.LINKS, self._items, self._settings)
+        self._run_side_by_side({item: rounds for item, rounds in goals.items() if item.check.on_pairs})
 
     def _announce_the_forecast(self) -> None:
         settings = self._settings
         stacks = len(self._runners)
-        items = plan.forecast(self._checks, settings, self._first_pace, self._budget.left_s, stacks)
+        items = stages.forecast(self._checks, settings, self._first_pace, self._budget.left_s, stacks)
         trials = {name: item.trials for item in items for name in item.names}
-        seconds = stacks * sum(self._rounds.cost_s(item) * item.rounds for item in items)
-        self._writer.add(Forecast(trials=trials, seconds=round(seconds, 1), largest_bytes=settings.largest_bytes))
+        ours = [item for item in items if not item.check.is_workload]
+        seconds = stacks * sum(self._rounds.cost_s(item) * item.rounds for item in ours)
+        launches = stacks * sum(item.rounds for item in items if item not in ours)
+        known_s = None if launches else round(seconds, 1)
+        self._writer.add(Forecast(trials=trials, seconds=known_s, largest_bytes=settings.largest_bytes))
         names = " | ".join(runner.name for runner in self._runners)
-        estimate = f"about {units.show_seconds(seconds)}"
-        if any(check.is_workload for check in self._checks):
-            estimate += ", or less if your job ends sooner"
-        self._progress.say(f"Running checks, {estimate}: {names}")
+        self._progress.say(f"Running checks, {estimates.length(seconds, launches)}: {names}")
+
+    def _host_is_at_fault(self) -> bool:
+        """If a GPU or a link is at fault, finish the starts on the other pairs and stop. No stack can pass here."""
+        bad = links.blamed(self._writer.run)
+        if not bad:
+            return False
+        self._progress.say(f"The host is at fault: {hardware.named(bad)}.", "red")
+        if len(self._items) == 1:  # the user asked for these starts alone
+            self._run_stage(Stage.PAIRS)
+        for runner in self._runners:
+            if not runner.stopped:
+                runner.stop_running_checks(SkipCause.HOST, f"not run: the fault of {hardware.named(bad)} came first")
+        return True
+
+    def _after_a_launch(self) -> None:
+        self._interim.keep_up()
+        if self._settings.fail_fast and not self._all_have_stopped():
+            cleared = not self._pairs or self._pairs.has_cleared_the_links
+            slower = self._settler.shown_slower()
+            fail_fast.stop_settled(self._writer.run, self._runners, slower, cleared, self._progress)
+
+    def _all_have_stopped(self) -> bool:
+        return all(runner.stopped for runner in self._runners)
 
     def _run_stage(self, stage: Stage) -> None:
-        goals = plan.goals(stage, self._items, self._settings)
-        reserved_s = plan.reserved_s(stage, self._items, self._settings, self._first_pace, len(self._runners))
+        goals = stages.goals(stage, self._items, self._settings)
+        reserved_s = stages.reserved_s(stage, self._items, self._settings, self._first_pace, len(self._runners))
         match stage:
+            case Stage.FIRST_LOOK:
+                self._take_a_first_look(goals)
             case Stage.WORKLOADS:
                 self._try_the_workloads(goals)
             case Stage.QUICK_ONCE:
@@ -81,6 +132,8 @@ class Schedule:
                     self._bring_to(item, rounds)
             case Stage.QUICK_ROUNDS | Stage.OTHERS_ONCE:
                 self._run_and_confirm(goals, with_rollbacks=stage is Stage.OTHERS_ONCE)
+            case Stage.LINKS | Stage.SIDE_BY_SIDE | Stage.PAIRS:
+                self._run_side_by_side(goals)
             case Stage.TIMINGS | Stage.LAST_TIMINGS:
                 self._settle_timings(goals, reserved_s)
             case Stage.REPEATS:
@@ -91,13 +144,35 @@ class Schedule:
                 self._hazards.confirm_the_rest()
                 self._repeat(list(goals), reserved_s)
 
+    def _take_a_first_look(self, goals: dict[Item, int]) -> None:
+        """Run one round of each of these, and show the provisional table after them or in time."""
+        for item, rounds in goals.items():
+            would_be_late = self._budget.spent_s + self._rounds.cost_s(item) > interim.FIRST_WITHIN_S
+            if would_be_late and any(other.rounds for other in goals) and not self._interim.has_shown:
+                self._interim.show()
+            self._bring_to(item, rounds)
+        more_will_run = any(item.rounds < item.wanted_rounds for item in self._items) and not self._all_have_stopped()
+        if goals and more_will_run:
+            self._interim.show()
+        else:
+            self._interim.show_soon()
+
+    def _run_side_by_side(self, goals: dict[Item, int]) -> None:
+        if self._pairs:
+            self._pairs.goal = goals.get(self._pairs.item, 0)
+        self._rounds.side_by_side({item: goals[item] for item in goals if not item.check.on_pairs}, self._pool)
+        for item in goals:
+            self._rounds.try_rollbacks(item)
+            self._confirm(item)
+        self._show_tallies(list(goals))
+
     def _bring_to(self, item: Item, target_rounds: int, reserved_s: float = 0.0) -> None:
         """Run an item until it has `target_rounds`, or the next round would not leave `reserved_s` of the budget."""
         if item.rounds >= target_rounds:
             return
         # A promised item may run over the aim, unless every candidate is already known to be slower.
         may_overrun = item.promised and not self._settler.all_are_slower()
-        while item.rounds < target_rounds:
+        while item.rounds < target_rounds and not self._all_have_stopped():
             cost_s = self._rounds.cost_s(item)
             has_run = item.rounds > 0
             if has_run:
@@ -107,6 +182,7 @@ class Schedule:
             if not (affordable or item.count_is_given):
                 return
             self._rounds.next(item)
+            self._after_a_launch()
 
     def _try_the_workloads(self, goals: dict[Item, int]) -> None:
         for item, rounds in goals.items():
@@ -123,36 +199,53 @@ class Schedule:
             self._bring_to(item, rounds)
             if with_rollbacks:
                 self._rounds.try_rollbacks(item)
-            self._settler.confirm(item)
+            self._confirm(item)
             self._show_tallies([item])
 
     def _settle_timings(self, goals: dict[Item, int], reserved_s: float) -> None:
         for item, rounds in goals.items():
             self._bring_to(item, rounds, reserved_s)
-            self._settler.confirm(item)
+            self._confirm(item)
         for item in goals:
             self._settler.extend(item, reserved_s)
+            self._after_a_launch()
+
+    def _confirm(self, item: Item) -> None:
+        self._settler.confirm(item)
+        self._after_a_launch()
 
     def _affords_a_repeat(self, item: Item, reserved_s: float) -> bool:
         if not item.check.must_be_ok and item.rounds:  # a repeat must not raise a doubt that there is no time to settle
             reserved_s += self._hazards.confirmation_s()
-        return self._budget.allows(self._rounds.cost_s(item), promised=False, reserved_s=reserved_s)
+        cost_s = self._rounds.cost_s(item)
+        if item.check.must_be_ok and item.measured_s is None:  # in spare time, nothing may be running beside it
+            cost_s /= costs.share(item.check, self._settings)
+        return self._budget.allows(cost_s, promised=False, reserved_s=reserved_s)
+
+    def _add_a_round(self, item: Item) -> None:
+        if item.check.on_pairs:
+            before = item.rounds
+            self._run_side_by_side({item: min(before + PAIR_STARTS_AT_A_TIME, item.wanted)})
+            if item.rounds == before:  # no pair is left that can start
+                item.wanted = before
+        elif item.check.must_be_ok:
+            self._rounds.next(item)
+            self._after_a_launch()
+        else:
+            self._hazards.repeat(item)
 
     def _repeat(self, items: Sequence[Item], reserved_s: float) -> None:
         """Spend the spare time on more rounds. Each is chosen anew, by the costs as they were last measured."""
         repeated = []
-        while True:
+        while not self._all_have_stopped():
             affordable = [item for item in items if self._affords_a_repeat(item, reserved_s)]
-            chosen = plan.next_repeat(affordable, self._rounds.starts)
+            chosen = stages.next_repeat(affordable, self._rounds.starts)
             if not chosen:
                 break
             repeated.append(chosen)
-            if chosen.check.must_be_ok:
-                self._rounds.next(chosen)
-            else:
-                self._hazards.repeat(chosen)
+            self._add_a_round(chosen)
         for item in dict.fromkeys(repeated):
-            self._settler.confirm(item)
+            self._confirm(item)
         self._show_tallies(items)
 
     def _run_hazards(self, goals: dict[Item, int]) -> None:
@@ -172,43 +265,6 @@ class Schedule:
                 if any(by_stack) and self._shown_tallies.get(name) != line:
                     self._shown_tallies[name] = line
                     self._progress.say(line)
-
-    def _explain_missing_checks(self) -> None:
-        """Record why each check without a trial has none."""
-        for runner in self._runners:
-            for check in self._settings.checks:
-                if not self._writer.run.of(runner.name, check.name) and not runner.has_skipped(check.name):
-                    self._explain_missing(runner, check)
-
-    def _explain_missing(self, runner: StackRunner, check: Check) -> None:
-        faulted = any(fault.stack == runner.name for fault in self._writer.run.faults)
-        begun = any(item.rounds and check.name in item.names for item in self._items)
-        if self._settings.leaves_out(check):
-            reason = f"not run: the {self._settings.profile_name} profile leaves it out"
-            runner.skip(check.name, SkipCause.PROFILE, reason)
-        elif runner.stopped:
-            runner.skip(check.name, *runner.stopped)
-        elif faulted and begun:
-            runner.skip(check.name, SkipCause.FAULT, "not run: the harness failed during it")
-        else:
-            self._writer.add(self._skip_for_budget(runner.name, check.name))
-
-    def _skip_for_budget(self, stack: str, check: str) -> Skip:
-        settings = self._settings
-        reason = f"not run: it did not fit in the budget of {units.show_seconds(settings.budget_s)}"
-        if check not in settings.promised:
-            reason += f", and the {settings.profile_name} profile does not promise it"
-            return Skip(stack=stack, check=check, cause=SkipCause.BUDGET, reason=reason)
-        enough_s = self._budget_that_would_do_s()
-        reason += f"; --budget {enough_s / 60:.0f}m would do"
-        return Skip(stack=stack, check=check, cause=SkipCause.BUDGET, reason=reason, enough_budget_s=enough_s)
-
-    def _budget_that_would_do_s(self) -> float:
-        """Return what was spent plus what the promised checks still need, rounded up to whole minutes."""
-        promised = [item for item in self._items if item.promised]
-        lacking_s = sum(self._rounds.cost_s(item) * max(item.needed - item.rounds, 0) for item in promised)
-        seconds = SPENT_MARGIN * max(self._budget.spent_s, self._settings.budget_s) + ESTIMATE_MARGIN * lacking_s
-        return 60 * math.ceil(seconds / 60)
 
     def _note_an_overrun(self) -> None:
         settings = self._settings

@@ -52,19 +52,24 @@ class Settler:
     def _confirmation(self, item: Item) -> sequential.Step | None:
         return sequential.confirmation(self._compare(), item.names, self._run.baseline_of)
 
+    def shown_slower(self) -> set[tuple[str, str]]:
+        """Return the stacks and checks whose slowdown will hold, whatever is still to run."""
+        return compare.shown_worse(self._compare())
+
     def all_are_slower(self) -> bool:
         """Tell whether a slowdown has already settled the verdict on every candidate."""
         run = self._run
         settled = set()
-        for stack, check in compare.shown_worse(self._compare()):
+        for stack, check in self.shown_slower():
             if not acceptance.may_be_accepted(run, stack, check, Verdict.REGRESSES):
                 settled.add(stack)
         candidates = {runner.name for runner in self._runners if run.baseline_of(runner.name) != runner.name}
         return bool(candidates) and candidates <= settled
 
-    def _affords(self, item: Item) -> bool:
+    def _affords(self, item: Item, step: sequential.Step | None = None) -> bool:
         """Tell whether a round can be added. A count that the user gave allows it, so as never to hide a slowdown."""
-        return item.count_is_given or self._budget.allows(self._rounds.cost_s(item) / item.per_round, item.promised)
+        cost_s = self._rounds.cost_of_step_s(item, step) if step else self._rounds.cost_s(item) / item.per_round
+        return item.count_is_given or self._budget.allows(cost_s, item.promised)
 
     def _looking_heavier(self, item: Item) -> set[str]:
         """Return the stacks on which this item seems to take more memory, with their baselines."""
@@ -101,7 +106,7 @@ class Settler:
     def _run_confirmation(self, item: Item, step: sequential.Step) -> bool:
         """Run fresh rounds until they are enough or have cleared the suspects. Tell whether the budget lasted."""
         for number in range(step.rounds):
-            if not self._affords(item):
+            if not self._affords(item, step):
                 return False
             if number == compare.LEAST_FRESH and not sequential.may_end_in_a_finding(self._compare(), step):
                 break
@@ -113,9 +118,11 @@ class Settler:
         if item.count_is_given or item.rounds < item.needed or not self._decides(item):
             return
         while step := sequential.extension(self._compare(), item.names, item.additions + 1, self._run.baseline_of):
-            cost_s = step.rounds * self._rounds.cost_s(item) / item.per_round
+            cost_s = step.rounds * self._rounds.cost_of_step_s(item, step)
             # Without one extension, chance alone would leave a good stack undecided too often.
-            promised = item.promised and step.extension == 1 and not self.all_are_slower()
+            # A start varies more, and gets up to the profile's timed starts.
+            owed = 2 if item.check.plain_start and item.needed < self._settings.profile.timed_startups else 1
+            promised = item.promised and step.extension <= owed and not self.all_are_slower()
             if cost_s > self._spare_s or not self._budget.allows(cost_s, promised, reserved_s):
                 return
             self._spare_s -= cost_s

@@ -12,15 +12,15 @@ from stackproof.diagnose import defects
 from stackproof.errors import BrokenStack, HarnessFault
 from stackproof.judge import job_trials
 from stackproof.nccl_tests import text as nccl_tests_text
-from stackproof.planning import deadlines, plan
-from stackproof.planning.plan import Pace
+from stackproof.planning import costs, deadlines, plan
+from stackproof.planning.costs import Pace
 from stackproof.planning.settings import Settings
 from stackproof.run import messages
 from stackproof.run.hangs import Hangs
 from stackproof.run.requests import Request
 from stackproof.run.supervisor_client import POLL_S, RunningJob, SupervisorClient
 from stackproof.run.workload import WorkloadLauncher
-from stackproof.store import Fault, GuardFailure, Skip, StackFacts, Start, Trial
+from stackproof.store import Fault, GpuName, GuardFailure, Skip, StackFacts, Start, Trial
 from stackproof.store.writer import RunWriter
 from stackproof.system import load
 from stackproof_suites.api.registry import Check
@@ -134,10 +134,16 @@ class StackRunner:
         """Tell whether the run has a checkpoint that this workload saved on the baseline."""
         return self._workloads.checkpoints.has(workload)
 
+    def gpu_name(self, number: int) -> GpuName:
+        """Name one of the run's GPUs, which are numbered through all nodes."""
+        node, place = divmod(number, len(self._settings.gpus))
+        index = self._settings.gpus[place].index
+        return GpuName(index=index, node=self.supervisor.nodes[node].name if self._settings.nodes > 1 else None)
+
     # What it is told.
 
-    def learn_import(self, import_s: float, can_fork: bool) -> None:
-        self._pace = Pace(start_s=0, import_s=import_s, can_fork=can_fork)
+    def learn_import(self, import_s: float, can_fork: bool, has_compiler: bool) -> None:
+        self._pace = Pace(start_s=0, import_s=import_s, can_fork=can_fork, has_compiler=has_compiler)
 
     def learn_first_start(self, launch: LaunchResult) -> None:
         """Derive the stack's deadlines and its pace from its first start."""
@@ -191,6 +197,7 @@ class StackRunner:
             tags=request.tags,
             params=request.params or self._settings.params()._replace(handed=handed),
             seed=secrets.randbelow(1 << 30),
+            gpus=list(request.gpus),
         )
 
     def _variables_for(self, check: Check) -> dict[str, str]:
@@ -213,7 +220,9 @@ class StackRunner:
         if check.must_be_ok:
             return self._deadlines_s
         stack_sets_retries = any(name.startswith("NCCL_SOCKET_RETRY_") for name in self._env)
-        nccl_retries = bool(self._settings.gpus) and (check.meets_dead_peer or stack_sets_retries)
+        nccl = self._writer.run.facts[self.name].observed.nccl_loaded
+        retries_in_full = check.meets_dead_peer and not deadlines.can_shorten_retries(nccl)
+        nccl_retries = bool(self._settings.gpus) and (retries_in_full or stack_sets_retries)
         return deadlines.for_hazards(self._deadlines_s, self._hazard_timeout_s, nccl_retries)
 
     def _batch(self, requests: Sequence[Request]) -> Batch:
@@ -260,6 +269,8 @@ class StackRunner:
             self.skip(result.check, result.skipped.cause, result.skipped.reason)
             return
         trial = messages.as_trial(self.name, launch, result)
+        if launch.tags.pair:
+            trial.pair = [self.gpu_name(number) for number in launch.tags.pair]
         if result.output:
             trial.rows = nccl_tests_text.rows_of_output(result.output)
             self._writer.log(self.name, "nccl-tests", "\n".join(itertools.chain(*result.output.values())))
@@ -296,8 +307,10 @@ class StackRunner:
 
     def _learn_from(self, check: Check, launch: LaunchResult) -> None:
         """Keep deadlines that have grown, and count a hang."""
-        if launch.deadlines_s != self._deadlines_s:
-            self._set_deadlines(launch.deadlines_s)
+        # Of launches that overlap, one may have begun before another raised a deadline.
+        longest_s = {phase: max(limit_s, launch.deadlines_s[phase]) for phase, limit_s in self._deadlines_s.items()}
+        if longest_s != self._deadlines_s:
+            self._set_deadlines(longest_s)
         if not launch.hung:
             return
         run = self._writer.run
@@ -306,7 +319,7 @@ class StackRunner:
             self.hangs.give_up(check.name)
         else:
             self._has_hung = True
-            self._count_hang(check, launch.seconds)
+            self._count_hang(check, launch.seconds * costs.share(check, self._settings))
 
     def _count_hang(self, check: Check, seconds: float) -> None:
         self.hangs.add(check.name, seconds)
@@ -318,7 +331,7 @@ class StackRunner:
 
     def run(self, requests: Sequence[Request], lanes: int = 1) -> None:
         """Run and record these launches, `lanes` at a time."""
-        requests = self._runnable(requests)
+        requests = self.runnable(requests)
         while requests:
             try:
                 if requests[0].checks[0].is_workload:
@@ -329,9 +342,9 @@ class StackRunner:
             except HarnessFault as fault:
                 self.recover(fault, requests[0].checks[0].name)
                 return
-            requests = self._runnable(left)
+            requests = self.runnable(left)
 
-    def _runnable(self, requests: Sequence[Request]) -> list[Request]:
+    def runnable(self, requests: Sequence[Request]) -> list[Request]:
         """Return the requests without the checks that the stack cannot run, or has hung in for long enough."""
         runnable = []
         for request in requests:
@@ -430,7 +443,7 @@ class StackRunner:
         for _ in self.prove_gpus(check, self._settings.gpus):
             time.sleep(POLL_S)
 
-    def _restart_supervisor(self) -> bool:
+    def restart_supervisor(self) -> bool:
         """Start a new supervisor, and tell whether that worked."""
         try:
             self.supervisor.start()
@@ -445,7 +458,7 @@ class StackRunner:
         self._writer.add(Fault(stack=self.name, reason=f"during {check}, {fault}"))
         self._faults += 1
         self.supervisor.stop()
-        restarted = self._faults <= FAULTS_ALLOWED and self._restart_supervisor()
+        restarted = self._faults <= FAULTS_ALLOWED and self.restart_supervisor()
         if not restarted:
             self.stop_running_checks(SkipCause.FAULT, "not run: the harness failed on this stack")
         self.after_kill(check)

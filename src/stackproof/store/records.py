@@ -67,6 +67,7 @@ class Traits(Model):
     hands_over: bool = False  # a candidate reads what the baseline wrote
     own_job: bool = False  # the user's command, whose ranks need not make the same calls
     alone: bool = False  # one process on one GPU, so NCCL and the other ranks have no part in it
+    on_pairs: bool = False  # each trial is a start on two GPUs
     imports_packages: bool = False  # its parts are the stack's packages
 
 
@@ -147,6 +148,7 @@ class Manifest(Model):
     # holds. This release's classes check them only when the run is resumed or repeated.
     options: Annotated[Json, DeclaredBy(*STORED.values())] = {}
     config: Annotated[Json, DeclaredBy(Config)] = {}
+    through_nox: bool = False  # it was started by nox, so the commands that it offers are nox's too
     resumable: bool = False  # `matrix` made it, so it has all that --resume and --repeat need
 
     @property
@@ -246,6 +248,15 @@ class PrintedRow(PrintedFigures):
     collective: NotRequired[Name]
 
 
+class GpuName(Model):
+    """One GPU of a run."""
+
+    model_config = ConfigDict(frozen=True)
+
+    index: int  # as nvidia-smi shows it
+    node: Machine | None = None  # in a run across nodes
+
+
 class Trial(Model):
     kind: Literal["trial"] = "trial"
     stack: Place
@@ -264,6 +275,7 @@ class Trial(Model):
     phases_s: dict[Phase, float] = Field(default_factory=dict)
     lookup_stall: bool = False
     overlapped: bool = False  # another launch ran at the same time
+    pair: list[GpuName] = Field(default_factory=list)  # the two GPUs of a start on a pair
     end_unseen: bool = False  # an imported log lacks its footer, though nothing shows that its run stopped early
     load: Load | None = None  # of the host, as a timed trial on it ended
     notes: list[FreeText] = Field(default_factory=list)
@@ -362,6 +374,14 @@ class GuardFailure(Model):
     outcome: Outcome
 
 
+class UnfitGpu(Model):
+    """After a pair had failed, one of its GPUs failed alone too, more often than the stacks' own failures explain."""
+
+    kind: Literal["unfit_gpu"] = "unfit_gpu"
+    gpu: GpuName
+    tries: int
+
+
 class Skip(Model):
     kind: Literal["skip"] = "skip"
     stack: Place
@@ -373,7 +393,7 @@ class Skip(Model):
     @property
     def cut(self) -> bool:
         """Tell whether the run left it out although the stack could have run it."""
-        return self.cause in (SkipCause.BUDGET, SkipCause.HUNG, SkipCause.FAULT)
+        return self.cause in (SkipCause.BUDGET, SkipCause.HUNG, SkipCause.FAULT, SkipCause.HOST, SkipCause.FAIL_FAST)
 
 
 class Earlier(Model):
@@ -436,7 +456,7 @@ class End(Model):
 
 
 Record = (StackFacts | Trial | Attempt | Pair | Rollback | Start | GuardFailure | Skip | Earlier | Recovery) | (
-    Note | Fault | Forecast | Resume | End
+    UnfitGpu | Note | Fault | Forecast | Resume | End
 )
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
 

@@ -30,6 +30,7 @@ from stackproof.store.records import (
     StackFacts,
     Start,
     Trial,
+    UnfitGpu,
     parse_line,
     parse_record,
 )
@@ -49,6 +50,7 @@ class Run:
     skips: dict[tuple[str, str], Skip] = field(default_factory=dict)
     rollbacks: dict[tuple[str, str], Rollback] = field(default_factory=dict)
     guard_failures: list[GuardFailure] = field(default_factory=list)
+    unfit_gpus: list[UnfitGpu] = field(default_factory=list)
     earlier: list[Earlier] = field(default_factory=list)
     recoveries: dict[str, list[Recovery]] = field(default_factory=dict)  # by stack
     notes: list[str] = field(default_factory=list)
@@ -60,7 +62,7 @@ class Run:
     def __post_init__(self) -> None:
         self.facts = {entry.name: StackFacts(stack=entry.name) for entry in self.manifest.stacks}
         self.starts = {entry.name: [] for entry in self.manifest.stacks}
-        self._outcomes: set[tuple[str, str, str]] = set()
+        self._outcomes: set[tuple[object, ...]] = set()
         self.entries = {entry.name: entry for entry in self.manifest.stacks}
 
     def baseline_of(self, stack: str) -> str:
@@ -69,10 +71,14 @@ class Run:
     @property
     def unfinished(self) -> bool:
         """Tell whether resuming the run would add something that was promised."""
-        cut = any(
-            skip.cause is SkipCause.BUDGET and skip.check in self.manifest.promised for skip in self.skips.values()
-        )
+        causes = (SkipCause.BUDGET, SkipCause.FAIL_FAST)
+        cut = any(skip.cause in causes and skip.check in self.manifest.promised for skip in self.skips.values())
         return cut or bool(self.faults) or not self.end
+
+    @property
+    def is_going(self) -> bool:
+        """Tell whether this process is still making the run, so that whatever is said of it is provisional."""
+        return self.fresh and not self.end
 
     def records(self) -> Iterator[Record]:
         yield from self.facts.values()
@@ -81,6 +87,7 @@ class Run:
         yield from self.skips.values()
         yield from self.rollbacks.values()
         yield from self.guard_failures
+        yield from self.unfit_gpus
         yield from self.earlier
         yield from (Note(text=text) for text in self.notes)
         yield from self.faults
@@ -118,14 +125,17 @@ class Run:
 
     def _add_trial(self, trial: Trial) -> None:
         # Only the first trial of each outcome is ever shown, and a night's evidence would fill the memory.
-        kind = (trial.stack, trial.check, trial.outcome)
+        # Each pair of GPUs has its own, since some pair's failures may be the host's and not the stack's.
+        kind = (trial.stack, trial.check, trial.outcome, *trial.pair)
         if kind in self._outcomes and trial.evidence.ranks:
             trial = trial.model_copy(update={"evidence": Evidence()})
         self._outcomes.add(kind)
         self.trials.setdefault((trial.stack, trial.check), []).append(trial)
 
-    def _add_about_the_run(self, record: Note | Fault | Forecast | Resume | End) -> None:
+    def _add_about_the_run(self, record: UnfitGpu | Note | Fault | Forecast | Resume | End) -> None:
         match record:
+            case UnfitGpu():
+                self.unfit_gpus.append(record)
             case Note() if record.text not in self.notes:
                 self.notes.append(record.text)
             case Fault():

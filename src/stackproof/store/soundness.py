@@ -49,6 +49,7 @@ def check_manifest(manifest: Manifest) -> None:
 
 def _check_trial(trial: Trial) -> None:
     _require(0 <= trial.ranks <= MOST_RANKS and 0 < trial.nodes <= MOST_RANKS, "its ranks or nodes are out of range")
+    _require(len(trial.pair) == len(set(trial.pair)) in (0, 2), "its pair is not two GPUs")
     _require(all(rank.timeline.marks for rank in trial.evidence.ranks if rank.timeline), "a timeline is empty")
     for sample in trial.samples:
         _require(sample.times_us, "times_us is empty")

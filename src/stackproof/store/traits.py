@@ -20,6 +20,7 @@ def declare(manifest: Manifest, checks: Iterable[registry.Check]) -> Manifest:
             hands_over=check.hands_over,
             own_job=check.is_workload,
             alone=check.alone,
+            on_pairs=check.on_pairs,
             imports_packages=check.imports_packages,
         )
     groups = {registry.group_of(name.partition("/")[0]) for name in manifest.traits}

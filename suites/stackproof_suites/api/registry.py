@@ -65,7 +65,8 @@ class Check(NamedTuple):
     hands_over: bool = False  # each candidate reads what the baseline wrote, so one stack alone cannot run it
     takes_readings: bool = False  # of memory, which are compared with the baseline's
     meets_dead_peer: bool = False  # NCCL may be given the address of a process that is gone, and retry it
-    least_ranks: int = 2  # a hazard on GPUs gets no more than these
+    enough_ranks: int = 0  # more would show nothing more, so on one host it leaves the other GPUs to other checks
+    on_pairs: bool = False  # each trial takes two GPUs, and the trials go through all pairs side by side
     priority: int = 0  # within its group, a higher one runs sooner: real jobs meet it more often
     imports_packages: bool = False  # its parts are the stack's packages, whose names may be private
     starts: int = 1  # communicators that one trial builds, for the planner

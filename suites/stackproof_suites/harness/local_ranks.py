@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from typing import Callable, Dict, List, Optional, Set
+from typing import Callable, Dict, List, Optional, Sequence, Set
 
 from stackproof_suites.api.rank import signal_path
 from stackproof_suites.api.registry import Check, named, stand_in
@@ -33,9 +33,11 @@ def _sharing_env(index: int, nodes: int) -> Dict[str, str]:
     return env
 
 
-def place(check: Check, ranks: int, context: Context) -> List[PlacedSlot]:
+def place(check: Check, ranks: int, context: Context, chosen_gpus: Sequence[int] = ()) -> List[PlacedSlot]:
     """Give each of a check's processes its node and its GPU."""
     slots = check.layout(ranks)
+    if chosen_gpus:
+        slots = [slot._replace(gpu=gpu) for slot, gpu in zip(slots, chosen_gpus)]
     gpus = context.features.gpus
     hosts = context.team.names
     nodes = [index * len(hosts) // len(slots) for index in range(len(slots))]
@@ -70,7 +72,7 @@ class LocalRanks:
         self.folder = tempfile.mkdtemp(dir=context.scratch)
         self.everyone = [
             RankProcess(self.folder, index, slot, remote=slot.node != context.team.node)
-            for index, slot in enumerate(place(self.check, request.ranks, context))
+            for index, slot in enumerate(place(self.check, request.ranks, context, request.gpus))
         ]
         self.here = [rank for rank in self.everyone if not rank.remote]
         self.launcher_pid: Optional[int] = None  # of a program such as torchrun, where one starts the ranks

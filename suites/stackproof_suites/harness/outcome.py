@@ -26,6 +26,7 @@ from stackproof_suites.protocol import (
     from_json,
 )
 
+LAUNCHER_CHARACTERS = 400
 RAW_RANKS = 16  # with more ranks, their samples are combined before they are sent
 
 
@@ -103,6 +104,12 @@ def failure_among(ranks: Sequence[RankProcess]) -> Optional[Failure]:
     return Failure(outcome, failed[0].history.phase, failed[0].message(), round(max(0, *silent_s), 3))
 
 
+def _last_lines(log: str) -> str:
+    """Return the end of a log, from the start of a line unless the last line alone is too long."""
+    end = log[-LAUNCHER_CHARACTERS:]
+    return end if end == log else end.partition("\n")[2].lstrip() or end
+
+
 def failure_under_launcher(ranks: Sequence[RankProcess], launcher: LauncherEnd) -> Optional[Failure]:
     """Return how a launch failed, if it did. A launcher that gave up has ended the other ranks, or never ran them."""
     raised = [rank for rank in ranks if rank.is_judged and rank.history.error]
@@ -115,7 +122,7 @@ def failure_under_launcher(ranks: Sequence[RankProcess], launcher: LauncherEnd) 
     return Failure(
         Outcome.CRASH if signalled else Outcome.ERROR,
         _earliest([rank.history.phase for rank in ranks]),
-        f"the launcher ended with status {launcher.code}: {log[-400:]}",
+        f"the launcher ended with status {launcher.code}: {_last_lines(log)}",
     )
 
 

@@ -1,6 +1,5 @@
 """Imports torch once, never touches CUDA, and forks a process for each batch that the host sends."""
 
-import contextlib
 import functools
 import gc
 import os
@@ -17,6 +16,7 @@ from stackproof_suites.protocol import Context, Job, Ready, Setup, from_json, to
 from stackproof_suites.system import events, network, procs
 
 POLL_S = 0.02
+COMPILER = "torch._dynamo"  # DDP and the optimizers import it
 # Not all that is allowed: some launchers close every possible descriptor, and an engine may allow a billion.
 OPEN_FILES = 65536
 
@@ -56,15 +56,43 @@ def _describe(setup: Setup, scratch: str) -> Ready:
     return ready._replace(import_s=import_s, features=ready.features._replace(across_nodes=len(setup.nodes) > 1))
 
 
-def _prepare_forks(setup: Setup) -> None:
+def _use_one_gpu() -> int:
+    """Start CUDA on one of the GPUs, as a rank beside other launches does. This runs in a child."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    lazy.torch.cuda.init()
+    return 0 if lazy.torch.cuda.device_count() == 1 else 1
+
+
+def _succeeds_in_child(body: Callable[[], int]) -> bool:
+    return os.waitpid(procs.fork(body, log=os.devnull), 0)[1] == 0
+
+
+def _fork_after_the_compiler() -> int:
+    lazy.load(COMPILER)
+    return 0 if _succeeds_in_child(_use_one_gpu) else 1
+
+
+def _import_the_compiler(device: str) -> bool:
+    """Import torch's compiler, which takes as long as torch does, and tell whether that was done.
+
+    An import that starts CUDA or counts the GPUs would spoil every later fork, so a child tries it first.
+    """
+    if device == "cuda" and not _succeeds_in_child(_fork_after_the_compiler):
+        return False
+    try:
+        lazy.load(COMPILER)
+    except Exception:
+        return False
+    return True
+
+
+def _prepare_forks(setup: Setup, ready: Ready) -> Ready:
     """Do once what every rank would otherwise do again."""
     all_checks()
-    # On GPUs a start takes seconds anyway, and more imports might start CUDA.
-    if setup.device == "cpu" and setup.trains:
-        with contextlib.suppress(Exception):
-            lazy.load("torch._dynamo")
+    has_compiler = setup.trains and ready.can_fork and _import_the_compiler(setup.device)
     # Keeps the collector from touching, and so copying, torch's objects in every child.
     getattr(gc, "freeze", gc.collect)()
+    return ready._replace(has_compiler=has_compiler)
 
 
 def _say_over(path: str, code: int, shared: bool) -> None:
@@ -106,7 +134,7 @@ def serve(exchange: str, node: int, scratch: str, setup: Setup) -> int:
     keeps_to_loopback = _keep_to_loopback()
     ready = _describe(setup, scratch)._replace(keeps_to_loopback=keeps_to_loopback)
     if not ready.broken:
-        _prepare_forks(setup)
+        ready = _prepare_forks(setup, ready)
     events.publish(os.path.join(mailbox, "ready.json"), to_json(ready))
     if ready.broken:
         return 0

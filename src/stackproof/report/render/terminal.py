@@ -137,3 +137,10 @@ def print_verdicts(console: Console, summary: Summary) -> None:
         console.print()
         print_table(console, summary)
     paragraph([f"Report: {summary.report}"])
+
+
+def print_provisional(console: Console, summary: Summary) -> None:
+    """Print the table of a run that is still going."""
+    console.print(plain(f"\n{summary.answer}. {summary.answer_detail}\n", "bold"), soft_wrap=True)
+    print_table(console, summary)
+    console.print(plain(f"This report follows the run: {summary.report}\n"), soft_wrap=True)

@@ -9,7 +9,7 @@ from stackproof.judge.enums import Change, Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import phrases
 from stackproof.report.summary import Figure, Overview
-from stackproof.report.words import decision, table
+from stackproof.report.words import decision, hardware, table
 
 NAMED_STACKS = 2
 
@@ -189,6 +189,18 @@ def _answer_for_stacks(judgement: Judgement, stacks: Sequence[StackResult], rows
     return Answer(headline, " ".join(details))
 
 
+def _provisional_answer(stacks: Sequence[StackResult]) -> Answer:
+    rejected = [stack for stack in stacks if stack.rejected and not stack.accepted]
+    so_far = f"findings on {_named(rejected, 'and')}" if rejected else "no finding so far"
+    return Answer(f"Provisional: {so_far}", "The run is still going, and no stack can pass until it has ended.")
+
+
+def _answer_for_a_bad_host(judgement: Judgement, stacks: Sequence[StackResult]) -> Answer:
+    bad = judgement.bad_gpus
+    details = [hardware.evidence(bad[0]), hardware.advice(bad), *_about_the_rejected(judgement, stacks)]
+    return Answer(f"The host is at fault: {hardware.named(bad)}", " ".join(details))
+
+
 def answer(judgement: Judgement, rows: Sequence[Overview]) -> Answer:
     manifest = judgement.run.manifest
     if manifest.compared:
@@ -196,6 +208,10 @@ def answer(judgement: Judgement, rows: Sequence[Overview]) -> Answer:
     if traits.source(manifest).watched:
         return _answer_for_own_job(judgement)
     stacks = [stack for stack in judgement.stacks if not stack.entry.control]
+    if judgement.run.is_going:
+        return _provisional_answer(stacks)
+    if judgement.bad_gpus:
+        return _answer_for_a_bad_host(judgement, stacks)
     if len(stacks) == 1:
         return Answer(_headline_for_one_stack(judgement), _speed(judgement, rows[0]))
     return _answer_for_stacks(judgement, stacks, rows)

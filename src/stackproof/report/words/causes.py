@@ -7,6 +7,7 @@ from stackproof.diagnose.stack_diff import Pointer
 from stackproof.judge.experiments import Cost, Experiment, failures
 from stackproof.judge.explanation import Explanation
 from stackproof.report import phrases
+from stackproof.report.words import hardware
 from stackproof.system import units
 from stackproof_suites.protocol import Outcome
 
@@ -43,9 +44,11 @@ def cause(explanation: Explanation) -> Diagnosis:
 
 
 def pointer(explanation: Explanation) -> Pointer | None:
-    """Say where the rest of the run points: at its bad nodes, or else where the other stacks do."""
+    """Say where the rest of the run points: at its bad nodes or GPUs, or else where the other stacks do."""
     if explanation.bad_nodes:
         return Pointer("node", " ".join(f"Node {name} {does}." for name, does in explanation.bad_nodes))
+    if explanation.bad_gpus:
+        return Pointer("host", " ".join(map(hardware.evidence, explanation.bad_gpus)))
     return explanation.pointer
 
 

@@ -14,7 +14,7 @@ from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.report import phrases
-from stackproof.report.words import checks, decision, image, reasons
+from stackproof.report.words import checks, decision, hardware, image, reasons
 from stackproof.store import Run
 
 LONGEST_MESSAGE = 200
@@ -96,6 +96,7 @@ def _lost_packages(run: Run, stack: str) -> Iterator[str]:
 def of_run(judgement: Judgement) -> list[str]:
     run = judgement.run
     lines = [f"Node {name} {does}: the node is at fault." for name, does in judgement.bad_nodes.items()]
+    lines += [f"The host is at fault. {hardware.evidence(part)}" for part in judgement.bad_gpus]
     lines += shared_faults(judgement)
     for stack in judgement.stacks:
         lines += [f"On {stack.name}: {text}" for text in _from_checks(stack)]

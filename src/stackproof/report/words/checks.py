@@ -82,7 +82,7 @@ def tone(result: CheckResult) -> Tone:
         return "accepted" if result.accepted else "doubt"
     if result.skipped and not result.lost:
         return "skipped"
-    if result.node_at_fault or result.looks_worse or result.looks_heavier:
+    if result.hardware_at_fault or result.looks_worse or result.looks_heavier:
         return "doubt"
     if result.shared and not (result.slower or result.heavier):
         return "known"

@@ -7,7 +7,7 @@ from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import Judgement
 from stackproof.report import phrases
 from stackproof.report.phrases import counted
-from stackproof.report.words import tallies, workloads
+from stackproof.report.words import hardware, tallies, workloads
 from stackproof.report.words.decision import failed_in_nccl
 from stackproof.store import Run
 from stackproof.system import units
@@ -25,6 +25,21 @@ def _clean_starts(judgement: Judgement) -> str | None:
     return (
         f"{whose} {at_least}{counted(fewest, 'clean start')} on all ranks: "
         f"a failure rate over {tallies.upper_bound(fewest)} is ruled out."
+    )
+
+
+def _clean_pair_starts(judgement: Judgement) -> str | None:
+    counts = [hardware.pair_starts(judgement, stack.name) for stack in judgement.stacks]
+    clean = [starts for starts in counts if starts.trials and not starts.failures]
+    if not clean:
+        return None
+    fewest = min(starts.trials for starts in clean)
+    pairs = counted(min(starts.pairs for starts in clean), "pair")
+    whose = "It had" if len(counts) == 1 else "Each stack whose pair starts were all clean had"
+    at_least = "" if len({(starts.trials, starts.pairs) for starts in clean}) == 1 else "at least "
+    return (
+        f"{whose} {at_least}{counted(fewest, 'clean start')} on {pairs} of GPUs: "
+        f"on a pair, a failure rate over {tallies.upper_bound(fewest)} is ruled out."
     )
 
 
@@ -54,8 +69,7 @@ def tested(judgement: Judgement) -> list[str]:
         lines.append(f"Within one node, and across up to {len(nodes)}.")
     if sizes := _message_sizes(run):
         lines.append(f"Messages of {units.show_bytes(min(sizes))} to {units.show_bytes(max(sizes))}.")
-    if clean_starts := _clean_starts(judgement):
-        lines.append(clean_starts)
+    lines += filter(None, (_clean_starts(judgement), _clean_pair_starts(judgement)))
     return lines or ["Nothing."]
 
 
@@ -92,7 +106,8 @@ def _checks_not_tested(judgement: Judgement) -> Iterator[str]:
         groups = ", ".join(counted(len(names), group.noun) for group, names in traits.by_group(manifest, left_out))
         yield f"Left out by the {manifest.profile} profile: {groups}."
     if skipped := list(dict.fromkeys(result.check for result in not_run if result.check not in left_out)):
-        yield f"Skipped on some or all stacks: {phrases.listed(skipped)}."
+        why = "Not run yet" if judgement.run.is_going else "Skipped on some or all stacks"
+        yield f"{why}: {phrases.listed(skipped)}."
     unsettled = [
         comparison.series.check
         for comparison in judgement.comparisons

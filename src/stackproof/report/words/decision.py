@@ -10,7 +10,7 @@ from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.judge.workloads import Doubt
 from stackproof.report import phrases
 from stackproof.report.phrases import counted
-from stackproof.report.words import checks, comparisons, memory, reasons
+from stackproof.report.words import checks, comparisons, hardware, memory, reasons
 from stackproof.store import GuardFailure, Manifest, Run
 from stackproof_suites.protocol import Outcome, Timing
 
@@ -34,6 +34,8 @@ def shared_gpus(manifest: Manifest) -> str:
 
 def label(judgement: Judgement, stack: StackResult) -> str:
     """Return a stack's verdict as people are shown it. What was compared with nothing cannot be said to regress."""
+    if judgement.run.is_going and not stack.rejected:
+        return "no finding yet"
     compared_with_nothing = stack.baseline or traits.source(judgement.run.manifest).watched
     if stack.verdict is Verdict.REGRESSES and compared_with_nothing and not stack.reasons[0].comparative:
         return "fails"
@@ -96,6 +98,8 @@ def _how_it_fails(result: CheckResult) -> str:
     if len(result.trials) == 1:
         return f"it {does} in {result.check}"
     trials = "start-ups" if result.traits.plain_start else f"trials of {result.check}"
+    if result.traits.on_pairs:
+        trials = "start-ups on pairs of GPUs"
     return f"it {does} in {result.worst_count} of {len(result.trials)} {trials}"
 
 
@@ -247,6 +251,8 @@ def sentence(judgement: Judgement, stack: StackResult) -> str:
         return _failed_job_sentence(judgement, stack, failed)
     if stack.rejected:
         return f"{_rejection(judgement, stack)}: {_trouble(stack)}"
+    if judgement.bad_gpus:
+        return f"No decision on {stack.name}: the host is at fault, in {hardware.named(judgement.bad_gpus)}."
     if stack.verdict is Verdict.INCOMPLETE:
         return f"No decision on {stack.name}: {_what_is_lacking(stack)}."
     if stack.verdict is Verdict.INCONCLUSIVE:
@@ -258,8 +264,11 @@ def why(judgement: Judgement, stack: StackResult) -> str | None:
     """Say what keeps a stack from passing, for a place where its name and its verdict stand already."""
     if not stack.reasons:
         return None
+    if not stack.rejected and judgement.run.is_going:
+        return None
     if not stack.rejected:
-        return reasons.text_of(stack.reasons[0])
+        on_the_host = [reason for reason in stack.reasons if isinstance(reason.fact, facts.BadGpus)]
+        return reasons.text_of((on_the_host or stack.reasons)[0])
     if failed := failed_job(judgement, stack):
         return phrases.sentence(job_detail(failed) or f"the job {job_does(failed)}")
     trouble = _trouble(stack)

@@ -12,7 +12,7 @@ from stackproof.judge.facts import Limit, Obstacle
 from stackproof.judge.memory import Use
 from stackproof.judge.reasons import Reason
 from stackproof.report.phrases import MOST_LISTED, counted, listed, sentence
-from stackproof.report.words import checks, comparisons, memory, tallies
+from stackproof.report.words import checks, comparisons, hardware, memory, tallies
 from stackproof.store import Earlier, Fault, GuardFailure
 from stackproof_suites.protocol import Phase
 from stackproof_suites.watch.output_files import MOST_FILES
@@ -163,8 +163,14 @@ def _unsettled(doubt: facts.Unsettled) -> str:
         )
     if doubt.obstacle is Obstacle.ONE_LOG:
         sentences.append("Run the two sides in turns, and join each side's eight or more logs into one file.")
-    elif doubt.across_runs:
-        sentences.append("Make both runs again with more --rounds, and compare those.")
+    elif doubt.outlook and doubt.outlook.detectable:
+        smallest = f"{math.ceil(doubt.outlook.detectable * 100)}%"
+        sentences.append(
+            f"This host is too noisy to settle that: even with {doubt.outlook.rounds} rounds, the smallest change that "
+            f"it can detect is {smallest}. Use a quieter host, or settle for --threshold {smallest}."
+        )
+    elif doubt.outlook and doubt.across_runs:
+        sentences.append(f"Make both runs again with --rounds {doubt.outlook.rounds}, and compare those.")
     return " ".join(sentences)
 
 
@@ -248,6 +254,11 @@ def _bad_nodes(nodes: facts.BadNodes) -> str:
 
 
 @fact.register
+def _bad_gpus(bad: facts.BadGpus) -> str:
+    return f"No stack can pass on this host, because of {hardware.named(bad.parts)}. {hardware.advice(bad.parts)}"
+
+
+@fact.register
 def _limit(limit: Limit) -> str:
     return _LIMITS[limit]
 
@@ -260,6 +271,8 @@ def _earlier(earlier: Earlier) -> str:
 def text_of(reason: Reason) -> str:
     if reason.nodes_at_fault:
         return f"Node {', '.join(reason.nodes_at_fault)} is at fault, and not the stack. {fact(reason.fact)}"
+    if reason.gpus_at_fault:
+        return f"The host is at fault, and not the stack. {fact(reason.fact)}"
     return fact(reason.fact)
 
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from stackproof.judge import traits
 from stackproof.judge.enums import Change
+from stackproof.report.phrases import counted
 from stackproof.report.summary import Cell, Column, Figure, Loss, Overview, Starts, Summary, Table
 from stackproof.report.words import tallies
 from stackproof.system import units
-from stackproof_suites.protocol import Observed
+from stackproof_suites.protocol import Observed, Outcome
 
+PAIRS_NOTE = "A start on a pair of GPUs meets neither NVLS nor a full ring, so pair starts are counted apart."
 AS_A_FACTOR_FROM = 3  # "+640%" is hard to read
 
 
@@ -74,6 +76,15 @@ def _starts_cell(starts: Starts) -> Cell:
     if not starts.failures:
         return Cell(value=count, interval=f"rate under {tallies.upper_bound(starts.trials)}")
     return Cell(value=count, interval=f"rate {tallies.between(starts.failures, starts.trials)}", judged=Change.WORSE)
+
+
+def _data_cell(summary: Summary, stack: str) -> Cell:
+    """Say whether the checks so far gave right data. A hazard may give wrong data on any stack."""
+    checks = [check for check in summary.checks if check.stack == stack and check.must_be_ok]
+    if wrong := [check.check for check in checks if check.worst is Outcome.WRONG]:
+        return Cell(value="wrong", interval=f"in {wrong[0]}", judged=Change.WORSE)
+    right = sum(bool(check.outcomes.get(Outcome.OK)) for check in checks)
+    return Cell(value="right", interval=f"in {counted(right, 'check')}") if right else Cell()
 
 
 def _loss_cell(loss: Loss | None, step: int, is_last_step: bool) -> Cell:
@@ -145,6 +156,10 @@ def _columns(summary: Summary) -> Iterator[Column]:
     if _shows_starts(summary):
         starts = [_starts_cell(stack.starts) for stack in summary.stacks]
         yield Column(title="Failed starts", hint="hangs and errors", cells=starts)
+    on_pairs = [_starts_cell(stack.pair_starts) for stack in summary.stacks]
+    yield Column(title="Failed pair starts", hint="no NVLS, no full ring", cells=on_pairs)
+    if summary.provisional:  # at the end, the verdict says this
+        yield Column(title="Data", hint="so far", cells=[_data_cell(summary, stack.name) for stack in summary.stacks])
     memory = "GPU memory" if summary.device == "cuda" else "Host memory"
     yield Column(title=memory, hint="before the model", cells=[_cell(row.memory) for row in rows])
     for check in dict.fromkeys(row.check for row in summary.workloads):
@@ -162,4 +177,6 @@ def first_table(summary: Summary) -> Table:
     if any(cell.change for column in columns for cell in column.cells):
         origin = "run 1" if summary.compared else "the baseline"
         change_note = f"Changes are from {origin}, with 95% intervals in brackets."
+    if any(stack.pair_starts.trials for stack in summary.stacks):
+        change_note = f"{change_note} {PAIRS_NOTE}".strip()
     return Table(columns=columns, benchmark_note=benchmark_note, change_note=change_note)

@@ -1,6 +1,7 @@
 """The cases that every collective goes through."""
 
 import contextlib
+import functools
 import re
 from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
@@ -149,16 +150,23 @@ def _run_form(rank: Rank, collective: Collective, form: str, cases: List[Case], 
                 rank.shows(part)
 
 
-def run(collective: Collective, rank: Rank) -> None:
-    """Put each of the stack's forms of this collective through every case."""
-    forms = collectives.working_forms(rank, collective)
-    for form in set(collective.forms) - set(forms):
-        rank.note(f"{form} left out: this stack lacks it on {rank.device.backend}")
+@functools.lru_cache(maxsize=None)
+def _subgroup(rank: Rank) -> Group:
+    """Return the subgroup that the checks of a launch share, since a communicator takes seconds to make."""
     # Without rank 0 where possible, so that places in the group differ from ranks in the world.
     subgroup = rank.new_group(range(1 if rank.size > 2 else 0, rank.size))
     if rank.rank in subgroup.members:
         # On torch 2.3 and 2.4 the others wait in new_group until the members first use the group.
         rank.all_reduce(subgroup)
+    return subgroup
+
+
+def run(collective: Collective, rank: Rank) -> None:
+    """Put each of the stack's forms of this collective through every case."""
+    forms = collectives.working_forms(rank, collective)
+    for form in set(collective.forms) - set(forms):
+        rank.note(f"{form} left out: this stack lacks it on {rank.device.backend}")
+    subgroup = _subgroup(rank)
     cases = list(_cases(rank, collective))
     no_empty = collectives.lacks(rank, collectives.COLLECTIVES["all_reduce"], "all_reduce", "float32", count=0)
     if no_empty:
@@ -166,6 +174,5 @@ def run(collective: Collective, rank: Rank) -> None:
         cases = [case for case in cases if case.elements]
     for form in forms:
         _run_form(rank, collective, form, cases, subgroup)
-    rank.largest(0)  # no rank drops the subgroup while another still uses it
+    rank.largest(0)  # the ranks outside the subgroup wait here, and not in the next check
     rank.device.release()
-    rank.drop_group(subgroup)

@@ -33,7 +33,7 @@ def dtype_mismatch(rank: Rank) -> None:
     rank.leave()
 
 
-@check("hazard/group-order", "Ranks that create their groups in different orders", starts=2, least_ranks=3)
+@check("hazard/group-order", "Ranks that create their groups in different orders", starts=2, enough_ranks=3)
 def group_order(rank: Rank) -> None:
     rank.start()
     members = {"pair": [0, 1], "all": list(range(rank.size))}
@@ -73,7 +73,7 @@ def _lose_last_rank(rank: Rank, number: int) -> None:
 
 
 # On three GPUs, because up to 2.28.3 NCCL does not use NVLS on two.
-@check("hazard/rank-killed", "A rank that the out-of-memory killer takes", priority=2, least_ranks=3)
+@check("hazard/rank-killed", "A rank that the out-of-memory killer takes", priority=2, enough_ranks=3)
 def rank_killed(rank: Rank) -> None:
     _lose_last_rank(rank, signal.SIGKILL)
 

@@ -56,14 +56,19 @@ def _leave(rank: Rank) -> None:
     rank.leave()
 
 
-@check("init/default-backend", "A job that names no backend")
+@check("init/default-backend", "A job that names no backend", enough_ranks=2)
 def default_backend(rank: Rank) -> None:
     with optional.perhaps_not_on_cpu(rank, "default backend"):  # early releases want NCCL too, GPU or not
         _start(rank, None, eager=False)
     _leave(rank)
 
 
-@check("init/default-backend-cpu", "A job that names no backend, and sums a metric on the CPU", needs=gpus(1))
+@check(
+    "init/default-backend-cpu",
+    "A job that names no backend, and sums a metric on the CPU",
+    needs=gpus(1),
+    enough_ranks=2,
+)
 def default_backend_cpu(rank: Rank) -> None:
     """Sum a CPU tensor. Only some releases give such a job Gloo too, so only losing that is a finding."""
     _start(rank, None, eager=False)
@@ -79,7 +84,9 @@ def default_backend_cpu(rank: Rank) -> None:
         raise Missing(f"no backend for CPU tensors unless one is named ({refusal})")
 
 
-@check("init/mixed-backend", "A job that sends CPU tensors over Gloo and GPU tensors over NCCL", starts=2)
+@check(
+    "init/mixed-backend", "A job that sends CPU tensors over Gloo and GPU tensors over NCCL", starts=2, enough_ranks=4
+)
 def mixed_backend(rank: Rank) -> None:
     backend = "cpu:gloo,cuda:nccl" if isinstance(rank.device, device.Cuda) else "cpu:gloo"
     _start(rank, backend)
@@ -92,7 +99,7 @@ def mixed_backend(rank: Rank) -> None:
     _leave(rank)
 
 
-@check("init/device-mesh", "A DeviceMesh that cannot be made once device_id is passed", starts=2)
+@check("init/device-mesh", "A DeviceMesh that cannot be made once device_id is passed", starts=2, enough_ranks=4)
 def device_mesh(rank: Rank) -> None:
     """Make a mesh over a backend named by device. The training checks cover the backend's plain name."""
     optional.init_device_mesh()

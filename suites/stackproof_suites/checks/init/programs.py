@@ -34,6 +34,15 @@ def startup(rank: Rank) -> None:
     rank.leave()
 
 
+check(
+    "init/pairs",
+    "A start that hangs once in a hundred jobs, or on one GPU or link alone",
+    vital=True,
+    on_pairs=True,
+    thorough=True,
+)(startup)
+
+
 def start_and_leave(rank: Rank) -> None:
     """Run the smallest whole job, with its ranks in whatever order they come."""
     rank.start()
@@ -105,18 +114,22 @@ def _start_late(rank: Rank, late: int) -> None:
     start_and_leave(rank)
 
 
-@check("init/late-rank", "One rank that is slow to arrive, as after loading data", pause_s=LATE_S)
+@check("init/late-rank", "One rank that is slow to arrive, as after loading data", pause_s=LATE_S, enough_ranks=2)
 def late_rank(rank: Rank) -> None:
     _start_late(rank, rank.size - 1)
 
 
-@check("init/late-master", "Ranks that connect before rank 0 has opened the store", pause_s=2 * LATE_S)
+@check("init/late-master", "Ranks that connect before rank 0 has opened the store", pause_s=2 * LATE_S, enough_ranks=2)
 def late_master(rank: Rank) -> None:
     _start_late(rank, 0)
 
 
 @check(
-    "init/reinit", "A process that trains again, as in a sweep or a restart", timing=Timing.START, starts=REINIT_ROUNDS
+    "init/reinit",
+    "A process that trains again, as in a sweep or a restart",
+    timing=Timing.START,
+    starts=REINIT_ROUNDS,
+    enough_ranks=4,
 )
 def reinit(rank: Rank) -> None:
     for port in range(REINIT_ROUNDS):
@@ -125,7 +138,11 @@ def reinit(rank: Rank) -> None:
 
 
 @check(
-    "init/subgroups", "The many overlapping groups of tensor and pipeline parallelism", timing=Timing.START, starts=10
+    "init/subgroups",
+    "The many overlapping groups of tensor and pipeline parallelism",
+    timing=Timing.START,
+    starts=10,
+    enough_ranks=4,
 )
 def subgroups(rank: Rank) -> None:
     rank.start(master_first=True)
@@ -176,6 +193,7 @@ def _upper_half(ranks: int) -> List[Slot]:
     layout=_upper_half,
     launcher="cold",
     needs=gpus(4),
+    enough_ranks=4,
     one_node=True,
 )
 def gpu_subset(rank: Rank) -> None:
@@ -194,6 +212,7 @@ def _needs_gpus_for_two_jobs(features: Features) -> Optional[str]:
     "Two users' jobs on one machine that disturb each other",
     layout=two_jobs,
     needs=_needs_gpus_for_two_jobs,
+    enough_ranks=4,
     one_node=True,
 )
 def side_by_side(rank: Rank) -> None:
@@ -217,7 +236,13 @@ def under_load(rank: Rank) -> None:
     start_and_leave(rank)
 
 
-@check("init/ddp", "Training that stops at the DDP wrapper, or whose replicas drift apart", starts=2, trains=True)
+@check(
+    "init/ddp",
+    "Training that stops at the DDP wrapper, or whose replicas drift apart",
+    starts=2,
+    trains=True,
+    enough_ranks=4,
+)
 def ddp(rank: Rank) -> None:
     rank.start()
     _train(rank)

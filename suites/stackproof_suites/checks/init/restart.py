@@ -59,6 +59,7 @@ check(
     needs=NEEDS_RESTARTS,
     one_node=True,
     thorough=True,
+    enough_ranks=2,
     starts=2,
     pause_s=LATE_S,
 )(restarted)

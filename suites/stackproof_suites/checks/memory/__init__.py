@@ -18,5 +18,6 @@ _check(
     takes_readings=True,
     starts=leak.STARTS,
     work_s=4,
+    enough_ranks=4,
 )(leak.run)
 _check("memory/stray-context", "GPU 0 that fills up with a context from every rank", needs=gpus(2))(stray.run)

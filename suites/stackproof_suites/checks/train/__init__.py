@@ -1,4 +1,4 @@
-"""Training features against one unsharded model. All of these share one launch."""
+"""Training features against one unsharded model. Those on the same number of ranks share one launch."""
 
 import functools
 
@@ -7,7 +7,8 @@ from stackproof_suites.checks.train import behaviour, checkpoint, compiled, ddp,
 
 group("train", "Training: must match one unsharded model", noun="training check", place=33)
 
-_check = functools.partial(check, joined=True, trains=True, thorough=True)
+# Four ranks make a mesh of two by two, and on a host with an NVSwitch they use it.
+_check = functools.partial(check, joined=True, trains=True, thorough=True, enough_ranks=4)
 
 _check("train/ddp", "Wrong gradients with accumulation, unused parameters or uneven inputs")(ddp.run)
 _check("train/fsdp", "A loss that goes astray under FullyShardedDataParallel")(sharded.fsdp)
@@ -19,5 +20,8 @@ _check("train/pipeline", "Gradients that are lost or scaled wrongly between pipe
 _check("train/checkpoint", "A job that resumes with other weights or optimizer state than it saved")(checkpoint.run)
 _check("train/checkpoint-upgrade", "Checkpoints that cannot be read after the upgrade", hands_over=True)(upgrade.run)
 _check("train/behaviour", "A loss that does not repeat after the upgrade, though nothing is wrong")(behaviour.run)
-_check("train/compile", "A DDP job that fails or drifts once torch.compile traces it", work_s=10)(compiled.traced)
-_check("train/inductor", "The same once torch.compile generates its kernels", work_s=40)(compiled.generated)
+
+# Every rank compiles the same program, and its GPU idles meanwhile.
+_compiling = functools.partial(_check, enough_ranks=2)
+_compiling("train/compile", "A DDP job that fails or drifts once torch.compile traces it", work_s=10)(compiled.traced)
+_compiling("train/inductor", "The same once torch.compile generates its kernels", work_s=40)(compiled.generated)
