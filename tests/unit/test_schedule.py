@@ -29,7 +29,8 @@ def test_fifteen_minutes_on_eight_gpus_cut_nothing_and_are_used_up():
     judgement = run(host, Stack(), only=STARTS_AND_HAZARDS, budget=900)
     assert outcome(judgement) == (["pass"], 0)
     assert cut(judgement) == []
-    assert len(judgement.run.starts["a"]) >= 45
+    assert len(judgement.run.starts["a"]) >= 30
+    assert len(judgement.run.of("a", "init/pairs")) >= 250
     assert 14.5 < minutes_per_stack(host, judgement) <= 15
 
 

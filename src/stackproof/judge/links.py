@@ -5,7 +5,7 @@ more often than the others do, and on every stack.
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from stackproof.judge import rates, traits
@@ -44,92 +44,104 @@ def on_sound_parts(trials: Iterable[Trial], bad: Sequence[BadPart]) -> list[Tria
     return [trial for trial in trials if not any(part.is_in(trial.pair) for part in bad)]
 
 
-def _failed(trials: Iterable[Trial]) -> list[Trial]:
-    return [trial for trial in trials if trial.outcome is not Outcome.OK]
+@dataclass
+class _Tally:
+    """One stack's starts on one link."""
+
+    stack: str
+    ends: Ends
+    starts: int = 0
+    failed: int = 0
+    planned: int = 0  # the starts up to its first failure. Those after it may have been made because of it
 
 
-def _using(trials: Iterable[Trial], gpus: Iterable[GpuName]) -> list[Trial]:
-    wanted = set(gpus)
-    return [trial for trial in trials if wanted <= set(trial.pair)]
+def _tallies(run: Run) -> list[_Tally]:
+    by_link: dict[tuple[str, Ends], _Tally] = {}
+    for stack in run.entries:
+        for trial in starts_of(run, stack):
+            ends = frozenset(trial.pair)
+            tally = by_link.setdefault((stack, ends), _Tally(stack, ends))
+            tally.starts += 1
+            tally.planned += not tally.failed
+            tally.failed += trial.outcome is not Outcome.OK
+    return list(by_link.values())
 
 
-def _without_retests(trials: Sequence[Trial]) -> list[Trial]:
-    """Leave out each link's starts after its first failure. Those were made because it had failed."""
-    failed: set[tuple[str, Ends]] = set()
-    kept = []
-    for trial in trials:
-        key = (trial.stack, frozenset(trial.pair))
-        if key not in failed:
-            kept.append(trial)
-        if trial.outcome is not Outcome.OK:
-            failed.add(key)
-    return kept
+def _using(tallies: Iterable[_Tally], gpus: Ends) -> list[_Tally]:
+    return [tally for tally in tallies if gpus <= tally.ends]
 
 
-def _p_against_the_rest(failed: int, starts: int, gpus: Ends, trials: Sequence[Trial]) -> float:
-    others = [trial for trial in _without_retests(trials) if not gpus <= set(trial.pair)]
-    return rates.p_more(failed, starts, len(_failed(others)), len(others))
+def _apart_from(tallies: Iterable[_Tally], bad: Sequence[BadPart]) -> list[_Tally]:
+    return [tally for tally in tallies if not any(part.is_in(tally.ends) for part in bad)]
 
 
-def _fails_on_every_stack(gpus: Ends, trials: Sequence[Trial]) -> bool:
-    return {trial.stack for trial in _failed(_using(trials, gpus))} == {trial.stack for trial in trials}
+def _of_all_starts(tallies: Sequence[_Tally]) -> tuple[int, int]:
+    """Count the failures and the starts."""
+    return sum(tally.failed for tally in tallies), sum(tally.starts for tally in tallies)
 
 
-def _p_of_gpu(gpu: GpuName, trials: Sequence[Trial]) -> float:
-    its = _without_retests(_using(trials, [gpu]))
-    tried = {frozenset(trial.pair) for trial in its}
-    failing = {frozenset(trial.pair) for trial in _failed(its)}
-    if len(failing) < LEAST_PARTNERS or 2 * len(failing) <= len(tried):
+def _of_planned_starts(tallies: Sequence[_Tally]) -> tuple[int, int]:
+    return sum(bool(tally.failed) for tally in tallies), sum(tally.planned for tally in tallies)
+
+
+def _p_against_the_rest(failed: int, starts: int, gpus: Ends, tallies: Sequence[_Tally]) -> float:
+    others = [tally for tally in tallies if not gpus <= tally.ends]
+    return rates.p_more(failed, starts, *_of_planned_starts(others))
+
+
+def _p_of_gpu(gpu: Ends, tallies: Sequence[_Tally]) -> float:
+    its = _using(tallies, gpu)
+    failing = {tally.ends for tally in its if tally.failed}
+    if len(failing) < LEAST_PARTNERS or 2 * len(failing) <= len({tally.ends for tally in its}):
         return 1.0
-    return _p_against_the_rest(len(_failed(its)), len(its), frozenset([gpu]), trials)
+    return _p_against_the_rest(*_of_planned_starts(its), gpu, tallies)
 
 
-def _p_of_link(ends: Ends, trials: Sequence[Trial]) -> float:
-    its = _using(trials, ends)
-    failed = len(_failed(its))
+def _p_of_link(ends: Ends, tallies: Sequence[_Tally]) -> float:
+    failed, starts = _of_all_starts(_using(tallies, ends))
     if failed < LEAST_LINK_FAILURES:
         return 1.0
     # The first failure is why the link is looked at, so it is no evidence.
-    return _p_against_the_rest(failed - 1, len(its) - 1, ends, trials)
+    return _p_against_the_rest(failed - 1, starts - 1, ends, tallies)
 
 
-def _in_order(gpus: Iterable[GpuName]) -> tuple[GpuName, ...]:
-    return tuple(sorted(gpus, key=lambda gpu: (gpu.node or "", gpu.index)))
+def _part(gpus: Ends, tallies: Sequence[_Tally], failed_alone: int = 0) -> BadPart:
+    in_order = sorted(gpus, key=lambda gpu: (gpu.node or "", gpu.index))
+    return BadPart(tuple(in_order), *_of_all_starts(_using(tallies, gpus)), failed_alone)
 
 
-def _part(gpus: Iterable[GpuName], trials: Sequence[Trial], failed_alone: int = 0) -> BadPart:
-    its = _using(trials, gpus)
-    return BadPart(_in_order(gpus), len(_failed(its)), len(its), failed_alone)
+def _significant(
+    suspects: Set[Ends], p_of: Callable[[Ends, Sequence[_Tally]], float], tallies: Sequence[_Tally]
+) -> list[BadPart]:
+    """Return the suspects that fail more often than the rest, and on every stack."""
+    stacks = {tally.stack for tally in tallies}
+    bad = []
+    for gpus in suspects:
+        on_every_stack = {tally.stack for tally in _using(tallies, gpus) if tally.failed} == stacks
+        if on_every_stack and p_of(gpus, tallies) <= ALPHA / len(suspects):
+            bad.append(_part(gpus, tallies))
+    return sorted(bad, key=lambda part: [(gpu.node or "", gpu.index) for gpu in part.gpus])
 
 
-def _unfit_gpus(run: Run, trials: Sequence[Trial]) -> list[BadPart]:
+def _unfit_gpus(run: Run, tallies: Sequence[_Tally]) -> list[BadPart]:
     """Return the GPUs that failed alone, unless every stack fails so often that this may be chance."""
-    unfit = [_part([record.gpu], trials, record.tries) for record in run.unfit_gpus]
-    by_stack = [on_sound_parts(starts_of(run, stack), unfit) for stack in run.entries]
-    least_rate = min((len(_failed(starts)) + 1) / (len(starts) + 2) for starts in by_stack)
+    tries = {record.gpu: record.tries for record in run.unfit_gpus}
+    unfit = [_part(frozenset([gpu]), tallies, count) for gpu, count in tries.items()]
+    least_rate = 1.0
+    for stack in run.entries:
+        failed, starts = _of_all_starts([tally for tally in _apart_from(tallies, unfit) if tally.stack == stack])
+        least_rate = min(least_rate, (failed + 1) / (starts + 2))
     return [part for part in unfit if least_rate**part.failed_alone <= ALPHA]
-
-
-def _bad_gpus(trials: Sequence[Trial]) -> list[BadPart]:
-    gpus = _in_order({gpu for trial in _failed(trials) for gpu in trial.pair})
-    bad = [gpu for gpu in gpus if _p_of_gpu(gpu, trials) <= ALPHA / len(gpus)]
-    return [_part([gpu], trials) for gpu in bad if _fails_on_every_stack(frozenset([gpu]), trials)]
-
-
-def _bad_links(trials: Sequence[Trial]) -> list[BadPart]:
-    suspects = list(dict.fromkeys(frozenset(trial.pair) for trial in _failed(trials)))
-    bad = [ends for ends in suspects if _p_of_link(ends, trials) <= ALPHA / len(suspects)]
-    return [_part(ends, trials) for ends in bad if _fails_on_every_stack(ends, trials)]
 
 
 def blamed(run: Run) -> list[BadPart]:
     """Return the GPUs and then the links that are at fault."""
-    trials = [trial for stack in run.entries for trial in starts_of(run, stack) if trial.pair]
-    if not _failed(trials):
-        return []
-    bad = _unfit_gpus(run, trials)
-    bad += _bad_gpus(on_sound_parts(trials, bad))
-    return bad + _bad_links(on_sound_parts(trials, bad))
+    tallies = _tallies(run)
+    bad = _unfit_gpus(run, tallies)
+    rest = _apart_from(tallies, bad)
+    bad += _significant({frozenset([gpu]) for tally in rest if tally.failed for gpu in tally.ends}, _p_of_gpu, rest)
+    rest = _apart_from(tallies, bad)
+    return bad + _significant({tally.ends for tally in rest if tally.failed and tally.ends}, _p_of_link, rest)
 
 
 def judged_run(run: Run, bad: Sequence[BadPart]) -> Run:
@@ -144,6 +156,6 @@ def judged_run(run: Run, bad: Sequence[BadPart]) -> Run:
     judged.trials = dict(run.trials)
     for stack in run.entries:
         own = on_sound_parts(run.of(stack, check), bad)
-        if _failed(own):
+        if any(trial.outcome is not Outcome.OK for trial in own):
             judged.trials[stack, check] = own
     return judged

@@ -249,17 +249,19 @@ def _excuse_bad_gpus(run: Run, stack: StackResult, bad: Sequence[BadPart]) -> St
     """Turn each failure that bad GPUs or links explain into a doubt. No stack passes on such a host."""
     if not bad:
         return stack
-    results = dict(stack.checks)
+    excused = {
+        check: replace(result, gpus_at_fault=bad)
+        for check, result in stack.checks.items()
+        if result.example and not result.hazard and _is_the_hosts_failure(run, result, bad)
+    }
     new_reasons = [Reason(Verdict.INCONCLUSIVE, facts.BadGpus(bad))]
     for reason in stack.reasons:
         check = traits.plain_start(run.manifest) if isinstance(reason.fact, facts.Broken) else reason.check
-        result = results.get(check or "")
-        if reason.is_finding and result and result.example and _is_the_hosts_failure(run, result, bad):
-            results[result.check] = replace(result, gpus_at_fault=bad)
+        if reason.is_finding and check in excused:
             new_reasons.append(replace(reason, verdict=Verdict.INCONCLUSIVE, gpus_at_fault=bad))
         else:
             new_reasons.append(reason)
-    return replace(stack, checks=results, reasons=new_reasons)
+    return replace(stack, checks={**stack.checks, **excused}, reasons=new_reasons)
 
 
 def _without_needless_commands(stack: StackResult) -> StackResult:

@@ -11,7 +11,7 @@ from stackproof_suites.api.registry import Check, one_job
 from stackproof_suites.protocol import Timing
 
 NEEDED_ROUNDS = 8  # of a benchmark; the profile may want more
-NEEDED_PAIR_STARTS = 300  # this many clean starts rule out a failure rate of 1%
+PAIR_STARTS_PER_STARTUP = 5  # in spare time, as they cost about that much less
 # Where many trials of a start-up check are wanted, they are split into about this many rounds.
 MOST_ROUNDS = 30
 BRIEF_ROUNDS = 10
@@ -69,8 +69,8 @@ def _profile_trials(check: Check, settings: Settings) -> int:
 
 def _pairs_item(check: Check, settings: Settings) -> Item:
     """Return the item of the starts on pairs, in which each start is a round."""
-    needed = settings.trials or max(NEEDED_PAIR_STARTS, len(links.of_gpus(settings)))
-    wanted = settings.trials or max(settings.profile.pair_starts, needed)
+    needed = settings.trials or max(settings.profile.pair_starts, len(links.of_gpus(settings)))
+    wanted = settings.trials or max(PAIR_STARTS_PER_STARTUP * settings.profile.startups, needed)
     return Item([check], wanted, bool(settings.trials), check.name in settings.promised, needed=needed)
 
 

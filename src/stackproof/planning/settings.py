@@ -31,7 +31,7 @@ class Profile:
     rounds: int
     kernel_rounds: int  # three can show only a large slowdown, and six one that is just past the threshold
     startups: int
-    pair_starts: int
+    pair_starts: int  # whatever the aim. 300 clean ones rule out a failure rate of 1%
     forked: int
     cold: int
     hazards: int
@@ -75,7 +75,7 @@ PROFILES = {
         rounds=40,
         kernel_rounds=20,
         startups=20000,
-        pair_starts=100000,
+        pair_starts=1000,
         forked=2000,
         cold=200,
         hazards=200,

@@ -11,6 +11,7 @@ from stackproof_suites.api.registry import Check
 
 # This many clean starts rule out a failure rate of 5%. Until then, spare time goes to starts alone.
 ENOUGH_STARTS = 60
+LEAST_STARTS = 30  # on all ranks, where starts on pairs take the rest of the time
 # For the time that is held back: confirming a hazard takes about this many trials, each of which may be a hang.
 CONFIRMATION_LAUNCHES = 12
 

@@ -20,7 +20,7 @@ class Budget:
     @property
     def spent_s(self) -> float:
         """Return the time spent, without waits for a cluster or hangs, for which no stack's checks should be cut."""
-        left_out_s = sum(runner.hangs.total_s + runner.supervisor.queued_s for runner in self._runners)
+        left_out_s = sum(runner.hangs.lost_s + runner.supervisor.queued_s for runner in self._runners)
         return (time.monotonic() - self._began - left_out_s) / len(self._runners)
 
     @property

@@ -20,10 +20,20 @@ class Hangs:
         self._limit_s = HUNG_SHARE * budget_s
         self._seconds_by_check: dict[str, float] = defaultdict(float)
         self._given_up: set[str] = set()
+        self._first_start_s = 0.0
 
     @property
     def total_s(self) -> float:
         return sum(self._seconds_by_check.values())
+
+    @property
+    def lost_s(self) -> float:
+        """Return the time that no budget pays for."""
+        return self.total_s + self._first_start_s
+
+    def add_first_start(self, seconds: float) -> None:
+        """Note a first start that hung. Its deadline is far longer than any other, so it does not stop the stack."""
+        self._first_start_s = seconds
 
     def add(self, check: str, seconds: float) -> None:
         self._seconds_by_check[check] += seconds

@@ -173,6 +173,7 @@ class PairStarts:
         """Run a start, and yield whenever it waits. Tell whether it failed so that its GPUs had to be proved."""
         runner, link = start
         tags = Tags(self._begun[runner].total(), overlapped=True, pair=list(link))
+        was_a_retest = self._is_retest(start)
         self._begun[runner][link] += 1
         began = time.monotonic()
         job = runner.submit([on_gpus(self.item.check, self._settings, link, tags)])
@@ -185,7 +186,7 @@ class PairStarts:
             yield from self._prove(start)
         else:
             self._latest_s = [*self._latest_s[-len(self._links) :], time.monotonic() - began]
-        if self._failures or any(launch.failures for launch in launches):
+        if was_a_retest or self._has_unexplained_gpus or any(launch.failures for launch in launches):
             self._review()
         self.item.rounds = min(
             (self._begun[other].total() for other in self._runners if self._goes_on(other)), default=self.item.wanted

@@ -56,10 +56,11 @@ class Schedule:
         for item in self._items:
             if item.check.on_pairs and guard:
                 self._pairs = PairStarts(item, runners, settings, writer, self._budget, guard, pace)
-        self._pool = Pool(settings, writer.run, progress, self._pairs, self._after_a_launch)
+        self._pool = Pool(settings, writer.run, progress, self._pairs, self._after_a_launch_in_the_pool)
         hazards = stages.hazards_among(self._items)
         self._hazards = Hazards(hazards, runners, settings, writer.run, self._pool, self._budget, pace)
         self._interim = Interim(writer.run, show)
+        self._last_news = (0, False)
         self._shown_tallies: dict[str, str] = {}  # by check
 
     def run(self) -> None:
@@ -109,12 +110,23 @@ class Schedule:
                 runner.stop_running_checks(SkipCause.HOST, f"not run: the fault of {hardware.named(bad)} came first")
         return True
 
+    def _links_are_cleared(self) -> bool:
+        return not self._pairs or self._pairs.has_cleared_the_links
+
     def _after_a_launch(self) -> None:
         self._interim.keep_up()
         if self._settings.fail_fast and not self._all_have_stopped():
-            cleared = not self._pairs or self._pairs.has_cleared_the_links
             slower = self._settler.shown_slower()
-            fail_fast.stop_settled(self._writer.run, self._runners, slower, cleared, self._progress)
+            fail_fast.stop_settled(self._writer.run, self._runners, slower, self._links_are_cleared(), self._progress)
+
+    def _after_a_launch_in_the_pool(self) -> None:
+        """Such a launch is not timed. So unless it failed, or cleared a link, the run need not be judged again."""
+        news = (self._writer.run.failed_trials, self._links_are_cleared())
+        if news == self._last_news:
+            self._interim.keep_up()
+        else:
+            self._after_a_launch()
+        self._last_news = news
 
     def _all_have_stopped(self) -> bool:
         return all(runner.stopped for runner in self._runners)
@@ -140,6 +152,7 @@ class Schedule:
                 self._repeat(list(goals), reserved_s)
             case Stage.HAZARDS:
                 self._run_hazards(goals)
+                self._make_the_least_starts()
             case Stage.LAST_REPEATS:
                 self._hazards.confirm_the_rest()
                 self._repeat(list(goals), reserved_s)
@@ -247,6 +260,13 @@ class Schedule:
         for item in dict.fromkeys(repeated):
             self._confirm(item)
         self._show_tallies(items)
+
+    def _make_the_least_starts(self) -> None:
+        """Starts on all ranks give way to those on pairs, but only so far."""
+        for item in self._items:
+            if self._pairs and item.check.plain_start and self._rounds.starts < stages.LEAST_STARTS:
+                lacking = stages.LEAST_STARTS - self._rounds.starts
+                self._bring_to(item, min(item.rounds + lacking, item.wanted_rounds))
 
     def _run_hazards(self, goals: dict[Item, int]) -> None:
         self._hazards.run_first_trials(goals)

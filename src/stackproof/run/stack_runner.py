@@ -149,6 +149,8 @@ class StackRunner:
         """Derive the stack's deadlines and its pace from its first start."""
         self._healthy = not launch.failures
         self._has_hung = launch.hung
+        if launch.hung:
+            self.hangs.add_first_start(launch.seconds)
         phases_s = {} if launch.hung else dict(launch.phases_s)
         self._set_deadlines(deadlines.derive(self._settings.device, phases_s, self._pace.import_s))
         import_phase_s = phases_s.pop(Phase.IMPORT, 0.0)

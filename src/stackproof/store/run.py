@@ -56,6 +56,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     forecast: Forecast | None = None
+    failed_trials: int = 0
     resumed: bool = False
     end: End | None = None
 
@@ -130,6 +131,7 @@ class Run:
         if kind in self._outcomes and trial.evidence.ranks:
             trial = trial.model_copy(update={"evidence": Evidence()})
         self._outcomes.add(kind)
+        self.failed_trials += trial.outcome is not Outcome.OK
         self.trials.setdefault((trial.stack, trial.check), []).append(trial)
 
     def _add_about_the_run(self, record: UnfitGpu | Note | Fault | Forecast | Resume | End) -> None:

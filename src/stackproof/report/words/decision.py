@@ -155,8 +155,8 @@ def _trouble(stack: StackResult) -> str:
     else:
         text = _shortcoming(failing[0])
     text += _cause_and_cure(stack)
-    if len(failing) > 1:
-        text += f". {counted(len(failing) - 1, 'more check')} showed trouble"
+    if more := sum(not result.hardware_at_fault for result in failing[1:]):
+        text += f". {counted(more, 'more check')} showed trouble"
     return text + "."
 
 
