@@ -9,7 +9,7 @@ import pytest
 import pretend_gpus
 from support.harness import ROOT, Cli, unavailable
 
-LONGEST = "gpu_kit containers training kernels faults cuda watch real_jobs recovery real_stacks why"
+LONGEST = "gpu_kit containers training kernels faults pairs cuda watch real_jobs recovery real_stacks why"
 
 
 def pytest_configure(config):

@@ -3,12 +3,15 @@ import sys
 from benchmark import (
     detection,
     endurance,
+    estimates,
     explain,
     image_cost,
     parsers,
     planner,
+    rare_hangs,
     report,
     scale,
+    settling,
     simulation,
     speed,
     standalone,
@@ -17,6 +20,7 @@ from benchmark import (
 
 PARTS = {
     "startup": speed.startup_rate,
+    "fork": speed.against_a_bare_fork,
     "overhead": speed.overhead,
     "memory": speed.memory,
     "quick": speed.quick_profile,
@@ -35,6 +39,9 @@ PARTS = {
     "cost": image_cost.figures,
     "budget": planner.spending,
     "decisions": planner.decisions,
+    "rare-hangs": rare_hangs.figures,
+    "settling": settling.figures,
+    "estimates": estimates.figures,
 }
 # Each takes up to half an hour.
 ON_REQUEST = {"soak": endurance.soak, "control": endurance.against_itself, "detection": detection.figures}

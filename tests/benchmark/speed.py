@@ -1,5 +1,6 @@
 """Speed and memory, through the real command, beside bare torch on the same stack."""
 
+import itertools
 import os
 import shutil
 import statistics
@@ -16,6 +17,18 @@ from support.harness import DOUBLES, HERE, Cli, doubled, loopback_only
 
 STARTUPS = 900
 LARGEST = 256 << 20
+FORKS = 200
+# Starts on CPU overlap, and the bare forks do not. This runs them one at a time too, and says when each has ended.
+_ONE_AT_A_TIME = """
+import sys, time
+from stackproof.run import rounds, stack_runner
+rounds.UNTIMED_LANES = 1
+record_start = stack_runner.StackRunner.record_start
+def recording(runner, launch):
+    print("ended", time.monotonic(), launch.tags.overlapped, file=sys.stderr)
+    record_start(runner, launch)
+stack_runner.StackRunner.record_start = recording
+"""
 
 
 def _bare(size, batches, **env):
@@ -37,6 +50,39 @@ def startup_rate():
     theirs = statistics.median(loop)
     measured = f"{theirs / ours:.0f}x ({ours * 1000:.0f} ms, the supervisor's start included, against {theirs:.1f} s)"
     yield Figure("start-up trials against a torchrun loop", measured, "100x or more", theirs / ours >= 100)
+
+
+def _bare_fork_s():
+    command = [*loopback_only(), sys.executable, Path(__file__).with_name("bare_fork.py"), str(FORKS)]
+    return float(subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout)
+
+
+def _seconds_between_starts():
+    """The mean time from one start's record to the next: within a stack's turn, and from one turn to the next."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Cli(folder, first=f"exec({_ONE_AT_A_TIME!r})").matrix(HERE, "--trials", FORKS, only=["init/startup"])
+    ends = [line.split()[1:] for line in result.err.splitlines() if line.startswith("ended ")]
+    gaps = {"True": [], "False": []}
+    for (before, _), (now, within_a_turn) in itertools.pairwise(ends):
+        gaps[within_a_turn].append(float(now) - float(before))
+    return statistics.mean(gaps["True"]), statistics.median(gaps["False"])
+
+
+def _seconds_per_overlapping_start():
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [Cli(folder).matrix(HERE, "--trials", count, only=["init/startup"]) for count in (1, 1 + FORKS)]
+        one, many = (result.records("end")[0]["seconds"] for result in runs)
+    return (many - one) / FORKS
+
+
+def against_a_bare_fork():
+    turns = [(_bare_fork_s(), *_seconds_between_starts()) for _ in range(3)]
+    ratio = statistics.median(ours / bare for bare, ours, _ in turns)
+    bare, ours, first = (statistics.median(column) * 1000 for column in zip(*turns, strict=True))
+    measured = f"{ratio:.2f}x ({ours:.0f} ms against {bare:.0f} ms; the first of a stack's turn takes {first:.0f} ms)"
+    yield Figure("a start on CPU, one at a time, against a bare fork", measured, "at most 1.2x", ratio <= 1.2)
+    ratio = _seconds_per_overlapping_start() / _bare_fork_s()
+    yield Figure("the same as a run makes them, three at a time", f"{ratio:.2f}x", "at most 1.2x", ratio <= 1.2)
 
 
 def overhead():

@@ -59,10 +59,26 @@ def test_a_misspelt_option_or_key_gets_the_nearest_and_its_line(cli):
 def test_dry_run_lists_and_estimates_and_builds_nothing(cli):
     result = cli("matrix", "--dry-run", "--json", "--device", "cpu", env=NO_DOCKER)
     assert "Virtual environments, because the Docker engine does not answer" in result.json["runtime"]
-    assert [check["check"] for check in result.json["checks"]] == list(all_checks())
+    listed = {check["check"]: check["trials"] for check in result.json["checks"]}
+    assert list(listed) == [name for name in all_checks() if name in listed]
+    assert (listed["init/startup"], listed["init/horovod"], 0 in listed.values()) == (30, None, False)
+    assert not {"train/ddp", "init/eager", "init/pairs", "hazard/link-cut"} & set(listed)  # none of these can run here
     assert len(result.json["stacks"]) == 3
     assert 12e9 < result.json["estimated_disk_bytes"] < 13e9  # two torch layers, not three
     assert list(cli.folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds", "said"),
+    [
+        (("--workload", "python train.py", "--only", "workload/*"), None, "unknown, as it depends on your job"),
+        (("--profile", "soak", "--only", "init/startup", "--budget", "10m"), 600, "which --budget sets"),
+    ],
+)
+def test_dry_run_says_whether_it_knows_the_time(cli, options, seconds, said):
+    arguments = ("matrix", f"python:{sys.executable}", "--dry-run", "--device", "cpu", *options)
+    assert said in cli(*arguments).out
+    assert cli(*arguments, "--json").json["estimated_run_s"] == (seconds and pytest.approx(seconds, rel=0.05))
 
 
 def test_a_gpu_without_a_driver_is_an_error_and_not_a_cpu_run(tmp_path, monkeypatch, pretend):

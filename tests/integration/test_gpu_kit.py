@@ -1,5 +1,6 @@
 """The GPU kit, and with it the whole self-test, on one pretend GPU of a host that has no network and little else."""
 
+import importlib.metadata
 import os
 import platform
 import re
@@ -16,11 +17,13 @@ from stackproof.standalone import tool
 from support.harness import ROOT, loopback_only, unavailable
 
 WITH_TORCH = {"numpy", "scipy", "filelock", "jinja2", "markupsafe", "typing_extensions"}
+FRAMEWORKS = ("accelerate", "kernels", "lightning", "pytorch-lightning", "torchmetrics", "transformers")
 
 
 def bare_host(pretend_python, folder):
-    """The pretend stack, without stackproof and the packages that only it needs."""
+    """The pretend stack, without stackproof, the packages that only it needs, and the frameworks that need those."""
     needs = [each for each in tool.dependencies() if each.name.lower().replace("-", "_") not in WITH_TORCH]
+    needs += map(importlib.metadata.distribution, FRAMEWORKS)
     hidden = {file.parts[0] for package in needs for file in package.files}
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     site = next(folder.glob("lib/python3*/site-packages"))
