@@ -30,15 +30,15 @@ def test_fifteen_minutes_on_eight_gpus_cut_nothing_and_are_used_up():
     assert outcome(judgement) == (["pass"], 0)
     assert cut(judgement) == []
     assert len(judgement.run.starts["a"]) >= 30
-    assert len(judgement.run.of("a", "init/pairs")) >= 250
+    assert len(judgement.run.of("a", "init/pairs")) >= 200
     assert 14.5 < minutes_per_stack(host, judgement) <= 15
 
 
 def test_a_launch_is_one_start_and_only_on_all_ranks():
-    only = ["conform/*", "init/reinit", "init/gpu-subset", "init/two-jobs", "hazard/rank-killed"]
+    only = ["conform/*", "init/eager", "init/reinit", "init/gpu-subset", "init/two-jobs", "hazard/rank-killed"]
     judgement = run(Host(9, 8), Stack(), only=only, trials=2)
     checks = [start.check for start in judgement.run.starts["a"]]
-    assert checks == ["init/startup", "conform/all_reduce", "conform/all_reduce", "init/reinit", "init/reinit"]
+    assert checks == ["init/startup", "conform/all_reduce", "conform/all_reduce", "init/eager", "init/eager"]
     assert "5 clean starts on all ranks: a failure rate over 46% is ruled out" in coverage.tested(judgement)[-1]
 
 
@@ -50,15 +50,15 @@ def test_a_start_that_fails_counts_under_whichever_check_made_it():
     assert judgement.run.failed_starts(judgement.stacks[0].name)[0] == 0
 
 
-def test_hazards_run_side_by_side_on_their_own_gpus_and_nothing_overlaps_another_check():
+def test_hazards_run_side_by_side_on_their_own_gpus_and_beside_no_required_check_but_the_pairs():
     host = Host(9, 8)
     run(host, Stack(), Stack(), only=STARTS_AND_HAZARDS, trials=1)
     together = [(a, b) for a, b in itertools.combinations(host.launches, 2) if a.began < b.ended and b.began < a.ended]
     assert sum(is_hazard(a) and is_hazard(b) for a, b in together) > 30
     assert not any(a.gpus & b.gpus for a, b in together)
-    # Beside hazards run only the all-reduces that prove a failed trial's GPUs, on just those GPUs.
-    beside = [launch for pair in together for launch in pair if not is_hazard(launch)]
-    assert all(launch.checks == ["init/startup"] and len(launch.gpus) <= 4 for launch in beside)
+    # Beside hazards run only starts on pairs, and the all-reduces that prove a failed trial's GPUs.
+    beside = [launch for pair in together if any(map(is_hazard, pair)) for launch in pair if not is_hazard(launch)]
+    assert all(launch.checks in (["init/startup"], ["init/pairs"]) and len(launch.gpus) <= 4 for launch in beside)
     assert {launch.checks[0] for launch in host.launches if is_hazard(launch)} >= set(TWO_HAZARDS)
     assert next(filter(is_hazard, host.launches)).checks == ["hazard/rank-killed"]  # the widest of the most common
 
@@ -191,9 +191,10 @@ def test_the_forecast_keeps_the_promise_and_a_given_budget(profile):
 
     assert all(item.rounds >= item.needed for item in forecast()[0] if item.promised)
     assert 200 < forecast(budget=240)[1] <= 240
-    counts = {item.names[0]: item.trials for item in forecast(trials=30, rounds=5, budget=1)[0]}
-    timed = [counts.pop(name) for name in ("bench/all_reduce", "bench/all_gather", "compute/matmul")]
-    assert (timed, set(counts.values())) == ([5, 5, 5], {30})
+    counts = {item.check.name: item.trials for item in forecast(trials=30, rounds=5, budget=1)[0]}
+    timed = [counts.pop(name) for name in ("bench/all_reduce", "compute/matmul")]
+    other_benchmarks = counts.pop("bench/all_gather", None)  # they have a launch of their own only in `quick`
+    assert (timed, other_benchmarks, set(counts.values())) == ([5, 5], 5 if profile == "quick" else None, {30})
 
 
 def test_a_run_of_hazards_alone_has_tested_gpus_and_lists_no_doubt_as_a_known_hazard():

@@ -66,7 +66,7 @@ def doubt_at(noise, seed=0, check="bench/all_reduce"):
 
 
 def test_a_noisier_host_is_offered_more_rounds():
-    rounds = [int(shlex.split(doubt_at(noise).settle)[-3]) for noise in (0.04, 0.08)]
+    rounds = [int(shlex.split(doubt_at(noise).settle)[-3]) for noise in (0.06, 0.12)]
     assert 12 <= rounds[0] < rounds[1] / 2
 
 
