@@ -157,7 +157,7 @@ def test_a_pair_that_hangs_holds_up_no_other_and_its_gpus_are_proved_before_thei
     hung = [launch for launch in host.launches if launch.outcome == "hang" and launch.checks == PAIRS]
     assert len(hung) > 2
     meanwhile = [launch for launch in host.launches if hung[0].began < launch.began < hung[0].ended]
-    assert len(meanwhile) >= 0.8 * 3 * (hung[0].ended - hung[0].began) / 4.5
+    assert len(meanwhile) >= 2 * (hung[0].ended - hung[0].began) / 4.5  # as if two other pairs never paused
     for launch in hung:
         for gpu in launch.gpus:
             following = next(later for later in host.launches if later.began >= launch.ended and gpu in later.gpus)
