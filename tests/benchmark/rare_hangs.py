@@ -5,7 +5,7 @@ import concurrent.futures
 import statistics
 
 from benchmark import Figure
-from stackproof.judge import links
+from stackproof.judge import gpu_faults
 from stackproof.report.words import tallies
 from stackproof_suites.api.registry import all_checks
 from support import virtual_host
@@ -36,7 +36,7 @@ def _healthy(seed):
     return {
         "minutes": virtual_host.minutes_per_stack(host, judgement),
         "full": len(judgement.run.starts["b"]),
-        "pairs": len(links.starts_of(judgement.run, "b")),
+        "pairs": len(gpu_faults.starts_of(judgement.run, "b")),
         "cut": len(virtual_host.cut(judgement)),
         "first table": host.shown_at[0] / 2 / 60,
         "spent": spent,

@@ -60,7 +60,9 @@ def test_a_provisional_report_comes_early_and_the_final_one_takes_its_place(cli,
 
 def test_fail_fast_stops_at_a_finding_and_resume_finishes_the_run(cli, quickest):
     stacks = (f"{quickest},name=old", doubled("one_element", "new", quickest))
-    result = cli.matrix(*stacks, "--fail-fast", "--ranks", 3, "--trials", 1, only=["conform/all_reduce", "init/rendezvous-file"])
+    result = cli.matrix(
+        *stacks, "--fail-fast", "--ranks", 3, "--trials", 1, only=["conform/all_reduce", "init/rendezvous-file"]
+    )
     assert (result.verdicts["new"], result.code) == ("wrong", 1)
     assert [result.check("init/rendezvous-file", name)["skip_cause"] for name in ("old", "new")] == ["fail-fast"] * 2
     resumed = cli("matrix", "--resume", result.json["run"], "--json")

@@ -106,6 +106,7 @@ class Host:
     start_noise: float = 0.12
     seed: object = 0
     nodes: int = 1
+    takes_turns: bool = False  # one stack is awake at a time, as on Kubernetes
     # Each start that has all of these GPUs fails in this way, with this chance. GPUs are numbered through the nodes.
     bad_gpus: tuple = ()
     bad_outcome: str = "hang"
@@ -115,6 +116,7 @@ class Host:
     def __post_init__(self):
         self.now = 0.0
         self.launches = []
+        self.awake = None
         self.shown_at = []  # when the run showed provisional results
         self.rng = random.Random(str(self.seed))
 
@@ -136,12 +138,12 @@ class Job:
 
 class SupervisorClient:
     started, output, notes = None, "", ()
-    takes_turns = resting = False
     queued_s = 0.0
 
     def __init__(self, host, name, stack, env, trains):
         self._host, self._name, self._stack = host, name, stack
         self._trains = trains
+        self.takes_turns = host.takes_turns
         self.nodes = [SimpleNamespace(name=f"node{number}") for number in range(host.nodes)] * (host.nodes > 1)
         self._cured = stack.cured_by in env
 
@@ -153,7 +155,11 @@ class SupervisorClient:
         pass
 
     def alive(self):
-        return True
+        return not self.resting
+
+    @property
+    def resting(self):
+        return self.takes_turns and self._host.awake not in (None, self._name)
 
     def wait_until_ready(self):
         self._host.now = max(self._host.now, self._ready_at)
@@ -164,6 +170,10 @@ class SupervisorClient:
 
     def submit(self, batch, nodes):
         host = self._host
+        if self.resting:
+            assert all(launch.ended <= host.now for launch in host.launches[-host.gpus :])
+            host.now += IMPORT_S
+        host.awake = self._name
         visible = batch.env.get("CUDA_VISIBLE_DEVICES")
         gpus = {f"GPU-{node * host.gpus + place}" for node in nodes for place in range(host.gpus)}
         if visible:
@@ -292,6 +302,7 @@ class RunWriter:
 
     def __init__(self, run):
         self.run, self.add = run, run.add
+        run.fresh = True
 
     def outlast_the_disk(self):
         pass
@@ -319,7 +330,7 @@ def run(host, *stacks, profile="standard", only=(), accepted=(), resuming=None, 
     if resuming:
         stored.add(Resume())
     prepared = Prepared(runtime="docker", target="invented")
-    runtime = SimpleNamespace(config=Config(), in_container=lambda stack: True, one_stack_at_a_time=False)
+    runtime = SimpleNamespace(config=Config(), in_container=lambda stack: True, one_stack_at_a_time=host.takes_turns)
     preparer = SimpleNamespace(
         runtime=runtime, prepare_and_record=lambda stack, writer: _record(stack, prepared, writer)
     )

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from stackproof.judge import links
+from stackproof.app import compare
+from stackproof.judge import gpu_faults
+from stackproof.judge.verdicts import judge
 from stackproof.report.summarise import summarise
+from stackproof.store import Run
 from stackproof_suites.api.registry import all_checks
 from stackproof_suites.harness.local_ranks import place
 from stackproof_suites.protocol import Context, Features, Team, Timing
@@ -79,7 +82,7 @@ def test_training_takes_four_of_eight_gpus_unless_more_are_asked_for(options, ra
 def test_five_minutes_keep_all_gpus_busy_and_the_links_take_turns():
     host = Host()
     judgement = run(host, Stack(), only=PAIRS, budget=300)
-    by_link = Counter(frozenset(trial.pair) for trial in links.starts_of(judgement.run, "a"))
+    by_link = Counter(frozenset(trial.pair) for trial in gpu_faults.starts_of(judgement.run, "a"))
     assert host.now <= 300 and by_link.total() >= 230
     assert len(by_link) == 28 and min(by_link.values()) >= 4
 
@@ -117,9 +120,11 @@ def test_a_link_that_fails_on_one_stack_alone_is_that_stacks_and_is_named():
         ({"bad_gpus": (2, 5), "bad_outcome": "error"}, "the link between GPUs 2 and 5"),
         ({"bad_gpus": (2, 5), "bad_chance": 0.6}, "the link between GPUs 2 and 5"),
         ({"bad_gpus": (3,)}, "GPU 3"),
-        ({"bad_gpus": (3,), "bad_chance": 0.2}, "GPU 3"),
+        ({"bad_gpus": (3,), "bad_chance": 0.4}, "GPU 3"),
         ({"bad_gpus": (3,), "bad_outcome": "error", "bad_alone": True}, "GPU 3"),
         ({"bad_gpus": (3,), "gpus": 4, "bad_outcome": "wrong"}, "GPU 3"),
+        ({"bad_gpus": (3,), "gpus": 4, "bad_outcome": "error"}, "GPU 3"),
+        ({"bad_gpus": (2, 5), "takes_turns": True}, "the link between GPUs 2 and 5"),
         ({"bad_gpus": (3, 11), "nodes": 2}, "the link between GPU 3 of node0 and GPU 3 of node1"),
     ],
     ids=str,
@@ -167,7 +172,7 @@ def test_a_pair_that_hangs_holds_up_no_other_and_its_gpus_are_proved_before_thei
 def test_across_nodes_pairs_lie_within_a_node_or_join_the_gpus_in_one_place():
     host = Host(nodes=4, gpus=2)
     judgement = run(host, Stack(), only=PAIRS, trials=40)
-    pairs = {tuple(trial.pair) for trial in links.starts_of(judgement.run, "a")}
+    pairs = {tuple(trial.pair) for trial in gpu_faults.starts_of(judgement.run, "a")}
     across = [(first, second) for first, second in pairs if first.node != second.node]
     assert (len(pairs) - len(across), len(across)) == (4, 12)
     assert all(first.index == second.index for first, second in across)
@@ -183,5 +188,59 @@ def test_each_rank_of_a_pair_takes_the_gpu_that_the_host_chose(nodes, places):
 
 def test_a_resumed_run_adds_only_the_starts_that_it_lacks():
     short = run(Host(), Stack(), only=PAIRS, budget=100)
-    assert 0 < len(links.starts_of(short.run, "a")) < 100
-    assert len(links.starts_of(run(Host(), Stack(), only=PAIRS, resuming=short.run).run, "a")) == 300
+    assert 0 < len(gpu_faults.starts_of(short.run, "a")) < 100
+    assert len(gpu_faults.starts_of(run(Host(), Stack(), only=PAIRS, resuming=short.run).run, "a")) == 300
+
+
+def test_a_resumed_soak_goes_on_past_what_it_needs():
+    first = run(Host(), Stack(), only=PAIRS, profile="soak", budget=1500)
+    before = len(gpu_faults.starts_of(first.run, "a"))
+    resumed = run(Host(), Stack(), only=PAIRS, profile="soak", budget=200, resuming=first.run)
+    assert len(gpu_faults.starts_of(resumed.run, "a")) > before + 100 > 1100
+
+
+def test_a_budget_that_leaves_links_untried_is_incomplete_and_names_one_that_would_do():
+    judgement = run(Host(), Stack(), Stack(), only=PAIRS, budget=25)
+    summary = summary_of(judgement)
+    assert (outcome(judgement), judgement.run.unfinished) == ((["incomplete"] * 2, 3), True)
+    assert "of the links had had a start; --budget" in summary.stacks[1].reasons[0]
+    assert outcome(run(Host(), Stack(), Stack(), only=PAIRS, budget=summary.enough_budget_s)) == (["pass"] * 2, 0)
+
+
+def test_stacks_that_take_turns_share_the_budget():
+    summary = summary_of(run(Host(takes_turns=True), Stack(), Stack(), only=PAIRS, budget=200))
+    first, second = (stack.pair_starts.trials for stack in summary.stacks)
+    assert min(first, second) > 100 and abs(first - second) <= 55
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stack_that_fails_often_and_proves_its_own_gpus_gets_none_blamed(seed):
+    judgement = run(Host(takes_turns=True, seed=seed), Stack(), Stack(start_hangs=0.4), only=PAIRS)
+    assert (outcome(judgement), judgement.bad_gpus) == ((["pass", "hangs"], 1), [])
+    assert len(gpu_faults.starts_of(judgement.run, "a")) >= 300
+
+
+def test_a_link_that_fails_on_the_first_stack_to_take_its_turn_is_still_tried_by_the_next():
+    judgement = run(Host(takes_turns=True), Stack(broken_link=(2, 5)), Stack(), only=PAIRS)
+    assert ([stack.verdict for stack in judgement.stacks], judgement.bad_gpus) == (["hangs", "pass"], [])
+
+
+def test_a_stack_that_never_reaches_a_broken_link_does_not_keep_it_from_being_blamed():
+    judgement = run(Host(bad_gpus=(2, 5)), Stack(), Stack(hangs_in=("init/pairs",)), only=PAIRS)
+    assert (outcome(judgement), len(judgement.bad_gpus)) == ((["inconclusive", "hangs"], 1), 1)
+
+
+@pytest.mark.parametrize("fault", [{"bad_gpus": (2, 5)}, {"bad_gpus": (3,), "bad_outcome": "error", "bad_alone": True}])
+@pytest.mark.parametrize("broken_in", [0, 1])
+def test_a_comparison_of_runs_holds_a_bad_host_against_no_stack_and_no_other_run(fault, broken_in):
+    runs = [run(Host(**fault if number == broken_in else {}), Stack(), only=PAIRS, trials=60).run for number in (0, 1)]
+    for number, stored in enumerate(runs):
+        stored.manifest.id = f"run-{number}"
+    manifest, records = compare.merged(runs)
+    joined = Run(Path(), manifest)
+    for record in records:
+        joined.add(record)
+    judgement = judge(joined)
+    assert not (judgement.bad_gpus or any(stack.rejected for stack in judgement.stacks))
+    assert judgement.stacks[broken_in].verdict != "pass"
+    assert any(f"In run run-{broken_in}, the host was at fault" in text for text in manifest.caveats)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 from stackproof.errors import UsageError
 from stackproof.judge import commands, traits
+from stackproof.judge.enums import Verdict
 from stackproof.judge.verdicts import Judgement, StackResult, judge
 from stackproof.report import phrases
-from stackproof.report.words import caveats, reasons
-from stackproof.store import Earlier, End, Fault, Manifest, Note, Record, Run, StackEntry
+from stackproof.report.words import caveats, hardware, reasons
+from stackproof.store import Earlier, End, Fault, Manifest, Note, Record, Run, StackEntry, StackFacts, Trial
 
 WEAKER = (
     "These runs did not take turns, so this is weaker evidence than one matrix: whatever else changed on the host "
@@ -153,6 +154,15 @@ def _records(run: Run, stack: str, name: str, common: Collection[str]) -> list[R
     return [record.model_copy(update={"stack": name}) for record in records]
 
 
+def _without_the_hosts_failures(records: Sequence[Record], stack: StackResult) -> Iterator[Record]:
+    """Leave out what a bad GPU or link caused in a stack's own run, or it would now be held against the stack."""
+    for record in records:
+        if isinstance(record, StackFacts) and stack.verdict is not Verdict.BROKEN:
+            yield record.model_copy(update={"broken": None})
+        elif not (isinstance(record, Trial) and stack.checks[record.check].gpus_at_fault):
+            yield record
+
+
 def _common_checks(manifests: Sequence[Manifest]) -> dict[str, str]:
     """Return the checks that every run has. Runs that cannot be compared are refused."""
     if len({manifest.id for manifest in manifests}) < max(len(manifests), 2):
@@ -198,13 +208,15 @@ def merged(runs: Sequence[Run]) -> tuple[Manifest, list[Record]]:
     manifest = _manifest(runs, common, judgements[0])
     records: list[Record] = []
     for run, judgement in zip(runs, judgements, strict=True):
-        records += run.unfit_gpus
+        manifest.caveats += [
+            f"In run {run.manifest.id}, the host was at fault. {hardware.evidence(part)}" for part in judgement.bad_gpus
+        ]
         if any(result.check not in common for stack in judgement.stacks for result in stack.shared_faults):
             manifest.caveats += [f"In run {run.manifest.id}, {line}" for line in caveats.shared_faults(judgement)]
         for stack in judgement.stacks:
             if not stack.entry.control:
                 name = _name(run, stack.name)
-                records += _records(run, stack.name, name, manifest.checks)
+                records += _without_the_hosts_failures(_records(run, stack.name, name, manifest.checks), stack)
                 records += _earlier(run, stack, name)
     notes = dict.fromkeys(text for run in runs for text in run.notes)
     return manifest, [*records, *(Note(text=text) for text in notes), End(seconds=0)]

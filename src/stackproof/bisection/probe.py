@@ -18,7 +18,7 @@ from stackproof.judge.enums import Change, Verdict
 from stackproof.judge.verdicts import Judgement, StackResult
 from stackproof.planning.settings import Settings
 from stackproof.report import phrases
-from stackproof.report.words import causes, checks, reasons, tallies
+from stackproof.report.words import causes, checks, hardware, reasons, tallies
 from stackproof.stacks.spec import Stack
 from stackproof.system.progress import Progress
 from stackproof_suites.holds import FreeText, Place, StackSpec
@@ -200,6 +200,8 @@ class Prober:
         judgement = self._run(stacks, settings, throwaway)
         if stopped := next((fault for fault in judgement.run.faults if fault.stack is None), None):
             raise HarnessFault(f"{stopped.reason.rstrip('.')}. The steps so far are in {judgement.run.folder.parent}.")
+        if bad := judgement.bad_gpus:
+            raise HarnessFault(f"the host is at fault, in {hardware.named(bad)}. {hardware.advice(bad)}")
         return judgement
 
     def _run_the_ends(self, bad: Stack, checked: bool) -> Judgement:

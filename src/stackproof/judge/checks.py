@@ -14,7 +14,7 @@ from stackproof.judge import evidence, memory, rates, shared, traits, workloads
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import Change
 from stackproof.judge.explanation import Explanation
-from stackproof.judge.links import BadPart
+from stackproof.judge.gpu_faults import BadPart
 from stackproof.judge.memory import Use
 from stackproof.judge.rates import RateChange, Severity
 from stackproof.store import Rollback, Run, Skip, Traits, Trial

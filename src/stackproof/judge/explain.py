@@ -9,7 +9,7 @@ from stackproof.diagnose.catalogue import Diagnosis, catalogue
 from stackproof.diagnose.logs import causes_in
 from stackproof.diagnose.stack_diff import Pointer
 from stackproof.diagnose.suspects import BlameKind
-from stackproof.judge import commands, experiments, kernels, links, rates, traits
+from stackproof.judge import commands, experiments, gpu_faults, kernels, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.enums import Change
 from stackproof.judge.experiments import Experiment
@@ -161,7 +161,7 @@ def _explain_by_gpus(run: Run, result: CheckResult) -> Explanation:
     in_logs = [cause for cause in _suspected(run, result) if cause.definite]
     return Explanation(
         [*in_logs, Diagnosis("gpu-or-link-faulty", True)],
-        commands.rerun(run, [result.stack], [links.check_of(run) or result.check]),
+        commands.rerun(run, [result.stack], [gpu_faults.check_of(run) or result.check]),
         bad_gpus=result.gpus_at_fault,
     )
 

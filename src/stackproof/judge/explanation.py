@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stackproof.diagnose.catalogue import Diagnosis
 from stackproof.diagnose.stack_diff import Difference, Pointer
 from stackproof.judge.experiments import Experiment
-from stackproof.judge.links import BadPart
+from stackproof.judge.gpu_faults import BadPart
 from stackproof.store import Pair
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
-from stackproof.judge.links import BadPart
+from stackproof.judge.gpu_faults import BadPart
 from stackproof.judge.memory import Use
 from stackproof.judge.power import Outlook
 from stackproof.judge.workloads import Doubt
-from stackproof.store import Earlier, Fault, GuardFailure, Trial
+from stackproof.store import Earlier, Fault, GuardFailure, Skip, Trial
 from stackproof.system.load import Load
 
 
@@ -85,6 +85,13 @@ class Cut:
     """Promised checks that the stack could have run, and that were left out for one cause."""
 
     results: Sequence[CheckResult]
+
+
+@dataclass(frozen=True)
+class CutShort:
+    """A check has trials, but was ended before it had done what it promises."""
+
+    skip: Skip
 
 
 @dataclass(frozen=True)
@@ -168,6 +175,7 @@ Fact = (
     | Fault  # the harness failed
     | GuardFailure
     | Cut
+    | CutShort
     | Skipped
     | Unsettled
     | NoBaseline

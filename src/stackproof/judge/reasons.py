@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stackproof.config import Acceptance
-from stackproof.judge import acceptance, commands, facts, links, power, rates, traits
+from stackproof.judge import acceptance, commands, facts, gpu_faults, power, rates, traits
 from stackproof.judge.checks import CheckResult
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, Change, Verdict
 from stackproof.judge.facts import Fact, Limit, Obstacle
-from stackproof.judge.links import BadPart
+from stackproof.judge.gpu_faults import BadPart
 from stackproof.judge.memory import Use
 from stackproof.store import Earlier, Run
 from stackproof.system.load import Load
@@ -123,6 +123,9 @@ def _gaps(run: Run, stack: str, results: Results) -> Iterator[Reason]:
     nothing_ran = all(result.skipped for result in results.values())
     scheduled = traits.source(run.manifest).scheduled
     for result in results.values():
+        skip = run.skips.get((stack, result.check))
+        if result.traits.on_pairs and result.trials and skip:
+            yield Reason(Verdict.INCOMPLETE, facts.CutShort(skip))
         needed = nothing_ran or (scheduled and result.traits.essential)
         if needed and result.skipped and result.check not in cut:
             yield Reason(Verdict.INCOMPLETE, facts.Skipped(result))
@@ -177,7 +180,7 @@ def _guard_doubts(run: Run, stack: str) -> Iterator[Reason]:
     """Yield a failure just after a kill, unless enough clean starts clear the stack and no data was wrong."""
     start = traits.plain_start(run.manifest)
     on_all_ranks = sum(not record.failed for record in run.starts[stack])
-    clean = max(on_all_ranks, sum(trial.outcome is Outcome.OK for trial in links.starts_of(run, stack)))
+    clean = max(on_all_ranks, sum(trial.outcome is Outcome.OK for trial in gpu_faults.starts_of(run, stack)))
     for failure in run.guard_failures:
         if failure.stack == stack and (clean < CLEARING_STARTS or failure.outcome == Outcome.WRONG):
             settle = commands.rerun(run, [stack], [start], 2 * CLEARING_STARTS) if start else None

@@ -7,12 +7,12 @@ from datetime import date
 
 from stackproof.config import Acceptance
 from stackproof.diagnose import nodes
-from stackproof.judge import acceptance, explain, facts, job_trials, launches, links, rates, reasons, traits
+from stackproof.judge import acceptance, explain, facts, gpu_faults, job_trials, launches, rates, reasons, traits
 from stackproof.judge.checks import CheckResult, judge_check
 from stackproof.judge.compare import Comparison
 from stackproof.judge.enums import FINDINGS, VERDICTS, Change, ExitCode, Verdict
 from stackproof.judge.explanation import Explanation
-from stackproof.judge.links import BadPart
+from stackproof.judge.gpu_faults import BadPart
 from stackproof.judge.reasons import Reason
 from stackproof.store import Run, StackEntry, Trial
 from stackproof_suites.protocol import Outcome, Phase, Timing
@@ -241,7 +241,7 @@ def _excuse_bad_nodes(run: Run, stack: StackResult, bad_in_survey: Mapping[str, 
 def _is_the_hosts_failure(run: Run, result: CheckResult, bad: Sequence[BadPart]) -> bool:
     """Tell whether bad GPUs or links explain a check's failures. Any check on several GPUs may have met them."""
     if result.traits.on_pairs:
-        return all(trial.outcome is Outcome.OK for trial in links.on_sound_parts(result.trials, bad))
+        return all(trial.outcome is Outcome.OK for trial in gpu_faults.on_sound_parts(result.trials, bad))
     return not (result.traits.alone or _another_stack_copes(run, result))
 
 
@@ -375,8 +375,8 @@ def judge(run: Run, today: date | None = None) -> Judgement:
     """Judge a run as it stands. Acceptances expire by the day of the run, unless `today` is given."""
     # Take the timings first. The next step fails a launch whose loss is wrong, and failed launches are not timed.
     measured = launches.comparisons(run)
-    bad_gpus = links.blamed(run)
-    run = links.judged_run(job_trials.judged_run(run), bad_gpus)
+    bad_gpus = gpu_faults.blamed(run)
+    run = gpu_faults.judged_run(job_trials.judged_run(run), bad_gpus)
     control_shifts = _control_shifts(run, measured)
     comparisons = [_void_if_control_differs(run, comparison, control_shifts) for comparison in measured]
 

@@ -24,9 +24,7 @@ class Stage(enum.Enum):
 
     FIRST_LOOK = enum.auto()  # what the provisional table shows
     WORKLOADS = enum.auto()  # early, so that a command which cannot count stops the run soon
-    LINKS = (
-        enum.auto()
-    )  # each pair of GPUs once, before a bad link can be held against a check. Beside them, the imports
+    LINKS = enum.auto()  # the imports, and each pair of GPUs once, before a bad link is held against a check
     QUICK_ONCE = enum.auto()
     QUICK_ROUNDS = enum.auto()
     OTHERS_ONCE = enum.auto()

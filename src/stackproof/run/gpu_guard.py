@@ -78,22 +78,24 @@ class GpuGuard:
         witnesses = [runner for runner in healthy if runner.supervisor.alive() or runner.supervisor.resting]
         visible = only_these(gpus, self._settings)
         request = request_for([registry.plain_start()], self._settings, ranks=len(gpus) if visible else 0)
-        if failure := (yield from self._try(replace(request, env=visible), witnesses, culprit, check)):
+        if failures := (yield from self._try(replace(request, env=visible), witnesses, culprit, check)):
+            _, failure = failures[-1]
             raise Halted(
                 f"An all-reduce that had worked ends in {failure.outcome} on GPU {_suspects(failure, gpus)} "
                 f"{_after(culprit, check)}."
             )
 
-    def works_alone(self, culprit: StackRunner, check: str, number: int) -> Generator[None, None, bool]:
-        """Tell whether a job of one rank works on this GPU. That proves it without any link, which may be broken."""
+    def try_alone(self, culprit: StackRunner, check: str, number: int) -> Generator[None, None, list[str]]:
+        """Try a job of one rank on this GPU, which needs no link. If every try fails, return the stack of each."""
         witnesses = [runner for runner in self._runners if runner.supervisor.alive()]
         request = on_gpus(registry.plain_start(), self._settings, [number])
-        return not (yield from self._try(request, witnesses, culprit, check))
+        failures = yield from self._try(request, witnesses, culprit, check)
+        return [witness.name for witness, _ in failures]
 
     def _try(
         self, request: Request, witnesses: Sequence[StackRunner], culprit: StackRunner, check: str
-    ) -> Generator[None, None, Failure | None]:
-        """Launch until it works, and return the last failure if it never does."""
+    ) -> Generator[None, None, list[tuple[StackRunner, Failure]]]:
+        """Launch until it works. If it never does, return each try's stack and failure."""
         # More than once, and by another stack where there is one, so that a stack's race is not put down to the GPUs.
         # One that must be started again comes last.
         order = sorted(witnesses, key=lambda runner: (runner.supervisor.resting, not runner.healthy, runner is culprit))
@@ -106,9 +108,9 @@ class GpuGuard:
             if not failure:
                 for runner, earlier in failures:
                     runner.record_guard_failure(check, earlier)
-                return None
+                return []
             failures.append((witness, failure))
-        return failures[-1][1] if failures else None
+        return failures
 
     def _read(self, gpus: Sequence[Gpu], when: str) -> dict[str, GpuUse]:
         try:

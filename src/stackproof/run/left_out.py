@@ -45,3 +45,14 @@ def explain(runner: StackRunner, items: Sequence[Item], settings: Settings, writ
             runner.skip(check.name, SkipCause.FAULT, "not run: the harness failed during it")
         else:
             writer.add(_skip_for_budget(runner.name, check.name, settings, enough_s))
+
+
+def explain_untried_links(stack: str, item: Item, untried: int, writer: RunWriter, enough_s: float) -> None:
+    """Record that the budget ended the starts on pairs before every link had had one."""
+    if writer.run.of(stack, item.check.name):
+        reason = (
+            f"the budget ended before {untried} of the links had had a start; --budget {enough_s / 60:.0f}m would do"
+        )
+        writer.add(
+            Skip(stack=stack, check=item.check.name, cause=SkipCause.BUDGET, reason=reason, enough_budget_s=enough_s)
+        )

@@ -143,7 +143,9 @@ class Matrix:
     def _new_runner(self, stack: Stack) -> StackRunner:
         settings = self._settings
         prepared = self._prepared[stack.name]
-        trains = any(check.trains for check in settings.checks)
+        # Where a stack starts anew for each turn, importing the compiler ahead would cost more than it saves.
+        starts_often = bool(settings.gpus) and self._runtime.one_stack_at_a_time
+        trains = any(check.trains for check in settings.checks) and not starts_often
         supervisor = SupervisorClient(self._runtime, stack, prepared, settings.gpus, trains=trains)
         workloads = WorkloadLauncher(self._runtime, stack, prepared, settings, self._writer, self._checkpoints)
         return StackRunner(stack.name, stack.env, supervisor, workloads, self._prove_gpus, settings, self._writer)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from stackproof.errors import HarnessFault
-from stackproof.judge import links
+from stackproof.judge import gpu_faults
 from stackproof.planning import costs
 from stackproof.planning.links import at_once
 from stackproof.planning.plan import Item
@@ -85,7 +85,7 @@ class Pool:
             pass
         last, self._proved_in_part = self._proved_in_part, None
         # A few GPUs may not use the switch, and harm to that must not be charged to the next check.
-        if last and not links.blamed(self._run):
+        if last and not gpu_faults.blamed(self._run):
             runner, check = last
             runner.after_kill(check)
 
@@ -152,16 +152,14 @@ class Pool:
         if not pairs or self._faults or len(free) < 2 or len(self._running) >= at_once(self._settings):
             return None
         now = time.monotonic()
-        brief = [running for running in self._running if not running.trial and now - running.began < pairs.overdue_s]
-        lasting = [running for running in self._running if running not in brief]
+        ending_soon = [other for other in self._running if not other.trial and now - other.began < pairs.overdue_s]
+        staying = [other for other in self._running if other not in ending_soon]
+        # The first in line gets the GPUs if it only waits for starts on pairs. New ones would keep it waiting for ever.
         first = next(self._in_line(), None)
-        if first and (first.runner.supervisor.takes_turns or self._fits(first, lasting)):
+        if first and (first.runner.supervisor.takes_turns or self._fits(first, staying)):
             return None
-        free_soon = {gpu for running in brief for gpu in running.gpus}
-        for runners in pairs.turns([running.runner for running in self._running]):
-            if start := pairs.next(runners, free, free_soon, gpus_would_idle=bool(lasting)):
-                return start
-        return None
+        free_soon = {gpu for other in ending_soon for gpu in other.gpus}
+        return pairs.choose([other.runner for other in self._running], free, free_soon, gpus_would_idle=bool(staying))
 
     def _start_pair(self, start: PairStart) -> None:
         assert self._pairs

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stackproof.judge import job_trials, links
+from stackproof.judge import gpu_faults, job_trials
 from stackproof.planning import costs, plan, stages
 from stackproof.planning.plan import Item
 from stackproof.planning.settings import Settings
@@ -60,6 +60,7 @@ class Schedule:
         hazards = stages.hazards_among(self._items)
         self._hazards = Hazards(hazards, runners, settings, writer.run, self._pool, self._budget, pace)
         self._interim = Interim(writer.run, show)
+        self._items_at_an_end: list[Item] = []
         self._last_news = (0, False)
         self._shown_tallies: dict[str, str] = {}  # by check
 
@@ -77,6 +78,8 @@ class Schedule:
         enough_s = left_out.budget_that_would_do_s(self._items, spent_s, self._rounds.cost_s)
         for runner in self._runners:
             left_out.explain(runner, self._items, self._settings, self._writer, enough_s)
+            if self._pairs and (untried := self._pairs.untried_links(runner)):
+                left_out.explain_untried_links(runner.name, self._pairs.item, untried, self._writer, enough_s)
         self._note_an_overrun()
 
     def test_the_links(self) -> None:
@@ -99,7 +102,7 @@ class Schedule:
 
     def _host_is_at_fault(self) -> bool:
         """If a GPU or a link is at fault, finish the starts on the other pairs and stop. No stack can pass here."""
-        bad = links.blamed(self._writer.run)
+        bad = gpu_faults.blamed(self._writer.run)
         if not bad:
             return False
         self._progress.say(f"The host is at fault: {hardware.named(bad)}.", "red")
@@ -240,7 +243,7 @@ class Schedule:
             before = item.rounds
             self._run_side_by_side({item: min(before + PAIR_STARTS_AT_A_TIME, item.wanted)})
             if item.rounds == before:  # no pair is left that can start
-                item.wanted = before
+                self._items_at_an_end.append(item)
         elif item.check.must_be_ok:
             self._rounds.next(item)
             self._after_a_launch()
@@ -251,7 +254,9 @@ class Schedule:
         """Spend the spare time on more rounds. Each is chosen anew, by the costs as they were last measured."""
         repeated = []
         while not self._all_have_stopped():
-            affordable = [item for item in items if self._affords_a_repeat(item, reserved_s)]
+            affordable = [
+                item for item in items if item not in self._items_at_an_end and self._affords_a_repeat(item, reserved_s)
+            ]
             chosen = stages.next_repeat(affordable, self._rounds.starts)
             if not chosen:
                 break

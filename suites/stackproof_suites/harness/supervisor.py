@@ -16,6 +16,7 @@ from stackproof_suites.protocol import Context, Job, Ready, Setup, from_json, to
 from stackproof_suites.system import events, network, procs
 
 POLL_S = 0.02
+TRIAL_LIMIT_S = 90  # for trying the import of the compiler
 COMPILER = "torch._dynamo"  # DDP and the optimizers import it
 # Not all that is allowed: some launchers close every possible descriptor, and an engine may allow a billion.
 OPEN_FILES = 65536
@@ -64,7 +65,11 @@ def _use_one_gpu() -> int:
 
 
 def _succeeds_in_child(body: Callable[[], int]) -> bool:
-    return os.waitpid(procs.fork(body, log=os.devnull), 0)[1] == 0
+    def in_time() -> int:
+        signal.alarm(TRIAL_LIMIT_S)
+        return body()
+
+    return os.waitpid(procs.fork(in_time, log=os.devnull), 0)[1] == 0
 
 
 def _fork_after_the_compiler() -> int:

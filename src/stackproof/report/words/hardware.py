@@ -1,9 +1,10 @@
 """The words for GPUs and links, and for the starts on pairs that test them."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from stackproof.judge import links, rates
-from stackproof.judge.links import BadPart
+from stackproof.judge import gpu_faults, rates
+from stackproof.judge.gpu_faults import BadPart
 from stackproof.judge.verdicts import Judgement
 from stackproof.report import phrases, summary
 from stackproof.report.words import tallies
@@ -33,15 +34,27 @@ def evidence(part: BadPart) -> str:
     text = f"{phrases.capitalised(name(part))} failed in {part.failed} of {phrases.counted(part.starts, 'start')}"
     if part.failed_alone:
         return f"{text} on pairs, and then in {part.failed_alone} of {part.failed_alone} on its own."
+    if len(part.stacks) == 1:
+        return f"{text} on pairs, far more often than the others. Only one stack has tried it."
     return f"{text} on pairs: on every stack, and far more often than the others."
+
+
+def _to_leave_out(parts: Sequence[BadPart]) -> list[GpuName]:
+    """Return few GPUs without which no bad part is used."""
+    gpus = []
+    while parts:
+        ((gpu, _),) = Counter(gpu for part in parts for gpu in reversed(part.gpus)).most_common(1)
+        gpus.append(gpu)
+        parts = [part for part in parts if gpu not in part.gpus]
+    return gpus
 
 
 def advice(parts: Sequence[BadPart]) -> str:
     """Say how to run without the bad parts."""
-    if nodes := list(dict.fromkeys(part.gpus[-1].node for part in parts if part.gpus[-1].node)):
+    gpus = _to_leave_out(parts)
+    if nodes := list(dict.fromkeys(gpu.node for gpu in gpus if gpu.node)):
         return f"Repair it, or run again without {phrases.listed(nodes)}."
-    indexes = sorted({part.gpus[-1].index for part in parts})
-    return f"Repair it, or leave out GPU {', '.join(map(str, indexes))} with --gpus."
+    return f"Repair it, or leave out GPU {', '.join(str(gpu.index) for gpu in gpus)} with --gpus."
 
 
 def bad_gpus(part: BadPart) -> summary.BadGpus:
@@ -51,7 +64,7 @@ def bad_gpus(part: BadPart) -> summary.BadGpus:
 
 def pair_starts(judgement: Judgement, stack: str) -> summary.PairStarts:
     """Count a stack's starts on pairs, without those on a GPU or a link that is at fault."""
-    trials = links.on_sound_parts(links.starts_of(judgement.run, stack), judgement.bad_gpus)
+    trials = gpu_faults.on_sound_parts(gpu_faults.starts_of(judgement.run, stack), judgement.bad_gpus)
     if not trials:
         return summary.PairStarts(trials=0, failures=0)
     failures = sum(trial.outcome is not Outcome.OK for trial in trials)

@@ -144,6 +144,11 @@ def _cut(cut: facts.Cut) -> str:
 
 
 @fact.register
+def _cut_short(cut: facts.CutShort) -> str:
+    return f"{cut.skip.check} is not finished: {cut.skip.reason}."
+
+
+@fact.register
 def _skipped(skipped: facts.Skipped) -> str:
     return f"{skipped.result.check} was skipped: {checks.skip_reason(skipped.result)}."
 

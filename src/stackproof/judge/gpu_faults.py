@@ -13,8 +13,10 @@ from stackproof.store import GpuName, Run, Trial
 from stackproof_suites.protocol import Outcome
 
 ALPHA = 0.001  # the chance that one look at a run blames its host for a stack's failures
+ALONE_ALPHA = 1e-5  # lower, since both GPUs are tried alone after every failure
 LEAST_LINK_FAILURES = 4
 LEAST_PARTNERS = 3  # with which a GPU must fail, or else its links are named
+LEAST_GPU_FACTOR = 3  # between its rate of failure and that of the other GPUs, before any retest
 Ends = frozenset[GpuName]
 
 
@@ -25,6 +27,7 @@ class BadPart:
     gpus: tuple[GpuName, ...]
     failed: int  # of the starts on pairs that used it
     starts: int
+    stacks: frozenset[str]  # that made those starts
     failed_alone: int = 0  # the starts of this GPU by itself, all of which failed
 
     def is_in(self, pair: Iterable[GpuName]) -> bool:
@@ -92,9 +95,15 @@ def _p_against_the_rest(failed: int, starts: int, gpus: Ends, tallies: Sequence[
 def _p_of_gpu(gpu: Ends, tallies: Sequence[_Tally]) -> float:
     its = _using(tallies, gpu)
     failing = {tally.ends for tally in its if tally.failed}
-    if len(failing) < LEAST_PARTNERS or 2 * len(failing) <= len({tally.ends for tally in its}):
+    if len(failing) < LEAST_PARTNERS:
         return 1.0
-    return _p_against_the_rest(*_of_planned_starts(its), gpu, tallies)
+    # Where links fail all over the host, each GPU has some that do, and the retests alone would make it stand out.
+    failed, starts = _of_planned_starts(its)
+    others_failed, others = _of_planned_starts([tally for tally in tallies if not gpu <= tally.ends])
+    if failed * others <= LEAST_GPU_FACTOR * others_failed * starts:
+        return 1.0
+    failed, starts = _of_all_starts(its)
+    return _p_against_the_rest(failed - 1, starts - 1, gpu, tallies)
 
 
 def _p_of_link(ends: Ends, tallies: Sequence[_Tally]) -> float:
@@ -107,37 +116,39 @@ def _p_of_link(ends: Ends, tallies: Sequence[_Tally]) -> float:
 
 def _part(gpus: Ends, tallies: Sequence[_Tally], failed_alone: int = 0) -> BadPart:
     in_order = sorted(gpus, key=lambda gpu: (gpu.node or "", gpu.index))
-    return BadPart(tuple(in_order), *_of_all_starts(_using(tallies, gpus)), failed_alone)
+    its = _using(tallies, gpus)
+    return BadPart(tuple(in_order), *_of_all_starts(its), frozenset(tally.stack for tally in its), failed_alone)
 
 
 def _significant(
     suspects: Set[Ends], p_of: Callable[[Ends, Sequence[_Tally]], float], tallies: Sequence[_Tally]
 ) -> list[BadPart]:
-    """Return the suspects that fail more often than the rest, and on every stack."""
-    stacks = {tally.stack for tally in tallies}
+    """Return the suspects that fail more often than the rest, and on every stack that has tried them."""
     bad = []
     for gpus in suspects:
-        on_every_stack = {tally.stack for tally in _using(tallies, gpus) if tally.failed} == stacks
+        its = _using(tallies, gpus)
+        on_every_stack = {tally.stack for tally in its if tally.failed} == {tally.stack for tally in its}
         if on_every_stack and p_of(gpus, tallies) <= ALPHA / len(suspects):
             bad.append(_part(gpus, tallies))
     return sorted(bad, key=lambda part: [(gpu.node or "", gpu.index) for gpu in part.gpus])
 
 
-def _unfit_gpus(run: Run, tallies: Sequence[_Tally]) -> list[BadPart]:
-    """Return the GPUs that failed alone, unless every stack fails so often that this may be chance."""
-    tries = {record.gpu: record.tries for record in run.unfit_gpus}
-    unfit = [_part(frozenset([gpu]), tallies, count) for gpu, count in tries.items()]
-    least_rate = 1.0
-    for stack in run.entries:
-        failed, starts = _of_all_starts([tally for tally in _apart_from(tallies, unfit) if tally.stack == stack])
-        least_rate = min(least_rate, (failed + 1) / (starts + 2))
-    return [part for part in unfit if least_rate**part.failed_alone <= ALPHA]
+def fails_alone(run: Run, gpu: GpuName, witnesses: Sequence[str]) -> bool:
+    """Tell whether it is beyond chance that each of these stacks has failed a start on this GPU by itself."""
+    elsewhere = [tally for tally in _tallies(run) if gpu not in tally.ends]
+    chance = 1.0
+    for stack in witnesses:
+        failed, starts = _of_all_starts([tally for tally in elsewhere if tally.stack == stack])
+        chance *= (failed + 1) / (starts + 2)  # its rate of failure, with room for doubt where it has had few starts
+    return chance <= ALONE_ALPHA
 
 
 def blamed(run: Run) -> list[BadPart]:
     """Return the GPUs and then the links that are at fault."""
+    if run.manifest.compared:  # a host may break or be repaired between runs, so each run was judged by itself
+        return []
     tallies = _tallies(run)
-    bad = _unfit_gpus(run, tallies)
+    bad = [_part(frozenset([record.gpu]), tallies, record.tries) for record in run.unfit_gpus]
     rest = _apart_from(tallies, bad)
     bad += _significant({frozenset([gpu]) for tally in rest if tally.failed for gpu in tally.ends}, _p_of_gpu, rest)
     rest = _apart_from(tallies, bad)
