@@ -93,7 +93,10 @@ class PairStarts:
             for trial in self._trials(runner)
             if trial.outcome is not Outcome.OK
         )
-        self._suspects = {start.link for start in self._failures}
+        failed_links = {start.link for start in self._failures}
+        # A GPU that has failed with two partners may do so with all.
+        partners = Counter(number for link in failed_links for number in link)
+        self._suspects = {link for link in self._links if link in failed_links or max(partners[n] for n in link) > 1}
         blamed = gpu_faults.blamed(run)
         bad_nodes = {node for stack in run.entries for node in nodes.blamed(run, stack, nodes.SURVEY)}
         self._avoided = set()
