@@ -43,6 +43,9 @@ class Rounds:
         self._progress = progress
         self._budget = budget
         self.pace: Pace = costs.slowest([runner.pace for runner in runners])
+        if not self.pace.start_s:  # every first start hung, so none was timed
+            typical = costs.TYPICAL_PACE[settings.device]
+            self.pace = replace(self.pace, start_s=typical.start_s, context_s=typical.context_s)
 
     def cost_s(self, item: Item) -> float:
         return plan.round_s(item, self._settings, self.pace)

@@ -90,7 +90,7 @@ def doctor(commands: Commands) -> Lines:
 
 
 def collectives(commands: Commands) -> Lines:
-    checks = "conform,bench,init/startup,init/eager,init/lazy,init/teardown,init/launch-torchrun"
+    checks = "conform,bench,init/startup,init/pairs,init/eager,init/lazy,init/teardown,init/launch-torchrun"
     summary = commands.matrix("--only", checks, "--sizes", f"{SMALL},{LARGE}", "--modes", ",".join(MODES))
     yield from _all_ok(summary)
     all_reduces = [row for row in summary.measurements if row.check == "bench/all_reduce"]
