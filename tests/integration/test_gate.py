@@ -61,7 +61,7 @@ def test_a_baseline_that_never_ran_the_job_exits_3_and_a_rule_for_a_slowdown_acc
 
 
 def test_a_mistyped_command_stops_the_run_after_one_launch_of_each_stack(cli, pair):
-    result = cli.matrix(*pair, "--workload", "python trian.py", only=["workload/*", "conform/broadcast"])
+    result = cli.matrix(*pair, "--workload", "python trian.py", only=["workload/*", "init/rendezvous-file"])
     assert (result.code, "No such file or directory" in result.err) == (2, True)
     assert cli.recorded().count('"kind":"trial"') == 2
 

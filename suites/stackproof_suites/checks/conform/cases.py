@@ -152,13 +152,18 @@ def _run_form(rank: Rank, collective: Collective, form: str, cases: List[Case], 
 
 @functools.lru_cache(maxsize=None)
 def _subgroup(rank: Rank) -> Group:
-    """Return the subgroup that the checks of a launch share, since a communicator takes seconds to make."""
+    """Return the subgroup that successive checks of these cases share, since a communicator takes seconds to make."""
     # Without rank 0 where possible, so that places in the group differ from ranks in the world.
     subgroup = rank.new_group(range(1 if rank.size > 2 else 0, rank.size))
     if rank.rank in subgroup.members:
         # On torch 2.3 and 2.4 the others wait in new_group until the members first use the group.
         rank.all_reduce(subgroup)
     return subgroup
+
+
+def _next_check_needs_the_subgroup(rank: Rank) -> bool:
+    later = rank.plan.checks[rank.plan.checks.index(rank.check) + 1 :]
+    return bool(later) and later[0].partition("/")[2] in collectives.COLLECTIVES
 
 
 def run(collective: Collective, rank: Rank) -> None:
@@ -174,5 +179,9 @@ def run(collective: Collective, rank: Rank) -> None:
         cases = [case for case in cases if case.elements]
     for form in forms:
         _run_form(rank, collective, form, cases, subgroup)
-    rank.largest(0)  # the ranks outside the subgroup wait here, and not in the next check
+    rank.largest(0)  # no rank drops the subgroup while another still uses it
     rank.device.release()
+    # torch names some groups by how many groups a rank is in, so no other check may find this one alive.
+    if not _next_check_needs_the_subgroup(rank):
+        rank.drop_group(subgroup)
+        _subgroup.cache_clear()
