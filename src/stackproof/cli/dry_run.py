@@ -24,6 +24,8 @@ def _check_lines(document: DryRun, settings: Settings) -> list[str]:
     lines += _wrapped(
         " ".join(f"{planned.check}({planned.trials})" for planned in document.checks if planned.trials is not None)
     )
+    if not document.checks:
+        lines.append("  None of the chosen checks can run on this hardware.")
     others = [planned.check for planned in document.checks if planned.trials is None]
     if others:
         lines += _wrapped("Only in a stack that has what they need: " + " ".join(others))
