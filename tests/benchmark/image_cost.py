@@ -36,7 +36,8 @@ def added_s(profile, patterns):
 def figures():
     print(
         f"  Assumed: {PACE.start_s:g} s a start, of which {PACE.context_s:g} s for a CUDA context; "
-        f"{PACE.import_s:g} s to import torch, and as long for its compiler; and the `work_s` that each check declares."
+        f"{PACE.import_s:g} s to import torch; and the `work_s` that each check declares. "
+        "A check that runs beside others counts by its share of the GPUs."
     )
     everything = [pattern for patterns in IMAGE_CHECKS.values() for pattern in patterns]
     for profile, target_s in TARGETS_S.items():

@@ -69,6 +69,8 @@ def runs_beside_others(check: Check, settings: Settings) -> bool:
     """Tell whether a required check is not timed, and leaves at least half of the GPUs free."""
     if check.timing is not Timing.NONE or check.on_pairs or not (check.must_be_ok and settings.gpus):
         return False
+    if check.imports_packages and not settings.has_pairs:  # the stacks do not import at once, so nothing else would run
+        return False
     return bool(check.alone or check.enough_ranks) and 2 * gpus_taken(check, settings) <= settings.gpu_count
 
 

@@ -81,7 +81,7 @@ def _time_start_in_given_rounds(item: Item, rounds: int) -> None:
     item.needed = max(item.needed, rounds)
 
 
-def _item(checks: list[Check], settings: Settings, has_pairs: bool) -> Item:
+def _item(checks: list[Check], settings: Settings) -> Item:
     check = checks[0]
     if check.on_pairs:
         return _pairs_item(check, settings)
@@ -100,7 +100,7 @@ def _item(checks: list[Check], settings: Settings, has_pairs: bool) -> Item:
         item.needed = item.wanted_rounds
     elif check.plain_start and timed:
         # Beside the starts on pairs there is no time for more rounds than a comparison usually needs.
-        item.needed = min(item.wanted_rounds, NEEDED_ROUNDS if has_pairs else settings.profile.timed_startups)
+        item.needed = min(item.wanted_rounds, NEEDED_ROUNDS if settings.has_pairs else settings.profile.timed_startups)
     elif check.runs_in_rounds:
         item.needed = min(item.wanted_rounds, NEEDED_ROUNDS)
     if check.timing is Timing.START and settings.rounds and settings.chosen and not item.count_is_given:
@@ -123,7 +123,6 @@ def _importance(check: Check, settings: Settings) -> tuple[int, ...]:
 def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
     """Return the items, the most important first: start-up, conformance, all-reduce, and last the hazards."""
     all_promised = len(settings.promised) == len(settings.checks)
-    has_pairs = any(check.on_pairs and not settings.leaves_out(check) for check in checks)
     launches: dict[object, list[Check]] = {}
     for check in checks:
         if settings.leaves_out(check):
@@ -132,7 +131,7 @@ def make(checks: Sequence[Check], settings: Settings) -> list[Item]:
         shares = (check.joined or check.alone) and (all_promised or not check.essential)
         launch = (check.group, check.is_benchmark, settings.ranks_of(check)) if shares else check.name
         launches.setdefault(launch, []).append(check)
-    items = [_item(together, settings, has_pairs) for together in launches.values()]
+    items = [_item(together, settings) for together in launches.values()]
     return sorted(items, key=lambda item: _importance(item.check, settings))
 
 

@@ -182,6 +182,12 @@ class Settings:
         """Return the GPUs of all nodes together."""
         return len(self.gpus) * self.nodes
 
+    @property
+    def has_pairs(self) -> bool:
+        """Tell whether the run makes starts on pairs, which fill any GPUs that other checks leave idle."""
+        chosen = any(check.on_pairs and not self.leaves_out(check) for check in self.checks)
+        return chosen and self.gpu_count >= LEAST_GPUS_FOR_PAIRS
+
     def ranks_of(self, check: Check) -> int:
         """Return the ranks of a check's launch. On one host's GPUs, some checks leave GPUs to the others."""
         if check.alone:
