@@ -30,7 +30,7 @@
 Too noisy to tell: a 5% slowdown is not ruled out in 3 comparisons. The most doubtful: bench/all_reduce takes 1.04x the time (0.69 to 1.51) in the bandwidth range (1 MiB to 16 MiB), 2 ranks, float32, pipelined. This host is too noisy to settle that: even with 200 rounds, the smallest change that it can detect is 47%. Use a quieter host, or settle for --threshold 47%.
 This release of torch gets it wrong, as a few lines of plain torch show too.
 Move to a release that mends it, or do without that feature. docs/defects.md lists what each release gets wrong.
-stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu</failure>
+stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu --modes pipelined</failure>
     </testcase>
     <testcase classname="torch=2.5.1 (no GPU tested)" name="bench/all_reduce" />
     <testcase classname="torch=2.5.1 (no GPU tested)" name="conform/all_reduce" />
@@ -38,7 +38,7 @@ stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device 
       <failure message="conform/reduce_scatter: 1 wrong of 1. A known defect of torch 2.5.1, mended in 2.9.0. On Gloo, reduce_scatter_tensor gives the sum, whichever reduction it is asked for." type="wrong">conform/reduce_scatter: 1 wrong of 1. A known defect of torch 2.5.1, mended in 2.9.0. On Gloo, reduce_scatter_tensor gives the sum, whichever reduction it is asked for.
 This release of torch gets it wrong, as a few lines of plain torch show too.
 Move to a release that mends it, or do without that feature. docs/defects.md lists what each release gets wrong.
-stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu</failure>
+stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device cpu --modes pipelined</failure>
     </testcase>
     <testcase classname="torch=2.5.1 (no GPU tested)" name="init/startup" />
     <testcase classname="torch=2.5.1 (no GPU tested)" name="hazard/missing-rank" />
@@ -58,7 +58,7 @@ stackproof matrix torch=2.5.1 --only conform/reduce_scatter --trials 5 --device 
       <failure message="a plain start fails in rendezvous: RuntimeError: [enforce fail at /__w/pytorch/pytorch/third_party/gloo/gloo/transport/tcp/device.cc:84] ifa != nullptr. Unable to find address for: ib0" type="broken">a plain start fails in rendezvous: RuntimeError: [enforce fail at /__w/pytorch/pytorch/third_party/gloo/gloo/transport/tcp/device.cc:84] ifa != nullptr. Unable to find address for: ib0
 NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names a network interface that does not exist where the job runs.
 Unset the variable, or give it a name from `ls /sys/class/net` inside the container. `lo` does for one host. Gloo takes exact names only, with no ^.
-stackproof matrix torch=2.13.0,env.GLOO_SOCKET_IFNAME=ib0 --only init/startup --trials 3 --device cpu</failure>
+stackproof matrix torch=2.13.0,env.GLOO_SOCKET_IFNAME=ib0 --only init/startup --trials 3 --device cpu --modes pipelined</failure>
     </testcase>
     <testcase classname="stale-config (no GPU tested)" name="bench/all_reduce">
       <skipped message="the stack is broken" />

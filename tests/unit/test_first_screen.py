@@ -210,12 +210,12 @@ def test_lines_that_hide_each_other_share_a_label():
 @pytest.mark.parametrize(("average", "blamed"), [(15, True), (2.6, False)])
 def test_inconclusive_gives_the_load_and_the_command_that_would_settle_it(average, blamed):
     load = Load(average, cores=2)
-    shown = Shown(judged(bench("old", sd=0.4, load=load), bench("new", sd=0.4, load=load)))
+    shown = Shown(judged(bench("old", sd=0.16, load=load), bench("new", sd=0.16, load=load)))
     assert shown.summary.stacks[1].verdict == "inconclusive"
     for text in shown.everywhere:
         assert f"The host's load was {average} on 2 cores" in text
         assert ("a quieter host would help" in text) == blamed
-        assert "stackproof matrix old new --only bench/all_reduce --trials 20" in text
+        assert "stackproof matrix old new --only bench/all_reduce --rounds " in text
         assert "The most doubtful: bench/all" in text
 
 

@@ -54,7 +54,7 @@ def test_a_feature_that_only_the_baseline_has_is_a_finding():
 
 
 def test_quick_leaves_out_the_thorough_checks_however_much_time_is_left_and_says_so():
-    host = Host(0.5, 2)
+    host = Host(0.5, 4)
     judgement = run(host, Stack(), Stack(), profile="quick", budget=9999)
     thorough = {name for name, check in all_checks().items() if check.thorough}
     assert not thorough & {name for launch in host.launches for name in launch.checks}

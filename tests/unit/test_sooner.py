@@ -114,7 +114,7 @@ def stored():
 def test_a_command_carries_only_the_options_of_what_is_in_doubt(stored, check, options):
     stacks = "image:a,name=a image:b,name=b"
     expected = f"stackproof matrix {stacks} --only {check} --rounds 20 --device cuda --allow-busy {options}"
-    assert commands.rerun(stored, ["a", "b"], [check], rounds=20) == expected
+    assert commands.settling(stored, ["a", "b"], [check], "--rounds", 20) == expected
 
 
 def test_a_run_that_nox_started_offers_commands_for_nox(stored):

@@ -61,19 +61,28 @@ def _as_typed(entries: Sequence[StackEntry]) -> list[str]:
     return specs
 
 
-def rerun(
-    run: Run, stacks: Sequence[str], checks: Sequence[str], trials: int | None = None, rounds: int | None = None
-) -> str | None:
-    """Return the command that runs these checks on these stacks. Imported logs have none."""
+def _matrix(run: Run, stacks: Sequence[str], checks: Sequence[str], by_flag: dict[str, Any]) -> str:
+    specs = _as_typed([run.entries[name] for name in stacks])
+    arguments = [*specs, *as_words({"--only": list(checks)} | by_flag)]
+    return invocation.spelt("matrix", arguments, run.manifest.through_nox)
+
+
+def rerun(run: Run, stacks: Sequence[str], checks: Sequence[str], trials: int | None = None) -> str | None:
+    """Return the command that runs these checks on these stacks as this run did. Imported logs have none."""
     manifest = run.manifest
     if manifest.source == "import":
         return None
-    specs = _as_typed([run.entries[name] for name in stacks])
+    if manifest.source == "matrix":
+        return _matrix(run, stacks, checks, ({"--trials": trials} if trials else {}) | flags(manifest))
+    options = as_words(flags(manifest))
     if manifest.source == "attach":
-        arguments = [*manifest.command, *as_words(flags(manifest))]
-    elif manifest.source == "watch":
-        arguments = [*specs, *as_words(flags(manifest)), "--", *manifest.command]
-    else:
-        counts = {flag: count for flag, count in (("--trials", trials), ("--rounds", rounds)) if count}
-        arguments = [*specs, *as_words({"--only": list(checks)} | counts | _flags_for(manifest, checks))]
-    return invocation.spelt(manifest.source, arguments, manifest.through_nox)
+        return invocation.spelt("attach", [*manifest.command, *options], manifest.through_nox)
+    specs = _as_typed([run.entries[name] for name in stacks])
+    return invocation.spelt("watch", [*specs, *options, "--", *manifest.command], manifest.through_nox)
+
+
+def settling(run: Run, stacks: Sequence[str], checks: Sequence[str], flag: str, count: int) -> str | None:
+    """Return the command that settles a doubt with this count of --trials or --rounds, and carries nothing else."""
+    if run.manifest.source != "matrix":
+        return None
+    return _matrix(run, stacks, checks, {flag: count} | _flags_for(run.manifest, checks))

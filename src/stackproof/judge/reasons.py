@@ -142,7 +142,7 @@ def _settling_command(run: Run, stack: str, checks: Sequence[str], trials: int) 
     """Return the command that runs these checks alone, with twice the trials."""
     if _same_in_two_runs(run, stack):
         return None
-    return commands.rerun(run, [run.baseline_of(stack), stack], checks, max(2 * trials, SETTLING_TRIALS))
+    return commands.settling(run, [run.baseline_of(stack), stack], checks, "--trials", max(2 * trials, SETTLING_TRIALS))
 
 
 def _hazard_doubts(run: Run, results: Results) -> Iterator[Reason]:
@@ -183,7 +183,7 @@ def _guard_doubts(run: Run, stack: str) -> Iterator[Reason]:
     clean = max(on_all_ranks, sum(trial.outcome is Outcome.OK for trial in gpu_faults.starts_of(run, stack)))
     for failure in run.guard_failures:
         if failure.stack == stack and (clean < CLEARING_STARTS or failure.outcome == Outcome.WRONG):
-            settle = commands.rerun(run, [stack], [start], 2 * CLEARING_STARTS) if start else None
+            settle = commands.settling(run, [stack], [start], "--trials", 2 * CLEARING_STARTS) if start else None
             yield Reason(Verdict.INCONCLUSIVE, failure, settle=settle)
             return
 
@@ -251,7 +251,7 @@ def _timing_doubt(run: Run, results: Sequence[CheckResult], unsettled: Sequence[
     settle = None
     if not (across_runs or outlook.detectable):
         checks = [result.check for result in results]
-        settle = commands.rerun(run, [run.baseline_of(stack), stack], checks, rounds=outlook.rounds)
+        settle = commands.settling(run, [run.baseline_of(stack), stack], checks, "--rounds", outlook.rounds)
     return Reason(Verdict.INCONCLUSIVE, fact, comparative=True, settle=settle)
 
 

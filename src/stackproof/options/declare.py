@@ -22,7 +22,9 @@ class Option:
     maximum: int | None = None
     stored: bool = True  # a run keeps its value
     reproduces: bool = False  # the command that shows a finding again needs it
-    only_for: Literal["benchmarks", "workloads"] | None = None  # that command leaves it out if it runs none
+    only_for: Literal["benchmarks", "workloads"] | None = (
+        None  # a command to settle a doubt about other checks drops it
+    )
     resume_may_change: bool = False
     repeat_may_change: bool = True  # False if its value went into the stacks or the workloads that a run stored
     runtimes: Collection[str] = ()  # if it is for these alone, it sets the key of the same name in their config

@@ -31,10 +31,12 @@ class Alike:
     words: GroupWords
     checks: list[str]
     tones: Counter[str]
+    provisional: bool
 
     @property
     def tally(self) -> str:
-        return ", ".join(f"{self.tones[name]} {word}" for name, word in _ALIKE.items() if self.tones[name])
+        words = _ALIKE | {"skipped": "skipped or still to run"} if self.provisional else _ALIKE
+        return ", ".join(f"{self.tones[name]} {word}" for name, word in words.items() if self.tones[name])
 
 
 def _needs_a_look(checks: Sequence[Check]) -> bool:
@@ -68,7 +70,7 @@ def rows(summary: Summary, manifest: Manifest, checks: Checks, names: list[str])
             else:
                 tones[name] = results[0].tone if results else "skipped"
         if tones:
-            groups.append(Alike(words, list(tones), Counter(tones.values())))
+            groups.append(Alike(words, list(tones), Counter(tones.values()), summary.provisional))
     return differing, groups
 
 
